@@ -1,0 +1,1 @@
+"""torchvision's R-CNN detectors with static shapes, for TPUs."""

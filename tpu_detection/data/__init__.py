@@ -1,0 +1,1 @@
+"""From labelled files to padded batches, on the host."""

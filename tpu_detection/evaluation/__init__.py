@@ -1,0 +1,1 @@
+"""COCO metrics, pictures and the report."""

@@ -1,0 +1,1 @@
+"""The detectors: one static graph from padded images to losses or padded detections."""

@@ -1,0 +1,1 @@
+"""Detection ops with static shapes."""
