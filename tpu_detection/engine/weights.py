@@ -1,0 +1,110 @@
+"""Fetch pretrained weights, from torchvision, the Hugging Face Hub or a file, and load them."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models import WeightsEnum
+
+from tpu_detection.config import ModelConfig
+from tpu_detection.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_PREDICTORS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.", "roi_heads.keypoint_predictor.")
+_WAY_OUT = (
+    "Check the name and the connection. Offline, set model.weights_backbone in a config "
+    "to a local .safetensors file."
+)
+
+
+def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
+    if settings.weights:
+        _load_detector(model, download(detector_weights(settings)), f"{settings.name} {settings.weights}")
+    elif settings.weights_backbone:
+        backbone = settings.backbone or ("mobilenet_v3_large" if "mobilenet" in settings.name else "resnet50")
+        state = _backbone_state(settings.weights_backbone, backbone)
+        body_state = {
+            key.removeprefix("features."): value
+            for key, value in state.items()
+            if not key.startswith(("fc.", "classifier."))
+        }
+        _load(model.get_submodule("backbone.body"), body_state, settings.weights_backbone, backbone)
+
+
+def detector_weights(settings: ModelConfig) -> WeightsEnum:
+    return _named_weights(settings.name, str(settings.weights), "model.weights", "")
+
+
+def download(weights: WeightsEnum) -> dict[str, Tensor]:
+    try:
+        return dict(weights.get_state_dict(progress=True, check_hash=True, weights_only=True))
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot download {weights} from {weights.url}: {error}. {_WAY_OUT}") from error
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot read the weights in {path}: {error}. Check the path, or copy it again."
+        ) from error
+
+
+def _named_weights(architecture: str, name: str, key: str, alternatives: str) -> WeightsEnum:
+    known = torchvision.models.get_model_weights(architecture).__members__
+    member = name.rpartition("_Weights.")[2]
+    if member not in known:
+        raise InputError(
+            f"{key}: {architecture} has no weights {name!r}. Use one of {', '.join(known)}{alternatives}."
+        )
+    return known[member]
+
+
+def _backbone_state(source: str, backbone: str) -> dict[str, Tensor]:
+    if source.endswith(".safetensors"):
+        return read_safetensors(Path(source).expanduser())
+    if re.fullmatch(r"timm/[\w.-]+", source):
+        return read_safetensors(_from_hub(source))
+    alternatives = f", a Hugging Face repository timm/{backbone}.TAG, or a .safetensors file"
+    return download(_named_weights(backbone, source, "model.weights_backbone", alternatives))
+
+
+def _from_hub(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
+        raise InputError(
+            f"Cannot download {repository} from the Hugging Face Hub: {error}\n{_WAY_OUT}"
+        ) from error
+
+
+def _load_detector(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
+    own = model.state_dict()
+    resized = [key for key in state if key.startswith(_PREDICTORS) and state[key].shape != own[key].shape]
+    if resized:
+        layers = dict.fromkeys(key.rpartition(".")[0] for key in resized)
+        log.info(
+            "%s was trained for other classes, so these predictors are replaced: %s",
+            source,
+            ", ".join(layers),
+        )
+    _load(model, state | {key: own[key] for key in resized}, source, "the model")
+
+
+def _load(module: nn.Module, state: dict[str, Any], source: str, target: str) -> None:
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        first_fault = str(error).splitlines()[1].strip()[:200]
+        raise InputError(
+            f"The weights {source} do not fit {target}. Use weights made for it. {first_fault}"
+        ) from error
