@@ -1,0 +1,118 @@
+"""Run a model over images of any size, in batches of a few fixed shapes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
+from torchvision.transforms.functional import pil_to_tensor
+
+from tpu_detection.canvas import Size, default_canvases, resized_size, round_up, smallest_canvas
+from tpu_detection.engine.step import InferenceStep
+from tpu_detection.evaluation import rle
+from tpu_detection.models.postprocess import unpad
+from tpu_detection.padding import pad_images
+from tpu_detection.records import Detection, Rle
+from tpu_detection.runtime.device import Device
+
+Key = TypeVar("Key")
+
+
+class _Resized(NamedTuple):
+    key: Any
+    pixels: Tensor
+    original_size: Size
+
+
+class Predictor:
+    """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults."""
+
+    def __init__(
+        self, model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int
+    ) -> None:
+        self._step = InferenceStep(model, device)
+        self._transform = model.transform
+        self._canvases = [(height, width) for height, width in canvases or ()]
+        self._batch_size = batch_size
+
+    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
+        """Yield each key once, with detections in its image's pixels, best first.
+
+        Images wait for others of their own canvas, so the order can change, but no result depends on it.
+        """
+        waiting: dict[Size, list[_Resized]] = defaultdict(list)
+        for key, image in items:
+            original_size = (image.height, image.width)
+            size = self._resized_size(original_size)
+            canvas = self._canvas(size)
+            waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
+            if len(waiting[canvas]) == self._batch_size:
+                yield from self._run(waiting.pop(canvas), canvas)
+        for canvas, batch in waiting.items():
+            yield from self._run(batch, canvas)
+
+    def _resized_size(self, size: Size) -> Size:
+        if self._transform.fixed_size is not None:
+            width, height = self._transform.fixed_size
+            return height, width
+        return resized_size(size, self._transform.min_size[-1], self._transform.max_size)
+
+    def _canvas(self, size: Size) -> Size:
+        if any(height >= size[0] and width >= size[1] for height, width in self._canvases):
+            return smallest_canvas([size], self._canvases)
+        multiple = self._transform.size_divisible
+        if self._transform.fixed_size is not None:
+            return round_up(size[0], multiple), round_up(size[1], multiple)
+        defaults = default_canvases(self._transform.min_size, self._transform.max_size, multiple)
+        return smallest_canvas([size], defaults)
+
+    def _run(self, batch: list[_Resized], canvas: Size) -> Iterator[tuple[Any, list[Detection]]]:
+        # A smaller batch would compile again.
+        filled = batch + batch[-1:] * (self._batch_size - len(batch))
+        padded = self._step(pad_images([each.pixels for each in filled], canvas))
+        sizes = [(each.pixels.shape[1], each.pixels.shape[2]) for each in filled]
+        outputs = unpad(padded, sizes, [each.original_size for each in filled])
+        for each, output in zip(batch, outputs, strict=False):
+            yield each.key, _detections(output, each.original_size)
+
+
+def _resize(image: Image.Image, size: Size) -> Tensor:
+    """As torchvision does, but a channel at a time: a large photograph is a gigabyte of floats."""
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    channels = (pil_to_tensor(rgb.getchannel(name))[None].float().div_(255) for name in "RGB")
+    return torch.cat([interpolate(channel, size, mode="bilinear")[0] for channel in channels])
+
+
+def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:
+    boxes = output["boxes"]
+    masks, keypoints = output.get("masks"), output.get("keypoints")
+    if keypoints is not None:
+        keypoints = torch.cat([keypoints[..., :2], output["keypoints_scores"][..., None]], dim=-1).double()
+    rows = zip(output["labels"].tolist(), boxes.tolist(), output["scores"].tolist(), strict=True)
+    return [
+        Detection(
+            label=label,
+            box=tuple(box),
+            score=score,
+            mask=None if masks is None else _encode_mask(masks[i], boxes[i], size),
+            keypoints=None if keypoints is None else keypoints[i].numpy(),
+        )
+        for i, (label, box, score) in enumerate(rows)
+    ]
+
+
+def _encode_mask(probabilities: Tensor, box: Tensor, size: Size) -> Rle:
+    """The pixels that torchvision's `paste_masks_in_image` puts above 0.5, at the cost of the box alone.
+
+    probabilities: [1, h, w] in the box.
+    """
+    bordered, scale = expand_masks(probabilities[None].float(), padding=1)
+    x1, y1, x2, y2 = expand_boxes(box[None], scale)[0].long().tolist()
+    inside = interpolate(bordered, (max(y2 - y1 + 1, 1), max(x2 - x1 + 1, 1)), mode="bilinear")[0, 0] > 0.5
+    left, top = max(x1, 0), max(y1, 0)
+    crop = inside[top - y1 : max(size[0] - y1, 0), left - x1 : max(size[1] - x1, 0)]
+    return rle.from_crop(crop.numpy(), left, top, *size)

@@ -1,0 +1,101 @@
+"""Pictures of labelled or detected objects."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from pycocotools import mask as coco_mask
+
+from tpu_detection.evaluation import rle
+from tpu_detection.records import Annotation, Detection, KeypointSchema, Rle
+
+Colour = tuple[int, int, int]
+
+_MASK_OPACITY = 110
+_GOLDEN_RATIO = 0.618034
+
+
+def draw(
+    image: Image.Image,
+    objects: Sequence[Annotation | Detection],
+    classes: Sequence[str],
+    keypoints: KeypointSchema | None = None,
+) -> Image.Image:
+    """A copy of `image` with masks, boxes, keypoints and names.
+
+    Each class has a colour. Where there is only one class, each object has.
+    """
+    picture = image.convert("RGB")
+    colours = [_colour(each.label - 1 if len(classes) > 1 else i) for i, each in enumerate(objects)]
+    # The first object has the best score, so it goes on top.
+    layers = list(zip(objects, colours, strict=True))[::-1]
+    for each, colour in layers:
+        shape = each.mask if isinstance(each, Detection) else each.segmentation
+        if shape:
+            _tint(picture, rle.from_segmentation(shape, image.height, image.width), colour)
+    pen = ImageDraw.Draw(picture)
+    line = max(round(max(image.size) / 400), 1)
+    for each, colour in layers:
+        pen.rectangle(each.box, outline=colour, width=line)
+        if each.keypoints is not None:
+            _draw_pose(pen, each, keypoints.skeleton if keypoints else (), colour, line)
+    font = _font(max(round(max(image.size) / 45), 10))
+    for each, colour in layers:
+        text = _caption(each, classes)
+        _, _, width, height = pen.textbbox((0, 0), text, font=font)
+        width, height = width + 2 * line, height + line
+        x, y = max(min(each.box[0], image.width - width), 0), max(each.box[1] - height, 0)
+        pen.rectangle((x, y, x + width, y + height), fill=colour)
+        pen.text((x + line, y), text, fill="black", font=font)
+    return picture
+
+
+def _caption(each: Annotation | Detection, classes: Sequence[str]) -> str:
+    name = " ".join(classes[each.label - 1].split())
+    if isinstance(each, Detection):
+        return f"{name} {each.score:.2f}"
+    return f"{name} (crowd)" if each.crowd else name
+
+
+def _tint(picture: Image.Image, mask: Rle, colour: Colour) -> None:
+    x, y, width, height = map(int, coco_mask.toBbox(mask))
+    if width and height:
+        inside = coco_mask.decode(mask)[y : y + height, x : x + width]
+        picture.paste(colour, (x, y), Image.fromarray(inside * np.uint8(_MASK_OPACITY)))
+
+
+def _draw_pose(
+    pen: ImageDraw.ImageDraw,
+    each: Annotation | Detection,
+    skeleton: Sequence[tuple[int, int]],
+    colour: Colour,
+    line: int,
+) -> None:
+    assert each.keypoints is not None
+    # The third number is a visibility or a logit. Either way, above 0 means that the point is there.
+    points = {i: (x, y) for i, (x, y, present) in enumerate(each.keypoints.tolist()) if present > 0}
+    for start, end in skeleton:
+        if start in points and end in points:
+            pen.line([points[start], points[end]], fill=colour, width=line)
+    radius = line + 1
+    for x, y in points.values():
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour, outline="black")
+
+
+def _colour(index: int) -> Colour:
+    """Light enough for black text, and far in hue from its neighbours."""
+    red, green, blue = colorsys.hls_to_rgb((0.52 + index * _GOLDEN_RATIO) % 1, 0.64, 0.95)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    # Pillow's own font has little beyond ASCII.
+    for name in ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf"):
+        try:
+            return ImageFont.truetype(name, size)
+        except OSError:
+            continue
+    return ImageFont.load_default(size)

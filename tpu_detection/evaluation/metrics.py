@@ -1,0 +1,199 @@
+"""COCO's average precision and recall for boxes, masks and keypoints."""
+
+import logging
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+from pycocotools import mask as coco_mask
+
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation import rle
+from tpu_detection.records import Annotation, Box, Detection, Record, Split
+
+logger = logging.getLogger(__name__)
+
+Task = Literal["box", "mask", "keypoint"]
+Detections = Mapping[Any, Sequence[Detection]]
+"""By image id. An image that is left out has no detections."""
+
+COCO_MAX_DETECTIONS = 100
+_COCO_MAX_POSES = 20
+_COCO_KEYPOINTS = 17
+_MEAN_COCO_SIGMA = 0.067
+_IOU_TYPES: dict[str, Any] = {"box": "bbox", "mask": "segm", "keypoint": "keypoints"}
+_IOU_50, _IOU_75 = 0, 5
+
+
+@dataclass(frozen=True)
+class Scores:
+    summary: dict[str, float]
+    """`box_ap`, `box_ap50`, `box_ap_small` and so on, 0 to 100. A size with no objects is absent."""
+    precision: dict[str, np.ndarray]
+    """For each task, [10 IoU thresholds, 101 recalls, classes] in 0..1. NaN for a class with no objects."""
+
+    def class_ap(self, task: str) -> np.ndarray:
+        return 100 * self.precision[task].mean(axis=(0, 1))
+
+
+def score(
+    split: Split, detections: Detections, tasks: Sequence[Task], max_detections: int = COCO_MAX_DETECTIONS
+) -> Scores:
+    """Score every image of `split` once.
+
+    max_detections: how many detections of one class count in one image. At the default, COCO's limit of 20
+    holds for keypoints.
+    """
+    if max_detections < 1:
+        raise InputError(f"max_detections is {max_detections}. It must be at least 1.")
+    pairs = pair_with_records(split, detections)
+    if not any(not each.crowd for record in split.records for each in record.annotations):
+        logger.warning("The images that are scored have no labelled objects, so every AP is given as 0.")
+    summary: dict[str, float] = {}
+    precision: dict[str, np.ndarray] = {}
+    for task in tasks:
+        coco_poses = task == "keypoint" and max_detections == COCO_MAX_DETECTIONS
+        limit = _COCO_MAX_POSES if coco_poses else max_detections
+        _warn_if_limit_cuts(split, task, limit)
+        evaluator = _evaluate(split, pairs, task, limit)
+        # COCO marks a class with no objects by -1.
+        curves, recall = (np.asarray(evaluator.eval[key])[..., -1] for key in ("precision", "recall"))
+        curves, recall = np.where(curves < 0, np.nan, curves), np.where(recall < 0, np.nan, recall)
+        precision[task] = curves[..., 0]
+        summary |= _summarise(task, curves, recall, evaluator.params.areaRngLbl)
+    return Scores(summary, precision)
+
+
+def pair_with_records(split: Split, detections: Detections) -> list[tuple[Record, Sequence[Detection]]]:
+    """Each record with its detections, in order of id, by which pycocotools breaks ties between scores."""
+    # A tensor hashes by identity, so an id held in one would match nothing.
+    by_id = {key if isinstance(key, str) else operator.index(key): found for key, found in detections.items()}
+    if len(by_id) < len(detections):
+        raise InputError("The detections name one image twice. Give each image one list of detections.")
+    if unknown := by_id.keys() - {record.image_id for record in split.records}:
+        raise InputError(
+            f"There are detections for image {min(unknown, key=str)!r}, which is not among the images that "
+            "are scored. Key the detections by the data set's own image ids."
+        )
+    records = sorted(split.records, key=lambda record: (isinstance(record.image_id, str), record.image_id))
+    return [(record, by_id.get(record.image_id, ())) for record in records]
+
+
+def xywh(box: Box) -> list[float]:
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def _evaluate(
+    split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
+) -> COCOeval_faster:
+    # Everything is numbered afresh from 1: the evaluator takes no text ids, and reads id 0 as "unmatched".
+    images, truths, found = [], [], []
+    num_keypoints = len(split.keypoints.names) if split.keypoints else 0
+    for image_id, (record, detections) in enumerate(pairs, 1):
+        images.append({"id": image_id, "height": record.height, "width": record.width})
+        truths += [_truth(each, record, image_id, task, num_keypoints) for each in record.annotations]
+        found += [_result(each, record, image_id, task, len(split.classes)) for each in detections]
+    labels = list(range(1, len(split.classes) + 1))
+
+    def index(entries: list[dict]) -> COCO:
+        for number, entry in enumerate(entries, 1):
+            entry["id"] = number
+        return COCO({"images": images, "annotations": entries, "categories": [{"id": i} for i in labels]})
+
+    sigmas = _sigmas(split) if task == "keypoint" else None
+    evaluator = COCOeval_faster(
+        index(truths), index(found), _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug
+    )
+    evaluator.params.catIds = labels
+    evaluator.params.maxDets = [limit]
+    evaluator.evaluate()
+    evaluator.accumulate()
+    return evaluator
+
+
+def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, num_keypoints: int) -> dict:
+    entry = {
+        "image_id": image_id,
+        "category_id": annotation.label,
+        "bbox": xywh(annotation.box),
+        "area": annotation.area,
+        "iscrowd": int(annotation.crowd),
+    }
+    if task == "mask":
+        segmentation = annotation.segmentation
+        if not segmentation:
+            # Labelled with a box only: like a crowd, it is neither missed nor makes a mask on it wrong.
+            x1, y1, x2, y2 = annotation.box
+            segmentation, entry["iscrowd"] = [np.array([x1, y1, x2, y1, x2, y2, x1, y2], float)], 1
+        entry["segmentation"] = rle.from_segmentation(segmentation, record.height, record.width)
+    elif task == "keypoint":
+        points = np.zeros((num_keypoints, 3)) if annotation.keypoints is None else annotation.keypoints
+        entry["keypoints"] = points.ravel().tolist()
+        entry["num_keypoints"] = int((points[:, 2] > 0).sum())
+    return entry
+
+
+def _result(detection: Detection, record: Record, image_id: int, task: Task, num_classes: int) -> dict:
+    if not 1 <= detection.label <= num_classes:
+        raise InputError(
+            f"A detection in {record.path} has label {detection.label}, but the data set's labels are 1 to "
+            f"{num_classes}. Score the model on data with the classes that it was trained on."
+        )
+    entry: dict[str, Any] = {"image_id": image_id, "category_id": detection.label, "score": detection.score}
+    if task == "box":
+        entry["bbox"] = box = xywh(detection.box)
+        entry["area"] = box[2] * box[3]
+    elif task == "mask" and detection.mask is not None:
+        entry["segmentation"] = detection.mask
+        entry["area"] = float(coco_mask.area(detection.mask))
+    elif task == "keypoint" and detection.keypoints is not None:
+        entry["keypoints"] = detection.keypoints.ravel().tolist()
+        x, y = entry["keypoints"][0::3], entry["keypoints"][1::3]
+        entry["area"] = (max(x) - min(x)) * (max(y) - min(y))
+    else:
+        raise InputError(f"A detection in {record.path} has no {task}. Leave {task!r} out of the tasks.")
+    return entry
+
+
+def _sigmas(split: Split) -> list[float] | None:
+    """None stands for COCO's own."""
+    if split.keypoints is None:
+        raise InputError("The data set has no keypoints to score against. Use its keypoint annotations.")
+    if split.keypoints.sigmas is not None:
+        return list(split.keypoints.sigmas)
+    if len(split.keypoints.names) == _COCO_KEYPOINTS:
+        return None
+    logger.warning("The data set gives no keypoint sigmas, so each is %s, COCO's mean.", _MEAN_COCO_SIGMA)
+    return [_MEAN_COCO_SIGMA] * len(split.keypoints.names)
+
+
+def _warn_if_limit_cuts(split: Split, task: Task, limit: int) -> None:
+    for record in split.records:
+        most = max(Counter(each.label for each in record.annotations).values(), default=0)
+        if most > limit:
+            logger.warning(
+                f"{record.path} has {most} objects of one class, but only {limit} detections of a class "
+                f"count in an image, so {task} AP cannot reach 100. Raise max_detections to count more."
+            )
+            return
+
+
+def _summarise(task: Task, curves: np.ndarray, recall: np.ndarray, sizes: Sequence[str]) -> dict[str, float]:
+    """curves: [IoU, recall, class, size]. recall: [IoU, class, size]. Size 0 is all sizes."""
+    overall = {
+        "ap": curves[..., 0],
+        "ap50": curves[_IOU_50, ..., 0],
+        "ap75": curves[_IOU_75, ..., 0],
+        "ar": recall[..., 0],
+    }
+    by_size = {f"ap_{size}": curves[..., index] for index, size in enumerate(sizes) if index > 0}
+    means = {
+        name: 100 * float(np.nanmean(values))
+        for name, values in (overall | by_size).items()
+        if not np.isnan(values).all()
+    }
+    return {f"{task}_{name}": value for name, value in (dict.fromkeys(overall, 0.0) | means).items()}

@@ -1,0 +1,219 @@
+"""COCO's results format: a JSON list with one object for each detection."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
+
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation import rle
+from tpu_detection.evaluation.files import replacing
+from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
+from tpu_detection.records import Box, Detection, Record, Rle, Split
+
+logger = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 4 * 2**30
+_FORMAT = (
+    'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
+)
+# Tools write an empty list for what they did not predict.
+_EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == [] else value)
+
+
+class _Entry(BaseModel):
+    image_id: int | str
+    category_id: int
+    score: FiniteFloat
+    bbox: Annotated[
+        Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)] | None, _EMPTY_IS_ABSENT
+    ] = None
+    keypoints: Annotated[list[FiniteFloat] | None, _EMPTY_IS_ABSENT] = None
+    segmentation: Any = None
+
+
+def write_results(path: str | Path, split: Split, detections: Detections) -> None:
+    """Write detections under the data set's own image and category ids."""
+    with replacing(path) as file:
+        file.write("[")
+        separator = "\n"
+        for record, found in pair_with_records(split, detections):
+            for each in found:
+                entry: dict[str, Any] = {
+                    "image_id": record.image_id,
+                    "category_id": split.category_ids[each.label - 1],
+                    "score": each.score,
+                    "bbox": xywh(each.box),
+                }
+                if each.mask is not None:
+                    entry["segmentation"] = each.mask
+                if each.keypoints is not None:
+                    entry["keypoints"] = each.keypoints.ravel().tolist()
+                file.write(separator + json.dumps(entry))
+                separator = ",\n"
+        file.write("\n]\n")
+
+
+def read_results(path: str | Path, split: Split) -> dict[int | str, list[Detection]]:
+    """The detections of every image of `split`, by its id."""
+    entries = [_validate(raw, path, number) for number, raw in enumerate(_load(Path(path)), 1)]
+    records = _match_images({entry.image_id for entry in entries}, split, path)
+    labels = _match_categories(Counter(entry.category_id for entry in entries), split, path)
+    detections: dict[int | str, list[Detection]] = {record.image_id: [] for record in split.records}
+    for number, entry in enumerate(entries, 1):
+        if entry.category_id in labels:
+            record = records[entry.image_id]
+            try:
+                _check_same_fields(entry, entries[0])
+                detections[record.image_id].append(
+                    _detection(entry, labels[entry.category_id], record, split)
+                )
+            except InputError as error:
+                raise InputError(f"{path}, detection {number} (image {entry.image_id!r}): {error}") from None
+    return detections
+
+
+def _load(path: Path) -> list:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Keep fewer detections an image.")
+        # Given bytes, json copes with byte-order marks and UTF-16.
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a results file.") from None
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {_FORMAT}") from None
+    if isinstance(content, dict):
+        content = content.get("annotations")
+    if not isinstance(content, list):
+        raise InputError(f"{path} holds no list of detections. {_FORMAT}")
+    return content
+
+
+def _validate(raw: Any, path: str | Path, number: int) -> _Entry:
+    if not isinstance(raw, dict):
+        raise InputError(f"{path}, detection {number}: {raw!r:.60} is not a JSON object. {_FORMAT}")
+    try:
+        return _Entry.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = first["loc"][0]
+        cause = f"is {raw[field]!r:.60}. {first['msg']}" if field in raw else "is missing"
+        raise InputError(f'{path}, detection {number}: "{field}" {cause}. {_FORMAT}') from None
+
+
+def _match_images(ids: Collection[int | str], split: Split, path: str | Path) -> dict[int | str, Record]:
+    """By id, or else by file name, which is what YOLO tools write. One rule holds for the whole file."""
+    unmatched = []
+    for key in (lambda r: r.image_id, lambda r: r.path.name, lambda r: r.path.stem):
+        for spell in (str, _without_leading_zeros):
+            table = {spell(key(record)): record for record in split.records}
+            if len(table) == len(split.records):
+                unmatched.append([each for each in ids if spell(each) not in table])
+                if not unmatched[-1]:
+                    return {each: table[spell(each)] for each in ids}
+    missing = sorted(min(unmatched, key=len, default=ids), key=str)
+    raise InputError(
+        f"{path}: {len(missing)} of its {len(ids)} images are not in the annotations, such as image_id "
+        f"{missing[0]!r}. The annotations have ids such as {[r.image_id for r in split.records[:3]]}. "
+        "Give the data set and the split that the results were made from."
+    )
+
+
+def _without_leading_zeros(image_id: int | str) -> str:
+    text = str(image_id)
+    return text.lstrip("0") if text.isdigit() else text
+
+
+def _match_categories(used: Counter[int], split: Split, path: str | Path) -> dict[int, int]:
+    labels = {category: label for label, category in enumerate(split.category_ids, 1)}
+    if unknown := sorted(used.keys() - labels.keys()):
+        fault = f"{path}: category_id {_few(unknown)} is not among the data set's ({_few(sorted(labels))})."
+        if len(unknown) == len(used) or all(0 <= each <= len(labels) for each in used):
+            raise InputError(
+                f"{fault} If the file holds a model's class indices, replace each by its category's own id."
+            )
+        logger.warning(f"{fault} Those {sum(used[each] for each in unknown)} detections are not scored.")
+    return labels
+
+
+def _few(ids: list[int]) -> str:
+    return ", ".join(map(str, ids if len(ids) <= 6 else [*ids[:5], "...", ids[-1]]))
+
+
+def _check_same_fields(entry: _Entry, first: _Entry) -> None:
+    for field in ("segmentation", "keypoints"):
+        if bool(getattr(entry, field)) != bool(getattr(first, field)):
+            raise InputError(f'only one of it and detection 1 has "{field}". Give it for all or for none.')
+
+
+def _detection(entry: _Entry, label: int, record: Record, split: Split) -> Detection:
+    mask = _mask(entry.segmentation, record) if entry.segmentation else None
+    keypoints = None
+    if entry.keypoints is not None:
+        count = len(split.keypoints.names) if split.keypoints else -(-len(entry.keypoints) // 3)
+        if len(entry.keypoints) != 3 * count:
+            raise InputError(
+                f'"keypoints" has {len(entry.keypoints)} numbers. Give x, y and a score for each of the '
+                f"{count} keypoints."
+            )
+        keypoints = np.array(entry.keypoints).reshape(count, 3)
+    return Detection(label, _box(entry.bbox, mask, keypoints), entry.score, mask, keypoints)
+
+
+def _box(bbox: list[float] | None, mask: Rle | None, keypoints: np.ndarray | None) -> Box:
+    if bbox is None and mask is not None:
+        bbox = coco_mask.toBbox(mask).tolist()
+    if bbox is None and keypoints is not None:
+        bbox = [*keypoints[:, :2].min(axis=0).tolist(), *np.ptp(keypoints[:, :2], axis=0).tolist()]
+    if bbox is None:
+        raise InputError(f'it has no "bbox", "segmentation" or "keypoints". {_FORMAT}')
+    x, y, width, height = bbox
+    if width < 0 or height < 0:
+        raise InputError(f'"bbox" {bbox} has a negative size. Give [x, y, width, height].')
+    return x, y, x + width, y + height
+
+
+def _mask(segmentation: Any, record: Record) -> Rle:
+    size = [record.height, record.width]
+    if isinstance(segmentation, list):
+        return rle.from_segmentation([_polygon(each, record) for each in segmentation], *size)
+    if not isinstance(segmentation, dict) or not {"size", "counts"} <= segmentation.keys():
+        raise InputError('"segmentation" must be {"size", "counts"} or a list of polygons.')
+    if segmentation["size"] not in (size, [str(length) for length in size]):
+        raise InputError(
+            f"the mask's height and width are {segmentation['size']!r:.60}, but the image's are {size}. "
+            "Encode masks at the image's own size."
+        )
+    counts = segmentation["counts"]
+    if isinstance(counts, str) and rle.covers_its_size(mask := {"size": size, "counts": counts}):
+        return mask
+    whole_numbers = isinstance(counts, list) and all(type(run) is int and run >= 0 for run in counts)
+    if whole_numbers and sum(counts) == size[0] * size[1]:
+        return rle.from_counts(counts, *size)
+    raise InputError(
+        f'the mask\'s "counts" are not runs that add up to {size[0]}x{size[1]} pixels. Encode it with '
+        'pycocotools.mask.encode, and store counts.decode("ascii").'
+    )
+
+
+def _polygon(numbers: Any, record: Record) -> np.ndarray:
+    try:
+        polygon = np.array(numbers, float)
+    except (TypeError, ValueError, OverflowError):
+        polygon = np.empty(0)
+    # pycocotools walks every pixel of the outline, so a far-off point would exhaust memory.
+    near = np.abs(polygon) <= 10 * max(record.height, record.width)
+    if polygon.ndim != 1 or len(polygon) < 6 or len(polygon) % 2 or not near.all():
+        raise InputError(
+            f"{numbers!r:.60} is not a polygon in the image. Give [[x1, y1, x2, y2, x3, y3, ...]] in pixels."
+        )
+    return polygon

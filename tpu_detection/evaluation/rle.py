@@ -1,0 +1,54 @@
+"""Run-length masks, made and checked without a bitmap of the whole image."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from tpu_detection.records import Rle
+
+_COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])+")
+
+
+def from_counts(counts: Sequence[int] | np.ndarray, height: int, width: int) -> Rle:
+    """counts: the lengths of alternating runs of 0 and 1, column by column."""
+    return _as_text(coco_mask.frPyObjects({"counts": counts, "size": [height, width]}, height, width))
+
+
+def from_segmentation(segmentation: Sequence[np.ndarray] | Rle, height: int, width: int) -> Rle:
+    if isinstance(segmentation, dict):
+        return segmentation
+    polygons = [polygon.tolist() for polygon in segmentation]
+    return _as_text(coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)))
+
+
+def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) -> Rle:
+    """The mask that equals the boolean `crop` at (left, top), and is empty elsewhere."""
+    columns = np.pad(crop.T, ((0, 0), (1, 1)))
+    x, y = np.nonzero(columns[:, 1:] != columns[:, :-1])
+    # A run that goes on from the foot of one column to the head of the next is one run.
+    edges, repeats = np.unique((x + left) * height + y + top, return_counts=True)
+    edges = edges[(repeats == 1) & (edges < height * width)]
+    return from_counts(np.diff(edges, prepend=0, append=height * width), height, width)
+
+
+def covers_its_size(mask: Rle) -> bool:
+    """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
+    if not _COMPRESSED.fullmatch(mask["counts"]):
+        return False
+    # A number is a few 5-bit digits, lowest first. Bit 5 says that more follow, and the last has a sign bit.
+    digits = np.frombuffer(mask["counts"].encode(), np.uint8) - 48
+    (ends,) = np.nonzero(digits < 32)
+    numbers = (digits[ends].astype(np.int64) ^ 16) - 16
+    unfinished, position = np.arange(len(ends)), ends
+    while (more := digits[position - 1] >= 32).any():
+        unfinished, position = unfinished[more], position[more] - 1
+        numbers[unfinished] = numbers[unfinished] * 32 + (digits[position] & 31)
+    # From the fourth on, a number is the difference from the run before last.
+    numbers[1::2], numbers[2::2] = numbers[1::2].cumsum(), numbers[2::2].cumsum()
+    return numbers.min() >= 0 and numbers.sum() == mask["size"][0] * mask["size"][1]
+
+
+def _as_text(rle: dict) -> Rle:
+    return {"size": [int(length) for length in rle["size"]], "counts": rle["counts"].decode()}
