@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from faster_coco_eval import mask as coco_mask
 from PIL import Image, ImageDraw, ImageFont
-from pycocotools import mask as coco_mask
 
 from tpu_detection.evaluation import rle
 from tpu_detection.records import Annotation, Detection, KeypointSchema, Rle
@@ -47,7 +47,7 @@ def draw(
         _, _, width, height = pen.textbbox((0, 0), text, font=font)
         width, height = width + 2 * line, height + line
         x, y = max(min(each.box[0], image.width - width), 0), max(each.box[1] - height, 0)
-        pen.rectangle((x, y, x + width, y + height), fill=colour)
+        pen.rectangle((x, y, x + width, y + height - 1), fill=colour)
         pen.text((x + line, y), text, fill="black", font=font)
     return picture
 

@@ -62,21 +62,43 @@ def write_results(path: str | Path, split: Split, detections: Detections) -> Non
 
 def read_results(path: str | Path, split: Split) -> dict[int | str, list[Detection]]:
     """The detections of every image of `split`, by its id."""
-    entries = [_validate(raw, path, number) for number, raw in enumerate(_load(Path(path)), 1)]
-    records = _match_images({entry.image_id for entry in entries}, split, path)
-    labels = _match_categories(Counter(entry.category_id for entry in entries), split, path)
-    detections: dict[int | str, list[Detection]] = {record.image_id: [] for record in split.records}
-    for number, entry in enumerate(entries, 1):
-        if entry.category_id in labels:
+    return ResultsFile(path).detections(split)
+
+
+class ResultsFile:
+    """A file that has been read, but not yet matched with a data set."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = path
+        self._entries = [_validate(raw, path, number) for number, raw in enumerate(_load(Path(path)), 1)]
+        self.is_empty = not self._entries
+        self.has_masks = self._all_have("segmentation")
+        self.has_keypoints = self._all_have("keypoints")
+
+    def detections(self, split: Split) -> dict[int | str, list[Detection]]:
+        records = _match_images({entry.image_id for entry in self._entries}, split, self._path)
+        labels = _match_categories(Counter(entry.category_id for entry in self._entries), split, self._path)
+        found: dict[int | str, list[Detection]] = {record.image_id: [] for record in split.records}
+        for number, entry in enumerate(self._entries, 1):
+            if entry.category_id not in labels:
+                continue
             record = records[entry.image_id]
             try:
-                _check_same_fields(entry, entries[0])
-                detections[record.image_id].append(
-                    _detection(entry, labels[entry.category_id], record, split)
-                )
+                found[record.image_id].append(_detection(entry, labels[entry.category_id], record, split))
             except InputError as error:
-                raise InputError(f"{path}, detection {number} (image {entry.image_id!r}): {error}") from None
-    return detections
+                raise InputError(
+                    f"{self._path}, detection {number} of image {entry.image_id}: {error}"
+                ) from None
+        return found
+
+    def _all_have(self, field: str) -> bool:
+        has = [bool(getattr(entry, field)) for entry in self._entries]
+        if any(has) and not all(has):
+            raise InputError(
+                f'{self._path}: detection {has.index(True) + 1} has "{field}" and detection '
+                f"{has.index(False) + 1} has not. Give it for all or for none."
+            )
+        return any(has)
 
 
 def _load(path: Path) -> list:
@@ -147,12 +169,6 @@ def _match_categories(used: Counter[int], split: Split, path: str | Path) -> dic
 
 def _few(ids: list[int]) -> str:
     return ", ".join(map(str, ids if len(ids) <= 6 else [*ids[:5], "...", ids[-1]]))
-
-
-def _check_same_fields(entry: _Entry, first: _Entry) -> None:
-    for field in ("segmentation", "keypoints"):
-        if bool(getattr(entry, field)) != bool(getattr(first, field)):
-            raise InputError(f'only one of it and detection 1 has "{field}". Give it for all or for none.')
 
 
 def _detection(entry: _Entry, label: int, record: Record, split: Split) -> Detection:

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.evaluation.scenes import HEIGHT, WIDTH, found, thing
+from tpu_detection.evaluation import rle
+from tpu_detection.evaluation.drawing import draw
+from tpu_detection.records import KeypointSchema
+
+BLACK = Image.new("RGB", (WIDTH, HEIGHT))
+
+
+@pytest.mark.parametrize("make", [thing, found])
+def test_a_mask_is_tinted_on_a_copy(make):
+    lit = np.array(draw(BLACK, [make(1, 20, 25, side=20)], ["cat"])).any(axis=2)
+    assert lit[25:45, 20:40].all()
+    assert not lit[25:, :20].any() and not lit[25:, 41:].any() and not lit[46:].any()
+    assert BLACK.getbbox() is None
+
+
+def test_only_keypoints_that_are_there_are_drawn_and_joined():
+    schema = KeypointSchema(("a", "b", "c"), skeleton=((0, 1), (1, 2)))
+    points = np.array([[20.0, 30, 2], [60, 30, 1], [60, 50, 0]])
+    lit = np.array(draw(BLACK, [thing(1, 0, 0, keypoints=points)], ["cat"], schema)).any(axis=2)
+    assert lit[30, 40] and not lit[34:].any()
+
+
+@pytest.mark.parametrize("name", ["猫", "two\nlines", "", "x" * 500], ids=range(4))
+def test_odd_names_and_an_empty_mask_still_give_a_box(name):
+    empty = rle.from_counts([HEIGHT * WIDTH], HEIGHT, WIDTH)
+    lit = np.array(draw(BLACK.convert("L"), [found(1, 20, 25, mask=empty)], [name])).any(axis=2)
+    assert lit[35, 25] and not lit[30, 25]

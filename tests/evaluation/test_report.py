@@ -1,0 +1,98 @@
+import math
+from collections import defaultdict
+from html.parser import HTMLParser
+
+import pytest
+from PIL import Image
+
+from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.charts import line_chart
+from tpu_detection.evaluation.metrics import score
+from tpu_detection.evaluation.report import write_report
+
+OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
+DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}
+HISTORY = [
+    {"step": 1, "lr": 0.01, "loss": 2.0, "loss_mask": 1.0},
+    {"step": 2, "lr": 0.01, "loss": math.nan, "loss_mask": math.inf},
+    {"step": 2, "box_ap": 40.0, "box_ap50": 60.0},
+]
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.texts, self.attributes = defaultdict(list), defaultdict(list)
+        self.source = source
+        self.feed(source)
+
+    def handle_starttag(self, tag, attrs):
+        for name, value in attrs:
+            self.attributes[name].append(value)
+
+    def handle_data(self, data):
+        if data.strip():
+            self.texts[self.lasttag].append(data.strip())
+
+
+@pytest.fixture
+def report(tmp_path):
+    def report(split, detections, **changes):
+        arguments = {"title": "run", "history": HISTORY, "settings": "seed: 0"}
+        arguments["load_image"] = lambda record: Image.new("RGB", (WIDTH, HEIGHT))
+        scores = score(split, detections, ["box", "mask"])
+        path = tmp_path / "report.html"
+        write_report(path, split=split, detections=detections, scores=scores, **arguments | changes)
+        return Page(path.read_text(encoding="utf-8"))
+
+    return report
+
+
+def test_the_page_holds_the_figures_and_needs_no_other_file(report):
+    page = report(split_of(OBJECTS), DETECTIONS)
+    assert {"Loss", "Validation AP", "Box", "Mask", "By threshold"} <= set(page.texts["h3"])
+    assert page.texts["b"] == ["50.0", "50.0", "50.5", "50.5"]
+    assert "dog predicted as cat" in page.attributes["title"]
+    assert page.texts["h3"][-2:] == ["photo_2.jpg", "photo_1.jpg"]
+    assert [source[:11] for source in page.attributes["src"]] == ["data:image/"] * 4
+    assert "href" not in page.attributes and "url(" not in page.source
+    assert "nan" not in "".join(page.attributes["points"])
+
+
+@pytest.mark.parametrize(
+    "text", ["<script>alert(1)</script>", '" onload="x', "=1+1", "{{ 7 * 7 }}", "猫 & é"]
+)
+def test_users_text_stays_text(report, text):
+    split = split_of(OBJECTS | {text: [thing(1, 0, 0)]}, classes=(text, "dog"))
+    page = report(split, DETECTIONS, title=text, settings=text)
+    assert all(text in page.texts[tag] for tag in ("h1", "th", "span", "pre"))
+    assert f"dog predicted as {text}" in page.attributes["title"]
+    assert "<script" not in page.source and "onload" not in page.attributes
+
+
+@pytest.mark.parametrize("objects", [OBJECTS, {1: []}])
+def test_a_run_that_found_nothing_still_has_a_report(report, objects):
+    page = report(split_of(objects), {}, history=[])
+    assert "none to suggest" in page.source and "Training" not in page.texts["h2"]
+
+
+def test_a_vanished_image_is_named_in_place_of_its_picture(report):
+    def load_image(record):
+        raise InputError(f"{record.path.name} is gone")
+
+    assert "photo_2.jpg is gone" in report(split_of(OBJECTS), DETECTIONS, load_image=load_image).source
+
+
+def test_many_classes_share_a_row_of_the_matrix_and_none_is_lost(report):
+    labels = range(1, 31)
+    split = split_of({i: [thing(i, 0, 0)] for i in labels}, [f"c{i}" for i in labels], labels)
+    page = report(split, {i: [found(i, 0, 0)] for i in range(1, 11)})
+    assert "(10 more) predicted as (10 more)" in page.attributes["title"]
+    assert sum("predicted as (nothing)" in title for title in page.attributes["title"]) == 20
+
+
+def test_a_long_curve_is_averaged_onto_round_axes():
+    chart = line_chart("Loss", "step", {"total": (range(90_000), [0.0, 2.6] * 45_000)})
+    assert [label for _, label in chart.x.ticks] == ["0", "20,000", "40,000", "60,000", "80,000", "100,000"]
+    assert [y * chart.y.end for _, y in chart.lines["total"]] == pytest.approx([1.3] * 250)

@@ -1,0 +1,173 @@
+"""One HTML page about a run, with no scripts and no other files."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.charts import Chart, line_chart
+from tpu_detection.evaluation.drawing import draw
+from tpu_detection.evaluation.files import replacing
+from tpu_detection.evaluation.metrics import Detections, Scores
+from tpu_detection.evaluation.mistakes import BACKGROUND, THRESHOLDS, ImageMistakes, Mistakes, find_mistakes
+from tpu_detection.records import Record, Split
+
+History = Sequence[Mapping[str, Any]]
+
+_WORST_IMAGES = 8
+_MATRIX_CLASSES = 20
+_PICTURE_SIDE = 800
+_OTHER_CLASSES = -1
+_RECALLS = np.linspace(0, 1, 101)
+_CURVE_OVERLAPS = {"0.50": 0, "0.75": 5, "0.90": 8}
+
+
+def write_report(
+    path: str | Path,
+    *,
+    title: str,
+    split: Split,
+    detections: Detections,
+    scores: Scores,
+    history: History,
+    load_image: Callable[[Record], Image.Image],
+    settings: str,
+) -> None:
+    """history: rows with a "step" and either losses or metrics. settings: shown as it is."""
+    mistakes = find_mistakes(split, detections)
+    objects = Counter(each.label for record in split.records for each in record.annotations if not each.crowd)
+    # Autoescaping is what keeps class names and paths text.
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        title=title,
+        split=split,
+        objects=objects.total(),
+        tasks=list(scores.precision),
+        summary=scores.summary,
+        training_charts=_training_charts(history, scores),
+        recall_charts=[_recall_chart(task, curves) for task, curves in scores.precision.items()],
+        threshold=_threshold(mistakes),
+        classes=_class_rows(split, scores, objects, mistakes),
+        matrix=_matrix(split, mistakes.confusion),
+        worst=[_comparison(image, split, load_image) for image in mistakes.images[:_WORST_IMAGES]],
+        settings=settings,
+    )
+    with replacing(path) as file:
+        file.write(page)
+
+
+def _training_charts(history: History, scores: Scores) -> list[Chart | None]:
+    def chart(title: str, names: Mapping[str, str], y_end: float | None = None) -> Chart | None:
+        rows = {name: [row for row in history if key in row] for name, key in names.items()}
+        series = {
+            name: ([row["step"] for row in rows[name]], [row[key] for row in rows[name]])
+            for name, key in names.items()
+        }
+        return line_chart(title, "step", series, y_end=y_end)
+
+    losses = {key.removeprefix("loss_"): key for row in history for key in row if key.startswith("loss_")}
+    metrics = {
+        f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")
+    }
+    return [
+        chart("Loss", {"total": "loss"} | losses),
+        chart("Validation AP", metrics, y_end=100),
+        chart("Learning rate", {"rate": "lr"}),
+    ]
+
+
+def _recall_chart(task: str, curves: np.ndarray) -> Chart | None:
+    labelled = curves[..., ~np.isnan(curves[0, 0])]
+    if not labelled.size:
+        return None
+    overlap = "OKS" if task == "keypoint" else "IoU"
+    series = {
+        f"{overlap} {name}": (_RECALLS, labelled[i].mean(axis=1)) for name, i in _CURVE_OVERLAPS.items()
+    }
+    return line_chart(task.capitalize(), "recall", series, y_title="precision", y_end=1)
+
+
+def _threshold(mistakes: Mistakes) -> dict[str, Any] | None:
+    if mistakes.threshold is None:
+        return None
+    curves = {"precision": mistakes.precision, "recall": mistakes.recall, "F1": mistakes.f1}
+    series = {name: (THRESHOLDS, curve) for name, curve in curves.items()}
+    chart = line_chart("By threshold", "score threshold", series, x_end=1, y_end=1, marker=mistakes.threshold)
+    at_best = {name: curve[np.searchsorted(THRESHOLDS, mistakes.threshold)] for name, curve in curves.items()}
+    return {"value": mistakes.threshold, "chart": chart, **at_best}
+
+
+def _class_rows(split: Split, scores: Scores, objects: Counter[int], mistakes: Mistakes) -> list[dict]:
+    """Weakest first, and those that have no objects last."""
+    aps = {task: scores.class_ap(task).tolist() for task in scores.precision}
+    first_curves = next(iter(scores.precision.values()))[0, ::2]
+    predicted: Counter[int] = Counter()
+    for (_, label), count in mistakes.confusion.items():
+        predicted[label] += count
+    rows: list[dict] = []
+    for label, name in enumerate(split.classes, 1):
+        correct = mistakes.confusion[label, label]
+        curve = zip(_RECALLS[::2], first_curves[:, label - 1], strict=True)
+        rows.append(
+            {
+                "name": name,
+                "objects": objects[label],
+                "aps": [None if math.isnan(each[label - 1]) else each[label - 1] for each in aps.values()],
+                "precision": correct / predicted[label] if predicted[label] else None,
+                "recall": correct / objects[label] if objects[label] else None,
+                "curve": [point for point in curve if not math.isnan(point[1])],
+            }
+        )
+    return sorted(rows, key=lambda row: (row["aps"][0] is None, row["aps"][0] or 0))
+
+
+def _matrix(split: Split, confusion: Counter[tuple[int, int]]) -> dict[str, Any]:
+    """With many classes, those with the most mistakes get a row each and the rest share one."""
+    errors: Counter[int] = Counter()
+    for (true, predicted), count in confusion.items():
+        for label in {true, predicted} - {BACKGROUND}:
+            errors[label] += count * (true != predicted)
+    names = {label: split.classes[label - 1] for label, _ in sorted(errors.most_common(_MATRIX_CLASSES))}
+    if grouped := len(errors) - len(names):
+        names[_OTHER_CLASSES] = f"({grouped} more)"
+    names[BACKGROUND] = "(nothing)"
+    index = {label: i for i, label in enumerate(names)}
+    counts = np.zeros((len(names), len(names)), int)
+    for pair, count in confusion.items():
+        counts[tuple(index[label if label in index else _OTHER_CLASSES] for label in pair)] += count
+    return {"names": list(names.values()), "counts": counts.tolist(), "grouped": grouped}
+
+
+def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record], Image.Image]) -> dict:
+    try:
+        pixels = load_image(image.record)
+    except InputError as error:
+        # A file that has gone since it was scored must not cost the run its report.
+        return {"mistakes": image, "pictures": {}, "error": str(error)}
+    sides = {"Truth": image.record.annotations, "Prediction": image.detections}
+    pictures = {
+        name: _data_url(draw(pixels, objects, split.classes, split.keypoints))
+        for name, objects in sides.items()
+    }
+    return {"mistakes": image, "pictures": pictures, "error": None}
+
+
+def _data_url(picture: Image.Image) -> str:
+    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
