@@ -1,0 +1,46 @@
+"""One reader per format: `find` lists its label files, and `read` makes a draft of them."""
+
+from pathlib import Path
+from types import ModuleType
+
+from tpu_detection.data.folders import Source
+from tpu_detection.data.formats import coco, png_masks
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.parsing import read_json, read_xml, read_yaml
+from tpu_detection.data.problems import Fault, Problems, show
+
+READERS: dict[str, ModuleType] = {"coco": coco, "masks": png_masks}
+"""In order of preference."""
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+_PARSERS = {".json": read_json, ".xml": read_xml, ".yaml": read_yaml, ".yml": read_yaml}
+
+
+def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[str, list[Path]]:
+    """The format of the labels at a path, and their files."""
+    if options.format is not None and options.format not in READERS:
+        raise Fault("The format is unknown", f"Choose one of {', '.join(READERS)}", show(options.format))
+    names = [options.format] if options.format else list(READERS)
+    found = [(name, files) for name in names if (files := READERS[name].find(source))]
+    if not found:
+        raise _no_labels(source, options, problems)
+    for other, files in found[1:]:
+        cause = f"The labels were read as {found[0][0]}, but there are also {other} labels"
+        problems.warn(Fault(cause, f"To read those, pass --format {other}"), files[0])
+    return found[0]
+
+
+def _no_labels(source: Source, options: ReadOptions, problems: Problems) -> Fault:
+    if archives := source.given(*_ARCHIVES):
+        return Fault(
+            "No labels were found outside an archive", "Unpack it, and give that folder", archives[0].name
+        )
+    # A label file may be too damaged to recognise.
+    for file in source.given(*_PARSERS)[:10]:
+        with problems.at(file):
+            _PARSERS[file.suffix.lower()](file, problems)
+    return Fault(
+        f"No {options.format} labels were found"
+        if options.format
+        else "No labels in a known format were found",
+        "Export them as COCO JSON, YOLO, Pascal VOC, labelme or PNG instance masks, and give that folder",
+    )

@@ -1,0 +1,290 @@
+"""COCO JSON, as COCO, Roboflow, CVAT, Label Studio, VIA, makesense and FiftyOne write it."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_detection.data import parsing
+from tpu_detection.data.drafts import DEFAULT_CLASS, Draft, DraftImage, DraftObject
+from tpu_detection.data.folders import SPLIT_WORDS, UNSPLIT, Source, split_in, words
+from tpu_detection.data.keypoints import keypoint_schema
+from tpu_detection.data.masks import checked_rle
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.parsing import EXPORT_AGAIN, as_dict, as_list
+from tpu_detection.data.problems import Fault, Problems, show
+from tpu_detection.records import Box, KeypointSchema, Rle
+
+_SIGNATURE = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|file_name)"\s*:')
+_OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
+
+
+def find(source: Source) -> list[Path]:
+    candidates = [
+        file for file in source.given(".json") if source.is_file or not file.name.startswith(_OTHER_TASKS)
+    ]
+    found = {file for file in candidates if _is_coco(parsing.peek(file))}
+    # A split's file that is too damaged to recognise must be reported, and is named like the others.
+    kinds = {_without_split(file) for file in found}
+    return [
+        file
+        for file in candidates
+        if file in found or (_without_split(file) in kinds and _split_of(file, source) != UNSPLIT)
+    ]
+
+
+def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
+    draft = Draft()
+    for split, file in _one_file_a_split(files, source, options, problems).items():
+        with problems.at(file):
+            _read_file(file, split, draft, options, problems)
+    return draft
+
+
+def _is_coco(text: str) -> bool:
+    return text.lstrip().startswith("{") and bool(_SIGNATURE.search(text)) and '"imagePath"' not in text
+
+
+def _without_split(file: Path) -> tuple[str, ...]:
+    return tuple(word for word in words(file.stem) if word not in SPLIT_WORDS)
+
+
+def _split_of(file: Path, source: Source) -> str:
+    if source.is_file:
+        return UNSPLIT
+    return split if (split := split_in(file.stem)) != UNSPLIT else source.split_of(file)
+
+
+def _one_file_a_split(
+    files: list[Path], source: Source, options: ReadOptions, problems: Problems
+) -> dict[str, Path]:
+    groups = defaultdict(list)
+    for file in files:
+        groups[_split_of(file, source)].append(file)
+    if "train" in groups:
+        for file in groups.pop(UNSPLIT, ()):
+            problems.warn(
+                Fault("A COCO file of no split was not read", "To read it instead, give its path"), file
+            )
+    chosen = {}
+    for split in ("train", UNSPLIT, "val", "test"):
+        group = groups[split]
+        group = [
+            file for file in group if ("keypoints" in words(file.stem)) == bool(options.keypoints)
+        ] or group
+        if len(group) > 1:
+            fault = Fault(
+                "Several COCO files are for the same split", "Give the path of one, or move the others away"
+            )
+            for file in group:
+                problems.error(fault, file, f"split {split}")
+        elif group:
+            chosen[split] = group[0]
+    return chosen
+
+
+def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems) -> None:
+    content = as_dict(parsing.read_json(file, problems, _pack_polygons), "the file")
+    entries = as_list(content.get("images"), '"images"')
+    annotations = as_list(content.get("annotations", [] if split == "test" else None), '"annotations"')
+    categories = _categories(content, file, problems)
+    names = {key: category["name"] for key, category in categories.items()}
+    images = _images(entries, file, split, problems)
+    used = set()
+    for index, entry in enumerate(annotations):
+        annotations[index] = None  # Keeps the peak memory near that of the result.
+        record = f"annotations[{index}]"
+        try:
+            if "id" in as_dict(entry, "the annotation"):
+                record = f"{record} (id {entry['id'] if type(entry['id']) is int else show(entry['id'])})"
+            key, name = _class_of(entry, names)
+            used.add(key)
+            item = _object(entry, record, name, options)
+            if (image_id := _id(entry.get("image_id"), "image_id")) not in images:
+                raise Fault('An image_id is not among the "images"', EXPORT_AGAIN, show(image_id))
+            images[image_id].objects.append(item)
+        except Fault as fault:
+            problems.error(fault, file, record)
+    draft.images += [image for image in images.values() if image.names]
+    _add_classes(draft, split, categories, used, file, problems)
+    if options.keypoints is not False:
+        _add_keypoints(draft, [categories[key] for key in categories if key in used], list(images.values()))
+    _check_box_convention(list(images.values()))
+
+
+def _pack_polygons(entry: dict) -> dict:
+    """Turn polygons into arrays while parsing: as lists they take four times the memory."""
+    polygons = entry.get("segmentation")
+    if type(polygons) is list and polygons:
+        with suppress(TypeError, OverflowError):  # Anything unusual is left for the careful path.
+            if all(type(flat) is list and abs(sum(flat)) < parsing.NUMBER_LIMIT for flat in polygons):
+                entry["segmentation"] = tuple(np.array(flat, dtype=np.float64) for flat in polygons)
+    return entry
+
+
+def _id(value: Any, what: str) -> int | str:
+    """7, 7.0 and "7" are one id."""
+    if type(value) is int:
+        return value
+    if isinstance(value, float):
+        return parsing.whole_number(value, what)
+    if not isinstance(value, str) or not value.strip():
+        raise Fault("An id is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
+    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0+)?", value.strip())
+    return int(whole[1]) if whole else value.strip()
+
+
+def _categories(content: dict, file: Path, problems: Problems) -> dict[int | str, dict]:
+    categories: dict[int | str, dict] = {}
+    for index, entry in enumerate(as_list(content.get("categories") or [], '"categories"')):
+        with problems.at(file, f"categories[{index}]"):
+            key = _id(as_dict(entry, "the category").get("id"), "id")
+            name = parsing.class_name(entry.get("name"), "name")
+            if (first := categories.setdefault(key, entry | {"name": name})["name"]) != name:
+                raise Fault("Two categories have one id", EXPORT_AGAIN, f"{show(first)} and {show(name)}")
+    return dict(sorted(categories.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+
+
+def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[int | str, DraftImage]:
+    images: dict[int | str, DraftImage] = {}
+    for index, entry in enumerate(entries):
+        with problems.at(file, f"images[{index}]"):
+            image_id = _id(as_dict(entry, "the image").get("id"), "id")
+            if image_id in images:
+                raise Fault(
+                    "Two images have one id", "Give each its own, also in the annotations", show(image_id)
+                )
+            # Listed at once, so that its annotations are not blamed for a fault below.
+            image = images[image_id] = DraftImage(file, split, (), image_id=image_id)
+            name = entry.get("file_name") or entry.get("coco_url")
+            if not isinstance(name, str) or not name.strip():
+                raise Fault("An image has no file_name", EXPORT_AGAIN, show(name))
+            image.size = parsing.image_size(entry.get("height"), entry.get("width"))
+            image.names = (name,)
+    return images
+
+
+def _class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None, str]:
+    if entry.get("category_id") is None and len(names) <= 1:
+        return next(iter(names.items()), (None, DEFAULT_CLASS))
+    key = _id(entry.get("category_id"), "category_id")
+    if names and key not in names:
+        raise Fault(
+            'A category_id is not among the "categories"', EXPORT_AGAIN, f"{show(key)}, of {show([*names])}"
+        )
+    return key, names.get(key) or parsing.class_name(key, "category_id")
+
+
+def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
+    item = DraftObject(record, name, _box(entry.get("bbox")), _segmentation(entry.get("segmentation")))
+    if area := entry.get("area"):
+        item.area = max(parsing.number(area, "area"), 0)
+    if crowd := entry.get("iscrowd"):
+        item.crowd = parsing.flag(crowd, "iscrowd")
+    if entry.get("keypoints") and options.keypoints is not False:
+        values = parsing.numbers(entry["keypoints"], "keypoints")
+        if len(values) % 3:
+            raise Fault(
+                "The keypoints are not triples of x, y and visibility", EXPORT_AGAIN, f"{len(values)} numbers"
+            )
+        item.keypoints = values.reshape(-1, 3)
+    return item
+
+
+def _box(value: Any) -> Box | None:
+    if not value:
+        return None
+    if len(as_list(value, "bbox")) != 4:
+        raise Fault("A bbox is not [x, y, width, height]", EXPORT_AGAIN, show(value))
+    x, y, width, height = [parsing.number(part, "a value of bbox") for part in value]
+    return x, y, x + width, y + height
+
+
+def _segmentation(value: Any) -> list[np.ndarray] | Rle | None:
+    if not value:
+        return None
+    if isinstance(value, dict):
+        return checked_rle(value)
+    if not isinstance(value, tuple):
+        first = as_list(value, "segmentation")[0]
+        is_one_polygon = not isinstance(first, list) or all(_is_point(part) for part in value)
+        value = [parsing.numbers(part, "segmentation") for part in ([value] if is_one_polygon else value)]
+    elif len(value) >= 3 and all(len(part) == 2 for part in value):
+        value = [np.concatenate(value)]
+    return [polygon for polygon in value if len(polygon)] or None
+
+
+def _is_point(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
+
+
+def _add_classes(
+    draft: Draft, split: str, categories: dict[int | str, dict], used: set, file: Path, problems: Problems
+) -> None:
+    parents = {str(category.get("supercategory")).strip() for category in categories.values()}
+    ids = draft.category_ids[split] = {}
+    seen = set()
+    for key, category in categories.items():
+        name = category["name"]
+        is_roboflow_parent = key == 0 and name in parents and category.get("supercategory") == "none"
+        if key not in used and (is_roboflow_parent or name.strip("_").lower() == "background"):
+            continue
+        if name in seen:
+            fault = Fault(
+                "Two categories with one name were read as one class", "Rename one to keep them apart"
+            )
+            problems.warn(fault, file, show(name))
+        seen.add(name)
+        draft.classes.append(name)
+        if isinstance(key, int):
+            ids.setdefault(name, key)
+    if not categories:
+        ids.update({str(key): key for key in used if isinstance(key, int)})
+
+
+def _add_keypoints(draft: Draft, categories: list[dict], images: list[DraftImage]) -> None:
+    first = next(
+        (item.keypoints for image in images for item in image.objects if item.keypoints is not None), None
+    )
+    if first is None:
+        return
+    schemas = [_schema(category) for category in categories if category.get("keypoints")]
+    for schema in schemas or [keypoint_schema([str(number) for number in range(1, len(first) + 1)])]:
+        draft.keypoints = draft.keypoints or schema
+        if schema.names != draft.keypoints.names:
+            remedy = "A model has one set of keypoints: list the same for each, or train boxes or masks"
+            detail = f"{show(draft.keypoints.names)} and {show(schema.names)}"
+            raise Fault("Categories or splits differ in their keypoints", remedy, detail)
+
+
+def _schema(category: dict) -> KeypointSchema:
+    return keypoint_schema(
+        [
+            parsing.class_name(name, "a keypoint's name")
+            for name in as_list(category["keypoints"], "keypoints")
+        ],
+        flip_order=category.get("flip_idx"),
+        sigmas=category.get("sigmas"),
+        skeleton=category.get("skeleton"),
+    )
+
+
+def _check_box_convention(images: list[DraftImage]) -> None:
+    """Refuse boxes that all make sense as corners, and often do not as COCO's widths and heights."""
+    count = outside = 0
+    for image in images:
+        for item in image.objects:
+            if item.box and image.size:
+                x, y, right, bottom = item.box
+                if not (x < right - x <= image.size[1] + 1 and y < bottom - y <= image.size[0] + 1):
+                    return
+                count += 1
+                outside += right > image.size[1] + 2 or bottom > image.size[0] + 2
+    if outside >= max(3, count / 10):
+        detail = f"{outside:,} of {count:,} leave their image, and none would as corners"
+        raise Fault(
+            "The boxes look like [x1, y1, x2, y2]", "Write each bbox as [x, y, width, height]", detail
+        )

@@ -1,0 +1,99 @@
+"""One PNG an image, in which each object has its own value or colour and the background is 0."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tpu_detection.data import masks
+from tpu_detection.data.drafts import DEFAULT_CLASS, Draft, DraftImage, DraftObject
+from tpu_detection.data.folders import LABEL_WORDS, FileIndex, Source, words
+from tpu_detection.data.images import open_image, orientation_of, upright
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.problems import Fault, Problems
+from tpu_detection.records import Rle
+
+MAX_INSTANCES = 65_535
+_SUFFIX = re.compile(r"[-_. ](masks?|seg|instances?|instanceids|labels?|gt)$", re.IGNORECASE)
+_FOLDER_WORDS = LABEL_WORDS | {"mask", "masks", "instance", "instances", "segmentation", "gt"}
+_VOC_VOID = [224, 224, 192]
+
+
+def find(source: Source) -> list[Path]:
+    def is_mask(file: Path) -> bool:
+        folders = file.parts[len(source.root.parts) : -1]
+        if _SUFFIX.search(file.stem) and source.images.with_stem(_SUFFIX.sub("", file.stem)):
+            return True
+        # Under mask_wearing/images lie photos, so the folder nearest to the file decides.
+        for folder in map(words, reversed(folders)):
+            if not _FOLDER_WORDS.isdisjoint(folder):
+                return folder != ["segmentation", "class"]
+            if not {"image", "images", "img", "imgs"}.isdisjoint(folder):
+                return False
+        return False
+
+    found = [file for file in source.given(".png") if is_mask(file)]
+    return found if found and len(found) < len(source.images.files) else []
+
+
+def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
+    photos = FileIndex(source, sorted(set(source.images.files).difference(files)))
+    draft = Draft(classes=[DEFAULT_CLASS], images_among=photos)
+    for file in files:
+        names = tuple(dict.fromkeys([_SUFFIX.sub("", file.stem), file.stem]))
+        image = DraftImage(file, source.split_of(file), names)
+        try:
+            with open_image(file) as mask:
+                ids = _instance_ids(mask)
+            instances = _instances(ids)
+        except Fault as fault:
+            image.fault = fault
+        else:
+            image.size = (ids.shape[0], ids.shape[1])
+            image.objects = [
+                DraftObject(f"value {key}", DEFAULT_CLASS, None, rle) for key, rle in instances.items()
+            ]
+        draft.images.append(image)
+    if max(len(image.objects) for image in draft.images) == 1:
+        cause = "No mask has more than one value, so all that each one marks is one object"
+        problems.warn(
+            Fault(cause, "If an image shows several objects, give each its own value"), files[0].parent
+        )
+    return draft
+
+
+def _instance_ids(mask: Image.Image) -> np.ndarray:
+    if mask.format == "JPEG":
+        raise Fault("The mask is a JPEG, which blurs the values", "Export it as a real PNG")
+    mask = upright(mask, orientation_of(mask))
+    if mask.mode == "P":
+        ids = np.asarray(mask)
+        is_voc = (mask.getpalette() or [])[765:] == _VOC_VOID
+        return np.where(ids == 255, 0, ids) if is_voc else ids
+    if len(mask.getbands()) == 1:
+        return np.asarray(mask)
+    pixels = np.asarray(mask.convert("RGBA"))
+    colours = pixels.view(">u4")[..., 0] >> 8
+    if pixels[..., 3].all():
+        return colours
+    return np.where(pixels[..., 3] > 0, colours + 1, 0)  # On a clear background, black is an object too.
+
+
+def _instances(ids: np.ndarray) -> dict[int, Rle]:
+    remedy = "Save it with one flat value an object, and resize it only by nearest neighbour"
+    if ids.dtype.itemsize > 2 and (count := len(np.unique(ids))) > MAX_INSTANCES:
+        raise Fault(f"The mask has more than {MAX_INSTANCES:,} values", remedy, f"{count:,}")
+    instances = masks.encode_instances(ids)
+    # Smoothing leaves a few pixels of each value in between, strewn along the edges.
+    if len(instances) >= 16 and sum(map(_is_strewn, instances.values())) > len(instances) / 2:
+        raise Fault(
+            "The mask looks smoothed, or like a photo", remedy, f"{len(instances):,} scattered values"
+        )
+    return instances
+
+
+def _is_strewn(rle: Rle) -> bool:
+    x1, y1, x2, y2 = masks.mask_box(rle)
+    box_area = (x2 - x1) * (y2 - y1)
+    return masks.mask_area(rle, *rle["size"]) < min(0.05 * box_area, max(x2 - x1, y2 - y1))

@@ -1,0 +1,131 @@
+"""Image files: their size, whether they are whole, and their upright RGB pixels."""
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tpu_detection.data.parsing import check_pixels, read_json, too_many_pixels
+from tpu_detection.data.problems import Fault, Problems
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff"),
+    *(".webp", ".gif", ".avif", ".jp2", ".ppm", ".pgm"),
+)
+Image.init()
+# Not all that Pillow knows: it reads some formats by running another program.
+_FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "PPM")
+    if name in Image.OPEN
+]
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# limits.PIXELS stands in for Pillow's lower warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class ImageInfo(NamedTuple):
+    size: tuple[int, int]
+    """(height, width) when upright."""
+    orientation: int
+    """The EXIF tag, 1 to 8."""
+
+
+def load_image(path: str | Path) -> Image.Image:
+    """The upright RGB image. 16 bits are scaled to 8, and alpha is dropped."""
+    try:
+        with open_image(Path(path)) as image:
+            orientation = orientation_of(image)
+            return upright(_to_rgb(image), orientation)
+    except Fault as fault:
+        raise fault.about(Path(path)) from None
+
+
+def inspect_image(path: Path, *, decode: bool) -> ImageInfo:
+    """Without `decode`, a JPEG or PNG that ends as it should is taken to be whole."""
+    with open_image(path) as image:
+        orientation = orientation_of(image)
+        width, height = image.size
+        if decode or not _ends_well(path, image.format):
+            image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of the size.
+            image.load()
+            if image.format == "TIFF":
+                width, height = image.size
+    return ImageInfo((width, height) if orientation >= 5 else (height, width), orientation)
+
+
+@contextmanager
+def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
+    """Whatever goes wrong in decoding, also inside the block, becomes a Fault."""
+    cause, remedy = "The image is truncated or cannot be decoded", "Replace it"
+    try:
+        if isinstance(file, Path) and file.suffix.lower() == ".json":  # labelme can embed the image.
+            file = io.BytesIO(base64.b64decode(read_json(file, Problems())["imageData"]))
+        with Image.open(file, formats=_FORMATS) as image:
+            check_pixels((image.height, image.width))
+            yield image
+    except Fault:
+        raise
+    except FileNotFoundError:
+        raise Fault("The image is missing", "Check the path") from None
+    except Image.DecompressionBombError:
+        raise too_many_pixels("") from None
+    except UnidentifiedImageError:
+        raise Fault(cause, remedy, f"it is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise Fault(cause, remedy, str(error) or type(error).__name__) from None
+
+
+def orientation_of(image: Image.Image) -> int:
+    # Pillow turns a TIFF itself, and would decode a whole PNG to look for a tag.
+    if image.format == "TIFF" or "exif" not in image.info:
+        return 1
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # Viewers show an image with damaged EXIF as it is stored.
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation == 1:
+        return image
+    turned = image.transpose(_UPRIGHT[orientation])
+    turned.info.clear()  # Or the next reader of the tag would turn it again.
+    return turned
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        values *= 255 if image.mode == "F" and values.max() <= 1 else 1 if image.mode == "F" else 1 / 257
+        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    elif "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image.convert("RGB")
+
+
+def _ends_well(path: Path, image_format: str | None) -> bool:
+    if image_format not in _ENDINGS:
+        return False
+    ending = _ENDINGS[image_format]
+    with open(path, "rb", buffering=0) as file:
+        file.seek(-len(ending), os.SEEK_END)
+        return file.read() == ending

@@ -1,0 +1,106 @@
+"""Masks as polygons, as COCO run lengths and as pixels."""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from tpu_detection.data.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
+from tpu_detection.data.problems import Fault, show, show_size
+from tpu_detection.records import Annotation, Box, Rle
+
+
+def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
+    """uint8 [height, width] of 0 and 1. An object without a mask fills its box."""
+    return rle_pixels(to_rle(annotation.segmentation or [box_polygon(annotation.box)], height, width))
+
+
+def box_polygon(box: Box) -> np.ndarray:
+    x1, y1, x2, y2 = box
+    return np.array([x1, y1, x2, y1, x2, y2, x1, y2], dtype=np.float64)
+
+
+def to_rle(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> Rle:
+    if isinstance(segmentation, dict):
+        return segmentation
+    parts = coco_mask.frPyObjects([polygon.tolist() for polygon in segmentation], height, width)
+    return _with_text_counts(coco_mask.merge(parts))
+
+
+def rle_pixels(rle: Rle) -> np.ndarray:
+    height, width = rle["size"]
+    runs = _runs(rle["counts"])
+    columns = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(width, height)
+    return np.ascontiguousarray(columns.T)
+
+
+def encode_pixels(pixels: np.ndarray) -> Rle:
+    return _with_text_counts(coco_mask.encode(np.asfortranarray(pixels, dtype=np.uint8)))
+
+
+def encode_instances(ids: np.ndarray) -> dict[int, Rle]:
+    """A mask for each non-zero value of [H, W] `ids`, in one pass over the pixels however many there are."""
+    flat = ids.ravel(order="F")
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    spans = np.stack([starts, np.append(starts[1:], flat.size)], axis=1)
+    order = np.argsort(flat[starts], kind="stable")
+    values, firsts = np.unique(flat[starts][order], return_index=True)
+    return {
+        int(value): _from_runs(
+            np.trim_zeros(np.diff(own.ravel(), prepend=0, append=flat.size), "b"), *ids.shape
+        )
+        for value, own in zip(values, np.split(spans[order], firsts[1:]), strict=True)
+        if value
+    }
+
+
+def checked_rle(value: dict[str, Any]) -> Rle:
+    """A mask from a file, compressed or not. pycocotools trusts the runs, and can crash on wrong ones."""
+    size = [whole_number(side, "the mask's size") for side in as_list(value.get("size"), "the mask's size")]
+    if len(size) != 2 or min(size) < 1:
+        raise Fault("A mask's size is not [height, width]", EXPORT_AGAIN, show(size))
+    height, width = size
+    check_pixels((height, width))
+    counts = value.get("counts")
+    runs = _runs(counts) if isinstance(counts, str) else numbers(counts, "the mask's counts")
+    if (runs < 0).any() or (runs % 1).any() or runs.sum(dtype=np.float64) != height * width:
+        detail = f"{runs.sum():,.0f} pixels for {show_size((height, width))}"
+        raise Fault("A mask's run lengths do not add up to its size", EXPORT_AGAIN, detail)
+    return _from_runs(runs.astype(np.int64), height, width)
+
+
+def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:
+    if isinstance(segmentation, dict):
+        x, y, width, height = coco_mask.toBbox(segmentation).tolist()
+        return x, y, x + width, y + height
+    points = np.concatenate(segmentation).reshape(-1, 2)
+    (x1, y1), (x2, y2) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    return x1, y1, x2, y2
+
+
+def mask_area(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> float:
+    """In pixels, as COCO's tools count it."""
+    return float(coco_mask.area(to_rle(segmentation, height, width)))
+
+
+def _from_runs(runs: np.ndarray, height: int, width: int) -> Rle:
+    rle = {"size": [height, width], "counts": runs.tolist()}
+    return _with_text_counts(coco_mask.frPyObjects(rle, height, width))
+
+
+def _with_text_counts(rle: Rle) -> Rle:
+    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode("ascii")}
+
+
+def _runs(text: str) -> np.ndarray:
+    """Unpack COCO's string: signed numbers in groups of 5 bits, each relative to the run two before it."""
+    codes = np.frombuffer(text.encode(errors="replace"), dtype=np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0)
+    lengths = np.diff(ends, prepend=-1)
+    if not len(ends) or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():
+        raise Fault("A mask's counts are not COCO's run-length text", EXPORT_AGAIN, show(text))
+    starts = ends + 1 - lengths
+    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
+    runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * lengths)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
