@@ -1,4 +1,6 @@
+import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +112,12 @@ def test_a_bad_detection_is_named(read, change, message):
 def test_a_bad_file_is_named(read, content, message):
     with pytest.raises(InputError, match=f"results.json.*{message}"):
         read(content)
+
+
+def test_ids_that_could_be_file_names_are_read_as_ids_with_a_warning(read, caplog):
+    records = [dataclasses.replace(r, path=Path(f"{42 - r.image_id}.jpg")) for r in SPLIT.records]
+    assert read([ENTRY], dataclasses.replace(SPLIT, records=tuple(records)))[42] == [DOG]
+    assert "another's file name" in caplog.text
 
 
 def test_class_indices_in_place_of_category_ids_are_refused(read):

@@ -134,15 +134,24 @@ def _validate(raw: Any, path: str | Path, number: int) -> _Entry:
 
 def _match_images(ids: Collection[int | str], split: Split, path: str | Path) -> dict[int | str, Record]:
     """By id, or else by file name, which is what YOLO tools write. One rule holds for the whole file."""
-    unmatched = []
-    for key in (lambda r: r.image_id, lambda r: r.path.name, lambda r: r.path.stem):
-        for spell in (str, _without_leading_zeros):
-            table = {spell(key(record)): record for record in split.records}
-            if len(table) == len(split.records):
-                unmatched.append([each for each in ids if spell(each) not in table])
-                if not unmatched[-1]:
-                    return {each: table[spell(each)] for each in ids}
-    missing = sorted(min(unmatched, key=len, default=ids), key=str)
+    tables = [
+        (spell, {spell(key(record)): record for record in split.records})
+        for key in (lambda r: r.image_id, lambda r: r.path.name, lambda r: r.path.stem)
+        for spell in (str, _without_leading_zeros)
+    ]
+    matches = [
+        {each: table[spell(each)] for each in ids if spell(each) in table}
+        for spell, table in tables
+        if len(table) == len(split.records)
+    ]
+    if complete := [match for match in matches if len(match) == len(ids)]:
+        if any(other[each] is not complete[0][each] for other in complete for each in ids):
+            logger.warning(
+                f"{path}: each image_id is one image's id and another's file name, and was read as the id. "
+                'If names were meant, write them whole, as in "7.jpg".'
+            )
+        return complete[0]
+    missing = sorted(set(ids).difference(max(matches, key=len, default=())), key=str)
     raise InputError(
         f"{path}: {len(missing)} of its {len(ids)} images are not in the annotations, such as image_id "
         f"{missing[0]!r}. The annotations have ids such as {[r.image_id for r in split.records[:3]]}. "
