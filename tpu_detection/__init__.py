@@ -1,1 +1,64 @@
-"""torchvision's R-CNN detectors with static shapes, for TPUs."""
+"""torchvision's R-CNN detectors with static shapes, so that they compile once on a TPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpu_detection import ops
+    from tpu_detection.errors import InputError
+    from tpu_detection.models.builders import (
+        fasterrcnn_mobilenet_v3_large_320_fpn,
+        fasterrcnn_mobilenet_v3_large_fpn,
+        fasterrcnn_resnet50_fpn,
+        fasterrcnn_resnet50_fpn_v2,
+        keypointrcnn_resnet50_fpn,
+        maskrcnn_resnet50_fpn,
+        maskrcnn_resnet50_fpn_v2,
+    )
+    from tpu_detection.models.convert import from_torchvision, to_torchvision
+    from tpu_detection.models.generalized_rcnn import FasterRCNN, KeypointRCNN, MaskRCNN
+    from tpu_detection.runtime.audit import audit
+    from tpu_detection.structures import ImageBatch, Instances
+
+__all__ = [
+    "FasterRCNN",
+    "ImageBatch",
+    "InputError",
+    "Instances",
+    "KeypointRCNN",
+    "MaskRCNN",
+    "audit",
+    "fasterrcnn_mobilenet_v3_large_320_fpn",
+    "fasterrcnn_mobilenet_v3_large_fpn",
+    "fasterrcnn_resnet50_fpn",
+    "fasterrcnn_resnet50_fpn_v2",
+    "from_torchvision",
+    "keypointrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn_v2",
+    "ops",
+    "to_torchvision",
+]
+
+# Names load on first use, since torch takes seconds to import and `--help` should not wait for it.
+_HOMES = {
+    "errors": ["InputError"],
+    "models.builders": [name for name in __all__ if "rcnn_" in name],
+    "models.convert": ["from_torchvision", "to_torchvision"],
+    "models.generalized_rcnn": ["FasterRCNN", "KeypointRCNN", "MaskRCNN"],
+    "runtime.audit": ["audit"],
+    "structures": ["ImageBatch", "Instances"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,26 @@
+"""The little that ops and the list wrapper need to know about XLA. torch_xla is imported on first use."""
+
+import torch
+from torch import Tensor
+
+
+def is_xla(device: torch.device) -> bool:
+    return device.type == "xla"
+
+
+def host_of(device: torch.device) -> torch.device:
+    """Where work with data-dependent shapes runs: on the device itself, unless that would recompile."""
+    return torch.device("cpu") if is_xla(device) else device
+
+
+def mark_step(device: torch.device) -> None:
+    """Run what XLA has traced so far, so that the next trace starts from data."""
+    if is_xla(device):
+        import torch_xla
+
+        torch_xla.sync()
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A scalar of `like`'s type and device. XLA compares with a Python number in 64 bits, which a TPU emulates."""
+    return like.new_full((), value)

@@ -1,0 +1,73 @@
+"""Anchors, computed from their index so that no table of them is built or gathered from.
+
+Within a level they are numbered by shape, then row, then column, which is the order of the RPN head's output.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+from tpu_detection.canvas import Size
+from tpu_detection.errors import InputError
+from tpu_detection.ops.boxes import Corners
+from tpu_detection.ops.select import pick, positions
+
+
+class AnchorGrid(NamedTuple):
+    """The anchors of one feature map."""
+
+    shapes: Tensor
+    """[A, 4]: the anchors of the cell at the origin."""
+    height: int
+    width: int
+    stride: Size
+
+    @property
+    def total(self) -> int:
+        return len(self.shapes) * self.height * self.width
+
+    def corners(self) -> Corners:
+        """Every anchor, as corners that broadcast to [1, 1, A, H, W]."""
+        x1, y1, x2, y2 = self.shapes[None, None, :, None, None].unbind(-1)
+        y = positions(self.height, x1)[:, None] * self.stride[0]
+        x = positions(self.width, x1) * self.stride[1]
+        return x1 + x, y1 + y, x2 + x, y2 + y
+
+    def locate(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The shape, row and column of the anchors at `index`."""
+        line = torch.div(index, self.width, rounding_mode="trunc")
+        shape = torch.div(line, self.height, rounding_mode="trunc")
+        return shape, line - shape * self.height, index - line * self.width
+
+    def boxes(self, index: Tensor) -> Tensor:
+        """index: [B, R]. Returns [B, R, 4]."""
+        shape, row, column = self.locate(index)
+        x, y = column * self.stride[1], row * self.stride[0]
+        return pick(self.shapes.T, shape[..., None]) + torch.stack([x, y, x, y], -1)
+
+
+def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Size) -> list[AnchorGrid]:
+    if len(generator.cell_anchors) != len(maps):
+        raise InputError(
+            f"rpn.anchor_generator has sizes for {len(generator.cell_anchors)} feature maps, but the backbone "
+            f"returns {len(maps)}. Give AnchorGenerator one tuple of sizes and one of aspect ratios for each map."
+        )
+    grids = []
+    for shapes, feature in zip(generator.cell_anchors, maps, strict=True):
+        height, width = feature.shape[2:]
+        stride = (canvas[0] // height, canvas[1] // width)
+        grids.append(AnchorGrid(shapes.float().to(feature.device), height, width, stride))
+    return grids
+
+
+def split_by_level(grids: Sequence[AnchorGrid], index: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For each level: which of `index`, counted over all levels, lie on it, and their index there."""
+    parts, start = [], 0
+    for grid in grids:
+        local = (index - start).clamp(0, grid.total - 1)
+        parts.append((local + start == index, local))
+        start += grid.total
+    return parts

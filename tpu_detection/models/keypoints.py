@@ -1,0 +1,19 @@
+"""Keypoints as cells of a RoI's heatmap."""
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import constant
+
+
+def keypoint_targets(keypoints: Tensor, boxes: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """keypoints: [B, R, K, 3]. boxes: [B, R, 4]. Returns [B, R, K]: the flat cell, and whether it counts."""
+    low, high = boxes[:, :, None].split(2, dim=-1)
+    point, visibility = keypoints[..., :2], keypoints[..., 2]
+    cells = boxes.new_tensor([size[1], size[0]])
+    # A reciprocal and a product round as torchvision does, which decides a keypoint on a cell's edge.
+    cell = ((point - low) * ((high - low).reciprocal() * cells)).floor()
+    cell = torch.where(point == high, cells - 1, cell)
+    zero = constant(0, cell)
+    counts = ((cell >= zero) & (cell < cells)).all(-1) & (visibility > zero)
+    return torch.where(counts, cell[..., 1] * size[1] + cell[..., 0], 0).int(), counts

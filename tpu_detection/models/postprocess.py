@@ -1,0 +1,36 @@
+"""From padded detections to torchvision's list of dicts, on the host."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
+from torchvision.models.detection.transform import resize_boxes, resize_keypoints
+
+from tpu_detection.canvas import Size
+from tpu_detection.structures import Instances
+
+
+def unpad(
+    detections: Instances, sizes: Sequence[Size], original_sizes: Sequence[Size]
+) -> list[dict[str, Tensor]]:
+    """Each image's real detections, in its original pixels. Masks stay [n, 1, M, M], relative to their boxes."""
+    assert detections.labels is not None and detections.scores is not None
+    results = []
+    for row, (size, original_size) in enumerate(zip(sizes, original_sizes, strict=True)):
+        real = detections.valid[row]
+        boxes = detections.boxes[row, real]
+        result = {
+            "boxes": resize_boxes(boxes, size, original_size),
+            "labels": detections.labels[row, real].long(),
+            "scores": detections.scores[row, real],
+        }
+        if detections.masks is not None:
+            result["masks"] = detections.masks[row, real][:, None]
+        if detections.keypoints is not None:
+            keypoints, scores = heatmaps_to_keypoints(detections.keypoints[row, real], boxes)
+            result |= {
+                "keypoints": resize_keypoints(keypoints, size, original_size),
+                "keypoints_scores": scores,
+            }
+        results.append(result)
+    return results

@@ -1,0 +1,100 @@
+"""The region proposal network, with a fixed number of proposals."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.models.detection import rpn
+
+from tpu_detection.backend import constant
+from tpu_detection.errors import InputError
+from tpu_detection.models.anchors import AnchorGrid, anchor_grids, split_by_level
+from tpu_detection.models.box_coder import BoxCoder
+from tpu_detection.models.losses import binary_loss, box_loss
+from tpu_detection.models.matcher import Matcher, closest_object
+from tpu_detection.models.rpn_samples import predictions_at, sampled_predictions
+from tpu_detection.models.sampler import Sampler
+from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
+from tpu_detection.ops.select import take, top_k
+from tpu_detection.ops.suppression import nms_keep
+from tpu_detection.stages import stage
+from tpu_detection.structures import ImageBatch, Instances
+
+
+class RegionProposalNetwork(rpn.RegionProposalNetwork):
+    """torchvision's settings and weights, with a static forward pass."""
+
+    box_coder: BoxCoder
+    proposal_matcher: Matcher
+    fg_bg_sampler: Sampler
+
+    def forward(
+        self, images: ImageBatch, features: Mapping[str, Tensor], gt: Instances | None = None
+    ) -> tuple[Instances, dict[str, Tensor]]:
+        maps = list(features.values())
+        grids = anchor_grids(self.anchor_generator, maps, (images.pixels.shape[2], images.pixels.shape[3]))
+        with stage("rpn"):
+            logits, deltas = self.head(maps)
+        _check_head(grids, logits)
+        with stage("proposals"), torch.no_grad():
+            proposals = self._propose(grids, logits, deltas, images.sizes)
+        return proposals, {} if gt is None else self._losses(grids, maps, logits, deltas, gt)
+
+    def _propose(
+        self, grids: Sequence[AnchorGrid], logits: Sequence[Tensor], deltas: Sequence[Tensor], sizes: Tensor
+    ) -> Instances:
+        slots = min(self.pre_nms_top_n(), max(grid.total for grid in grids))
+        level_boxes, level_scores = [], []
+        for grid, level_logits, level_deltas in zip(grids, logits, deltas, strict=True):
+            best, index = top_k(level_logits.flatten(1).float(), slots)
+            boxes = self.box_coder.decode(predictions_at(level_deltas, grid, index), grid.boxes(index))
+            level_boxes.append(F.pad(boxes, (0, 0, 0, slots - index.shape[1])))
+            level_scores.append(F.pad(best.sigmoid(), (0, slots - index.shape[1]), value=-math.inf))
+
+        boxes, scores = clip_boxes(torch.cat(level_boxes, 1), sizes), torch.cat(level_scores, 1)
+        valid = has_sides(boxes, self.min_size) & (scores >= constant(self.score_thresh, scores))
+        with stage("nms"):
+            rows = valid.view(-1, slots)  # a row for each level of each image
+            keep = nms_keep(boxes.view(-1, slots, 4), rows, torch.zeros_like(rows), self.nms_thresh)
+        scores, index = top_k(torch.where(keep.view_as(valid), scores, -1.0), self.post_nms_top_n())
+        valid = scores >= constant(0, scores)
+        return Instances(fill_padding(take(boxes, index), valid), valid, scores=scores)
+
+    def _losses(
+        self,
+        grids: Sequence[AnchorGrid],
+        maps: Sequence[Tensor],
+        logits: Sequence[Tensor],
+        deltas: Sequence[Tensor],
+        gt: Instances,
+    ) -> dict[str, Tensor]:
+        with stage("matching"):
+            samples = self.fg_bg_sampler(*self.proposal_matcher(gt, [grid.corners() for grid in grids]))
+            levels = split_by_level(grids, samples.index)
+            anchors = torch.stack(
+                [
+                    torch.where(on[..., None], grid.boxes(at), 0)
+                    for grid, (on, at) in zip(grids, levels, strict=True)
+                ]
+            ).sum(0)
+            targets = self.box_coder.encode(take(gt.boxes, closest_object(gt, anchors)), anchors)
+        with stage("rpn"):
+            sampled_logits, sampled_deltas = sampled_predictions(
+                self.head, grids, levels, maps, logits, deltas
+            )
+        with stage("losses"):
+            return {
+                "loss_objectness": binary_loss(sampled_logits, samples.positive, samples.valid),
+                "loss_rpn_box_reg": box_loss(sampled_deltas, targets, samples.positive, samples.valid),
+            }
+
+
+def _check_head(grids: Sequence[AnchorGrid], logits: Sequence[Tensor]) -> None:
+    for grid, level in zip(grids, logits, strict=True):
+        if level.shape[1] != len(grid.shapes):
+            raise InputError(
+                f"rpn.head predicts {level.shape[1]} anchors a cell, but rpn.anchor_generator makes "
+                f"{len(grid.shapes)}. Set rpn.head = RPNHead(channels, {len(grid.shapes)})."
+            )

@@ -1,0 +1,88 @@
+"""RoIAlign's bilinear sampling along one axis, as dense weights or as taps.
+
+Sampling is separable: an output cell is the sum over feature cells of row weight x column weight x value.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import constant
+
+# Adaptive samples lie more than half a cell apart, so at most four reach a cell. One more allows for rounding.
+_SAMPLES_NEAR_A_CELL = 5
+
+
+class Bins(NamedTuple):
+    """Equal bins over an interval of each RoI. The tensors broadcast to the RoIs' shape, written [...]."""
+
+    start: Tensor
+    length: Tensor
+    size: Tensor
+    """The feature map's extent. A sample outside [-1, size] counts as zero."""
+    bins: int
+    samples: int
+    """Samples a bin. 0 or less means ceil(length / bins), which differs from RoI to RoI."""
+
+    def weights(self, cells: Tensor) -> Tensor:
+        """How much each of cells [..., L] adds to each bin: [..., bins, L]."""
+        cells = cells[..., None, :]
+        width = self._bin_width()
+        if self.samples > 0:
+            count = constant(self.samples, width)
+            numbers = [constant(number, width) for number in range(self.samples)]
+        else:
+            count = width.ceil()
+            spacing = (width / count.clamp(min=1)).clamp(min=0.5)
+            first = ((cells - 1 - self._bin_starts()) / spacing - 0.5).floor()
+            first = torch.minimum(first, count - _SAMPLES_NEAR_A_CELL).clamp(min=0)
+            numbers = [first + step for step in range(_SAMPLES_NEAR_A_CELL)]
+
+        def weight(number: Tensor) -> Tensor:
+            position, share = self._sample(number, count)
+            return (1 - (position - cells).abs()).clamp(min=0) * share
+
+        return sum(map(weight, numbers[1:]), weight(numbers[0]))
+
+    def taps(self) -> tuple[Tensor, Tensor]:
+        """The cells that each bin reads, and their weights: [..., bins, 2 * samples] each. Needs samples > 0."""
+        numbers = torch.arange(self.samples, dtype=self.start.dtype, device=self.start.device)
+        position, share = self._sample(numbers, constant(self.samples, numbers))
+        low = position.floor()
+        fraction = position - low
+        cells = torch.cat([low, position.ceil()], -1).int()
+        return cells, torch.cat([(1 - fraction) * share, fraction * share], -1)
+
+    def _bin_width(self) -> Tensor:
+        return (self.length / self.bins)[..., None, None]
+
+    def _bin_starts(self) -> Tensor:
+        numbers = torch.arange(self.bins, dtype=self.start.dtype, device=self.start.device)
+        return self.start[..., None, None] + _rounded(numbers[:, None] * self._bin_width())
+
+    def _sample(self, number: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        """Where a bin's sample reads the map, and its share of the bin's mean."""
+        size = self.size[..., None, None]
+        divisor = count.clamp(min=1)
+        position = self._bin_starts() + _rounded((number + 0.5) * self._bin_width() / divisor)
+        counts = (number < count) & (position >= constant(-1, position)) & (position <= size)
+        position = torch.where(counts, torch.minimum(position, size - 1).clamp(min=0), 0)
+        return position, torch.where(counts, 1 / divisor, 0)
+
+
+def box_bins(
+    boxes: Tensor, height: Tensor, width: Tensor, output_size: tuple[int, int], samples: int, aligned: bool
+) -> tuple[Bins, Bins]:
+    """The row and column bins of boxes [..., 4], given in cells of a feature map of that height and width."""
+    x1, y1, x2, y2 = (_rounded(boxes) - 0.5 if aligned else _rounded(boxes)).unbind(-1)
+
+    def bins(start: Tensor, end: Tensor, size: Tensor, count: int) -> Bins:
+        return Bins(start, end - start if aligned else (end - start).clamp(min=1), size, count, samples)
+
+    return bins(y1, y2, height, output_size[0]), bins(x1, x2, width, output_size[1])
+
+
+def _rounded(product: Tensor) -> Tensor:
+    """Keep a product out of a fused multiply-add. At cell 300 one rounding moves a sample by 3e-5."""
+    return product.clamp(min=torch.finfo(product.dtype).min)

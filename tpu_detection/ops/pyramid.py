@@ -1,0 +1,44 @@
+"""RoIAlign over a feature pyramid, on padded boxes."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torchvision.ops import MultiScaleRoIAlign
+
+from tpu_detection.errors import InputError
+from tpu_detection.ops.boxes import area
+from tpu_detection.ops.pooling import pool
+
+# torchvision adds this to a box's log2 size before rounding it down to a level.
+_LEVEL_EPSILON = 1e-6
+
+
+def pool_pyramid(
+    pooler: MultiScaleRoIAlign, features: Mapping[str, Tensor], boxes: Tensor, height: int
+) -> Tensor:
+    """Pool boxes [B, R, 4] with `pooler`'s settings. Returns [B, R, C, h, w].
+
+    height: that of the image that the features came from, which gives each level's scale.
+    """
+    maps = [feature for name, feature in features.items() if name in pooler.featmap_names]
+    if not maps:
+        raise InputError(
+            f"The pooler asks for the feature maps {pooler.featmap_names}, but there are only {list(features)}. "
+            "Set its featmap_names to those. A backbone that returns one tensor gives it the name '0'."
+        )
+    depths = [round(math.log2(height / feature.shape[2])) for feature in maps]
+    level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(maps) - 1)
+    size = (pooler.output_size[0], pooler.output_size[1])
+    return pool(maps, [2.0**-depth for depth in depths], boxes, level, size, pooler.sampling_ratio)
+
+
+def _levels(pooler: MultiScaleRoIAlign, boxes: Tensor, upper_depths: range) -> Tensor:
+    """Count the level boundaries that each box's area passes. XLA's log2 is inexact at powers of two."""
+    sides = [
+        pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON)
+        for depth in upper_depths
+    ]
+    boundaries = boxes.new_tensor([math.inf, *(side**2 for side in sides)])
+    return (area(boxes.unbind(-1))[..., None] >= boundaries).sum(-1, dtype=torch.int32)

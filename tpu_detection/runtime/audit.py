@@ -1,0 +1,205 @@
+"""Why did it recompile? Counts compiles, executions and CPU fallbacks around any torch_xla code."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+# A user's own .item() raises this counter. It is a read, not an op without a lowering.
+_READ = "aten::_local_scalar_dense"
+_LIBRARIES = ("torch", "torchvision", "torch_xla", "tpu_detection", "contextlib", "functools")
+
+_open_audits: list["Audit"] = []
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that XLA ran on the CPU."""
+
+    op: str
+    count: int
+    caller: str
+    """The user's file and line. For a gradient, that of the call to backward."""
+
+    def __str__(self) -> str:
+        return f"{self.op} fell back to the CPU {self.count}x at {self.caller}"
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    number: int
+    compiles: int
+    executions: int
+    fallbacks: tuple[Fallback, ...]
+    changed_inputs: tuple[str, ...]
+    """How the inputs differ from the step before, when this step compiled."""
+
+    def __str__(self) -> str:
+        head = f"step {self.number}: {self.compiles} compiles, {self.executions} executions"
+        return "\n  ".join([head, *map(str, self.fallbacks), *self.changed_inputs])
+
+
+class Audit:
+    """What `audit` has seen so far."""
+
+    def __init__(self) -> None:
+        self.steps: list[StepRecord] = []
+        self._compiled, self._executed = _compiles(), executions()
+        self._counters = _fallback_counters()
+        self._fallbacks: Counter[tuple[str, str]] = Counter()
+        self._inputs: dict[str, str] = {}
+        self._earlier_inputs: dict[str, str] = {}
+        self._transfers: Counter[str] = Counter()
+
+    @property
+    def compiles(self) -> int:
+        return sum(step.compiles for step in self._steps_so_far())
+
+    @property
+    def fallback_count(self) -> int:
+        return sum(fallback.count for step in self._steps_so_far() for fallback in step.fallbacks)
+
+    def step(self) -> StepRecord:
+        """End a step. Call it once in each round of your loop. It only reads counters: it marks no XLA step."""
+        record = self._current()
+        self.steps.append(record)
+        self._compiled += record.compiles
+        self._executed += record.executions
+        self._earlier_inputs, self._inputs = self._inputs or self._earlier_inputs, {}
+        self._fallbacks.clear()
+        self._transfers.clear()
+        return record
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.steps))
+
+    def _steps_so_far(self) -> list[StepRecord]:
+        return [*self.steps, self._current()] if self in _open_audits else self.steps
+
+    def _current(self) -> StepRecord:
+        self._collect_fallbacks()
+        compiles = _compiles() - self._compiled
+        changed = [
+            f"{name} changed from {self._earlier_inputs.get(name, 'absent')} to {self._inputs.get(name, 'absent')}"
+            for name in self._earlier_inputs | self._inputs
+            if compiles and self._earlier_inputs and self._inputs
+            if self._earlier_inputs.get(name) != self._inputs.get(name)
+        ]
+        fallbacks = tuple(Fallback(op, count, caller) for (op, caller), count in self._fallbacks.items())
+        return StepRecord(
+            len(self.steps) + 1, compiles, executions() - self._executed, fallbacks, tuple(changed)
+        )
+
+    def _collect_fallbacks(self, caller: str = "an unknown line") -> None:
+        counters = _fallback_counters()
+        for op, count in (counters - self._counters).items():
+            self._fallbacks[op, caller] += count
+        self._counters = counters
+
+    def _note_transfer(self, tensor: Tensor) -> None:
+        caller = _users_line()
+        self._transfers[caller] += 1
+        self._inputs[f"tensor {self._transfers[caller]} sent to the device at {caller}"] = _describe(tensor)
+
+
+class _Watcher(TorchFunctionMode):
+    """Looks at each torch call, to pin a fallback or an input on the line that made it."""
+
+    def __init__(self, report: Audit) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "__get__" or "torch_xla" not in sys.modules:
+            return result
+        if name == "to" and result.is_xla and not args[0].is_xla and not _called_from_package():
+            self._report._note_transfer(result)
+        if _fallback_counters() != self._report._counters:
+            self._report._collect_fallbacks(_users_line())
+        return result
+
+
+@contextmanager
+def audit(*, lines: bool = True) -> Iterator[Audit]:
+    """Watch the torch_xla code in a `with` block. Off XLA every count is 0.
+
+    lines: find the line behind each fallback and each tensor sent to the device. That slows tracing down.
+    """
+    report = Audit()
+    _open_audits.append(report)
+    try:
+        if lines:
+            with _Watcher(report):
+                yield report
+        else:
+            yield report
+    finally:
+        last = report._current()
+        if last.compiles or last.executions or last.fallbacks or not report.steps:
+            report.step()
+        _open_audits.remove(report)
+
+
+def note_inputs(inputs: Any) -> None:
+    """Tell the open audits the names and shapes of a program's inputs."""
+    for report in _open_audits:
+        for path, leaf in pytree.tree_flatten_with_path(inputs)[0]:
+            if isinstance(leaf, Tensor):
+                report._inputs[f"input{pytree.keystr(path)}"] = _describe(leaf)
+
+
+def executions() -> int:
+    return _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
+
+
+def _compiles() -> int:
+    return _samples("CompileTime")
+
+
+def _samples(metric: str) -> int:
+    xla = sys.modules.get("torch_xla")
+    data = xla and xla._XLAC._xla_metric_data(metric)
+    return data[0] if data else 0
+
+
+def _fallback_counters() -> Counter[str]:
+    xla = sys.modules.get("torch_xla")
+    if xla is None:
+        return Counter()
+    ops = xla._XLAC._get_executed_fallback_ops()
+    return Counter({op: xla._XLAC._xla_counter_value(op) for op in ops if op != _READ})
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename != __file__:
+            yield frame
+        frame = frame.f_back
+
+
+def _called_from_package() -> bool:
+    return any(_package(frame) == "tpu_detection" for frame in _callers())
+
+
+def _users_line() -> str:
+    frame = next((frame for frame in _callers() if _package(frame) not in _LIBRARIES), None)
+    return "an unknown line" if frame is None else f"{Path(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,128 @@
+"""Choose and start the device, with a cure for each known way that fails."""
+
+import importlib.util
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tpu_detection.backend import is_xla
+from tpu_detection.errors import InputError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+# Google's other PCI devices, such as its network card, have other ids.
+_TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    """tpu, xla (XLA's CPU backend, unless PJRT_DEVICE names another), cpu or cuda."""
+    precision: str
+    torch: torch.device
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.torch.type, dtype=torch.bfloat16, enabled=self.precision == "bf16")
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        if is_xla(self.torch):
+            import torch_xla
+
+            torch_xla.manual_seed(seed)
+
+    def wait(self) -> None:
+        """Block until the device has finished what it was given."""
+        if is_xla(self.torch):
+            from torch_xla.core import xla_model
+
+            xla_model.wait_device_ops()
+        elif self.torch.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def open_device(name: str | None = None, precision: str | None = None) -> Device:
+    """name: None takes a TPU, else a GPU, else the CPU. precision: None means bf16 on a TPU and fp32 elsewhere."""
+    name = name or ("tpu" if count_tpu_chips() else "cuda" if torch.cuda.is_available() else "cpu")
+    precision = precision or ("bf16" if name == "tpu" else "fp32")
+    if name not in ("tpu", "xla", "cpu", "cuda"):
+        raise InputError(f"There is no device {name!r}. Choose tpu, xla, cpu or cuda.")
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            "PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu."
+        )
+    return Device(
+        name, precision, _open_xla(name, precision) if name in ("tpu", "xla") else torch.device(name)
+    )
+
+
+def count_tpu_chips() -> int:
+    """Read from the PCI bus, which needs neither libtpu nor the network."""
+    return sum(
+        vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
+        and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
+        for vendor in _PCI_DEVICES.glob("*/vendor")
+    )
+
+
+def _open_xla(name: str, precision: str) -> torch.device:
+    if name == "tpu":
+        _require_tpu()
+    if os.environ.setdefault("PJRT_DEVICE", "TPU" if name == "tpu" else "CPU") == "CPU":
+        # Without chips to set up, libtpu has no reason to query the cloud's metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+    try:
+        import torch_xla
+    except ImportError as error:
+        raise InputError(_import_advice(error, extra=name)) from error
+
+    _set_product_precision("highest" if precision == "fp32" else "default")
+    try:
+        return torch_xla.device()
+    except RuntimeError as error:
+        if "busy" not in str(error).lower():
+            raise
+        raise InputError(
+            "Another process holds the TPU, and only one can. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
+            "it); in a notebook, restart the kernel that used the TPU."
+        ) from error
+
+
+def _set_product_precision(level: str) -> None:
+    """By default a TPU rounds the operands of an fp32 product to bf16. The setting is read at lowering."""
+    import torch_xla
+
+    # The public setter logs a warning about benchmarking on every call.
+    torch_xla._XLAC._xla_set_mat_mul_precision(level)
+
+
+def _require_tpu() -> None:
+    if not count_tpu_chips():
+        raise InputError(
+            "This machine has no TPU. Use a TPU VM or a notebook with a TPU runtime, or choose the device xla to "
+            "run the same graph on the CPU."
+        )
+    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+        raise InputError(
+            'This machine has a TPU, but libtpu is missing. In the checkout, run: pip install ".[tpu]"'
+        )
+    if os.environ.get("PJRT_DEVICE", "TPU") != "TPU":
+        raise InputError(f"PJRT_DEVICE={os.environ['PJRT_DEVICE']} keeps XLA off the TPU. Unset it.")
+
+
+def _import_advice(error: ImportError, extra: str) -> str:
+    install = f'In the checkout, run: pip install ".[{extra}]"'
+    if "libpython" in str(error):
+        return (
+            f"torch_xla cannot find Python's shared library ({error}). Install your Python's libpython package, or "
+            "add the folder that holds it to LD_LIBRARY_PATH."
+        )
+    if error.name == "torch_xla":
+        return f"torch_xla is not installed. {install}"
+    return f"torch_xla does not load beside torch {torch.__version__}; their versions must match ({error}). {install}"

@@ -1,0 +1,21 @@
+"""Names for the parts of a step, by which `tpu-detection compile` reports where the cycles go."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+Observer = Callable[[str], AbstractContextManager[object]]
+
+_observers: list[Observer] = []
+
+
+def stage(name: str) -> AbstractContextManager[object]:
+    return _observers[-1](name) if _observers else nullcontext()
+
+
+@contextmanager
+def observe_stages(observer: Observer) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.pop()
