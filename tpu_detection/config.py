@@ -131,6 +131,8 @@ class DataConfig(Section):
     object_slots: Count | None = None
     crowds_as_objects: bool = False
     skip_bad_images: bool = False
+    boxes_as_masks: bool = False
+    format: Literal["coco", "yolo", "voc", "labelme", "masks"] | None = None
 
 
 class AugmentConfig(Section):
@@ -151,7 +153,7 @@ class TrainConfig(Section):
     batch_size: Count = 2
     epochs: Count = 12
     max_steps: Count | None = None
-    eval_every: Count | None = None
+    eval_every: Count = 1
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     precision: Literal["fp32", "bf16"] | None = None
 

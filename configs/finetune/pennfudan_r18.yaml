@@ -21,6 +21,7 @@ augment:
 train:
   batch_size: 2
   epochs: 6
+  eval_every: 2
 optimizer:
   lr: 0.01
   momentum: 0.9

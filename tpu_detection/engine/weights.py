@@ -14,7 +14,7 @@ from torchvision.models import WeightsEnum
 from tpu_detection.config import ModelConfig
 from tpu_detection.errors import InputError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _PREDICTORS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.", "roi_heads.keypoint_predictor.")
 _WAY_OUT = (
@@ -92,7 +92,7 @@ def _load_detector(model: nn.Module, state: dict[str, Tensor], source: str) -> N
     resized = [key for key in state if key.startswith(_PREDICTORS) and state[key].shape != own[key].shape]
     if resized:
         layers = dict.fromkeys(key.rpartition(".")[0] for key in resized)
-        log.info(
+        logger.info(
             "%s was trained for other classes, so these predictors are replaced: %s",
             source,
             ", ".join(layers),

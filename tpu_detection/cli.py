@@ -1,0 +1,248 @@
+"""The `tpu-detection` command. Each command imports its own code, so that `--help` does not wait for torch."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import get_args
+
+from tqdm import tqdm
+
+from tpu_detection.data.options import Format, ReadOptions
+from tpu_detection.errors import InputError
+
+_DATA_HELP = "a folder, annotation file or data.yaml: COCO, YOLO, Pascal VOC, labelme or PNG masks"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with _log_to_stderr():
+            return arguments.run(arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        sys.stdout = None  # The reader has left, as `head` does. Without this, the flush at exit fails too.
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tpu-detection", description="Train and run torchvision's R-CNN detectors on TPUs."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        # An abbreviation would stop working as soon as a new flag began the same way.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    demo = command("demo", _demo, "Train on generated shapes, with nothing to download.")
+    demo.add_argument(
+        "--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s"
+    )
+    demo.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
+    _add_device_flags(demo, "xla, or a TPU if there is one")
+
+    check = command("check-data", _check_data, "Describe a data set, and list every problem in it.")
+    check.add_argument("path", type=_path, help=_DATA_HELP)
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument(
+        "--write-coco", type=_path, metavar="FILE", help="write all that was read as COCO JSON"
+    )
+    check.add_argument("--preview", type=_path, metavar="DIR", help="draw some labelled images")
+    _add_reading_flags(check)
+
+    train = command("train", _train, "Train a detector, score it, and write a report.")
+    train.add_argument("--data", type=_path, required=True, metavar="PATH", help=_DATA_HELP)
+    train.add_argument("--config", type=_path, metavar="FILE", help="default: settings chosen from the data")
+    train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder in runs/")
+    train.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")
+    train.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
+    train.add_argument(
+        "--seed", type=int, metavar="N", help="of the new weights, data order and augmentation"
+    )
+    _add_device_flags(train)
+    _add_reading_flags(train)
+
+    evaluate = command("evaluate", _evaluate, "Score a checkpoint or a results file with COCO's metrics.")
+    source = evaluate.add_mutually_exclusive_group(required=True)
+    source.add_argument("--checkpoint", type=_path, metavar="DIR", help="a run folder")
+    source.add_argument("--results", type=_path, metavar="FILE", help="detections in COCO's results format")
+    evaluate.add_argument("--data", type=_path, required=True, metavar="PATH", help=_DATA_HELP)
+    evaluate.add_argument(
+        "--split", metavar="NAME", help="train, val, test or all; default: the validation images"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument(
+        "--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections"
+    )
+    evaluate.add_argument(
+        "--max-detections", type=_count, metavar="N", help="of a class in an image; COCO's is 100"
+    )
+    _add_device_flags(evaluate)
+    _add_reading_flags(evaluate)
+
+    predict = command("predict", _predict, "Detect objects in images, and write JSON and pictures.")
+    predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
+    predict.add_argument("--checkpoint", type=_path, required=True, metavar="DIR", help="a run folder")
+    predict.add_argument(
+        "--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s"
+    )
+    predict.add_argument(
+        "--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s"
+    )
+    _add_device_flags(predict)
+    return parser
+
+
+def _add_device_flags(
+    parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU"
+) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("tpu", "xla", "cpu", "cuda"),
+        help=f"xla runs the TPU's graph on the CPU; default: {default}",
+    )
+    parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 on a TPU, else fp32")
+
+
+def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the labels")
+    group.add_argument(
+        "--format", choices=get_args(Format), help="which to read where a folder holds several"
+    )
+    group.add_argument("--keypoints", action="store_const", const=True, help="use the keypoint annotations")
+    group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
+    group.add_argument(
+        "--boxes-as-masks", action="store_true", help="fill the box of an object without a mask"
+    )
+    group.add_argument("--skip-bad-images", action="store_true", help="leave out missing and broken images")
+
+
+def _read_options(arguments: argparse.Namespace) -> ReadOptions:
+    return ReadOptions(**{name: getattr(arguments, name) for name in vars(ReadOptions())})
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _path(text: str) -> Path:
+    if not text:  # An unset shell variable, which Path would read as the current folder.
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import demo, score_results
+
+    metrics = demo.run(
+        arguments.out, device=arguments.device, precision=arguments.precision, max_steps=arguments.max_steps
+    )
+    print(score_results.table(metrics))
+    return 0
+
+
+def _check_data(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import check_data
+
+    return check_data.run(
+        arguments.path,
+        as_json=arguments.json,
+        write_coco=arguments.write_coco,
+        preview=arguments.preview,
+        options=_read_options(arguments),
+    )
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import score_results, trainer
+
+    metrics = trainer.train(
+        arguments.data,
+        arguments.out,
+        config=arguments.config,
+        device=arguments.device,
+        precision=arguments.precision,
+        max_steps=arguments.max_steps,
+        seed=arguments.seed,
+        options=_read_options(arguments),
+        overwrite=arguments.overwrite,
+    )
+    print(score_results.table(metrics))
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace) -> int:
+    if arguments.results and arguments.save_results:
+        raise InputError(
+            "--save-results writes the detections of a --checkpoint. Leave it out with --results."
+        )
+    shared = {"split": arguments.split, "options": _read_options(arguments)}
+    if arguments.max_detections:
+        shared["max_detections"] = arguments.max_detections
+    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
+        from tpu_detection.engine import score_results
+
+        if arguments.results:
+            metrics = score_results.run(arguments.results, arguments.data, **shared)
+        else:
+            from tpu_detection.engine.evaluate import evaluate
+
+            metrics = evaluate(
+                arguments.checkpoint,
+                arguments.data,
+                device=arguments.device,
+                precision=arguments.precision,
+                save_results=arguments.save_results,
+                **shared,
+            )
+    print(json.dumps(metrics) if arguments.json else score_results.table(metrics))
+    return 0
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import predict
+
+    return predict.run(
+        arguments.checkpoint,
+        arguments.images,
+        out=arguments.out,
+        device=arguments.device,
+        precision=arguments.precision,
+        score_threshold=arguments.score_threshold,
+    )
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def _log_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("tpu_detection"), _AboveProgressBar()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # torch_xla gives the root logger a handler, which would repeat each line.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,86 @@
+"""Train a small Mask R-CNN from scratch on generated shapes, with nothing to download."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from tpu_detection.config import load_config, parse_config
+from tpu_detection.data.dataset import read_dataset
+from tpu_detection.data.images import load_image
+from tpu_detection.data.shapes import CLASSES, write_shapes
+from tpu_detection.engine import run_folder
+from tpu_detection.engine.held_out import SavedSplit, validation_split
+from tpu_detection.engine.trainer import train
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.drawing import draw
+from tpu_detection.evaluation.results import read_results
+from tpu_detection.runtime.device import count_tpu_chips
+
+logger = logging.getLogger(__name__)
+
+_IMAGES, _SIDE, _PICTURES = 240, 128, 8
+CONFIG = parse_config(
+    {
+        "model": {
+            "name": "maskrcnn",
+            "backbone": "resnet18",
+            "channels": 48,
+            "num_classes": len(CLASSES) + 1,
+            "options": {
+                "min_size": _SIDE,
+                "max_size": _SIDE,
+                "rpn_pre_nms_top_n_train": 100,
+                "rpn_post_nms_top_n_train": 64,
+                "rpn_pre_nms_top_n_test": 100,
+                "rpn_post_nms_top_n_test": 32,
+                "rpn_batch_size_per_image": 64,
+                "box_batch_size_per_image": 32,
+                "box_detections_per_img": 10,
+            },
+        },
+        "augment": {"vertical_flip": 0.5},
+        "train": {"batch_size": 4, "epochs": 5},
+        "optimizer": {"lr": 0.02, "clip_norm": 10},
+        "schedule": {"warmup_steps": 20},
+    },
+    "The demo's settings",
+)
+
+
+def run(out: Path, *, device: str | None, precision: str | None, max_steps: int | None) -> dict[str, Any]:
+    shapes = out / "shapes"
+    saved_config = out / run_folder.CONFIG
+    is_rerun = shapes.is_dir() and saved_config.exists() and load_config(saved_config).model == CONFIG.model
+    if is_rerun:
+        logger.info("Replacing the earlier demo in %s.", out)
+    elif out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
+        raise InputError(f"{out} holds files that are not from a demo. Choose another --out.")
+    device = device or ("tpu" if count_tpu_chips() else "xla")
+    write_shapes(shapes, _IMAGES, size=(_SIDE, _SIDE))
+    metrics = train(
+        shapes,
+        out,
+        config=CONFIG,
+        device=device,
+        precision=precision,
+        max_steps=max_steps,
+        overwrite=is_rerun,
+    )
+    _draw_pictures(out, shapes)
+    return metrics
+
+
+def _is_foreign(shapes: Path) -> bool:
+    """False for what a demo leaves when it is stopped before it trains."""
+    return not (shapes / "shapes_0001.png").exists()
+
+
+def _draw_pictures(out: Path, shapes: Path) -> None:
+    split = validation_split(read_dataset(shapes), SavedSplit.read(out))
+    detections = read_results(out / run_folder.RESULTS, split)
+    folder = out / "pictures"
+    folder.mkdir(exist_ok=True)
+    for record in split.records[:_PICTURES]:
+        confident = [each for each in detections[record.image_id] if each.score >= 0.5]
+        draw(load_image(record.path), confident, split.classes).save(folder / record.path.name)
+    logger.info("Pictures of the predictions are in %s.", folder)

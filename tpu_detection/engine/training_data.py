@@ -1,0 +1,157 @@
+"""Turn a path or a torch Dataset into training and validation splits that suit the model."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tpu_detection.config import Config, DataConfig, Task
+from tpu_detection.data.dataset import DataSet, read_dataset
+from tpu_detection.data.examples import Example, load_example, training_objects
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.splits import train_val
+from tpu_detection.data.torch_dataset import TorchDataset, fetch
+from tpu_detection.errors import InputError
+from tpu_detection.records import KeypointSchema, Record, Split
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_PROBLEMS = 10
+_MOST_UNNAMED_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    task: Task
+    train: Split
+    val: Split
+    load: Callable[[int], Example]
+    """The example at an index of `train.records`."""
+
+    @property
+    def most_objects(self) -> int:
+        return max(len(training_objects(record)) for record in self.train.records)
+
+
+def stored_options(options: ReadOptions | None) -> dict[str, Any]:
+    """The reading options that are switched on, as keys of a config's `data` section."""
+    given = asdict(options or ReadOptions())
+    return {key: value for key, value in given.items() if value and key in DataConfig.model_fields}
+
+
+def read_options(settings: DataConfig, keypoints: bool | None) -> ReadOptions:
+    return ReadOptions(keypoints=keypoints, **settings.model_dump(include=set(asdict(ReadOptions()))))
+
+
+def read_and_warn(path: str | os.PathLike[str], options: ReadOptions) -> DataSet:
+    dataset = read_dataset(Path(path), options=options)
+    for problem in dataset.problems[:_SHOWN_PROBLEMS]:
+        logger.warning("%s", problem)
+    if len(dataset.problems) > _SHOWN_PROBLEMS:
+        logger.warning("`tpu-detection check-data` lists %d more.", len(dataset.problems) - _SHOWN_PROBLEMS)
+    return dataset
+
+
+def from_files(
+    path: str | os.PathLike[str], config: Config | None, options: ReadOptions | None
+) -> TrainingData:
+    settings = (config.data if config else DataConfig()).model_copy(update=stored_options(options))
+    wants_keypoints = options.keypoints if options else None
+    if config:
+        if wants_keypoints and config.model.task != "keypoint":
+            raise InputError(
+                f"{config.model.name} has no keypoint head. Use a keypointrcnn, or drop --keypoints."
+            )
+        wants_keypoints = config.model.task == "keypoint"
+    dataset = read_and_warn(path, read_options(settings, wants_keypoints))
+    task = config.model.task if config else _richest_task(dataset.has_masks, dataset.has_keypoints)
+    if task == "mask" and not dataset.has_masks:
+        raise InputError(
+            f"A Mask R-CNN needs a mask for every object, and some in {path} have only a box. Train a "
+            "fasterrcnn model, or fill the boxes with --boxes-as-masks."
+        )
+    train, val = _split(dataset, settings)
+    num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
+
+    def load(index: int) -> Example:
+        return load_example(train.records[index], masks=task == "mask", num_keypoints=num_keypoints)
+
+    return TrainingData(task, train, val, load)
+
+
+def from_datasets(
+    data: Any, val_data: Any | None, config: Config | None, classes: Sequence[str] | None, scratch: Path
+) -> TrainingData:
+    """Reads every item once, to check it and to size the slots. Validation images are saved in `scratch`."""
+    target = fetch(data, 0, "data")[1]
+    task = config.model.task if config else _richest_task("masks" in target, "keypoints" in target)
+    schema = _keypoint_schema(data) if task == "keypoint" else None
+    num_classes = len(classes) + 1 if classes else config.model.num_classes if config else None
+
+    def checked(dataset: Any, name: str) -> TorchDataset:
+        fetch(dataset, 0, name)
+        return TorchDataset(
+            dataset,
+            name,
+            num_classes=num_classes or _MOST_UNNAMED_CLASSES,
+            masks=task == "mask",
+            num_keypoints=len(schema.names) if schema else None,
+        )
+
+    source = checked(data, "data")
+    train = Split(tuple(map(source.outline, _progress(range(len(data))))), (), (), schema)
+    if not any(map(training_objects, train.records)):
+        raise InputError(
+            "No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns."
+        )
+    if val_data is None:
+        whole = DataSet(Path("data"), None, {"all": train}, (), task == "mask", schema is not None)
+        train, held_out = _split(whole, config.data if config else DataConfig())
+        val_source, val_indices = source, [int(record.image_id) for record in held_out.records]
+    else:
+        val_source, val_indices = checked(val_data, "val_data"), list(range(len(val_data)))
+    val_records = tuple(val_source.freeze(index, scratch) for index in _progress(val_indices))
+
+    labels = range(1, num_classes or 1 + max(_labels(train.records + val_records)))
+    train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
+    val = replace(train, records=val_records)
+    return TrainingData(task, train, val, lambda index: source.example(int(train.records[index].image_id)))
+
+
+def check_class_names(classes: Sequence[str] | None) -> None:
+    if classes is None:
+        return
+    if isinstance(classes, str) or not classes or not all(isinstance(name, str) for name in classes):
+        raise InputError(f"classes is {classes!r}. Give a list with the names of labels 1, 2 and so on.")
+    if classes[0].strip("_").lower() == "background":
+        raise InputError(f"classes starts with {classes[0]!r}. Leave it out: classes[0] names label 1.")
+
+
+def _richest_task(has_masks: bool, has_keypoints: bool) -> Task:
+    return "keypoint" if has_keypoints else "mask" if has_masks else "box"
+
+
+def _split(dataset: DataSet, settings: DataConfig) -> tuple[Split, Split]:
+    return train_val(
+        dataset, val_every=settings.val_every, val_fraction=settings.val_fraction, seed=settings.split_seed
+    )
+
+
+def _keypoint_schema(data: Any) -> KeypointSchema:
+    for index in range(len(data)):
+        if len(keypoints := fetch(data, index, "data")[1].get("keypoints", ())):
+            logger.warning("A Dataset does not say which keypoints mirror each other, so flips are off.")
+            return KeypointSchema(tuple(str(number) for number in range(1, len(keypoints[0]) + 1)))
+    raise InputError("No item of the Dataset has `keypoints`. Return them as [objects, keypoints, 3].")
+
+
+def _labels(records: Iterable[Record]) -> Iterable[int]:
+    return (each.label for record in records for each in record.annotations)
+
+
+def _progress(indices: Sequence[int]) -> Iterable[int]:
+    return tqdm(indices, "Checking the Dataset", unit="image", leave=False, delay=2)
