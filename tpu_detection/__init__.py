@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpu_detection import ops
+    from tpu_detection.config import load_config
+    from tpu_detection.engine.checkpoint import load
+    from tpu_detection.engine.evaluate import evaluate
+    from tpu_detection.engine.trainer import train
     from tpu_detection.errors import InputError
     from tpu_detection.models.builders import (
         fasterrcnn_mobilenet_v3_large_320_fpn,
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
     )
     from tpu_detection.models.convert import from_torchvision, to_torchvision
     from tpu_detection.models.generalized_rcnn import FasterRCNN, KeypointRCNN, MaskRCNN
+    from tpu_detection.ops.patch import patch_torchvision
     from tpu_detection.runtime.audit import audit
     from tpu_detection.structures import ImageBatch, Instances
 
@@ -28,6 +33,7 @@ __all__ = [
     "KeypointRCNN",
     "MaskRCNN",
     "audit",
+    "evaluate",
     "fasterrcnn_mobilenet_v3_large_320_fpn",
     "fasterrcnn_mobilenet_v3_large_fpn",
     "fasterrcnn_resnet50_fpn",
@@ -36,12 +42,21 @@ __all__ = [
     "keypointrcnn_resnet50_fpn",
     "maskrcnn_resnet50_fpn",
     "maskrcnn_resnet50_fpn_v2",
+    "load",
+    "load_config",
     "ops",
+    "patch_torchvision",
     "to_torchvision",
+    "train",
 ]
 
 # Names load on first use, since torch takes seconds to import and `--help` should not wait for it.
 _HOMES = {
+    "config": ["load_config"],
+    "engine.checkpoint": ["load"],
+    "engine.evaluate": ["evaluate"],
+    "engine.trainer": ["train"],
+    "ops.patch": ["patch_torchvision"],
     "errors": ["InputError"],
     "models.builders": [name for name in __all__ if "rcnn_" in name],
     "models.convert": ["from_torchvision", "to_torchvision"],

@@ -1,5 +1,7 @@
 """The little that ops and the list wrapper need to know about XLA. torch_xla is imported on first use."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,12 @@ def mark_step(device: torch.device) -> None:
         import torch_xla
 
         torch_xla.sync()
+
+
+def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Bring tensors to their host. On XLA that runs the pending graph once, and keeps all that it computed."""
+    mark_step(tensors[0].device)
+    return [tensor.to(host_of(tensor.device)) for tensor in tensors]
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -1,33 +1,39 @@
-"""Convert whole detectors from and to torchvision's."""
+"""Convert whole models from and to torchvision's."""
 
 import copy
+from typing import Any
 
 from torch import nn
-from torchvision.models import detection
+from torchvision.models import detection, segmentation
 from torchvision.models.detection import generalized_rcnn
 from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.errors import InputError
 from tpu_detection.models.generalized_rcnn import FasterRCNN, GeneralizedRCNN, KeypointRCNN, MaskRCNN
 from tpu_detection.models.parts import check_parts, require_stock
+from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
 from tpu_detection.models.stock_parts import make_stock, with_class
 
 # torchvision's class and ours, the most specific first.
-_TWINS: list[tuple[type[nn.Module], type[GeneralizedRCNN]]] = [
+_TWINS: list[tuple[type[nn.Module], type[nn.Module]]] = [
     (detection.MaskRCNN, MaskRCNN),
     (detection.KeypointRCNN, KeypointRCNN),
     (detection.FasterRCNN, FasterRCNN),
     (generalized_rcnn.GeneralizedRCNN, GeneralizedRCNN),
+    (segmentation.FCN, FCN),
+    (segmentation.DeepLabV3, DeepLabV3),
+    (segmentation.LRASPP, LRASPP),
 ]
 
 
-def from_torchvision(model: nn.Module) -> GeneralizedRCNN:
-    """A static copy of a torchvision R-CNN, with its weights, swapped heads and settings."""
+def from_torchvision(model: nn.Module) -> Any:
+    """A static copy of a torchvision R-CNN, FCN, DeepLabV3 or LR-ASPP, with its weights, swapped heads and settings."""
+    _twins_of(model)
     return adopt(copy.deepcopy(model))
 
 
-def to_torchvision(model: nn.Module) -> nn.Module:
-    """A copy of one of our detectors as torchvision's own class, with its weights, swapped heads and settings."""
+def to_torchvision(model: nn.Module) -> Any:
+    """A copy of one of our models as torchvision's own class, with its weights, swapped heads and settings."""
     stock_class, _ = _twins_of(model)
     stock = with_class(copy.deepcopy(model), stock_class)
     if isinstance(model, GeneralizedRCNN):
@@ -39,21 +45,22 @@ def to_torchvision(model: nn.Module) -> nn.Module:
     return stock
 
 
-def adopt(model: nn.Module) -> GeneralizedRCNN:
+def adopt(model: nn.Module) -> Any:
     """`from_torchvision` without the copy: the result shares its layers with `model`."""
     static = with_class(model, _twins_of(model)[1])
-    # Assigning them is what converts them.
-    static.rpn, static.roi_heads = static.rpn, static.roi_heads
-    check_parts(static)
+    if isinstance(static, GeneralizedRCNN):
+        # Assigning them is what converts them.
+        static.rpn, static.roi_heads = static.rpn, static.roi_heads
+        check_parts(static)
     return static
 
 
-def _twins_of(model: nn.Module) -> tuple[type[nn.Module], type[GeneralizedRCNN]]:
+def _twins_of(model: nn.Module) -> tuple[type[nn.Module], type[nn.Module]]:
     for stock_class, our_class in _TWINS:
         if isinstance(model, stock_class):
             require_stock("The model", model, stock_class, ("forward",))
             return stock_class, our_class
     raise InputError(
-        f"A {type(model).__name__} cannot be converted. Pass a FasterRCNN, MaskRCNN or KeypointRCNN, and unwrap it "
-        "first if it sits inside another module."
+        f"A {type(model).__name__} cannot be converted. Pass a FasterRCNN, MaskRCNN, KeypointRCNN, FCN, DeepLabV3 "
+        "or LRASPP, and unwrap it first if it sits inside another module."
     )

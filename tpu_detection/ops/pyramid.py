@@ -22,16 +22,21 @@ def pool_pyramid(
 
     height: that of the image that the features came from, which gives each level's scale.
     """
-    maps = [feature for name, feature in features.items() if name in pooler.featmap_names]
-    if not maps:
-        raise InputError(
-            f"The pooler asks for the feature maps {pooler.featmap_names}, but there are only {list(features)}. "
-            "Set its featmap_names to those. A backbone that returns one tensor gives it the name '0'."
-        )
+    maps = list(pyramid_levels(pooler, features).values())
     depths = [round(math.log2(height / feature.shape[2])) for feature in maps]
     level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(maps) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
     return pool(maps, [2.0**-depth for depth in depths], boxes, level, size, pooler.sampling_ratio)
+
+
+def pyramid_levels(pooler: MultiScaleRoIAlign, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    levels = {name: feature for name, feature in features.items() if name in pooler.featmap_names}
+    if not levels:
+        raise InputError(
+            f"The pooler asks for the feature maps {pooler.featmap_names}, but there are only {list(features)}. "
+            "Set its featmap_names to those. A backbone that returns one tensor gives it the name '0'."
+        )
+    return levels
 
 
 def _levels(pooler: MultiScaleRoIAlign, boxes: Tensor, upper_depths: range) -> Tensor:

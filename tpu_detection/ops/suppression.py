@@ -21,7 +21,7 @@ TILE = 256
 def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
     """Which boxes survive. boxes: [M, N, 4], best first. valid, groups: [M, N]. Returns [M, N] bool.
 
-    Boxes suppress one another only within a group. Group ids lie below 2**24.
+    Boxes suppress one another only within a group.
     """
     keep = torch.zeros_like(valid)
     for row in range(len(boxes)):
@@ -36,6 +36,7 @@ def nms_top(
     """The `limit` best survivors, in `limit` rounds however many boxes there are.
 
     boxes: [M, N, 4], in any order. Returns [M, limit] int32 indices, best first, and N after the last survivor.
+    Group ids must lie below 2**24.
     """
     chosen = torch.full((len(boxes), limit), boxes.shape[1], dtype=torch.int32, device=boxes.device)
     for row in range(len(boxes)):
@@ -72,7 +73,8 @@ def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
 
     count = boxes.shape[1]
     tile = min(TILE, count)
-    operands = [F.pad(each, (0, round_up(count, tile) - count)) for each in (valid, *_columns(boxes, groups))]
+    padding = (0, round_up(count, tile) - count)
+    operands = [F.pad(each, padding) for each in (valid, *boxes.unbind(-1), groups)]
     return keep_mask(*operands, threshold=_round_down(threshold, boxes.dtype), tile=tile)[:, :count]
 
 
@@ -81,13 +83,8 @@ def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: f
     from tpu_detection.backend.nms_loops import top_indices
 
     scores = torch.where(valid, scores.to(boxes.dtype), -math.inf)
-    return top_indices(
-        scores, *_columns(boxes, groups), threshold=_round_down(threshold, boxes.dtype), limit=limit
-    )
-
-
-def _columns(boxes: Tensor, groups: Tensor) -> list[Tensor]:
-    return [*boxes.unbind(-1), groups.to(boxes.dtype)]
+    columns = [*boxes.unbind(-1), groups.to(boxes.dtype)]
+    return top_indices(scores, *columns, threshold=_round_down(threshold, boxes.dtype), limit=limit)
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:

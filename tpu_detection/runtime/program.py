@@ -108,10 +108,14 @@ def _advance_seed() -> None:
     _xla()._xla_set_rng_seed((_xla()._xla_get_rng_seed() * 5 + 1) % 2**63, "")
 
 
+def changed_by_trace(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of the tensors whose values are traced and not yet computed."""
+    pending = _xla()._check_tensor_need_materialization(list(tensors))
+    return [index for index, is_pending in enumerate(pending) if is_pending]
+
+
 def _materialize(tensors: list[Tensor]) -> None:
-    pending = _xla()._check_tensor_need_materialization(tensors)
-    if any(pending):
-        waiting = [tensor for tensor, is_pending in zip(tensors, pending, strict=True) if is_pending]
+    if waiting := [tensors[index] for index in changed_by_trace(tensors)]:
         _xla()._xla_sync_multi(waiting, devices=[], wait=True, sync_xla_data=True)
 
 

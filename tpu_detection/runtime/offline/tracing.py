@@ -1,0 +1,109 @@
+"""Trace a step to StableHLO without running it, with each op named after the stage that made it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from tpu_detection.runtime.program import changed_by_trace
+from tpu_detection.stages import observe_stages, stage
+
+SCOPE_PREFIX = "stage_"
+
+
+class Traced(NamedTuple):
+    text: str
+    bytecode: bytes
+    """The same program, with the stage names."""
+
+
+def trace(
+    function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str]
+) -> Traced:
+    """The program that `Program` would run for `function`. It leaves `state` unusable.
+
+    module_stages: stages to mark around modules whose code is not ours.
+    """
+    import torch_xla
+    from torch_xla.core import xla_model
+
+    scopes = _Scopes()
+    with ExitStack() as stack:
+        torch_xla._XLAC._set_ir_debug(True)
+        stack.callback(torch_xla._XLAC._set_ir_debug, False)
+        stack.enter_context(observe_stages(scopes.forward))
+        for module, name in module_stages.items():
+            _mark_module(module, name, stack)
+        with scopes:
+            result = function()
+        outputs = [state[index] for index in changed_by_trace(state)]
+        outputs += [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs))
+
+
+def _mark_module(module: nn.Module, name: str, stack: ExitStack) -> None:
+    inside = ExitStack()
+
+    def enter(*_: Any) -> None:
+        inside.enter_context(stage(name))
+
+    stack.enter_context(module.register_forward_pre_hook(enter))
+    stack.enter_context(module.register_forward_hook(lambda *_: inside.close()))
+
+
+class _Scopes(TorchFunctionMode):
+    """Opens an XLA name scope for each stage, and opens it again around the gradients of that stage's ops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Autograd numbers its nodes as it makes them, so a stage owns a range of numbers. Inner stages come first.
+        self._ranges: list[tuple[range, str]] = []
+
+    @contextmanager
+    def forward(self, name: str) -> Iterator[None]:
+        first = torch.autograd._get_sequence_nr()
+        with _scope(name):
+            yield
+        self._ranges.append((range(first, torch.autograd._get_sequence_nr()), name))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:
+            self._mark_gradients([output.grad_fn for output in pytree.tree_leaves(args[0])])
+        return func(*args, **(kwargs or {}))
+
+    def _mark_gradients(self, pending: list[Any]) -> None:
+        seen = set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if name := next((name for numbers, name in self._ranges if node._sequence_nr() in numbers), None):
+                _mark_node(node, name)
+
+
+def _mark_node(node: Any, name: str) -> None:
+    inside = ExitStack()
+
+    def enter(*_: Any) -> None:
+        inside.enter_context(_scope(name))
+
+    node.register_prehook(enter)
+    node.register_hook(lambda *_: inside.close())
+
+
+@contextmanager
+def _scope(name: str) -> Iterator[None]:
+    import torch_xla
+
+    # The scope is open for as long as this object lives.
+    scope = torch_xla._XLAC.profiler.scope_pusher(SCOPE_PREFIX + name)
+    try:
+        yield
+    finally:
+        del scope
