@@ -1,4 +1,4 @@
-"""The `tpu-detection` command. Each command imports its own code, so that `--help` does not wait for torch."""
+"""The `tpu-detection` command. Each command imports its own code, so `--help` does not wait for torch."""
 
 import argparse
 import json

@@ -61,7 +61,8 @@ def count_classes(config: Config, data: TrainingData) -> int:
         )
         raise InputError(
             f"model.num_classes is {given}, which allows labels up to {given - 1}, but the data has "
-            f"{needed - 1} classes.{next(beyond, '')} Set it to {needed}, which counts the background, or remove it."
+            f"{needed - 1} classes.{next(beyond, '')} Set it to {needed}, which counts the background, "
+            "or remove it."
         )
     if given is not None and given > needed:
         logger.warning(

@@ -26,7 +26,7 @@ _MANIFEST, _WEIGHTS = "checkpoint.json", "model.safetensors"
 
 
 class Manifest(pydantic.BaseModel):
-    """What checkpoint.json holds. Unknown keys are ignored, so a release can add some without a new version."""
+    """What checkpoint.json holds. Unknown keys are ignored, so adding one needs no new version."""
 
     version: int = VERSION
     step: int
@@ -63,7 +63,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         model.load_state_dict(read_safetensors(folder / _WEIGHTS))
     except RuntimeError as error:
         raise InputError(
-            f"{folder / _WEIGHTS} does not fit the model in {_MANIFEST}. Both must come from one run, unedited."
+            f"{folder / _WEIGHTS} does not fit the model in {_MANIFEST}. Take both from one run, unedited."
         ) from error
     model.class_names = [BACKGROUND, *manifest.classes]
     return Checkpoint(

@@ -8,8 +8,8 @@ from tpu_detection.config import load_config, parse_config
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
 from tpu_detection.data.shapes import CLASSES, write_shapes
+from tpu_detection.data.splits import train_val
 from tpu_detection.engine import run_folder
-from tpu_detection.engine.held_out import SavedSplit, validation_split
 from tpu_detection.engine.trainer import train
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
@@ -76,7 +76,9 @@ def _is_foreign(shapes: Path) -> bool:
 
 
 def _draw_pictures(out: Path, shapes: Path) -> None:
-    split = validation_split(read_dataset(shapes), SavedSplit.read(out))
+    _, split = train_val(
+        read_dataset(shapes), val_fraction=CONFIG.data.val_fraction, seed=CONFIG.data.split_seed
+    )
     detections = read_results(out / run_folder.RESULTS, split)
     folder = out / "pictures"
     folder.mkdir(exist_ok=True)

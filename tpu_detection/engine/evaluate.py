@@ -139,8 +139,8 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
     labels = {label: by_name[name] for label, name in enumerate(names, 1) if name in by_name}
     if not labels:
         raise InputError(
-            f"The model's classes {list(names[:10])} and those of {path}, {list(truth.classes[:10])}, have no "
-            "name in common. Rename the classes in the labels, or score the model on other data."
+            f"The model's classes {list(names[:10])} and those of {path}, {list(truth.classes[:10])}, "
+            "have no name in common. Rename the classes in the labels, or use other data."
         )
     if unknown := [name for name in truth.classes if name not in names]:
         logger.warning(

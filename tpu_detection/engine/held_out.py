@@ -49,7 +49,7 @@ def named_split(dataset: DataSet, name: str) -> Split:
 
 
 def validation_split(dataset: DataSet, saved: SavedSplit | None) -> Split:
-    """The data set's own validation split, else the images that the run held out, else all that it never saw."""
+    """The data set's own validation split, else what the run held out, else all that it never saw."""
     labelled = [split for split in dataset.splits.values() if any(r.annotations for r in split.records)]
     if len(labelled) > 1 or saved is None:
         return labelled[:2][-1]

@@ -29,7 +29,7 @@ def unused_folder(name: str) -> Path:
 
 
 class RunFolder:
-    """Nothing is written or removed before `start`, so a run that fails its checks leaves the folder as it was."""
+    """Nothing is touched before `start`, so a run that fails its checks leaves the folder as it was."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         if re.match(r"\w{2,}:/", path.as_posix()):
@@ -63,7 +63,7 @@ class RunFolder:
         found = [path for path in files if path.exists()] + list_checkpoints(self.path)
         if found and not self._overwrite:
             raise InputError(
-                f"{self.path} already holds a run ({found[0].name}). Choose another --out, or replace the run "
-                "with --overwrite."
+                f"{self.path} already holds a run ({found[0].name}). Choose another --out, or replace "
+                "the run with --overwrite."
             )
         return found

@@ -1,0 +1,61 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tpu_detection.config import KEYS, load_config
+from tpu_detection.errors import InputError
+
+ROOT = Path(__file__).parents[1]
+MODEL = "model: {name: maskrcnn, backbone: resnet18}\n"
+
+
+def load_text(folder, text, encoding="utf-8"):
+    (folder / "run.yaml").write_text(text, encoding=encoding)
+    return load_config(folder / "run.yaml")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_survive_saving(path, tmp_path):
+    config = load_config(path)
+    assert load_text(tmp_path, config.to_yaml()) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_write_it(tmp_path, encoding):
+    text = MODEL + "data:\r\n  # val_every: 4\r\noptimizer: {lr: 1e-3}\r\n"
+    assert load_text(tmp_path, text, encoding).optimizer.lr == 0.001
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MODEL + "train: {epoch: 3}", "train.epoch: unknown key. Did you mean train.epochs?"),
+        (MODEL + "train: {lr: 0.1}", "Did you mean optimizer.lr?"),
+        (MODEL + "colour: red", "colour: unknown key"),
+        (MODEL + "train: {batch_size: 0}", "train.batch_size: Input should be greater than 0 (found 0)"),
+        (MODEL + "train: {epochs: yes}", "train.epochs: expected a number"),
+        (MODEL + "optimizer: {lr: .nan}", "optimizer.lr"),
+        (MODEL + "data: {canvases: [[100, 128]]}", "data.canvases: Input should be a multiple of 32"),
+        (MODEL + "augment: {scale_jitter: [2, 1]}", "smaller number first"),
+        (MODEL + "schedule: {milestones: [3]}", "decay: step"),
+        (MODEL + "version: 2", "version"),
+        (MODEL + "train: {epochs: 1}\ntrain: {seed: 1}", "`train` is given again on line 3"),
+        ("model: {name: maskrcnn}", "needs a backbone"),
+        ("model: {name: maskrcnn_resnet50_fpn, backbone: resnet18}", "fixes backbone"),
+        ("model: {name: maskrcnn_resnet50_fpn, min_size: 3}", "Did you mean model.options.min_size?"),
+        ("model: {name: maskrcnn_resnet50_fpn, options: {box_fg_iou_thresh: 0.4}}", "is above"),
+        ("model: {name: maskrcnn_resnet50_fpn, trainable_backbone_layers: 2}", "train whole"),
+        ("model: !!python/name:os.getcwd", "not valid YAML"),
+        ("model: [", "not valid YAML"),
+        ("", "should hold sections"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
+    with pytest.raises(InputError, match=rf"(?s)run\.yaml.*{re.escape(message)}"):
+        load_text(tmp_path, text)
+
+
+def test_the_manual_explains_every_key():
+    manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [key for key in KEYS if f"`{key.rpartition('.')[2]}`" not in manual] == []

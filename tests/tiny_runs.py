@@ -1,0 +1,47 @@
+"""A detector and data small enough to train within a test."""
+
+import json
+
+from tpu_detection.config import parse_config
+from tpu_detection.data.shapes import write_shapes
+
+OPTIONS = {
+    "min_size": 64,
+    "max_size": 96,
+    "rpn_pre_nms_top_n_train": 16,
+    "rpn_post_nms_top_n_train": 8,
+    "rpn_pre_nms_top_n_test": 16,
+    "rpn_post_nms_top_n_test": 8,
+    "rpn_batch_size_per_image": 16,
+    "box_batch_size_per_image": 8,
+    "box_detections_per_img": 4,
+}
+
+
+def tiny_config(name="maskrcnn", **sections):
+    model = {"name": name, "backbone": "resnet18", "channels": 8, "options": OPTIONS}
+    settings = {"model": model, "data": {"val_every": 3}, "train": {"epochs": 1, "max_steps": 2}}
+    return parse_config(settings, "the test").updated(**sections)
+
+
+def tiny_shapes(folder, count=9, edit=None, seed=0):
+    """edit: changes the COCO document in place."""
+    write_shapes(folder, count, size=(64, 96), seed=seed)
+    if edit:
+        document = json.loads((folder / "annotations.json").read_text())
+        edit(document)
+        (folder / "annotations.json").write_text(json.dumps(document))
+    return folder
+
+
+def drop_masks(document):
+    for annotation in document["annotations"]:
+        del annotation["segmentation"]
+
+
+def add_keypoints(document):
+    for category in document["categories"]:
+        category["keypoints"] = ["top", "left_side", "right_side"]
+    for annotation in document["annotations"]:
+        x, y, w, h = annotation["bbox"]
+        annotation["keypoints"] = [x + w / 2, y + 1, 2, x + 1, y + h / 2, 2, x + w - 1, y + h / 2, 2]
