@@ -101,12 +101,14 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
     decode = check == "decode" or (check == "quick" and len(images) <= QUICK_DECODE_COUNT)
 
     def inspect(image: DraftImage) -> ImageInfo | Fault:
+        if image.fault:
+            return image.fault
         try:
             found = (index.find(name, image.label_file, image.split) for name in image.names)
             image.path = image.path or next(filter(None, found), None)
             if image.path is None:
                 return Fault("The image is missing", "Restore it", f"no such file under {index.source.root}")
-            return image.fault or _matching(inspect_image(image.path, decode=decode), image.size)
+            return _matching(inspect_image(image.path, decode=decode), image.size)
         except Fault as fault:
             return Fault(
                 fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail])))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tpu_detection.data.folders import FileIndex
+from tpu_detection.data.folders import FileIndex, fold, path_parts
 from tpu_detection.data.problems import Fault
 from tpu_detection.records import Box, KeypointSchema, Rle
 
@@ -40,7 +40,7 @@ class DraftImage:
     in_fractions: bool = False
     """Whether coordinates are fractions of the image's sides."""
     fault: Fault | None = None
-    """Why its mask file is of no use. That counts as a bad image."""
+    """Why the reader already knows it to be a bad image."""
 
     @property
     def record(self) -> str:
@@ -57,3 +57,10 @@ class Draft:
     keypoints: KeypointSchema | None = None
     images_among: FileIndex | None = None
     """Where each image should have a label file: the images to search, and to report if they have none."""
+
+
+def image_names(label_file: Path, *stated: object) -> tuple[str, ...]:
+    """Names for the image of a per-image label file. Pairs get renamed, so its own name beats one inside it."""
+    names = [name for name in stated if isinstance(name, str) and path_parts(name)]
+    agreeing = [name for name in names if fold(Path(path_parts(name)[-1]).stem) == fold(label_file.stem)]
+    return tuple(dict.fromkeys([*agreeing, label_file.stem, *names]))

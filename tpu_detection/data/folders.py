@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from tpu_detection.data import limits
 from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.parsing import peek
 from tpu_detection.data.problems import Fault
 
 UNSPLIT = "all"
@@ -145,7 +146,7 @@ class FileIndex:
                 _shared(file.parts, label_file.parts),
                 _shared(reversed(file.parts[:-1]), reversed(label_file.parts[:-1])),
                 file.parent == label_file.parent,
-                _is_image_folder(file.parent.name),
+                is_image_folder(file.parent.name),
                 parts[-1] in (file.name, file.stem),
             )
 
@@ -158,7 +159,19 @@ class FileIndex:
         return tied[0]
 
 
-def _is_image_folder(name: str) -> bool:
+def label_files(source: Source, suffix: str, signature: re.Pattern[str]) -> list[Path]:
+    """The files of a format that has one an image, with those too damaged to show its signature."""
+    candidates = source.given(suffix)
+    found = {file for file in candidates if signature.search(peek(file))}
+    folders = {file.parent for file in found}
+    return [
+        file
+        for file in candidates
+        if file in found or (file.parent in folders and source.images.with_stem(file.stem))
+    ]
+
+
+def is_image_folder(name: str) -> bool:
     return not {"image", "images", "img", "imgs", "data"}.isdisjoint(words(name))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from tpu_detection.data.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
-from tpu_detection.data.problems import Fault, show, show_size
+from tpu_detection.data.problems import WRONG_IMAGE, Fault, show, show_size
 from tpu_detection.records import Annotation, Box, Rle
 
 
@@ -67,6 +67,13 @@ def checked_rle(value: dict[str, Any]) -> Rle:
         detail = f"{runs.sum():,.0f} pixels for {show_size((height, width))}"
         raise Fault("A mask's run lengths do not add up to its size", EXPORT_AGAIN, detail)
     return _from_runs(runs.astype(np.int64), height, width)
+
+
+def check_reach(polygon: np.ndarray, size: tuple[int, int]) -> None:
+    """pycocotools' memory grows with an outline's length, on the image or off it."""
+    if not polygon.dot(polygon) <= len(polygon) * (4 * max(size)) ** 2:
+        detail = f"it reaches {np.abs(polygon).max():g} on {show_size(size)}"
+        raise Fault("A polygon lies far outside its image", WRONG_IMAGE, detail)
 
 
 def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:

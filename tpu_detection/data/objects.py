@@ -10,12 +10,11 @@ from tpu_detection.data.drafts import DraftImage, DraftObject
 from tpu_detection.data.images import upright
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.parsing import EXPORT_AGAIN
-from tpu_detection.data.problems import Fault, Problems, show_size
+from tpu_detection.data.problems import WRONG_IMAGE, Fault, Problems, show_size
 from tpu_detection.records import Annotation, Box, Rle
 
 OVERHANG = 2.0
 """Pixels by which rounding alone can put a box past the image's edge."""
-_WRONG_IMAGE = "Check that the labels were made on this image, at this size"
 
 
 class _Unusable(Fault):
@@ -42,6 +41,11 @@ class ObjectChecker:
                 self.problems.warn(fault, image.label_file, draft.record)
             except Fault as fault:
                 self.problems.error(fault, image.label_file, draft.record)
+        if repeats := len(kept) - len({(item.label, item.box, item.area) for item in kept}):
+            fault = Fault(
+                "An object is labelled twice, and both were kept", "Delete one", f"{repeats} repeated"
+            )
+            self.problems.warn(fault, image.label_file, image.record)
         return kept
 
     def _annotation(self, draft: DraftObject, image: DraftImage, size: tuple[int, int]) -> Annotation:
@@ -70,7 +74,7 @@ class ObjectChecker:
         if isinstance(draft.segmentation, dict):
             if (own := tuple(draft.segmentation["size"])) != size:
                 detail = f"the mask is {show_size(own)}, the image {show_size(size)}"
-                raise Fault("A mask's size is not its image's", _WRONG_IMAGE, detail)
+                raise Fault("A mask's size is not its image's", WRONG_IMAGE, detail)
             draft.area = draft.area if masks.mask_area(draft.segmentation, *size) else None
             return draft.segmentation
         polygons = []
@@ -89,11 +93,8 @@ class ObjectChecker:
                 self.problems.warn(fault, image.label_file, draft.record)
             elif len(polygon) % 2:
                 raise Fault("A polygon has an x without a y", EXPORT_AGAIN, f"{len(polygon)} numbers")
-            # pycocotools' memory grows with the outline's length, on the image or off it.
-            elif not polygon.dot(polygon) <= len(polygon) * (4 * max(size)) ** 2:
-                detail = f"it reaches {np.abs(polygon).max():g} on {show_size(size)}"
-                raise Fault("A polygon lies far outside its image", _WRONG_IMAGE, detail)
             else:
+                masks.check_reach(polygon, size)
                 polygons.append(polygon)
         return polygons or None
 
@@ -108,12 +109,12 @@ class ObjectChecker:
         if x2 == x1 or y2 == y1:
             raise _Unusable("An object with a zero-area box was dropped", "Redraw or delete it", detail)
         if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
-            raise _Unusable("An object that lies outside its image was dropped", _WRONG_IMAGE, detail)
+            raise _Unusable("An object that lies outside its image was dropped", WRONG_IMAGE, detail)
         overhang = max(-x1, -y1, x2 - width, y2 - height)
         if overhang > 4 * max(size):
-            raise Fault("A box reaches far outside its image", _WRONG_IMAGE, detail)
+            raise Fault("A box reaches far outside its image", WRONG_IMAGE, detail)
         if overhang > OVERHANG:
-            fault = Fault("A box reaches past its image's edge, and was kept", _WRONG_IMAGE, detail)
+            fault = Fault("A box reaches past its image's edge, and was kept", WRONG_IMAGE, detail)
             self.problems.warn(fault, image.label_file, draft.record)
 
     def _keypoints(self, draft: DraftObject) -> np.ndarray | None:

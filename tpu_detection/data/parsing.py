@@ -165,6 +165,18 @@ def flag(value: Any, what: str) -> bool:
     return word in ("true", "yes") or number(value, what) != 0
 
 
+def identifier(value: Any, what: str) -> int | str:
+    """7, 7.0 and "7" are one id."""
+    if type(value) is int:
+        return value
+    if isinstance(value, float):
+        return whole_number(value, what)
+    if not isinstance(value, str) or not value.strip():
+        raise Fault("An id is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
+    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0+)?", value.strip())
+    return int(whole[1]) if whole else value.strip()
+
+
 def class_name(value: Any, what: str) -> str:
     """A name that is the same however the editor spaced or composed it."""
     name = str(value).strip() if isinstance(value, str | int | float) else ""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tpu_detection.errors import InputError
 
 PLACES_SHOWN = 10
+WRONG_IMAGE = "Check that the labels were made on this image, at this size"
 
 
 class Fault(Exception):

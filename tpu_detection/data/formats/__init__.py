@@ -4,12 +4,18 @@ from pathlib import Path
 from types import ModuleType
 
 from tpu_detection.data.folders import Source
-from tpu_detection.data.formats import coco, png_masks
+from tpu_detection.data.formats import coco, labelme, png_masks, voc, yolo
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.parsing import read_json, read_xml, read_yaml
 from tpu_detection.data.problems import Fault, Problems, show
 
-READERS: dict[str, ModuleType] = {"coco": coco, "masks": png_masks}
+READERS: dict[str, ModuleType] = {
+    "coco": coco,
+    "yolo": yolo,
+    "voc": voc,
+    "labelme": labelme,
+    "masks": png_masks,
+}
 """In order of preference."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 _PARSERS = {".json": read_json, ".xml": read_xml, ".yaml": read_yaml, ".yml": read_yaml}

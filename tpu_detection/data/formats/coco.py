@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tpu_detection.data import parsing
-from tpu_detection.data.drafts import DEFAULT_CLASS, Draft, DraftImage, DraftObject
+from tpu_detection.data.drafts import Draft, DraftImage, DraftObject
 from tpu_detection.data.folders import SPLIT_WORDS, UNSPLIT, Source, split_in, words
-from tpu_detection.data.keypoints import keypoint_schema
+from tpu_detection.data.formats import coco_categories
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.parsing import EXPORT_AGAIN, as_dict, as_list
@@ -38,9 +38,18 @@ def find(source: Source) -> list[Path]:
 
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
     draft = Draft()
+    schemas: dict[tuple[str, ...], tuple[KeypointSchema, Path]] = {}
     for split, file in _one_file_a_split(files, source, options, problems).items():
         with problems.at(file):
-            _read_file(file, split, draft, options, problems)
+            for schema in _read_file(file, split, draft, options, problems):
+                schemas.setdefault(schema.names, (schema, file))
+    if len(schemas) == 1:
+        [(draft.keypoints, _)] = schemas.values()
+    else:
+        report = problems.error if options.keypoints else problems.warn
+        cause = "Categories or splits differ in their keypoints, so keypoints cannot be learnt"
+        for names, (_, file) in schemas.items():
+            report(Fault(cause, "List the same keypoints for each", show(names)), file)
     return draft
 
 
@@ -86,11 +95,14 @@ def _one_file_a_split(
     return chosen
 
 
-def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems) -> None:
+def _read_file(
+    file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems
+) -> list[KeypointSchema]:
+    """Add the file to `draft`, and return the keypoints that its categories have."""
     content = as_dict(parsing.read_json(file, problems, _pack_polygons), "the file")
     entries = as_list(content.get("images"), '"images"')
     annotations = as_list(content.get("annotations", [] if split == "test" else None), '"annotations"')
-    categories = _categories(content, file, problems)
+    categories = coco_categories.by_id(content, file, problems)
     names = {key: category["name"] for key, category in categories.items()}
     images = _images(entries, file, split, problems)
     used = set()
@@ -100,19 +112,25 @@ def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, probl
         try:
             if "id" in as_dict(entry, "the annotation"):
                 record = f"{record} (id {entry['id'] if type(entry['id']) is int else show(entry['id'])})"
-            key, name = _class_of(entry, names)
+            key, name = coco_categories.class_of(entry, names)
             used.add(key)
             item = _object(entry, record, name, options)
-            if (image_id := _id(entry.get("image_id"), "image_id")) not in images:
+            if (image_id := parsing.identifier(entry.get("image_id"), "image_id")) not in images:
                 raise Fault('An image_id is not among the "images"', EXPORT_AGAIN, show(image_id))
             images[image_id].objects.append(item)
         except Fault as fault:
             problems.error(fault, file, record)
     draft.images += [image for image in images.values() if image.names]
-    _add_classes(draft, split, categories, used, file, problems)
-    if options.keypoints is not False:
-        _add_keypoints(draft, [categories[key] for key in categories if key in used], list(images.values()))
+    classes, ids = coco_categories.classes_and_ids(categories, used, file, problems)
+    draft.classes += classes
+    draft.category_ids |= dict.fromkeys({image.split for image in images.values()}, ids)
     _check_box_convention(list(images.values()))
+    poses = (
+        item.keypoints for image in images.values() for item in image.objects if item.keypoints is not None
+    )
+    if (first := next(poses, None)) is None:
+        return []
+    return coco_categories.schemas([categories[key] for key in categories if key in used], len(first))
 
 
 def _pack_polygons(entry: dict) -> dict:
@@ -125,34 +143,11 @@ def _pack_polygons(entry: dict) -> dict:
     return entry
 
 
-def _id(value: Any, what: str) -> int | str:
-    """7, 7.0 and "7" are one id."""
-    if type(value) is int:
-        return value
-    if isinstance(value, float):
-        return parsing.whole_number(value, what)
-    if not isinstance(value, str) or not value.strip():
-        raise Fault("An id is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
-    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,30})(\.0+)?", value.strip())
-    return int(whole[1]) if whole else value.strip()
-
-
-def _categories(content: dict, file: Path, problems: Problems) -> dict[int | str, dict]:
-    categories: dict[int | str, dict] = {}
-    for index, entry in enumerate(as_list(content.get("categories") or [], '"categories"')):
-        with problems.at(file, f"categories[{index}]"):
-            key = _id(as_dict(entry, "the category").get("id"), "id")
-            name = parsing.class_name(entry.get("name"), "name")
-            if (first := categories.setdefault(key, entry | {"name": name})["name"]) != name:
-                raise Fault("Two categories have one id", EXPORT_AGAIN, f"{show(first)} and {show(name)}")
-    return dict(sorted(categories.items(), key=lambda item: (isinstance(item[0], str), item[0])))
-
-
 def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[int | str, DraftImage]:
     images: dict[int | str, DraftImage] = {}
     for index, entry in enumerate(entries):
         with problems.at(file, f"images[{index}]"):
-            image_id = _id(as_dict(entry, "the image").get("id"), "id")
+            image_id = parsing.identifier(as_dict(entry, "the image").get("id"), "id")
             if image_id in images:
                 raise Fault(
                     "Two images have one id", "Give each its own, also in the annotations", show(image_id)
@@ -164,18 +159,9 @@ def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[i
                 raise Fault("An image has no file_name", EXPORT_AGAIN, show(name))
             image.size = parsing.image_size(entry.get("height"), entry.get("width"))
             image.names = (name,)
+            if split == UNSPLIT:  # As check-data --write-coco keeps it.
+                image.split = SPLIT_WORDS.get(str(entry.get("split")), UNSPLIT)
     return images
-
-
-def _class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None, str]:
-    if entry.get("category_id") is None and len(names) <= 1:
-        return next(iter(names.items()), (None, DEFAULT_CLASS))
-    key = _id(entry.get("category_id"), "category_id")
-    if names and key not in names:
-        raise Fault(
-            'A category_id is not among the "categories"', EXPORT_AGAIN, f"{show(key)}, of {show([*names])}"
-        )
-    return key, names.get(key) or parsing.class_name(key, "category_id")
 
 
 def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
@@ -219,57 +205,6 @@ def _segmentation(value: Any) -> list[np.ndarray] | Rle | None:
 
 def _is_point(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
-
-
-def _add_classes(
-    draft: Draft, split: str, categories: dict[int | str, dict], used: set, file: Path, problems: Problems
-) -> None:
-    parents = {str(category.get("supercategory")).strip() for category in categories.values()}
-    ids = draft.category_ids[split] = {}
-    seen = set()
-    for key, category in categories.items():
-        name = category["name"]
-        is_roboflow_parent = key == 0 and name in parents and category.get("supercategory") == "none"
-        if key not in used and (is_roboflow_parent or name.strip("_").lower() == "background"):
-            continue
-        if name in seen:
-            fault = Fault(
-                "Two categories with one name were read as one class", "Rename one to keep them apart"
-            )
-            problems.warn(fault, file, show(name))
-        seen.add(name)
-        draft.classes.append(name)
-        if isinstance(key, int):
-            ids.setdefault(name, key)
-    if not categories:
-        ids.update({str(key): key for key in used if isinstance(key, int)})
-
-
-def _add_keypoints(draft: Draft, categories: list[dict], images: list[DraftImage]) -> None:
-    first = next(
-        (item.keypoints for image in images for item in image.objects if item.keypoints is not None), None
-    )
-    if first is None:
-        return
-    schemas = [_schema(category) for category in categories if category.get("keypoints")]
-    for schema in schemas or [keypoint_schema([str(number) for number in range(1, len(first) + 1)])]:
-        draft.keypoints = draft.keypoints or schema
-        if schema.names != draft.keypoints.names:
-            remedy = "A model has one set of keypoints: list the same for each, or train boxes or masks"
-            detail = f"{show(draft.keypoints.names)} and {show(schema.names)}"
-            raise Fault("Categories or splits differ in their keypoints", remedy, detail)
-
-
-def _schema(category: dict) -> KeypointSchema:
-    return keypoint_schema(
-        [
-            parsing.class_name(name, "a keypoint's name")
-            for name in as_list(category["keypoints"], "keypoints")
-        ],
-        flip_order=category.get("flip_idx"),
-        sigmas=category.get("sigmas"),
-        skeleton=category.get("skeleton"),
-    )
 
 
 def _check_box_convention(images: list[DraftImage]) -> None:

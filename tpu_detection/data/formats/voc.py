@@ -1,0 +1,89 @@
+"""Pascal VOC: an XML file an image, as VOC itself, labelImg, CVAT and Roboflow write it."""
+
+import re
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from tpu_detection.data import parsing
+from tpu_detection.data.drafts import Draft, DraftImage, DraftObject, image_names
+from tpu_detection.data.folders import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.problems import Fault, Problems
+
+_SIGNATURE = re.compile(r"<(\w+:)?annotation[\s>]")
+
+
+def find(source: Source) -> list[Path]:
+    return label_files(source, ".xml", _SIGNATURE)
+
+
+def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
+    draft = Draft(images_among=source.images)
+    listed = {} if source.is_file else _listed_splits(files, source, problems)
+    for file in files:
+        with problems.at(file):
+            root = parsing.read_xml(file, problems)
+            if root.tag != "annotation":
+                raise Fault("The file is not a VOC annotation", "Move it away", f"its root is <{root.tag}>")
+            image = DraftImage(
+                label_file=file,
+                split=listed.get(file) or source.split_of(file),
+                names=image_names(file, _text(root, "filename"), _text(root, "path")),
+                size=parsing.image_size(_text(root, "size/height"), _text(root, "size/width")),
+            )
+            for number, element in enumerate(root.findall("object"), 1):
+                with problems.at(file, f"object {number}"):
+                    image.objects.append(_object(element, f"object {number}"))
+            draft.images.append(image)
+    return draft
+
+
+def _text(element: Element, path: str) -> str:
+    return (element.findtext(path) or "").strip()
+
+
+def _object(element: Element, record: str) -> DraftObject:
+    item = DraftObject(record, parsing.class_name(_text(element, "name"), "<name>"))
+    item.crowd = parsing.flag(_text(element, "difficult"), "<difficult>")
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    x1, y1, x2, y2 = (parsing.number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
+    # VOC names the first and last pixel, counting from 1. Tools that count from 0 write a 0 at the edge.
+    item.box = (x1 - 1 if x1 >= 1 else min(x1, 0), y1 - 1 if y1 >= 1 else min(y1, 0), x2, y2)
+    if outline := [
+        point.text for point in element.findall("polygon/*") if re.fullmatch(r"[xy]\d+", point.tag)
+    ]:
+        item.segmentation = [parsing.numbers(outline, "<polygon>")]
+    return item
+
+
+def _listed_splits(files: list[Path], source: Source, problems: Problems) -> dict[Path, str]:
+    """The splits of ImageSets/Main. Each folder that holds one, such as VOC2007, has its own."""
+    ranks = {"trainval": "train", **SPLIT_WORDS}  # Later lists win, which takes val out of trainval.
+    listings = [
+        file
+        for file in source.nearby(".txt")
+        if fold(file.stem) in ranks and [*map(fold, file.parts[-3:-1])] == ["imagesets", "main"]
+    ]
+    splits: dict[Path, str] = {}
+    origins: dict[Path, str] = {}
+    for listing in sorted(listings, key=lambda file: [*ranks].index(fold(file.stem))):
+        home, name = listing.parents[2], fold(listing.stem)
+        own = [file for file in files if home in file.parents]
+        by_key = {fold(file.stem): file for file in own}
+        by_key |= {fold("/".join(file.with_suffix("").parts[len(home.parts) + 1 :])): file for file in own}
+        with problems.at(listing):
+            for number, line in parsing.read_lines(listing, problems):
+                key = fold("/".join(path_parts(line)))
+                if not (file := by_key.get(key) or by_key.get(key.rpartition(".")[0])):
+                    fault = Fault(
+                        "A listed image has no XML file, and was left out", "Restore that file", line
+                    )
+                    problems.warn(fault, listing, f"line {number}")
+                    continue
+                if splits.get(file, UNSPLIT) not in (UNSPLIT, ranks[name]) and origins[file] != "trainval":
+                    fault = Fault(
+                        "An image is listed in two splits, and was kept in this one", "List it once", line
+                    )
+                    problems.warn(fault, listing, f"line {number}")
+                splits[file], origins[file] = ranks[name], name
+    return splits

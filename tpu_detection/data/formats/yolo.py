@@ -1,0 +1,198 @@
+"""YOLO: a text file an image, with a row an object: a box, a polygon, or a box and keypoints."""
+
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tpu_detection.data import parsing
+from tpu_detection.data.drafts import Draft, DraftImage, DraftObject
+from tpu_detection.data.folders import Source, fold
+from tpu_detection.data.formats.yolo_layout import NAME_FILES, Layout
+from tpu_detection.data.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
+from tpu_detection.data.limits import CLASSES
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.parsing import EXPORT_AGAIN
+from tpu_detection.data.problems import Fault, Problems, show
+from tpu_detection.records import KeypointSchema
+
+_CONFIG_SIGNATURE = re.compile(r"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
+_ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)
+_YAML = (".yaml", ".yml")
+
+
+def find(source: Source) -> list[Path]:
+    """The data.yaml, or without one some of the label files."""
+    configs = [
+        file
+        for file in (source.given(*_YAML) if source.is_file else source.nearby(*_YAML))
+        if fold(file.stem) == "data" or _CONFIG_SIGNATURE.search(parsing.peek(file))
+    ]
+    if configs or source.is_file:
+        return configs
+    texts = (file for file in source.given(".txt") if source.images.with_stem(file.stem))
+    heads = ((file, head) for file in texts if (head := parsing.peek(file, 1024).strip()))
+    return [file for file, head in itertools.islice(heads, 20) if _ROW_SIGNATURE.search(head)]
+
+
+def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
+    draft = Draft()
+    config_file = _only_config(files) if files[0].suffix.lower() in _YAML else None
+    with problems.at(config_file or source.path):
+        config = parsing.as_dict(parsing.read_yaml(config_file, problems), "the file") if config_file else {}
+        names = _names(config, source, problems)
+        draft.keypoints, values_a_keypoint = _keypoints(config)
+        keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
+        used = set()
+        for image in Layout(source, config_file, problems).images(config):
+            draft.images.append(image)
+            if image.path not in (None, image.label_file):
+                used |= _read_labels(image, names, keypoint_shape, problems)
+        if not names:
+            names = {index: str(index) for index in sorted(used)}
+            fault = Fault("The classes have no names, so their numbers are used", "List them in classes.txt")
+            problems.warn(fault, source.path)
+        if len(set(names.values())) < len(names):
+            fault = Fault("Two classes with one name were read as one", "Rename one to keep them apart")
+            problems.warn(fault, config_file or source.path)
+        draft.classes = list(names.values())
+        ids = {name: index for index, name in reversed(names.items())}
+        draft.category_ids = {image.split: ids for image in draft.images}
+    return draft
+
+
+def _only_config(files: list[Path]) -> Path:
+    def rank(file: Path) -> tuple[int, bool]:
+        return len(file.parts), fold(file.stem) not in ("data", "dataset")
+
+    first, *others = sorted(files, key=rank)
+    if others and rank(others[0]) == rank(first):
+        raise Fault(
+            "Several YAML files describe a data set", "Give the path of one", f"{first} and {others[0]}"
+        )
+    return first
+
+
+def _names(config: dict, source: Source, problems: Problems) -> dict[int, str]:
+    """Class names by index. Empty where no file lists them."""
+    count = parsing.whole_number(config["nc"], "nc") if config.get("nc") else None
+    listed = config.get("names") or _listed_names(source, problems)
+    if not listed and count and count <= CLASSES:
+        listed = [str(index) for index in range(count)]
+    pairs = listed.items() if isinstance(listed, dict) else enumerate(parsing.as_list(listed, "names"))
+    names = {
+        parsing.whole_number(key, "a class's index"): parsing.class_name(name, "a class")
+        for key, name in pairs
+    }
+    if count is not None and count != len(names):
+        raise Fault(
+            "nc is not the number of names", "Mend one of the two", f"nc is {count}, with {len(names)} names"
+        )
+    return dict(sorted(names.items()))
+
+
+def _listed_names(source: Source, problems: Problems) -> list[str]:
+    files = [
+        *source.nearby(".names"),
+        *(file for file in source.nearby(".txt", ".labels") if fold(file.name) in NAME_FILES),
+    ]
+    lists = {tuple(line for _, line in parsing.read_lines(file, problems)): file for file in files}
+    longest = max(lists, key=len, default=())
+    # labelImg leaves a classes.txt in each folder, and appends to it as classes appear.
+    for names, file in lists.items():
+        if names != longest[: len(names)]:
+            raise Fault(
+                "Two lists of classes disagree", "Remove the wrong one", f"{file} and {lists[longest]}"
+            )
+    return list(longest)
+
+
+def _keypoints(config: dict) -> tuple[KeypointSchema | None, int]:
+    if not config.get("kpt_shape"):
+        return None, 0
+    shape = [
+        parsing.whole_number(side, "kpt_shape") for side in parsing.as_list(config["kpt_shape"], "kpt_shape")
+    ]
+    if len(shape) != 2 or shape[1] not in (2, 3):
+        raise Fault("kpt_shape is not [keypoints, 2] or [keypoints, 3]", EXPORT_AGAIN, show(shape))
+    check_keypoint_count(shape[0])
+    stated = {"flip_order": config.get("flip_idx"), "sigmas": config.get("kpt_oks_sigmas")}
+    names = config.get("kpt_names")
+    if names := next(iter(names.values()), None) if isinstance(names, dict) else names:
+        names = [
+            parsing.class_name(name, "a keypoint's name") for name in parsing.as_list(names, "kpt_names")
+        ]
+        if len(names) != shape[0]:
+            raise Fault(
+                "kpt_names does not fit kpt_shape", EXPORT_AGAIN, f"{len(names)} names for {shape[0]}"
+            )
+    schema = keypoint_schema(names or [str(number) for number in range(1, shape[0] + 1)], **stated)
+    if not names and schema.flip_order == keypoint_schema([*PERSON_SIGMAS]).flip_order:
+        schema = keypoint_schema([*PERSON_SIGMAS], **stated)
+    return schema, shape[1]
+
+
+def _read_labels(
+    image: DraftImage, names: dict[int, str], keypoint_shape: tuple[int, int] | None, problems: Problems
+) -> set[int]:
+    """Add the image's objects, and return their classes."""
+    used = set()
+    with problems.at(image.label_file):
+        for number, line in parsing.read_lines(image.label_file, problems):
+            if not (line := line.partition("#")[0].strip()):
+                continue
+            with problems.at(image.label_file, f"line {number}"):
+                first, *rest = _fields(line)
+                index = parsing.whole_number(first, "the class")
+                if index not in names and (names or index < 0):
+                    detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
+                    raise Fault(
+                        "A class is not among the names", "Add it there; classes count from 0", detail
+                    )
+                item = DraftObject(f"line {number}", names.get(index, str(index)))
+                _set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
+                image.objects.append(item)
+                used.add(index)
+    return used
+
+
+def _fields(line: str) -> list[str]:
+    """Commas separate the values only where nothing else does; otherwise they are decimal commas."""
+    fields = [field.strip(",") for field in line.replace(";", " ").split()] or [""]
+    return fields[0].split(",") if len(fields) == 1 else fields
+
+
+def _set_geometry(item: DraftObject, values: np.ndarray, keypoint_shape: tuple[int, int] | None) -> None:
+    columns = f"{len(values) + 1} values"
+    if keypoint_shape and len(values) != 4:
+        count, width = keypoint_shape
+        if len(values) != 4 + count * width:
+            raise Fault("A row does not fit kpt_shape", EXPORT_AGAIN, f"{columns}, not {5 + count * width}")
+        values, points = values[:4], values[4:].reshape(count, width)
+        item.keypoints = points if width == 3 else np.column_stack([points, 2 * (points > 0).any(axis=1)])
+        _check_fractions(item.keypoints[item.keypoints[:, 2] > 0, :2])
+    elif len(values) % 2 or not len(values):
+        remedy = (
+            "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without a confidence; pose needs kpt_shape"
+        )
+        raise Fault("A row is neither a box nor a polygon", remedy, columns)
+    elif (
+        len(values) > 4
+        and (len(values) - 4) % 3 == 0
+        and set(values[6::3]) <= {0, 1, 2}
+        and 2 in values[6::3]
+    ):
+        raise Fault("A row holds keypoints", "Add kpt_shape: [keypoints, 3] to data.yaml", columns)
+    _check_fractions(values)
+    if len(values) == 4:
+        x, y, box_width, box_height = values.tolist()
+        item.box = (x - box_width / 2, y - box_height / 2, x + box_width / 2, y + box_height / 2)
+    else:
+        item.segmentation = [values]
+
+
+def _check_fractions(values: np.ndarray) -> None:
+    if (np.abs(values - 0.5) > 1).any():
+        remedy = "Divide x by the image's width and y by its height"
+        raise Fault("Coordinates are not fractions from 0 to 1", remedy, f"one is {np.abs(values).max():g}")

@@ -1,0 +1,167 @@
+"""Where a YOLO set keeps its images and labels, also after it has moved since data.yaml was written."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_detection.data import parsing
+from tpu_detection.data.drafts import DraftImage
+from tpu_detection.data.folders import SPLIT_WORDS, Source, fold, is_image_folder, path_parts, split_in, walk
+from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.problems import Fault, Problems, show
+
+NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
+
+
+class Layout:
+    def __init__(self, source: Source, config_file: Path | None, problems: Problems) -> None:
+        self._source, self._problems = source, problems
+        self._config_file = config_file or source.path
+        self._home = config_file.parent if config_file else source.root
+        self._label_files: dict[Path, dict[str, Path]] = {}
+        self._label_folders: dict[Path, list[Path]] = {}
+
+    def images(self, config: dict) -> Iterator[DraftImage]:
+        """Each image, with its label file; a background image without one has itself as that."""
+        entries = {SPLIT_WORDS[key]: value for key, value in config.items() if key in SPLIT_WORDS and value}
+        entries = entries or {  # Darknet's lists.
+            SPLIT_WORDS[fold(file.stem)]: file.name
+            for file in self._source.nearby(".txt")
+            if file.parent == self._home and fold(file.stem) in SPLIT_WORDS
+        }
+        if not entries:
+            yield from self._in_folders(self._unlisted_images(), None)
+        seen: dict[Path, str] = {}
+        for split in sorted(entries, key=["train", "val", "test"].index):
+            for entry in entries[split] if isinstance(entries[split], list) else [entries[split]]:
+                if not (location := self._locate(split, entry, config.get("path"))):
+                    continue
+                if location in seen:
+                    fault = Fault(
+                        "A split repeats another, and was not used",
+                        "Give it images of its own",
+                        str(location),
+                    )
+                    self._problems.warn(fault, self._config_file, f"{split}, as {seen[location]}")
+                elif location.is_dir():
+                    files = [file for file in walk(location) if file.suffix.lower() in IMAGE_SUFFIXES]
+                    yield from self._in_folders(files, split)
+                else:
+                    yield from self._listed(location, split)
+                seen.setdefault(location, split)
+
+    def _unlisted_images(self) -> list[Path]:
+        """The images in folders that have labels."""
+        images = self._source.images.files
+        labelled = {file.parent for file in images if self._label_of(file)}
+        return [file for file in images if file.parent in labelled]
+
+    def _locate(self, split: str, entry: object, root: object) -> Path | None:
+        if not isinstance(entry, str):
+            raise Fault("A split is not a path", parsing.EXPORT_AGAIN, f"{split} is {show(entry)}")
+        if entry in ("null", "~", "None"):
+            return None
+        parts = path_parts(entry)
+        stated = (
+            self._home / (root if isinstance(root, str) else "").replace("\\", "/") / entry.replace("\\", "/")
+        )
+        stated = Path(os.path.normpath(stated))
+        # The copy beside data.yaml comes first: what the file states may be the original that it was made from.
+        tails = [parts]
+        if re.match(r"[\\/~]|\.\.|[A-Za-z]:", entry) or len(parts) > 2:
+            named = split_in("/".join(parts[-2:]))
+            tails = [
+                parts[start:]
+                for start in range(len(parts))
+                if split_in("/".join(parts[start:][-2:])) == named
+            ]
+        local = next(filter(None, (_descend(self._home, tail) for tail in tails)), None)
+        if not os.path.exists(stated):
+            if local is None:
+                detail = f"{show(entry)} is not in {self._home}, nor at {stated}"
+                report = self._problems.error if split == "train" else self._problems.warn
+                report(
+                    Fault("A split's images were not found", "Mend its path", detail),
+                    self._config_file,
+                    split,
+                )
+            return local
+        if local and not local.samefile(stated):
+            fault = Fault(
+                "A split was read from beside this file, not from the path in it", "Remove the wrong copy"
+            )
+            self._problems.warn(fault, self._config_file, f"{local}, not {stated}")
+        return local or stated
+
+    def _in_folders(self, files: list[Path], split: str | None) -> Iterator[DraftImage]:
+        labels = {file: self._label_of(file) for file in files}
+        for file, label in labels.items():
+            yield _image(label or file, split or self._source.split_of(file), file.name, file)
+        claimed = set(labels.values())
+        for folder in dict.fromkeys(other for file in files for other in self._folders_for(file.parent)):
+            for label in self._labels_in(folder).values():
+                if label not in claimed and re.match(r"\s*\d+\s+[\d.]", parsing.peek(label, 64)):
+                    orphan = _image(label, split or self._source.split_of(label), label.stem, None)
+                    orphan.fault = Fault("The image is missing", "Restore it", "only its label file is there")
+                    yield orphan
+
+    def _listed(self, listing: Path, split: str) -> Iterator[DraftImage]:
+        for name in dict.fromkeys(line for _, line in parsing.read_lines(listing, self._problems)):
+            with self._problems.at(listing, name):
+                file = self._source.images.find(name, listing, split)
+                yield _image((self._label_of(file) or file) if file else listing, split, name, file)
+
+    def _label_of(self, image: Path) -> Path | None:
+        candidates = (
+            self._labels_in(folder).get(fold(image.stem)) for folder in self._folders_for(image.parent)
+        )
+        return next(filter(None, candidates), None)
+
+    def _folders_for(self, folder: Path) -> list[Path]:
+        """Where a folder's labels may be: under `labels` in place of `images`, or among the images."""
+        if folder not in self._label_folders:
+            parts = folder.parts
+            swaps = (
+                _descend(Path(*parts[:index]), [name, *parts[index + 1 :]])
+                for index in range(len(parts) - 1, 0, -1)
+                if is_image_folder(parts[index])
+                and Path(*parts[: index + 1]) not in (self._home, *self._home.parents)
+                for name in ("labels", "annotations")
+            )
+            self._label_folders[folder] = [*filter(None, [*swaps, folder, _descend(folder, ["labels"])])]
+        return self._label_folders[folder]
+
+    def _labels_in(self, folder: Path) -> dict[str, Path]:
+        if folder not in self._label_files:
+            names = [
+                name
+                for name in _names_in(folder)
+                if fold(name).endswith(".txt") and fold(name) not in NAME_FILES
+            ]
+            self._label_files[folder] = {fold(name[:-4]): folder / name for name in names}
+        return self._label_files[folder]
+
+
+def _image(label_file: Path, split: str, name: str, path: Path | None) -> DraftImage:
+    return DraftImage(label_file, split, (name,), path, in_fractions=True)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return []
+
+
+def _descend(folder: Path, parts: list[str]) -> Path | None:
+    """Follow a path from `folder` as Windows would, ignoring case."""
+    for part in parts:
+        if part == "..":
+            return None
+        if not os.path.exists(folder / part):
+            part = next((name for name in _names_in(folder) if fold(name) == fold(part)), "")
+        if not part:
+            return None
+        folder /= part
+    return folder
