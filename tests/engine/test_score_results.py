@@ -9,11 +9,13 @@ from pycocotools.cocoeval import COCOeval
 
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.engine import score_results
+from tpu_detection.engine.held_out import SavedSplit
 from tpu_detection.errors import InputError
 
 SIZED = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5, "ar": 8}
 POSES = {"ap": 0, "ap50": 1, "ap75": 2, "ap_medium": 3, "ap_large": 4, "ar": 5}
 TASKS = {"box": ("bbox", SIZED), "mask": ("segm", SIZED), "keypoint": ("keypoints", POSES)}
+HIT = {"image_id": 0, "category_id": 0, "score": 1, "bbox": [5, 5, 20, 20]}
 
 
 def noisy_results(truth, task):
@@ -92,18 +94,29 @@ def annotations(tmp_path):
 
 
 def test_ids_of_zero_are_scored_like_any_other(run, annotations):
-    summary = run([{"image_id": 0, "category_id": 0, "score": 1, "bbox": [5, 5, 20, 20]}], annotations)
+    summary = run([HIT], annotations)
     assert [line.split() for line in score_results.table(summary).splitlines()] == [
         ["AP", "AP50", "AP75", "small", "medium", "large", "AR"],
         ["box", "100.0", "100.0", "100.0", "100.0", "-", "-", "100.0"],
     ]
 
 
-def test_an_empty_file_scores_zero_on_all_that_is_labelled(run, annotations):
+def test_an_empty_file_scores_zero_on_all_that_is_labelled(run, annotations, caplog):
     summary = run([], annotations)
     assert summary["box_ap"] == summary["mask_ap"] == 0
+    assert "1 of 1 images have objects but no detections" in caplog.text
+
+
+def test_a_runs_own_results_are_scored_on_the_images_that_it_held_out(run, annotations):
+    content = json.loads(annotations.read_text())
+    content["images"].append(content["images"][0] | {"id": 1, "file_name": "trained.jpg"})
+    content["annotations"].append(content["annotations"][0] | {"id": 1, "image_id": 1})
+    annotations.write_text(json.dumps(content))
+    annotations.with_name("split.json").write_text(SavedSplit(["trained.jpg"], ["absent.jpg"]).to_json())
+    assert run([HIT], annotations)["box_ar"] == 100
+    assert run([HIT], annotations, "all")["box_ar"] == 50
 
 
 def test_an_unknown_split_is_named(run, annotations):
-    with pytest.raises(InputError, match=r"no split 'dev'\. Choose from: all"):
+    with pytest.raises(InputError, match=r"no split 'dev'.*: all"):
         run([], annotations, "dev")

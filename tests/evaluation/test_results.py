@@ -43,6 +43,12 @@ def test_keypoints_and_empty_results_read_back(tmp_path):
     assert read_results(tmp_path / "none.json", SPLIT) == {42: [], 0: []}
 
 
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link.json").symlink_to("results.json")
+    write_results(tmp_path / "link.json", SPLIT, {42: [DOG]})
+    assert json.loads((tmp_path / "results.json").read_text()) == [ENTRY]
+
+
 def test_a_failed_write_keeps_the_earlier_file(tmp_path):
     (tmp_path / "results.json").write_text("earlier")
     with pytest.raises(InputError):

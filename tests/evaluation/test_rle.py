@@ -31,7 +31,7 @@ def test_runs_of_any_length_are_added_up_exactly():
         assert not rle.covers_its_size(mask | {"size": [int(counts.sum()) + 1, 1]})
 
 
-@pytest.mark.parametrize("counts", ["", "05", "b'4'", "é", "o" * 30 + "0", "T", "5O"])
+@pytest.mark.parametrize("counts", ["", "05", "b'4'", "é", "o" * 30 + "0", "T", "5O", "oooooo?", "3"])
 def test_damaged_runs_are_noticed(counts):
     assert rle.covers_its_size({"size": [2, 2], "counts": "4"})
     assert not rle.covers_its_size({"size": [2, 2], "counts": counts})

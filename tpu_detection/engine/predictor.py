@@ -11,10 +11,11 @@ from torch.nn.functional import interpolate
 from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
 from torchvision.transforms.functional import pil_to_tensor
 
-from tpu_detection.canvas import Size, default_canvases, resized_size, round_up, smallest_canvas
+from tpu_detection.canvas import Size, resized_size, smallest_canvas
 from tpu_detection.engine.step import InferenceStep
 from tpu_detection.evaluation import rle
 from tpu_detection.models.postprocess import unpad
+from tpu_detection.models.transform import canvas_for
 from tpu_detection.padding import pad_images
 from tpu_detection.records import Detection, Rle
 from tpu_detection.runtime.device import Device
@@ -64,11 +65,7 @@ class Predictor:
     def _canvas(self, size: Size) -> Size:
         if any(height >= size[0] and width >= size[1] for height, width in self._canvases):
             return smallest_canvas([size], self._canvases)
-        multiple = self._transform.size_divisible
-        if self._transform.fixed_size is not None:
-            return round_up(size[0], multiple), round_up(size[1], multiple)
-        defaults = default_canvases(self._transform.min_size, self._transform.max_size, multiple)
-        return smallest_canvas([size], defaults)
+        return canvas_for(self._transform, [size])
 
     def _run(self, batch: list[_Resized], canvas: Size) -> Iterator[tuple[Any, list[Detection]]]:
         # A smaller batch would compile again.

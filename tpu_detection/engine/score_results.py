@@ -5,11 +5,12 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from tpu_detection.data.dataset import read_dataset
+from tpu_detection.data.dataset import DataSet, read_dataset
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.errors import InputError
+from tpu_detection.engine.held_out import SPLIT_FILE, SavedSplit, named_split, validation_split
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Task, score
 from tpu_detection.evaluation.results import ResultsFile
+from tpu_detection.records import Split
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +38,11 @@ def run(
     if options.keypoints is None and file.has_keypoints:
         options = dataclasses.replace(options, keypoints=True)
     dataset = read_dataset(data, options=options, need_images=False)
-    name = split or next(each for each in ("val", "test", *dataset.splits) if each in dataset.splits)
-    if name not in dataset.splits:
-        raise InputError(f"{data} has no split {name!r}. Choose from: {', '.join(dataset.splits)}.")
+    truth = _default_split(dataset, Path(results).parent) if split is None else named_split(dataset, split)
     for problem in dataset.problems:
         logger.warning("%s", problem)
 
-    objects = (each for record in dataset.splits[name].records for each in record.annotations)
+    objects = (each for record in truth.records for each in record.annotations)
     tasks: list[Task] = ["box"]
     optional: dict[Task, tuple[bool, bool]] = {
         "mask": (file.has_masks, any(each.segmentation for each in objects)),
@@ -55,10 +54,19 @@ def run(
         elif predicted:
             logger.warning(f"{results} has {task}s but {data} has none, so they are not scored.")
 
-    detections = file.detections(dataset.splits[name])
-    covered = sum(map(bool, detections.values()))
-    logger.info(f"Scoring all {len(detections)} images of split {name!r}. {covered} of them have detections.")
-    return score(dataset.splits[name], detections, tasks, max_detections).summary
+    detections = file.detections(truth)
+    logger.info(f"Scoring {len(truth.records)} images.")
+    if passed_over := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
+        logger.warning(
+            f"{passed_over} of {len(truth.records)} images have objects but no detections, and count as "
+            "missed. If the results cover only a part of the set, give annotations for that part alone."
+        )
+    return score(truth, detections, tasks, max_detections).summary
+
+
+def _default_split(dataset: DataSet, folder: Path) -> Split:
+    """The results in a run folder cover only the images that the run held out."""
+    return validation_split(dataset, SavedSplit.read(folder) if (folder / SPLIT_FILE).is_file() else None)
 
 
 def table(summary: Mapping[str, float]) -> str:

@@ -15,11 +15,14 @@ def replacing(path: str | Path) -> Iterator[TextIO]:
     path = Path(path)
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
+        # Renaming would replace a link, a pipe or /dev/stdout itself, so those are written through.
+        in_place = path.is_symlink() or (path.exists() and not path.is_file())
         path.parent.mkdir(parents=True, exist_ok=True)
         # File names that are not valid Unicode are escaped rather than fatal.
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with (path if in_place else partial).open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
-        partial.replace(path)
+        if not in_place:
+            partial.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     finally:

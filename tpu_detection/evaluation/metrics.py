@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
+from faster_coco_eval import COCO
 from pycocotools import mask as coco_mask
 
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation import rle
+from tpu_detection.evaluation.speed import Evaluator, collector_paused
 from tpu_detection.records import Annotation, Box, Detection, Record, Split
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Scores:
         return 100 * self.precision[task].mean(axis=(0, 1))
 
 
+@collector_paused()
 def score(
     split: Split, detections: Detections, tasks: Sequence[Task], max_detections: int = COCO_MAX_DETECTIONS
 ) -> Scores:
@@ -89,7 +91,7 @@ def xywh(box: Box) -> list[float]:
 
 def _evaluate(
     split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
-) -> COCOeval_faster:
+) -> Evaluator:
     # Everything is numbered afresh from 1: the evaluator takes no text ids, and reads id 0 as "unmatched".
     images, truths, found = [], [], []
     num_keypoints = len(split.keypoints.names) if split.keypoints else 0
@@ -105,7 +107,7 @@ def _evaluate(
         return COCO({"images": images, "annotations": entries, "categories": [{"id": i} for i in labels]})
 
     sigmas = _sigmas(split) if task == "keypoint" else None
-    evaluator = COCOeval_faster(
+    evaluator = Evaluator(
         index(truths), index(found), _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug
     )
     evaluator.params.catIds = labels
@@ -132,7 +134,7 @@ def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, nu
         entry["segmentation"] = rle.from_segmentation(segmentation, record.height, record.width)
     elif task == "keypoint":
         points = np.zeros((num_keypoints, 3)) if annotation.keypoints is None else annotation.keypoints
-        entry["keypoints"] = points.ravel().tolist()
+        entry["keypoints"] = points.ravel()
         entry["num_keypoints"] = int((points[:, 2] > 0).sum())
     return entry
 
@@ -151,8 +153,8 @@ def _result(detection: Detection, record: Record, image_id: int, task: Task, num
         entry["segmentation"] = detection.mask
         entry["area"] = float(coco_mask.area(detection.mask))
     elif task == "keypoint" and detection.keypoints is not None:
-        entry["keypoints"] = detection.keypoints.ravel().tolist()
-        x, y = entry["keypoints"][0::3], entry["keypoints"][1::3]
+        entry["keypoints"] = detection.keypoints.ravel()
+        x, y, _ = detection.keypoints.T.tolist()
         entry["area"] = (max(x) - min(x)) * (max(y) - min(y))
     else:
         raise InputError(f"A detection in {record.path} has no {task}. Leave {task!r} out of the tasks.")

@@ -15,6 +15,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation import rle
 from tpu_detection.evaluation.files import replacing
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
+from tpu_detection.evaluation.speed import collector_paused
 from tpu_detection.records import Box, Detection, Record, Rle, Split
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ def read_results(path: str | Path, split: Split) -> dict[int | str, list[Detecti
 class ResultsFile:
     """A file that has been read, but not yet matched with a data set."""
 
+    @collector_paused()
     def __init__(self, path: str | Path) -> None:
         self._path = path
         self._entries = [_validate(raw, path, number) for number, raw in enumerate(_load(Path(path)), 1)]
@@ -75,6 +77,7 @@ class ResultsFile:
         self.has_masks = self._all_have("segmentation")
         self.has_keypoints = self._all_have("keypoints")
 
+    @collector_paused()
     def detections(self, split: Split) -> dict[int | str, list[Detection]]:
         records = _match_images({entry.image_id for entry in self._entries}, split, self._path)
         labels = _match_categories(Counter(entry.category_id for entry in self._entries), split, self._path)
@@ -198,7 +201,8 @@ def _box(bbox: list[float] | None, mask: Rle | None, keypoints: np.ndarray | Non
     if bbox is None and mask is not None:
         bbox = coco_mask.toBbox(mask).tolist()
     if bbox is None and keypoints is not None:
-        bbox = [*keypoints[:, :2].min(axis=0).tolist(), *np.ptp(keypoints[:, :2], axis=0).tolist()]
+        xs, ys, _ = keypoints.T.tolist()
+        return min(xs), min(ys), max(xs), max(ys)
     if bbox is None:
         raise InputError(f'it has no "bbox", "segmentation" or "keypoints". {_FORMAT}')
     x, y, width, height = bbox

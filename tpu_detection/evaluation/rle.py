@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
 from pycocotools import mask as coco_mask
 
 from tpu_detection.records import Rle
 
+# A number is up to seven characters, of which only the last is below "P".
 _COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])+")
 
 
@@ -37,17 +39,11 @@ def covers_its_size(mask: Rle) -> bool:
     """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
     if not _COMPRESSED.fullmatch(mask["counts"]):
         return False
-    # A number is a few 5-bit digits, lowest first. Bit 5 says that more follow, and the last has a sign bit.
-    digits = np.frombuffer(mask["counts"].encode(), np.uint8) - 48
-    (ends,) = np.nonzero(digits < 32)
-    numbers = (digits[ends].astype(np.int64) ^ 16) - 16
-    unfinished, position = np.arange(len(ends)), ends
-    while (more := digits[position - 1] >= 32).any():
-        unfinished, position = unfinished[more], position[more] - 1
-        numbers[unfinished] = numbers[unfinished] * 32 + (digits[position] & 31)
-    # From the fourth on, a number is the difference from the run before last.
-    numbers[1::2], numbers[2::2] = numbers[1::2].cumsum(), numbers[2::2].cumsum()
-    return numbers.min() >= 0 and numbers.sum() == mask["size"][0] * mask["size"][1]
+    try:
+        (unpacked,) = toUncompressedRLE([mask])
+    except ValueError:
+        return False
+    return sum(unpacked["counts"]) == mask["size"][0] * mask["size"][1]
 
 
 def _as_text(rle: dict) -> Rle:

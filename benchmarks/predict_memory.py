@@ -1,0 +1,59 @@
+"""Peak memory of `tpu-detection predict` for 500 masks on a 4000x3000 image.
+
+python benchmarks/predict_memory.py [--device cpu]
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from tpu_detection.config import parse_config
+from tpu_detection.engine.build import build_model
+from tpu_detection.engine.checkpoint import Manifest, write_checkpoint
+from tpu_detection.engine.held_out import SavedSplit
+
+SIZE, MASKS = (4000, 3000), 500
+
+
+def write_run(folder: Path) -> None:
+    """An untrained ResNet-18 Mask R-CNN that keeps every detection, and fills each box with its mask."""
+    options = {"min_size": 256, "max_size": 320, "box_detections_per_img": MASKS, "box_nms_thresh": 1.0}
+    settings = {"model": {"name": "maskrcnn", "backbone": "resnet18", "options": options}}
+    config = parse_config(settings, __file__)
+    torch.manual_seed(0)
+    state = build_model(config, 2, load_weights=False).state_dict()
+    state["roi_heads.mask_predictor.mask_fcn_logits.bias"].fill_(1000)
+    manifest = Manifest(step=0, classes=("thing",), keypoints=None, config=config)
+    write_checkpoint(folder, manifest, state, SavedSplit([], []))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    with tempfile.TemporaryDirectory() as folder:
+        write_run(Path(folder))
+        Image.effect_noise(SIZE, 60).convert("RGB").save(Path(folder, "large.jpg"))
+        command = [sys.executable, "-m", "tpu_detection", "predict", "large.jpg", "--checkpoint", "."]
+        start = time.perf_counter()
+        subprocess.run([*command, "--score-threshold", "0", "--device", device], cwd=folder, check=True)
+        seconds = time.perf_counter() - start
+        (image,) = json.loads(Path(folder, "predictions", "predictions.json").read_text())["images"]
+    areas = [int(coco_mask.area(each["mask"])) for each in image["detections"]]
+    mean_area = sum(areas) // len(areas)
+    # Linux counts in KiB.
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    print(f"{len(areas)} masks of {mean_area:,} pixels on average: {peak:.2f} GiB, {seconds:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
