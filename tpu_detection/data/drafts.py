@@ -60,7 +60,7 @@ class Draft:
 
 
 def image_names(label_file: Path, *stated: object) -> tuple[str, ...]:
-    """Names for the image of a per-image label file. Pairs get renamed, so its own name beats one inside it."""
+    """What a label file's image may be called. Pairs get renamed, so its own name beats one inside it."""
     names = [name for name in stated if isinstance(name, str) and path_parts(name)]
     agreeing = [name for name in names if fold(Path(path_parts(name)[-1]).stem) == fold(label_file.stem)]
     return tuple(dict.fromkeys([*agreeing, label_file.stem, *names]))

@@ -15,6 +15,7 @@ from tpu_detection.data.images import IMAGE_SUFFIXES
 from tpu_detection.data.parsing import peek
 from tpu_detection.data.problems import Fault
 
+NEARBY_DEPTH = 4
 UNSPLIT = "all"
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -70,13 +71,15 @@ class Source:
         self.path = Path(os.path.abspath(path))
         self.is_file = self.path.is_file()
         folder = self.path.parent if self.is_file else self.path
-        # Beside a folder of labels lies the folder of their images.
-        holds_labels = bool(words(folder.name)) and set(words(folder.name)) <= LABEL_WORDS | {"mask", "masks"}
-        self.root = folder.parent if holds_labels else folder
+        self.root = folder.parent if _holds_only_labels(folder) else folder
 
     @cached_property
     def _by_suffix(self) -> dict[str, list[Path]]:
-        return _by_suffix(walk(self.root))
+        groups = defaultdict(list)
+        # A root that the user did not name may be as large as a home folder.
+        for file in walk(self.root, None if self.root == self.path else NEARBY_DEPTH):
+            groups[file.suffix.lower()].append(file)
+        return groups
 
     def nearby(self, *suffixes: str) -> list[Path]:
         return [file for suffix in suffixes for file in self._by_suffix.get(suffix, ())]
@@ -85,8 +88,9 @@ class Source:
         """The files at or under the user's path."""
         if self.is_file:
             return [self.path] if self.path.suffix.lower() in suffixes else []
-        files = self.nearby(*suffixes)
-        return files if self.root == self.path else [file for file in files if self.path in file.parents]
+        if self.root == self.path:
+            return self.nearby(*suffixes)
+        return [file for file in walk(self.path) if file.suffix.lower() in suffixes]
 
     @cached_property
     def images(self) -> "FileIndex":
@@ -179,14 +183,15 @@ def _shared(first: Iterable[str], second: Iterable[str]) -> int:
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
-def _by_suffix(files: Iterable[Path]) -> dict[str, list[Path]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[file.suffix.lower()].append(file)
-    return groups
+def _holds_only_labels(folder: Path) -> bool:
+    """Whether the images are to be looked for beside the folder. A PNG in it may be a mask."""
+    if not words(folder.name) or not set(words(folder.name)) <= LABEL_WORDS | {"mask", "masks"}:
+        return False
+    images = (file for file in walk(folder, NEARBY_DEPTH) if file.suffix.lower() in IMAGE_SUFFIXES)
+    return all(file.suffix.lower() == ".png" and not is_image_folder(file.parent.name) for file in images)
 
 
-def walk(root: Path) -> list[Path]:
+def walk(root: Path, depth: int | None = None) -> list[Path]:
     """Every visible file under `root`, in a fixed order. Follows links, except those that lead back up."""
     files: list[Path] = []
     pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
@@ -194,7 +199,7 @@ def walk(root: Path) -> list[Path]:
     while pending:
         folder, above = pending.popleft()
         real = os.path.join(os.path.realpath(folder), "")
-        if any(ancestor.startswith(real) for ancestor in above):
+        if len(above) - 1 == depth or any(ancestor.startswith(real) for ancestor in above):
             continue
         try:
             with os.scandir(folder) as scan:

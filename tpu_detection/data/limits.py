@@ -11,5 +11,7 @@ NESTING = 100
 """Levels of XML or YAML. JSON stops at Python's recursion limit."""
 FOLDER_DEPTH = 32
 FILES = 10_000_000
+OUTLINE = 2_000_000
+"""Pixels along one polygon."""
 KEYPOINTS = 1000
 CLASSES = 100_000

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from tpu_detection.data import limits
 from tpu_detection.data.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
 from tpu_detection.data.problems import WRONG_IMAGE, Fault, show, show_size
 from tpu_detection.records import Annotation, Box, Rle
@@ -74,6 +75,11 @@ def check_reach(polygon: np.ndarray, size: tuple[int, int]) -> None:
     if not polygon.dot(polygon) <= len(polygon) * (4 * max(size)) ** 2:
         detail = f"it reaches {np.abs(polygon).max():g} on {show_size(size)}"
         raise Fault("A polygon lies far outside its image", WRONG_IMAGE, detail)
+    if len(polygon) * max(size) > limits.OUTLINE / 8:
+        length = np.abs(np.diff(polygon.reshape(-1, 2), axis=0)).max(axis=1).sum()
+        if length > limits.OUTLINE:
+            cause = f"A polygon's outline is over the limit of {limits.OUTLINE:,} pixels"
+            raise Fault(cause, "Simplify it, or store it as a run-length mask", f"{length:,.0f}")
 
 
 def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:

@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
@@ -155,6 +156,10 @@ def whole_number(value: Any, what: str) -> int:
 def numbers(values: Any, what: str) -> np.ndarray:
     """A flat array, from a list of numbers or of points."""
     flat = [part for item in as_list(values, what) for part in (item if isinstance(item, list) else [item])]
+    with suppress(TypeError, ValueError, OverflowError):  # Many times faster, where nothing is odd.
+        array = np.fromiter(map(float, flat), np.float64, len(flat))
+        if (np.abs(array) < NUMBER_LIMIT).all():
+            return array
     return np.array([number(value, f"a value of {what}") for value in flat], dtype=np.float64)
 
 

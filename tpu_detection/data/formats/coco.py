@@ -1,5 +1,6 @@
 """COCO JSON, as COCO, Roboflow, CVAT, Label Studio, VIA, makesense and FiftyOne write it."""
 
+import math
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -138,7 +139,7 @@ def _pack_polygons(entry: dict) -> dict:
     polygons = entry.get("segmentation")
     if type(polygons) is list and polygons:
         with suppress(TypeError, OverflowError):  # Anything unusual is left for the careful path.
-            if all(type(flat) is list and abs(sum(flat)) < parsing.NUMBER_LIMIT for flat in polygons):
+            if all(type(flat) is list and math.hypot(*flat) < parsing.NUMBER_LIMIT for flat in polygons):
                 entry["segmentation"] = tuple(np.array(flat, dtype=np.float64) for flat in polygons)
     return entry
 

@@ -34,6 +34,8 @@ def find(source: Source) -> list[Path]:
         return False
 
     found = [file for file in source.given(".png") if is_mask(file)]
+    beside = {(file.parent, _SUFFIX.sub("", file.stem)) for file in found if _SUFFIX.search(file.stem)}
+    found = [file for file in found if (file.parent, file.stem) not in beside]
     return found if found and len(found) < len(source.images.files) else []
 
 
@@ -96,4 +98,4 @@ def _instances(ids: np.ndarray) -> dict[int, Rle]:
 def _is_strewn(rle: Rle) -> bool:
     x1, y1, x2, y2 = masks.mask_box(rle)
     box_area = (x2 - x1) * (y2 - y1)
-    return masks.mask_area(rle, *rle["size"]) < min(0.05 * box_area, max(x2 - x1, y2 - y1))
+    return masks.mask_area(rle, *rle["size"]) < max(4, min(0.05 * box_area, max(x2 - x1, y2 - y1)))

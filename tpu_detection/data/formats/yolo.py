@@ -24,9 +24,10 @@ _YAML = (".yaml", ".yml")
 
 def find(source: Source) -> list[Path]:
     """The data.yaml, or without one some of the label files."""
+    above = [] if source.is_file else [file for file in source.nearby(*_YAML) if file.parent == source.root]
     configs = [
         file
-        for file in (source.given(*_YAML) if source.is_file else source.nearby(*_YAML))
+        for file in source.given(*_YAML) or above
         if fold(file.stem) == "data" or _CONFIG_SIGNATURE.search(parsing.peek(file))
     ]
     if configs or source.is_file:

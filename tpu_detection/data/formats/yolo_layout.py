@@ -23,7 +23,7 @@ class Layout:
         self._label_folders: dict[Path, list[Path]] = {}
 
     def images(self, config: dict) -> Iterator[DraftImage]:
-        """Each image, with its label file; a background image without one has itself as that."""
+        """Each image with its label file, or with itself where it has none."""
         entries = {SPLIT_WORDS[key]: value for key, value in config.items() if key in SPLIT_WORDS and value}
         entries = entries or {  # Darknet's lists.
             SPLIT_WORDS[fold(file.stem)]: file.name
@@ -40,7 +40,7 @@ class Layout:
                 if location in seen:
                     fault = Fault(
                         "A split repeats another, and was not used",
-                        "Give it images of its own",
+                        "Give it its own images",
                         str(location),
                     )
                     self._problems.warn(fault, self._config_file, f"{split}, as {seen[location]}")
@@ -76,8 +76,11 @@ class Layout:
                 for start in range(len(parts))
                 if split_in("/".join(parts[start:][-2:])) == named
             ]
-        local = next(filter(None, (_descend(self._home, tail) for tail in tails)), None)
-        if not os.path.exists(stated):
+        local = next(
+            filter(None, (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))),
+            None,
+        )
+        if stated == stated.parent or not os.path.exists(stated):
             if local is None:
                 detail = f"{show(entry)} is not in {self._home}, nor at {stated}"
                 report = self._problems.error if split == "train" else self._problems.warn

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.data.exports import (
+    HEIGHT,
+    NOISE,
+    WIDTH,
+    assert_mentions,
+    first_record,
+    labels_of,
+    paint,
+    read,
+    refusal,
+    save_image,
+    warnings_of,
+)
+from tpu_detection.data.masks import decode_mask
+from tpu_detection.data.splits import train_val
+
+BOXES = [(4, 6, 24, 36), (30, 8, 64, 48)]
+
+
+def with_mask(folder, mask, image_name="images/a.png", mask_name="masks/a.png"):
+    save_image(folder / image_name)
+    save_image(folder / mask_name, mask)
+    return folder
+
+
+def palette(ids):
+    image = Image.fromarray(ids)
+    image.putpalette([9] * 765 + [224, 224, 192])
+    return image
+
+
+def coloured(*colours):
+    return Image.fromarray(np.array(colours, dtype=np.uint8)[paint(BOXES)])
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        Image.fromarray(paint(BOXES, [3, 255])),
+        Image.fromarray(paint(BOXES, [256, 26001], np.uint16)),
+        palette(paint([*BOXES, (0, 0, 2, 48)], [1, 7, 255])),
+        coloured((0, 0, 0), (0, 0, 200), (200, 0, 0)),
+        coloured((9, 9, 9, 0), (0, 0, 0, 255), (200, 0, 0, 255)),
+    ],
+    ids=["8-bit", "16-bit", "palette with VOC's void", "RGB", "RGBA"],
+)
+def test_each_value_is_an_object(tmp_path, mask):
+    dataset = read(with_mask(tmp_path, mask))
+    assert labels_of(dataset) == {"a.png": [("object", box) for box in BOXES]}
+    for item, box in zip(first_record(dataset).annotations, BOXES, strict=True):
+        assert np.array_equal(decode_mask(item, HEIGHT, WIDTH), paint([box]))
+
+
+@pytest.mark.parametrize(
+    ("image_name", "mask_name", "split"),
+    [
+        ("PNGImages/a.png", "PedMasks/a_mask.png", "all"),
+        ("a.JPG", "a_mask.png", "all"),
+        ("a.png", "a-mask.PNG", "all"),
+        ("images/val/a.jpg", "annotations/val/a.png", "val"),
+        ("train/images/a.jpg", "train/masks/a.jpg.png", "train"),
+        ("train_images/a_gt.png", "train_masks/a_gt.png", "train"),
+        ("face_masks/images/a.png", "face_masks/labels/a.png", "all"),
+        ("face_masks/a.png", "face_masks/a_mask.png", "all"),
+    ],
+)
+def test_layouts(tmp_path, image_name, mask_name, split):
+    dataset = read(with_mask(tmp_path, Image.fromarray(paint(BOXES)), image_name, mask_name))
+    assert [record.path for record in dataset.splits[split].records] == [tmp_path / image_name]
+
+
+def test_a_binary_mask_is_one_object_with_a_note(tmp_path):
+    dataset = read(with_mask(tmp_path, Image.fromarray(paint(BOXES) > 0)))
+    assert labels_of(dataset) == {"a.png": [("object", (4, 6, 64, 48))]}
+    assert "its own value" in warnings_of(dataset)
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [
+        (Image.fromarray(paint(BOXES)).resize((32, 24)), "it is 64x48, and the labels are for 32x24"),
+        (Image.fromarray(paint(BOXES, [255, 255])).rotate(10, Image.Resampling.BILINEAR), "smoothed"),
+        (NOISE.convert("L"), "like a photo"),
+    ],
+)
+def test_broken_masks_are_named(tmp_path, mask, cause):
+    assert_mentions(refusal(with_mask(tmp_path, mask)), "masks/a.png", cause)
+
+
+def test_penn_fudan(pennfudan):
+    dataset = read(pennfudan)
+    train, val = train_val(dataset, val_every=4)
+    assert (len(train.records), len(val.records), dataset.problems) == (127, 43, ())
+    record = val.records[1]
+    ids = np.asarray(Image.open(pennfudan / "PedMasks" / "FudanPed00005_mask.png"))
+    masks = [decode_mask(item, record.height, record.width) for item in record.annotations]
+    assert np.array_equal(sum(value * mask for value, mask in enumerate(masks, 1)), ids)

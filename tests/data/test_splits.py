@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import pytest
+
+from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.splits import train_val
+from tpu_detection.errors import InputError
+from tpu_detection.records import Annotation, Record, Split
+
+
+def split(numbers, labelled=None):
+    objects = (Annotation(1, (0, 0, 5, 5), 25),)
+    records = [
+        Record(n, Path(f"{n:03}.jpg"), 9, 9, objects if labelled is None or n in labelled else ())
+        for n in numbers
+    ]
+    return Split(tuple(records), ("cat",), (1,))
+
+
+def divide(splits, **arguments):
+    parts = train_val(DataSet(Path("pets"), "coco", splits, (), False, False), **arguments)
+    return [[record.image_id for record in part.records] for part in parts]
+
+
+def test_existing_splits_win():
+    assert divide({"train": split([1]), "val": split([2]), "test": split([3])}, val_every=2) == [[1], [2]]
+    assert divide({"train": split([1]), "val": split([2], labelled=[]), "test": split([3])}) == [[1], [3]]
+
+
+def test_every_nth_in_sorted_order():
+    assert divide({"train": split([5, 4, 3, 2, 1]), "test": split([9], labelled=[])}, val_every=4) == [
+        [2, 3, 4],
+        [1, 5],
+    ]
+
+
+def test_a_seeded_split_depends_only_on_the_names_and_the_seed():
+    train, val = divide({"all": split(range(100))}, seed=1)
+    assert (sorted(train + val), len(val)) == (list(range(100)), 20)
+    assert divide({"all": split(reversed(range(100)))}, seed=1) == [train, val]
+    assert divide({"all": split(range(100))}, seed=2)[1] != val
+    assert len(set(divide({"all": split(range(101))}, seed=1)[1]) - set(val)) <= 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_both_sides_get_objects_among_many_backgrounds(seed):
+    assert [len({7, 8} & set(part)) for part in divide({"all": split(range(50), [7, 8])}, seed=seed)] == [
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("count", "arguments", "cause"),
+    [
+        (1, {}, "one image"),
+        (5, {"val_every": 1}, "val_every is 1"),
+        (5, {"val_fraction": 20}, "val_fraction is 20"),
+    ],
+)
+def test_impossible_splits(count, arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        divide({"all": split(range(count))}, **arguments)
