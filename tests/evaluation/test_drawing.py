@@ -10,11 +10,11 @@ from tpu_detection.records import KeypointSchema
 BLACK = Image.new("RGB", (WIDTH, HEIGHT))
 
 
-@pytest.mark.parametrize("make", [thing, found])
-def test_a_mask_is_tinted_on_a_copy(make):
-    lit = np.array(draw(BLACK, [make(1, 20, 25, side=20)], ["cat"])).any(axis=2)
-    assert lit[25:45, 20:40].all()
-    assert not lit[25:, :20].any() and not lit[25:, 41:].any() and not lit[46:].any()
+@pytest.mark.parametrize(("make", "zoom"), [(thing, 1), (found, 1), (found, 3)])
+def test_a_mask_is_tinted_on_a_copy(make, zoom):
+    lit = np.array(draw(BLACK, [make(1, 20, 25, side=20)], ["cat"], zoom=zoom)).any(axis=2)[::zoom, ::zoom]
+    assert lit.shape == (HEIGHT, WIDTH) and lit[25:45, 20:40].all()
+    assert not lit[25:, :19].any() and not lit[25:, 42:].any() and not lit[47:].any()
     assert BLACK.getbbox() is None
 
 

@@ -47,7 +47,7 @@ def run(
     # Each image is kept at full size until it has been drawn, so a larger batch would hold more of them.
     predictor = Predictor(saved.model, open_device(device, precision), canvases=saved.canvases, batch_size=1)
 
-    counts = []
+    counts: list[int] = []
     # Written as it comes, so that memory does not grow with the number of images.
     with replacing(results) as file:
         file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(saved.classes)}, "images": [')

@@ -22,10 +22,12 @@ def draw(
     objects: Sequence[Annotation | Detection],
     classes: Sequence[str],
     keypoints: KeypointSchema | None = None,
+    zoom: int = 1,
 ) -> Image.Image:
     """A copy of `image` with masks, boxes, keypoints and names.
 
     Each class has a colour. Where there is only one class, each object has.
+    zoom: enlarges the image, so that on a small one the names stay sharp and hide little.
     """
     picture = image.convert("RGB")
     colours = [_colour(each.label - 1 if len(classes) > 1 else i) for i, each in enumerate(objects)]
@@ -35,18 +37,19 @@ def draw(
         shape = each.mask if isinstance(each, Detection) else each.segmentation
         if shape:
             _tint(picture, rle.from_segmentation(shape, image.height, image.width), colour)
+    picture = picture.resize((zoom * image.width, zoom * image.height))
     pen = ImageDraw.Draw(picture)
-    line = max(round(max(image.size) / 400), 1)
+    line = max(round(max(picture.size) / 400), 1)
     for each, colour in layers:
-        pen.rectangle(each.box, outline=colour, width=line)
+        pen.rectangle([zoom * edge for edge in each.box], outline=colour, width=line)
         if each.keypoints is not None:
-            _draw_pose(pen, each, keypoints.skeleton if keypoints else (), colour, line)
-    font = _font(max(round(max(image.size) / 45), 10))
+            _draw_pose(pen, zoom * each.keypoints, keypoints.skeleton if keypoints else (), colour, line)
+    font = _font(max(round(max(picture.size) / 45), 10))
     for each, colour in layers:
         text = _caption(each, classes)
         _, _, width, height = pen.textbbox((0, 0), text, font=font)
         width, height = width + 2 * line, height + line
-        x, y = max(min(each.box[0], image.width - width), 0), max(each.box[1] - height, 0)
+        x, y = max(min(zoom * each.box[0], picture.width - width), 0), max(zoom * each.box[1] - height, 0)
         pen.rectangle((x, y, x + width, y + height - 1), fill=colour)
         pen.text((x + line, y), text, fill="black", font=font)
     return picture
@@ -68,14 +71,13 @@ def _tint(picture: Image.Image, mask: Rle, colour: Colour) -> None:
 
 def _draw_pose(
     pen: ImageDraw.ImageDraw,
-    each: Annotation | Detection,
+    keypoints: np.ndarray,
     skeleton: Sequence[tuple[int, int]],
     colour: Colour,
     line: int,
 ) -> None:
-    assert each.keypoints is not None
     # The third number is a visibility or a logit. Either way, above 0 means that the point is there.
-    points = {i: (x, y) for i, (x, y, present) in enumerate(each.keypoints.tolist()) if present > 0}
+    points = {i: (x, y) for i, (x, y, present) in enumerate(keypoints.tolist()) if present > 0}
     for start, end in skeleton:
         if start in points and end in points:
             pen.line([points[start], points[end]], fill=colour, width=line)

@@ -158,9 +158,10 @@ def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record
     except InputError as error:
         # A file that has gone since it was scored must not cost the run its report.
         return {"mistakes": image, "pictures": {}, "error": str(error)}
-    sides = {"Truth": image.record.annotations, "Prediction": image.detections}
+    zoom = max(_PICTURE_SIDE // max(pixels.size), 1)
+    sides: dict[str, Sequence] = {"Truth": image.record.annotations, "Prediction": image.detections}
     pictures = {
-        name: _data_url(draw(pixels, objects, split.classes, split.keypoints))
+        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom))
         for name, objects in sides.items()
     }
     return {"mistakes": image, "pictures": pictures, "error": None}

@@ -154,7 +154,8 @@ def _match_images(ids: Collection[int | str], split: Split, path: str | Path) ->
                 'If names were meant, write them whole, as in "7.jpg".'
             )
         return complete[0]
-    missing = sorted(set(ids).difference(max(matches, key=len, default=())), key=str)
+    closest = max([{}, *matches], key=len)
+    missing = sorted((each for each in ids if each not in closest), key=str)
     raise InputError(
         f"{path}: {len(missing)} of its {len(ids)} images are not in the annotations, such as image_id "
         f"{missing[0]!r}. The annotations have ids such as {[r.image_id for r in split.records[:3]]}. "
