@@ -164,6 +164,12 @@ def test_leaks_repeats_and_unseen_classes_are_reported(tmp_path):
     )
 
 
+def test_validating_on_the_test_split_is_reported(tmp_path):
+    write_labelme(tmp_path / "train")
+    write_labelme(tmp_path / "test")
+    assert "test split is validated on" in warnings_of(read(tmp_path))
+
+
 def test_a_folder_with_two_formats(tmp_path):
     write_voc(tmp_path)
     write(tmp_path / "converted.json", coco())

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -43,6 +44,13 @@ def test_every_problem_is_reported_at_once(tmp_path, capsys):
         capsys.readouterr().out, "Format: coco", "category_id", "negative width", "b.jpg", "Not ready"
     )
     assert not (tmp_path / "out.json").exists()
+
+
+def test_a_terminal_that_lacks_the_letters(tmp_path, monkeypatch):
+    write_coco(tmp_path, {"a.jpg": [("猫", (4, 6, 24, 36))]})
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert check(tmp_path) == 0
+    assert b"\\u732b" in terminal.buffer.getvalue()
 
 
 def test_json_is_printed_also_when_nothing_can_be_read(tmp_path, capsys):

@@ -42,10 +42,10 @@ class ObjectChecker:
             except Fault as fault:
                 self.problems.error(fault, image.label_file, draft.record)
         if repeats := len(kept) - len({(item.label, item.box, item.area) for item in kept}):
-            fault = Fault(
+            twice = Fault(
                 "An object is labelled twice, and both were kept", "Delete one", f"{repeats} repeated"
             )
-            self.problems.warn(fault, image.label_file, image.record)
+            self.problems.warn(twice, image.label_file, image.record)
         return kept
 
     def _annotation(self, draft: DraftObject, image: DraftImage, size: tuple[int, int]) -> Annotation:
@@ -77,7 +77,7 @@ class ObjectChecker:
                 raise Fault("A mask's size is not its image's", WRONG_IMAGE, detail)
             draft.area = draft.area if masks.mask_area(draft.segmentation, *size) else None
             return draft.segmentation
-        polygons = []
+        polygons: list[np.ndarray] = []
         for polygon in draft.segmentation:
             if len(polygon) < 6:
                 fault = _Unusable("A polygon of under three points was dropped", "Redraw or delete it")

@@ -103,7 +103,8 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path, problems: Problems) -> Any:
-    text = read_text(path, limits.YAML_BYTES, problems)
+    # Tabs and the no-break spaces of a pasted web page look like spaces, and YAML refuses both.
+    text = read_text(path, limits.YAML_BYTES, problems).replace("\xa0", " ").expandtabs(4)
     try:
         return yaml.load(text, _TextLoader)
     except RecursionError:
@@ -184,7 +185,7 @@ def identifier(value: Any, what: str) -> int | str:
 
 def class_name(value: Any, what: str) -> str:
     """A name that is the same however the editor spaced or composed it."""
-    name = str(value).strip() if isinstance(value, str | int | float) else ""
+    name = " ".join(str(value).replace("\0", " ").split()) if isinstance(value, str | int | float) else ""
     if not name:
         raise Fault("A name is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode())

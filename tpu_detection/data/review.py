@@ -1,5 +1,6 @@
 """Checks of a data set as a whole: faults that no single record shows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,11 +34,25 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
         problems.error(
             Fault("Every box is within two pixels of the corner, as fractions would be", remedy), path
         )
+    _review_names(next(iter(splits.values())).classes, path, problems)
     _review_crowds(objects, path, problems)
     _review_masks(splits, path, problems)
     _review_keypoints(next(iter(splits.values())), path, options, problems)
+    if len(splits) == 2 and "test" in splits:
+        cause = "There is no pair of train and val splits, so a labelled test split is validated on"
+        problems.warn(Fault(cause, "To keep it unseen, add the missing split"), path)
     if "train" in splits:
         _review_held_out(splits, path, problems)
+
+
+def _review_names(classes: tuple[str, ...], path: Path, problems: Problems) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (first := spellings.setdefault(re.sub(r"[ _-]", "", name.casefold()), name)) != name:
+            cause = "Two classes differ only in case or spacing, and were kept apart"
+            problems.warn(
+                Fault(cause, "If they are one, spell them alike"), path, f"{show(first)} and {show(name)}"
+            )
 
 
 def _review_crowds(objects: list[Annotation], path: Path, problems: Problems) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def run(
 ) -> int:
     """Print what the data set holds and all that is wrong with it. Returns 1 if that would stop training."""
     dataset = survey_dataset(path, options, "decode")
-    print(json.dumps(summarise(dataset), indent=2) if as_json else describe(dataset))
+    report = json.dumps(summarise(dataset), indent=2) if as_json else describe(dataset)
+    encoding = sys.stdout.encoding or "utf-8"  # The terminal may lack the letters of a class's name.
+    print(report.encode(encoding, "backslashreplace").decode(encoding))
     if preview is not None and dataset.splits:
         _write_previews(dataset, Path(preview))
     if any(problem.fatal for problem in dataset.problems):

@@ -112,6 +112,14 @@ def test_renamed_pairs_and_unlabelled_images(tmp_path):
     assert_mentions(warnings_of(dataset), "without a label file", "a.jpg")
 
 
+def test_names_typed_in_several_ways(tmp_path):
+    names = ["black cat", " black\xa0 cat", "Black_cat"]
+    dataset = read(with_shapes(tmp_path, *(shape(name, corners(BOX), "Polygon ") for name in names)))
+    assert [item.label for item in first_record(dataset).annotations] == [2, 2, 1]
+    assert "'Black_cat' and 'black cat'" in warnings_of(dataset)
+    assert "'blob'" in refusal(with_shapes(tmp_path, shape("cat", corners(BOX), "blob")))
+
+
 def test_an_emptied_file_is_an_error(tmp_path):
     write_labelme(tmp_path)
     write(tmp_path / "b.json", "")

@@ -26,7 +26,7 @@ def with_rows(folder, rows, config=NAMES):
 
 
 @pytest.mark.parametrize(
-    "config", [NAMES, "nc: 2\nnames:\n- cat\n- dog\n", "names:\n  1: dog\n  0: cat  # pets\n"]
+    "config", [NAMES, "nc: 2\nnames:\n- cat\n- dog\n", "names:\n\t1:\xa0dog\n\t0: cat  # pets\n"]
 )
 @pytest.mark.parametrize("polygons", [False, True])
 def test_names_as_a_list_or_a_dict(tmp_path, config, polygons):

@@ -24,6 +24,7 @@ CIRCLE_POINTS = 64
 _SIGNATURE = re.compile(r'"(shapes|shape_type|imagePath|imageData)"\s*:')
 _NOT_CLASSES = ("_background_", "__ignore__")
 _REGIONS = ("polygon", "rectangle", "circle", "mask", "oriented_rectangle", "rotation")
+_MARKS = ("point", "points", "line", "linestrip")
 
 
 class _Shape(NamedTuple):
@@ -75,7 +76,9 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
         record = f"shapes[{index}]"
         with problems.at(file, record):
             label = parsing.class_name(parsing.as_dict(entry, "the shape").get("label"), "label")
-            kind = entry.get("shape_type") or "polygon"
+            kind = parsing.class_name(entry.get("shape_type") or "polygon", "shape_type").lower()
+            if kind not in _REGIONS + _MARKS:
+                raise Fault("A shape_type is unknown", f"Use one of {', '.join(_REGIONS)}", show(kind))
             points = parsing.numbers(entry.get("points"), "points")
             if (
                 len(points) % 2

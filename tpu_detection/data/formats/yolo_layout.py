@@ -67,7 +67,7 @@ class Layout:
             self._home / (root if isinstance(root, str) else "").replace("\\", "/") / entry.replace("\\", "/")
         )
         stated = Path(os.path.normpath(stated))
-        # The copy beside data.yaml comes first: what the file states may be the original that it was made from.
+        # The copy beside data.yaml comes first: the stated path may be the original of a copied set.
         tails = [parts]
         if re.match(r"[\\/~]|\.\.|[A-Za-z]:", entry) or len(parts) > 2:
             named = split_in("/".join(parts[-2:]))
