@@ -67,8 +67,13 @@ class Audit:
     def fallback_count(self) -> int:
         return sum(fallback.count for step in self._steps_so_far() for fallback in step.fallbacks)
 
-    def step(self) -> StepRecord:
-        """End a step. Call it once in each round of your loop. It only reads counters: it marks no XLA step."""
+    def step(self, *, wait: bool = True) -> StepRecord:
+        """End a step. Call it once in each round of your loop. It reads counters, and marks no XLA step.
+
+        wait: let running programs finish. Without that the device never idles, but an execution may count late.
+        """
+        if wait:
+            _wait_for_device()
         record = self._current()
         self.steps.append(record)
         self._compiled += record.compiles
@@ -95,7 +100,7 @@ class Audit:
         ]
         fallbacks = tuple(Fallback(op, count, caller) for (op, caller), count in self._fallbacks.items())
         return StepRecord(
-            len(self.steps) + 1, compiles, executions() - self._executed, fallbacks, tuple(changed)
+            len(self.steps) + 1, compiles, _executions() - self._executed, fallbacks, tuple(changed)
         )
 
     def _collect_fallbacks(self, caller: str = "an unknown line") -> None:
@@ -144,6 +149,7 @@ def audit(*, lines: bool = True) -> Iterator[Audit]:
         else:
             yield report
     finally:
+        _wait_for_device()
         last = report._current()
         if last.compiles or last.executions or last.fallbacks or not report.steps:
             report.step()
@@ -159,6 +165,19 @@ def note_inputs(inputs: Any) -> None:
 
 
 def executions() -> int:
+    """The programs that this process has run, once those under way have finished."""
+    _wait_for_device()
+    return _executions()
+
+
+def _wait_for_device() -> None:
+    xla = sys.modules.get("torch_xla")
+    # Asking an idle torch_xla would start its runtime, and claim the TPU.
+    if xla is not None and xla._XLAC._xla_runtime_is_initialized():
+        xla._XLAC._xla_wait_device_ops([])
+
+
+def _executions() -> int:
     return _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
 
 

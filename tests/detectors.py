@@ -1,0 +1,200 @@
+"""Small detectors, their inputs, and torchvision as an oracle that draws the same samples."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops import masks_to_boxes
+from torchvision.transforms.functional import to_tensor
+
+import tpu_detection
+from tests.conftest import DATA
+from tpu_detection.engine.step import InferenceStep, TrainStep
+from tpu_detection.runtime.device import open_device
+
+CHANNELS = 8
+KEYPOINTS = 4
+SMALL = {
+    "min_size": 128,
+    "max_size": 160,
+    "rpn_pre_nms_top_n_train": 60,
+    "rpn_post_nms_top_n_train": 40,
+    "rpn_pre_nms_top_n_test": 60,
+    "rpn_post_nms_top_n_test": 30,
+    "rpn_batch_size_per_image": 16,
+    "box_batch_size_per_image": 16,
+    "box_detections_per_img": 6,
+    "box_score_thresh": 0.0,
+}
+
+
+def tiny_backbone(channels=3):
+    def stage(inputs, stride):
+        return nn.Sequential(nn.Conv2d(inputs, CHANNELS, stride + 1, stride, stride // 2), nn.ReLU())
+
+    body = nn.Sequential(stage(channels, 4), *(stage(CHANNELS, 2) for _ in range(3)))
+    return BackboneWithFPN(body, {name: name for name in "0123"}, [CHANNELS] * 4, CHANNELS)
+
+
+def tiny_model(kind="mask", classes=3, **settings):
+    torch.manual_seed(0)
+    parts = {
+        "rpn_anchor_generator": AnchorGenerator(((16,), (32,), (64,), (96,), (128,)), ((0.5, 1.0, 2.0),) * 5),
+        "box_head": TwoMLPHead(CHANNELS * 49, 16),
+        "box_predictor": FastRCNNPredictor(16, classes),
+    }
+    if kind == "mask":
+        parts["mask_head"] = MaskRCNNHeads(CHANNELS, (CHANNELS,), 1)
+        parts["mask_predictor"] = MaskRCNNPredictor(CHANNELS, CHANNELS, classes)
+    if kind == "keypoint":
+        parts["keypoint_head"] = KeypointRCNNHeads(CHANNELS, (CHANNELS,))
+        parts["keypoint_predictor"] = KeypointRCNNPredictor(CHANNELS, KEYPOINTS)
+    cls = {"box": tpu_detection.FasterRCNN, "mask": tpu_detection.MaskRCNN, "keypoint": tpu_detection.KeypointRCNN}
+    return prepared(cls[kind](tiny_backbone(), **(parts | SMALL | settings)))
+
+
+def prepared(model):
+    """Spread a new model's scores out, so that rounding does not decide their order, and fix its samples."""
+    with torch.no_grad():
+        model.rpn.head.cls_logits.weight.mul_(30)
+        model.rpn.head.bbox_pred.weight.mul_(5)
+        model.rpn.head.conv[0][0].weight.mul_(5)
+    model.object_slots = 8
+    model.rpn.fg_bg_sampler.draw_keys = scattered_keys
+    model.roi_heads.fg_bg_sampler.draw_keys = falling_keys
+    return model
+
+
+def scattered_keys(like):
+    count = like.shape[-1]
+    keys = torch.randperm(count, generator=torch.Generator().manual_seed(0)) / count
+    return keys.to(like.device).expand(like.shape)
+
+
+def falling_keys(like):
+    """Prefer early boxes. That picks the same proposals with and without padding between them."""
+    return torch.linspace(0.99, 0, like.shape[-1]).to(like.device).expand(like.shape)
+
+
+def oracle(model, images):
+    """torchvision's model with the same weights, canvas and samples."""
+    stock = tpu_detection.to_torchvision(model)
+    canvas = model.pad(images)[0].pixels.shape[2:]
+    stock.transform.max_by_axis = lambda shapes: [shapes[0][0], *canvas]
+    shapes = []
+    stock.rpn.head.register_forward_hook(lambda _, __, out: shapes.append([each.shape[1:] for each in out[0]]))
+
+    def anchor_keys(labels):
+        levels = scattered_keys(labels).split([shape.numel() for shape in shapes[-1]])
+        return torch.cat([keys.view(shape).permute(1, 2, 0).flatten() for keys, shape in zip(levels, shapes[-1], strict=True)])
+
+    stock.rpn.fg_bg_sampler = _sampler_with(anchor_keys, stock.rpn.fg_bg_sampler)
+    stock.roi_heads.fg_bg_sampler = _sampler_with(falling_keys, stock.roi_heads.fg_bg_sampler)
+    return stock
+
+
+def _sampler_with(draw_keys, stock_sampler):
+    """torchvision still decides how many of each kind to take. The keys decide which."""
+
+    def choose(candidates, count, keys):
+        chosen = torch.zeros_like(candidates)
+        chosen[torch.where(candidates, keys, -1).topk(int(count)).indices] = True
+        return chosen
+
+    def sample(labels):
+        positives, negatives = stock_sampler(labels)
+        return (
+            [choose(each >= 1, drawn.sum(), draw_keys(each)) for each, drawn in zip(labels, positives, strict=True)],
+            [choose(each == 0, drawn.sum(), draw_keys(each)) for each, drawn in zip(labels, negatives, strict=True)],
+        )
+
+    return sample
+
+
+def photos(classes=3, keypoints=KEYPOINTS):
+    """Two labelled images of different sizes: Penn-Fudan's where it is present, and otherwise drawn ones."""
+    folder = DATA / "PennFudanPed"
+    if not folder.is_dir():
+        return drawn([(150, 170), (120, 200)], [2, 3], classes, keypoints)
+    images, targets = [], []
+    for name in ("FudanPed00001", "PennPed00002"):
+        images.append(to_tensor(Image.open(folder / "PNGImages" / f"{name}.png").convert("RGB")))
+        ids = torch.from_numpy(np.array(Image.open(folder / "PedMasks" / f"{name}_mask.png")))
+        targets.append(_target(ids == ids.unique()[1:, None, None], classes, keypoints))
+    return images, targets
+
+
+def drawn(sizes, counts, classes=3, keypoints=KEYPOINTS, seed=0):
+    """Noise with `counts` bright ellipses on it."""
+    generator = torch.Generator().manual_seed(seed)
+    images, targets = [], []
+    for (height, width), count in zip(sizes, counts, strict=True):
+        cy, cx, ry, rx = torch.rand(4, count, 1, 1, generator=generator)
+        y, x = torch.arange(height)[:, None] / height, torch.arange(width) / width
+        masks = ((y - cy) / (0.08 + ry / 4)) ** 2 + ((x - cx) / (0.08 + rx / 4)) ** 2 < 1
+        images.append(torch.rand(3, height, width, generator=generator) / 2 + masks.any(0) / 2)
+        targets.append(_target(masks, classes, keypoints))
+    return images, targets
+
+
+def _target(masks, classes, keypoints):
+    boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1])
+    along = torch.rand(len(boxes), keypoints, 2, generator=torch.Generator().manual_seed(1))
+    points = boxes[:, None, :2] + along * (boxes[:, None, 2:] - boxes[:, None, :2])
+    visibility = (torch.arange(keypoints) % 3).flip(0).expand(len(boxes), -1)[..., None]
+    return {
+        "boxes": boxes,
+        "labels": torch.arange(len(boxes)) * 37 % (classes - 1) + 1,
+        "masks": masks.to(torch.uint8),
+        "keypoints": torch.cat([points, visibility], 2),
+    }
+
+
+def train_step(model, device, precision="fp32"):
+    """With no momentum or decay, the step's velocities are the gradients."""
+    return TrainStep(model, open_device(device.type, precision), momentum=0.0, weight_decay=0.0, clip_norm=None)
+
+
+def inference_step(model, device, precision="fp32"):
+    return InferenceStep(model, open_device(device.type, precision))
+
+
+def gradients_of(step):
+    names = [name for name, weight in step.model.named_parameters() if weight.requires_grad]
+    return {name: velocity.cpu() for name, velocity in zip(names, step.state[-len(names) :], strict=True)}
+
+
+def losses_and_gradients(model, images, targets):
+    model.train().zero_grad()
+    losses = model(images, targets)
+    sum(losses.values()).backward()
+    gradients = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
+    return {name: loss.item() for name, loss in losses.items()}, gradients
+
+
+def assert_same_training(ours, expected):
+    """Losses within 1e-4. Each gradient within 1e-3 of its own norm, or of a thousandth of the largest norm."""
+    torch.testing.assert_close(ours[0], expected[0], rtol=0, atol=1e-4)
+    assert expected[1]
+    floor = max(gradient.norm() for gradient in expected[1].values()) * 1e-3
+    for name, gradient in expected[1].items():
+        assert (ours[1][name] - gradient).norm() <= 1e-3 * max(gradient.norm(), floor), name
+
+
+def assert_same_detections(ours, expected):
+    assert sum(len(each["boxes"]) for each in expected) > 0
+    tolerances = {"boxes": 1e-2, "labels": 0, "scores": 1e-4, "masks": 1e-3, "keypoints": 1e-2, "keypoints_scores": 1e-3}
+    for found, wanted in zip(ours, expected, strict=True):
+        assert found.keys() == wanted.keys()
+        for key, value in wanted.items():
+            torch.testing.assert_close(found[key].cpu(), value, rtol=0, atol=tolerances[key], msg=lambda m, k=key: f"{k}: {m}")
+
+
+def assert_one_program(report, steps):
+    assert [(step.compiles, step.executions) for step in report.steps] == [(1, 1)] + [(0, 1)] * (steps - 1), str(report)
+    assert report.fallback_count == 0, str(report)
