@@ -16,8 +16,8 @@ def rasterise(mask: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> tuple[
 
     Returns [RASTER, RASTER] uint8 coverage and x1, y1, x2, y2. Lossless along an axis where the mask fits.
     """
-    top, bottom = _window(mask.any(axis=1)[rows])
-    left, right = _window(mask.any(axis=0)[columns])
+    top, bottom = _window(mask.max(axis=1)[rows])
+    left, right = _window(mask.max(axis=0)[columns])
     inside = mask[rows[top:bottom]][:, columns[left:right]] != 0
     coverage = torch.zeros(bottom - top, right - left)
     coverage[: inside.shape[0], : inside.shape[1]] = torch.from_numpy(inside)

@@ -117,7 +117,9 @@ class Run:
             if previous:
                 record(*previous)
             seconds, shape = time.perf_counter() - started, (images.pixels.shape, targets.valid.shape)
-            self.timing.add(step + 1, shape, seconds, report.step(), overlapped=previous is not None)
+            self.timing.add(
+                step + 1, shape, seconds, report.step(wait=False), overlapped=previous is not None
+            )
             previous = step, rate, losses
         if previous:
             record(*previous)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tpu_detection.config import Config, load_config
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.engine import autoconfig, run_folder, training_data
@@ -56,4 +58,12 @@ def train(
             train={key: value for key, value in flags.items() if value is not None},
             data=training_data.stored_options(options),
         )
-        return Run(config, splits, opened, folder).train()
+        try:
+            return Run(config, splits, opened, folder).train()
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise InputError(
+                f"A batch of {config.train.batch_size} does not fit in the device's memory. Lower "
+                f"train.batch_size or the image size, or use bf16. ({str(error).splitlines()[0]})"
+            ) from error
