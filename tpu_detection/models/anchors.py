@@ -3,13 +3,14 @@
 Within a level they are numbered by shape, then row, then column, which is the order of the RPN head's output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
+from tpu_detection.backend import constant
 from tpu_detection.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import Corners
@@ -63,11 +64,13 @@ def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Siz
     return grids
 
 
-def split_by_level(grids: Sequence[AnchorGrid], index: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each level: which of `index`, counted over all levels, lie on it, and their index there."""
-    parts, start = [], 0
-    for grid in grids:
-        local = (index - start).clamp(0, grid.total - 1)
-        parts.append((local + start == index, local))
-        start += grid.total
-    return parts
+def on_own_level(
+    grids: Sequence[AnchorGrid], index: Tensor, lookup: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """For index [B, R] over all levels, `lookup(level, index within it)` of each anchor's own level: [B, R, V]."""
+    found, start = lookup(0, index.clamp(max=grids[0].total - 1)), 0
+    for level in range(1, len(grids)):
+        start += grids[level - 1].total
+        values = lookup(level, (index - start).clamp(0, grids[level].total - 1))
+        found = torch.where((index >= constant(start, index))[..., None], values, found)
+    return found

@@ -1,7 +1,9 @@
 """What the mask branch predicts for a RoI's class, and what it should predict."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from tpu_detection.models.norm import run_head
 from tpu_detection.ops.interpolation import box_bins
@@ -10,13 +12,51 @@ from tpu_detection.structures import ImageBatch, Instances
 
 INSIDE = 255
 """A ground-truth mask's value inside the object."""
+_STOCK_LAYERS = [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
 
 
 def class_mask_logits(predictor: nn.Module, features: Tensor, rois: Instances) -> Tensor:
     """features: [B * R, C, h, w]. Returns [B, R, M, M]: each RoI's logits for its own label."""
     assert rois.labels is not None
-    logits = run_head(predictor, features, rois.valid.flatten())
-    return pick(logits.movedim(1, -1), rois.labels.reshape(-1, 1, 1)).unflatten(0, rois.valid.shape)
+    labels = rois.labels.flatten()
+    if _is_stock(predictor):
+        logits = _own_class_only(predictor, features, labels)
+    else:
+        logits = pick(
+            run_head(predictor, features, rois.valid.flatten()).movedim(1, -1), labels[:, None, None]
+        )
+    return logits.unflatten(0, rois.valid.shape)
+
+
+def _is_stock(predictor: nn.Module) -> bool:
+    if type(predictor) is not MaskRCNNPredictor or [type(layer) for layer in predictor] != _STOCK_LAYERS:
+        return False
+    up, _, last = predictor
+    has_biases = up.bias is not None and last.bias is not None
+    return has_biases and (up.kernel_size, up.stride, up.padding, last.kernel_size) == (
+        (2, 2),
+        (2, 2),
+        (0, 0),
+        (1, 1),
+    )
+
+
+def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tensor) -> Tensor:
+    """torchvision's predictor for one class a RoI, not all of them.
+
+    Its upsampling is a linear layer with four outputs a cell. Interleaving those last moves one channel, not 256.
+    """
+    up, _, last = predictor
+    count, _, height, width = features.shape
+    weight, bias = up.weight.permute(2, 3, 1, 0).flatten(0, 2), up.bias.repeat(4)
+    hidden = F.conv2d(features, weight[:, :, None, None], bias).relu().unflatten(1, (4, -1))
+    is_own = (labels[:, None] == positions(last.out_channels, labels)).to(last.weight.dtype)
+    own_weight = is_own @ last.weight.flatten(1)
+    logits = (hidden * own_weight[:, None, :, None, None]).sum(2, dtype=torch.float32)
+    logits = logits + pick(last.bias, labels).view(-1, 1, 1, 1)
+    return (
+        logits.view(count, 2, 2, height, width).permute(0, 3, 1, 4, 2).reshape(count, 2 * height, 2 * width)
+    )
 
 
 def mask_targets(

@@ -10,14 +10,20 @@ from torchvision.models.detection import rpn
 
 from tpu_detection.backend import constant
 from tpu_detection.errors import InputError
-from tpu_detection.models.anchors import AnchorGrid, anchor_grids, split_by_level
+from tpu_detection.models.anchors import AnchorGrid, anchor_grids, on_own_level
 from tpu_detection.models.box_coder import BoxCoder
 from tpu_detection.models.losses import binary_loss, box_loss
 from tpu_detection.models.matcher import Matcher, closest_object
-from tpu_detection.models.rpn_samples import predictions_at, sampled_predictions
+from tpu_detection.models.rpn_samples import (
+    gather_predictions,
+    patches_pay,
+    predictions_at,
+    recompute_predictions,
+)
 from tpu_detection.models.sampler import Sampler
 from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
-from tpu_detection.ops.select import take, top_k
+from tpu_detection.ops.select import take
+from tpu_detection.ops.top_k import top_k
 from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
@@ -72,21 +78,18 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
     ) -> dict[str, Tensor]:
         with stage("matching"):
             samples = self.fg_bg_sampler(*self.proposal_matcher(gt, [grid.corners() for grid in grids]))
-            levels = split_by_level(grids, samples.index)
-            anchors = torch.stack(
-                [
-                    torch.where(on[..., None], grid.boxes(at), 0)
-                    for grid, (on, at) in zip(grids, levels, strict=True)
-                ]
-            ).sum(0)
+            anchors = on_own_level(grids, samples.index, lambda level, at: grids[level].boxes(at))
             targets = self.box_coder.encode(take(gt.boxes, closest_object(gt, anchors)), anchors)
         with stage("rpn"):
-            sampled_logits, sampled_deltas = sampled_predictions(
-                self.head, grids, levels, maps, logits, deltas
-            )
+            if patches_pay(self.head, grids, samples.index.shape[1]):
+                sampled_logits, sampled_deltas = recompute_predictions(self.head, maps, grids, samples.index)
+            else:
+                sampled_logits, sampled_deltas = (
+                    gather_predictions(each, grids, samples.index) for each in (logits, deltas)
+                )
         with stage("losses"):
             return {
-                "loss_objectness": binary_loss(sampled_logits, samples.positive, samples.valid),
+                "loss_objectness": binary_loss(sampled_logits[..., 0], samples.positive, samples.valid),
                 "loss_rpn_box_reg": box_loss(sampled_deltas, targets, samples.positive, samples.valid),
             }
 

@@ -1,40 +1,95 @@
-"""The RPN head's predictions for a few chosen anchors."""
+"""The RPN head's predictions for a few chosen anchors.
+
+The RPN's loss touches 256 of up to 268,569 anchors. Running the head again on the patches around those gives the
+same gradients as a backward pass over every cell, for a small part of the work.
+"""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models.detection.rpn import RPNHead
 
-from tpu_detection.models.anchors import AnchorGrid
-from tpu_detection.ops.select import pick, take
+from tpu_detection.backend import constant
+from tpu_detection.models.anchors import AnchorGrid, on_own_level
+from tpu_detection.ops.select import pick, positions, take
 
 
 def predictions_at(predictions: Tensor, grid: AnchorGrid, index: Tensor) -> Tensor:
-    """predictions: [B, A * V, H, W], V values for each anchor. index: [B, R]. Returns [B, R, V]."""
+    """predictions: [B, A * V, H, W], V values for each anchor of one level. index: [B, R]. Returns [B, R, V]."""
     shape, row, column = grid.locate(index)
     cells = take(predictions.flatten(2).transpose(1, 2), row * grid.width + column)
     return _of_shape(cells, shape, len(grid.shapes))
 
 
-def sampled_predictions(
-    head: nn.Module,
-    grids: Sequence[AnchorGrid],
-    levels: Sequence[tuple[Tensor, Tensor]],
-    maps: Sequence[Tensor],
-    logits: Sequence[Tensor],
-    deltas: Sequence[Tensor],
+def gather_predictions(predictions: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor) -> Tensor:
+    """`predictions_at` for an index that counts over all levels."""
+    return on_own_level(grids, index, lambda level, at: predictions_at(predictions[level], grids[level], at))
+
+
+def patches_pay(head: nn.Module, grids: Sequence[AnchorGrid], samples: int) -> bool:
+    """Whether `recompute_predictions` can stand in for this head, and reads fewer cells than there are."""
+    if type(head) is not RPNHead or not all(map(_is_conv_and_relu, head.conv)):
+        return False
+    if not (_is_conv(head.cls_logits, 1) and _is_conv(head.bbox_pred, 1)):
+        return False
+    return samples * (2 * len(head.conv) + 1) ** 2 < sum(grid.height * grid.width for grid in grids)
+
+
+def recompute_predictions(
+    head: RPNHead, maps: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The logits [B, R] and deltas [B, R, 4] of the anchors in `levels`, as `split_by_level` gives them."""
+    """The logits [B, R, 1] and deltas [B, R, 4] of the anchors at `index`, which counts over all levels."""
+    starts = [0, *accumulate(grid.height * grid.width for grid in grids)]
 
-    def collect(predictions: Sequence[Tensor]) -> Tensor:
-        parts = zip(predictions, grids, levels, strict=True)
-        return torch.stack(
-            [torch.where(on[..., None], predictions_at(each, grid, at), 0) for each, grid, (on, at) in parts]
-        ).sum(0)
+    def describe(level: int, at: Tensor) -> Tensor:
+        grid = grids[level]
+        facts = [torch.full_like(at, fact) for fact in (grid.height, grid.width, starts[level])]
+        return torch.stack([*grid.locate(at), *facts], -1)
 
-    return collect(logits)[..., 0], collect(deltas)
+    shape, row, column, height, width, start = on_own_level(grids, index, describe)[:, :, None, None].unbind(
+        -1
+    )
+    offsets = positions(2 * len(head.conv) + 1, index) - len(head.conv)
+    y, x, zero = row + offsets[:, None], column + offsets, constant(0, index)
+    inside = (y >= zero) & (y < height) & (x >= zero) & (x < width)  # [B, R, side, side]
+    table = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
+    patches = take(table, torch.where(inside, start + y * width + x, 0).flatten(1))
+    patches = patches.view(-1, *inside.shape[2:], table.shape[2]).permute(0, 3, 1, 2)
+
+    inside = inside.flatten(0, 1)[:, None]
+    for conv, _ in head.conv:
+        # Each layer pads its own input with zeros.
+        patches = F.conv2d(torch.where(inside, patches, 0), conv.weight, conv.bias).relu()
+        inside = inside[:, :, 1:-1, 1:-1]
+    logits, deltas = (layer(patches).view(*index.shape, -1) for layer in (head.cls_logits, head.bbox_pred))
+    shapes = logits.shape[2]
+    return _of_shape(logits, shape.flatten(1), shapes), _of_shape(deltas, shape.flatten(1), shapes)
 
 
 def _of_shape(cells: Tensor, shape: Tensor, shapes: int) -> Tensor:
     """cells: [B, R, A * V]. shape: [B, R]. Returns [B, R, V]."""
     return pick(cells.unflatten(2, (shapes, -1)).transpose(2, 3), shape[..., None])
+
+
+def _is_conv_and_relu(block: nn.Module) -> bool:
+    return (
+        isinstance(block, nn.Sequential)
+        and len(block) == 2
+        and _is_conv(block[0], 3)
+        and type(block[1]) is nn.ReLU
+    )
+
+
+def _is_conv(layer: nn.Module, side: int) -> bool:
+    plain = ((side, side), (1, 1), (side // 2, side // 2), (1, 1), 1, "zeros")
+    return type(layer) is nn.Conv2d and plain == (
+        layer.kernel_size,
+        layer.stride,
+        layer.padding,
+        layer.dilation,
+        layer.groups,
+        layer.padding_mode,
+    )

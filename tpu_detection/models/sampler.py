@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
-from tpu_detection.ops.select import take, top_k
+from tpu_detection.ops.select import take
+from tpu_detection.ops.top_k import top_k
 
 
 class Samples(NamedTuple):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from tpu_detection.backend import constant, fetch
 from tpu_detection.errors import InputError
-from tpu_detection.ops.select import take, top_k
+from tpu_detection.ops.select import take
+from tpu_detection.ops.top_k import top_k
 from tpu_detection.ops.suppression import nms_keep
 
 

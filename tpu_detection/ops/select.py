@@ -1,9 +1,6 @@
-"""Exact selection with fixed shapes. The batch axis stays an axis, so that it can be sharded."""
-
-import math
+"""Indexing with fixed shapes. The batch axis stays an axis, so that it can be sharded."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant
@@ -29,21 +26,3 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
     """
     chosen = positions(values.shape[-1], index) == index[..., None]
     return torch.where(chosen, values, constant(0, values)).sum(-1, dtype=values.dtype)
-
-
-def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The min(k, N) largest of values [B, N], best first, and their int32 indices. Ties go to the lower index.
-
-    `torch.topk` breaks ties differently on each device, so this sorts. A long row is cut into blocks first: its
-    k largest values lie in the k blocks with the largest maxima, and two short sorts cost less than a long one.
-    """
-    count = values.shape[1]
-    block = 2 ** round(math.log2(max(count / max(k, 1), 1)) / 2)
-    if block < 4:
-        values, index = values.sort(dim=1, descending=True, stable=True)
-        return values[:, :k], index[:, :k].int()
-
-    blocks = F.pad(values, (0, -count % block), value=-math.inf).unflatten(1, (-1, block))
-    best_blocks = top_k(blocks.amax(2), k)[1].sort(dim=1).values
-    values, index = top_k(take(blocks, best_blocks).flatten(1), k)
-    return values, take(best_blocks, torch.div(index, block, rounding_mode="trunc")) * block + index % block

@@ -4,14 +4,9 @@ Both forms are custom ops, since their number of rounds depends on the data. On 
 graph. On other devices it is torchvision's kernel, called a row at a time.
 """
 
-import math
-
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-from tpu_detection.canvas import round_up
 
 TILE = 256
 """The boxes that XLA's loop settles at a time. Its memory is TILE x N rather than N x N."""
@@ -71,20 +66,17 @@ def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: f
 def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
     from tpu_detection.backend.nms_loops import keep_mask
 
-    count = boxes.shape[1]
-    tile = min(TILE, count)
-    padding = (0, round_up(count, tile) - count)
-    operands = [F.pad(each, padding) for each in (valid, *boxes.unbind(-1), groups)]
-    return keep_mask(*operands, threshold=_round_down(threshold, boxes.dtype), tile=tile)[:, :count]
+    tile = min(TILE, boxes.shape[1])
+    return keep_mask(boxes, valid, groups, threshold=_round_down(threshold, boxes.dtype), tile=tile)
 
 
 @nms_top.register_kernel("xla")
 def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     from tpu_detection.backend.nms_loops import top_indices
 
-    scores = torch.where(valid, scores.to(boxes.dtype), -math.inf)
-    columns = [*boxes.unbind(-1), groups.to(boxes.dtype)]
-    return top_indices(scores, *columns, threshold=_round_down(threshold, boxes.dtype), limit=limit)
+    return top_indices(
+        boxes, scores, valid, groups, threshold=_round_down(threshold, torch.float32), limit=limit
+    )
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:

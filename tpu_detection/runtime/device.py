@@ -1,7 +1,9 @@
 """Choose and start the device, with a cure for each known way that fails."""
 
+import ctypes
 import importlib.util
 import os
+import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,8 @@ import torch
 from tpu_detection.backend import is_xla
 from tpu_detection.errors import InputError
 
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX of malloc.h: never shrink the heap, and serve every thread from it.
+_MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 # Google's other PCI devices, such as its network card, have other ids.
@@ -77,6 +81,7 @@ def _open_xla(name: str, precision: str) -> torch.device:
         # Without chips to set up, libtpu has no reason to query the cloud's metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+        keep_freed_memory()
     try:
         import torch_xla
     except ImportError as error:
@@ -92,6 +97,16 @@ def _open_xla(name: str, precision: str) -> torch.device:
             "Another process holds the TPU, and only one can. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
             "it); in a notebook, restart the kernel that used the TPU."
         ) from error
+
+
+def keep_freed_memory() -> None:
+    """XLA's CPU backend allocates all of a step's scratch memory anew each step, and glibc would unmap it each time.
+
+    In a virtual machine, faulting those pages back in can take as long as the step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _set_product_precision(level: str) -> None:

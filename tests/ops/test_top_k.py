@@ -1,0 +1,26 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpu_detection.ops.top_k import top_k, top_k_by_counting
+
+
+def check(select, values, k, device):
+    best, index = select(values.to(device), k)
+    expected = values.sort(dim=1, descending=True, stable=True)
+    assert torch.equal(best.cpu(), expected.values[:, :k])
+    assert torch.equal(index.cpu().long(), expected.indices[:, :k])
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(count=st.integers(1, 5000), k=st.integers(1, 80), distinct=st.sampled_from([1, 3, 100, 10**6]))
+def test_top_k_is_the_head_of_a_stable_sort(count, k, distinct):
+    values = torch.randint(distinct, (2, count), generator=torch.Generator().manual_seed(count))
+    check(top_k_by_counting, values.float().log(), min(k, count), "cpu")
+
+
+@pytest.mark.parametrize(("count", "k"), [(9001, 70), (9001, 2000), (300, 400), (3000, 3000)])
+def test_ties_break_alike_on_every_device(device, count, k):
+    values = torch.randint(300, (4, count), generator=torch.Generator().manual_seed(0)).float()
+    check(top_k, torch.stack([values[0], -values[1] - 1, (values[2] % 2).log(), values[3] - 290]), k, device)
