@@ -103,6 +103,19 @@ def _parser() -> argparse.ArgumentParser:
         "--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s"
     )
     _add_device_flags(predict)
+
+    offline = command(
+        "compile", _compile, "Compile a step for a TPU without one: memory and estimated speed."
+    )
+    offline.add_argument("--config", type=_path, required=True, metavar="FILE")
+    offline.add_argument(
+        "--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's"
+    )
+    offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
+    offline.add_argument("--json", action="store_true", help="print one JSON object")
+    offline.add_argument(
+        "--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text"
+    )
     return parser
 
 
@@ -225,6 +238,18 @@ def _predict(arguments: argparse.Namespace) -> int:
         precision=arguments.precision,
         score_threshold=arguments.score_threshold,
     )
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    from tpu_detection.config import load_config
+
+    config = load_config(arguments.config)
+    with redirect_stdout(sys.stderr):
+        from tpu_detection.engine.estimate import describe, estimate
+
+        summary = estimate(config, arguments.tpu, arguments.mode, arguments.save_hlo)
+    print(json.dumps(summary) if arguments.json else describe(summary))
+    return 0 if summary["fits"] else 1
 
 
 class _AboveProgressBar(logging.Handler):

@@ -70,8 +70,7 @@ def test_on_xla_a_whole_run_compiles_one_step_and_one_inference(xla, shapes, tmp
     config = tiny_config(train={"epochs": 2, "max_steps": 5}, augment=augment, optimizer={"clip_norm": 10})
     metrics = train(shapes, tmp_path, config=config, device="xla")
     assert (metrics["fallbacks"], metrics["nonfinite_steps"]) == (0, 0)
-    # Live batch norm's counters reach the device as constants, in one small program of their own.
-    assert 2 <= metrics["compiles"] <= 3
+    assert metrics["compiles"] == 2
 
 
 @pytest.mark.parametrize(

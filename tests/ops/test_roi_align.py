@@ -84,13 +84,20 @@ def test_pyramid(device, image):
     torch.manual_seed(0)
     features = [torch.randn(2, 3, image[0] // stride, image[1] // stride) for stride in (4, 8, 16, 32)]
     on_boundaries = torch.tensor([[0.0, 0, side, side] for side in (111.99, 112, 223.99, 224, 447.99, 448)])
-    boxes = [scene()[1][:40, 1:] * 9, torch.cat([on_boundaries, torch.tensor([[5.0, 5, 5, 5], [-90, -9, -4, 30]])])]
+    boxes = [
+        scene()[1][:40, 1:] * 9,
+        torch.cat([on_boundaries, torch.tensor([[5.0, 5, 5, 5], [-90, -9, -4, 30]])]),
+    ]
 
     def run(cls, device):
         pooler = cls(list("0123"), 7, 2)
-        return lambda *x: pooler(dict(zip("0123", x, strict=True)), [each.to(device) for each in boxes], [image] * 2)
+        return lambda *x: pooler(
+            dict(zip("0123", x, strict=True)), [each.to(device) for each in boxes], [image] * 2
+        )
 
-    assert_matches(run(ops.MultiScaleRoIAlign, device), run(torchvision.ops.MultiScaleRoIAlign, "cpu"), features, device)
+    assert_matches(
+        run(ops.MultiScaleRoIAlign, device), run(torchvision.ops.MultiScaleRoIAlign, "cpu"), features, device
+    )
 
 
 @pytest.mark.parametrize("as_list", [False, True])
@@ -106,7 +113,9 @@ def test_no_boxes(device, as_list):
 @pytest.mark.parametrize("ratio", [2, -1])
 def test_gradcheck(ratio):
     features, rois = scene(count=3, shape=(2, 1, 6, 7), dtype=torch.float64)
-    assert torch.autograd.gradcheck(lambda x: ops.roi_align(x, rois, 2, 0.1, ratio), features.requires_grad_())
+    assert torch.autograd.gradcheck(
+        lambda x: ops.roi_align(x, rois, 2, 0.1, ratio), features.requires_grad_()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -126,7 +135,9 @@ def test_gradients_are_bit_identical_in_deterministic_mode(device, ratio, monkey
     torch.use_deterministic_algorithms(True)
     try:
         runs = [
-            value_and_gradients(lambda x: ops.roi_align(x, rois.to(device), 3, 0.5, ratio), [features], device)
+            value_and_gradients(
+                lambda x: ops.roi_align(x, rois.to(device), 3, 0.5, ratio), [features], device
+            )
             for _ in range(3)
         ]
     finally:

@@ -60,7 +60,12 @@ def test_other_heads(kind):
         {"rpn_batch_size_per_image": 100_000, "box_batch_size_per_image": 1000},
         {"rpn_pre_nms_top_n_train": 10_000, "rpn_post_nms_top_n_train": 10_000},
         {"rpn_score_thresh": 0.5, "rpn_nms_thresh": 0.3, "box_bg_iou_thresh": 0.1},
-        {"box_positive_fraction": 1.0, "rpn_positive_fraction": 1.0, "box_fg_iou_thresh": 0.2, "box_bg_iou_thresh": 0.2},
+        {
+            "box_positive_fraction": 1.0,
+            "rpn_positive_fraction": 1.0,
+            "box_fg_iou_thresh": 0.2,
+            "box_bg_iou_thresh": 0.2,
+        },
         {"box_positive_fraction": 0.0, "bbox_reg_weights": (4.0, 3.0, 2.0, 1.0)},
         {"fixed_size": (150, 100), "image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.4, 0.3]},
     ],

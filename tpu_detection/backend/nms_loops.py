@@ -9,11 +9,17 @@ from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op, Type
 
 from tpu_detection.backend.builder import any_of, integer, iota, loop, negated, repeat, spread
+from tpu_detection.canvas import round_up
+
+TILE = 256
+"""The boxes that are settled at a time. Memory is TILE x N rather than N x N."""
+WORD = 32
 
 
-def _keep_mask(boxes: Op, valid: Op, groups: Op, threshold: float, tile: int) -> Op:
+def _keep_mask(boxes: Op, valid: Op, groups: Op, threshold: float) -> Op:
     """Greedy NMS over boxes sorted by score, one tile at a time."""
     rows, count = valid.shape().sizes
+    tile = min(TILE, round_up(count, WORD))
     tiles = -(-count // tile)
 
     def padded(column: Op) -> Op:
@@ -34,12 +40,21 @@ def _keep_mask(boxes: Op, valid: Op, groups: Op, threshold: float, tile: int) ->
 def _fixed_point(candidates: Op, suppresses: Op) -> Op:
     """Iterate "a box is kept if no kept box before it overlaps it". Round k settles at least the first k boxes."""
 
-    def refine(_: Op, kept: Op, candidates: Op, suppresses: Op) -> Op:
-        refined = candidates & negated(_suppressed_by(kept, suppresses))
-        return Op.tuple([any_of(refined != kept, [0, 1]), refined, candidates, suppresses])
+    def refine(_: Op, kept: Op, candidates: Op, rivals: Op) -> Op:
+        kept_rivals = rivals & _packed(kept).broadcast_in_dim(rivals.shape().sizes, [0, 1])
+        refined = candidates & negated(any_of(kept_rivals != kept_rivals.zeros_like(), [1]))
+        return Op.tuple([any_of(refined != kept, [0, 1]), refined, candidates, rivals])
 
-    state = [any_of(candidates, [0, 1]), candidates, candidates, suppresses]
+    state = [any_of(candidates, [0, 1]), candidates, candidates, _packed(suppresses)]
     return loop(state, lambda changed, *_: changed, refine).get_tuple_element(1)
+
+
+def _packed(flags: Op) -> Op:
+    """[M, T, ...] flags as the bits of [M, T / 32, ...] integers, so that a round reads a 32nd as much."""
+    rows, count, *rest = flags.shape().sizes
+    shape = [rows, count // WORD, WORD, *rest]
+    bits = flags.reshape(shape).cast(Type.S32) << iota(flags, shape, 2)
+    return bits.reduce(integer(flags, 0), Op.__or__, [2])
 
 
 def _top_indices(boxes: Op, scores: Op, valid: Op, groups: Op, threshold: float, limit: int) -> Op:

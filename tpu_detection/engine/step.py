@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tpu_detection.backend import constant
 from tpu_detection.runtime.device import Device
-from tpu_detection.runtime.program import Program
+from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
 
@@ -23,7 +23,7 @@ class TrainStep:
         weight_decay: float,
         clip_norm: float | None,
     ) -> None:
-        self.model = model.to(device.torch)
+        self.model = move_model(model, device.torch)
         self.loss_names: list[str] = []
         self._device = device
         self._momentum, self._weight_decay, self._clip_norm = momentum, weight_decay, clip_norm
@@ -74,7 +74,7 @@ class TrainStep:
 
 class InferenceStep:
     def __init__(self, model: nn.Module, device: Device) -> None:
-        self.model = model.to(device.torch)
+        self.model = move_model(model, device.torch)
         self._device = device
         self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch)
 

@@ -8,9 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-TILE = 256
-"""The boxes that XLA's loop settles at a time. Its memory is TILE x N rather than N x N."""
-
 
 @torch.library.custom_op("tpu_detection::nms_keep", mutates_args=())
 def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
@@ -66,8 +63,7 @@ def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: f
 def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
     from tpu_detection.backend.nms_loops import keep_mask
 
-    tile = min(TILE, boxes.shape[1])
-    return keep_mask(boxes, valid, groups, threshold=_round_down(threshold, boxes.dtype), tile=tile)
+    return keep_mask(boxes, valid, groups, threshold=_round_down(threshold, boxes.dtype))
 
 
 @nms_top.register_kernel("xla")

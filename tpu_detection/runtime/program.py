@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
@@ -106,6 +106,20 @@ class _Graph:
 def _advance_seed() -> None:
     """Marking a step would do this. Any full-period generator serves, since XLA hashes the seed."""
     _xla()._xla_set_rng_seed((_xla()._xla_get_rng_seed() * 5 + 1) % 2**63, "")
+
+
+def move_model(model: nn.Module, device: torch.device) -> nn.Module:
+    """`model.to(device)`, but scalars such as batch norm's counters arrive as data too.
+
+    torch_xla turns them into constants of the trace, and computing those would be a program of its own.
+    """
+    scalars = {name: buffer for name, buffer in model.named_buffers() if buffer.dim() == 0 and buffer.is_cpu}
+    model.to(device)
+    if is_xla(device) and scalars:
+        uploaded = _xla()._xla_tensors_from_aten(list(scalars.values()), [str(device)] * len(scalars))
+        for name, value in zip(scalars, uploaded, strict=True):
+            model.get_buffer(name).copy_(value)
+    return model
 
 
 def changed_by_trace(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,0 +1,61 @@
+import sys
+
+import pytest
+import torch
+
+from tpu_detection import InputError
+from tpu_detection.runtime import device as devices
+from tpu_detection.runtime.device import open_device
+
+
+@pytest.fixture
+def pci(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
+
+    def plug(slot, vendor, device):
+        (tmp_path / slot).mkdir()
+        (tmp_path / slot / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / slot / "device").write_text(f"{device}\n")
+
+    return plug
+
+
+def test_the_device_tpu_insists_on_one(pci, monkeypatch):
+    pci("network", "0x1ae0", "0x0042")
+    with pytest.raises(InputError, match="has no TPU"):
+        open_device("tpu")
+    pci("chip", "0x1ae0", "0x0063")
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "libtpu.so")
+    with pytest.raises(InputError, match="PJRT_DEVICE=CPU keeps XLA off the TPU"):
+        open_device()
+    monkeypatch.delenv("TPU_LIBRARY_PATH")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="libtpu is missing"):
+        open_device()
+
+
+def test_a_missing_torch_xla_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    with pytest.raises(InputError, match=r"pip install \"\.\[xla\]\""):
+        open_device("xla")
+    assert "LD_LIBRARY_PATH" in devices._import_advice(
+        ImportError("libpython3.11.so.1.0: no such file"), "xla"
+    )
+
+
+def test_a_busy_tpu_is_explained(xla, monkeypatch):
+    def busy():
+        raise RuntimeError("open(/dev/vfio/0): Device or resource busy")
+
+    monkeypatch.setattr("torch_xla.device", busy)
+    with pytest.raises(InputError, match="Another process holds the TPU"):
+        open_device("xla")
+
+
+@pytest.mark.parametrize(("precision", "level"), [("bf16", "DEFAULT"), ("fp32", "HIGHEST")])
+def test_fp32_asks_for_exact_products(xla, precision, level):
+    from torch_xla.core import xla_model
+
+    open_device("xla", precision)
+    matrix = torch.ones(2, 3, 3).to(xla)
+    assert f"[{level}, {level}]" in xla_model.get_stablehlo([matrix @ matrix])

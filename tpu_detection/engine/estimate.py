@@ -1,0 +1,176 @@
+"""`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tpu_detection.canvas import Size
+from tpu_detection.config import Config
+from tpu_detection.data.rasters import RASTER
+from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, model_canvases
+from tpu_detection.engine.step import InferenceStep, TrainStep
+from tpu_detection.errors import InputError
+from tpu_detection.padding import pad_images, pad_targets
+from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.offline.chips import Chip, parse_slice
+from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
+from tpu_detection.runtime.offline.tracing import Traced, trace
+from tpu_detection.structures import ImageBatch, Instances
+
+logger = logging.getLogger(__name__)
+
+# What the trainer would take from the data, for a config that leaves it open.
+_ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
+
+
+def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None = None) -> dict[str, Any]:
+    """mode: train or infer. Returns what `--json` prints."""
+    name = tpu or config.tpu
+    if name is None:
+        raise InputError("Name the TPU to compile for, as in --tpu v5e-8, or set `tpu` in the config.")
+    chip, chips = parse_slice(name)
+    batch, spare = divmod(config.train.batch_size, chips)
+    if spare:
+        raise InputError(
+            f"train.batch_size is {config.train.batch_size}, which does not divide among the {chips} chips of a "
+            f"{name}. Set it to a multiple of {chips}, or compile for one chip with --tpu {chip.name}."
+        )
+    require_compiler()
+    if save_hlo is not None:
+        save_hlo.parent.mkdir(parents=True, exist_ok=True)
+
+    # Tracing needs no chip, and must not claim one that a training run may be using.
+    os.environ["PJRT_DEVICE"] = "CPU"
+    device = open_device("xla", config.train.precision or "bf16")
+    model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
+    canvas = step_canvas(config, model, mode)
+    traced = trace_step(config, model, device, mode, batch, canvas)
+    if save_hlo is not None:
+        save_hlo.write_text(traced.text)
+    logger.info("Compiling for a %s. A ResNet-50 training step takes several minutes.", chip.name)
+    settings = {
+        "tpu": name,
+        "chips": chips,
+        "mode": mode,
+        "precision": device.precision,
+        "canvas": list(canvas),
+    }
+    return settings | summarize(compile_for(chip, traced.bytecode), chip, chips, batch)
+
+
+def step_canvas(config: Config, model: Any, mode: str) -> Size:
+    """The largest canvas that the step runs on."""
+    if mode == "train" and (side := config.augment.large_scale_jitter):
+        return side, side
+    # Of the default canvases the third is for mixed batches, which the trainer and the predictor never make.
+    return max(config.data.canvases or model_canvases(config, model)[:2], key=lambda size: size[0] * size[1])
+
+
+def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
+    """The shapes and types that the trainer's loader and the predictor produce."""
+    image = torch.zeros(3, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
+    target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
+    if config.model.task == "mask":
+        target |= {"masks": torch.zeros(0, RASTER, RASTER), "mask_windows": torch.zeros(0, 4)}
+    if config.model.task == "keypoint":
+        target["keypoints"] = torch.zeros(0, COCO_KEYPOINTS, 3)
+    return pad_images([image] * batch, canvas), pad_targets(
+        [target] * batch, config.data.object_slots or _ASSUMED_SLOTS
+    )
+
+
+def trace_step(config: Config, model: Any, device: Device, mode: str, batch: int, canvas: Size) -> Traced:
+    images, targets = (each.to(device.torch) for each in blank_batch(config, mode, batch, canvas))
+    stages = {model.backbone.fpn: "fpn"}
+    if mode == "infer":
+        inference = InferenceStep(model, device)
+        return trace(lambda: inference.compute(images), [], stages)
+    step = TrainStep(model, device, **config.optimizer.model_dump(exclude={"lr"}))
+    lr = torch.zeros(1).to(device.torch)
+    return trace(lambda: step.compute(images, targets, lr), step.state, stages)
+
+
+def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[str, Any]:
+    needed = compiled.memory_bytes / 2**30
+    summary: dict[str, Any] = {
+        "batch_per_chip": batch,
+        "fits": compiled.costs is not None and needed <= chip.hbm_gib,
+        "hbm_gib": needed,
+        "hbm_available_gib": chip.hbm_gib,
+        "compile_seconds": compiled.seconds,
+    }
+    if not summary["fits"]:
+        summary["batch_per_chip_to_try"] = _batch_to_try(batch, needed, chip.hbm_gib)
+    if compiled.costs is None:
+        return summary | dict.fromkeys(
+            ["estimated_mcycles_per_image", "charged_mcycles_per_image", "mcycles_per_image"]
+        )
+
+    stages: dict[str, dict[str, float]] = {}
+    kinds: dict[str, float] = Counter()
+    for cost in compiled.costs:
+        mcycles = cost.cycles / batch / 1e6
+        row = stages.setdefault(cost.stage, {"estimated": 0.0, "charged": 0.0})
+        row["estimated" if cost.kind == "estimate" else "charged"] += mcycles
+        kinds[cost.kind] += mcycles
+    estimated = kinds.pop("estimate", 0.0)
+    charged = sum(kinds.values())
+    cycles = (estimated + charged) * 1e6
+    return summary | {
+        "estimated_mcycles_per_image": estimated,
+        "charged_mcycles_per_image": charged,
+        "mcycles_per_image": estimated + charged,
+        "estimated_images_per_second": chips * chip.hertz / cycles,
+        "estimated_share_of_peak": compiled.flops / batch / (cycles * chip.flops_per_cycle),
+        "stages": dict(sorted(stages.items(), key=lambda item: -sum(item[1].values()))),
+        "charges": dict(sorted(kinds.items(), key=lambda item: -item[1])),
+    }
+
+
+def _batch_to_try(batch: int, needed: float, available: float) -> int:
+    """The largest power of two that leaves a tenth spare, if memory is in proportion to the batch. 0 if none."""
+    most = min(int(batch * 0.9 * available / needed), batch - 1)
+    return 2 ** (most.bit_length() - 1) if most else 0
+
+
+def describe(summary: Mapping[str, Any]) -> str:
+    height, width = summary["canvas"]
+    memory = f"{summary['hbm_gib']:.1f} of {summary['hbm_available_gib']:g} GiB a chip"
+    lines = [
+        f"One {summary['mode']} step on a {summary['tpu']}: {summary['batch_per_chip']} images a chip at "
+        f"{height}x{width} in {summary['precision']}, compiled in {summary['compile_seconds']:.0f} s."
+    ]
+    if not summary["fits"]:
+        batch = summary["batch_per_chip_to_try"]
+        advice = (
+            f"train.batch_size: {batch * summary['chips']} ({batch} a chip)"
+            if batch
+            else "a smaller image size"
+        )
+        return "\n".join([*lines, f"It does not fit: it needs {memory}. Try {advice}."])
+
+    lines += [
+        f"It fits: {memory}.",
+        "",
+        "These are the compiler's estimates, not timings. They leave out input and traffic between chips.",
+        f"  {summary['mcycles_per_image']:.2f} million cycles an image",
+        f"  {summary['estimated_images_per_second']:.0f} images a second on {summary['chips']} chip(s)",
+        f"  {summary['estimated_share_of_peak']:.0%} of a chip's peak",
+        "",
+        f"{'Mcycles an image':<18}{'estimated':>10}{'charged':>10}",
+    ]
+    total = {
+        "estimated": summary["estimated_mcycles_per_image"],
+        "charged": summary["charged_mcycles_per_image"],
+    }
+    for name, row in (*summary["stages"].items(), ("total", total)):
+        lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
+    lines += ["", "Charged by rule, where the compiler gives no estimate:"]
+    return "\n".join(
+        lines + [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
+    )

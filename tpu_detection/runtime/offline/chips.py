@@ -1,0 +1,51 @@
+"""The TPU generations that the compiler can target, and their published figures."""
+
+import re
+from dataclasses import dataclass
+
+from tpu_detection.errors import InputError
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    topology: str
+    """The compiler's name for the smallest slice of these chips."""
+    cores_in_name: int
+    """A v4-8 counts cores and has four chips, while a v5e-8 has eight."""
+    peak_flops: float
+    """bf16 operations a second."""
+    flops_per_cycle: int
+    hbm_gib: float
+    bytes_per_second: float
+
+    @property
+    def hertz(self) -> float:
+        return self.peak_flops / self.flops_per_cycle
+
+    @property
+    def bytes_per_cycle(self) -> float:
+        return self.bytes_per_second / self.hertz
+
+
+_MXU = 2 * 128 * 128
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v4", "v4:2x2x1", 2, 275e12, 8 * _MXU, 32, 1200e9),
+        Chip("v5e", "v5e:2x2", 1, 197e12, 4 * _MXU, 16, 819e9),
+        Chip("v5p", "v5p:2x2x1", 2, 459e12, 8 * _MXU, 95, 2765e9),
+        Chip("v6e", "v6e:2x2", 1, 918e12, 16 * _MXU, 32, 1638e9),
+    )
+}
+
+
+def parse_slice(name: str) -> tuple[Chip, int]:
+    """The chip and the number of chips in a slice named as Google Cloud names it, such as v5e-8."""
+    match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
+    chip = CHIPS.get(match[1]) if match else None
+    if match is None or chip is None or int(match[2] or chip.cores_in_name) % chip.cores_in_name:
+        raise InputError(
+            f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32."
+        )
+    return chip, int(match[2] or chip.cores_in_name) // chip.cores_in_name

@@ -1,0 +1,80 @@
+"""Hand a traced program to the TPU compiler in a process of its own."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_detection.errors import InputError
+from tpu_detection.runtime.offline.chips import Chip
+from tpu_detection.runtime.offline.costs import Cost, costs_of
+from tpu_detection.runtime.offline.hlo import parse_module
+
+# libtpu wants to know what machine it is on. These answers keep it from asking the cloud's metadata server.
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "PJRT_DEVICE": "CPU",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    # Compiling needs no chip, so it need not wait for libtpu's lock.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """costs is None for a program that does not fit in the chip's memory."""
+
+    memory_bytes: float
+    costs: list[Cost] | None
+    flops: float
+    seconds: float
+
+
+def require_compiler() -> None:
+    if missing := [name for name in ("torch_xla", "libtpu", "jax") if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f"Compiling for a TPU needs {', '.join(missing)}, on Linux x86-64. In the checkout, run: "
+            'pip install ".[compile]"'
+        )
+
+
+def compile_for(chip: Chip, bytecode: bytes) -> Compiled:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "step.mlirbc").write_bytes(bytecode)
+        start = time.monotonic()
+        command = [sys.executable, "-m", "tpu_detection.runtime.offline.worker", chip.topology, name]
+        worker = subprocess.run(command, env=os.environ | _ENVIRONMENT, capture_output=True, text=True)
+        seconds = time.monotonic() - start
+        if worker.returncode == 0:
+            stats = json.loads((folder / "stats.json").read_text())
+            costs = costs_of(parse_module((folder / "step.hlo").read_text()), chip)
+            return Compiled(stats["bytes"], costs, stats["flops"], seconds)
+
+    if needed := _memory_wanted(worker.stderr):
+        return Compiled(needed, None, 0.0, seconds)
+    if worker.returncode < 0:
+        raise InputError(
+            f"The TPU compiler was killed by signal {-worker.returncode}. It needs up to 8 GB of free memory."
+        )
+    raise InputError(
+        f"The TPU compiler failed. Check that jax and libtpu are as `.[compile]` installs them.\n{worker.stderr[-2000:]}"
+    )
+
+
+def _memory_wanted(errors: str) -> float | None:
+    """The compiler refuses a program that does not fit, and says how much it wanted."""
+    if match := re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", errors):
+        return float(match[1]) * _UNITS[match[2]]
+    match = re.search(r"Allocation \(size=(\d+)\) would exceed memory", errors)
+    return int(match[1]) if match else None
