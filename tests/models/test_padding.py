@@ -9,6 +9,7 @@ from tpu_detection.data.rasters import RASTER
 from tpu_detection.models.masks import mask_targets
 from tpu_detection.models.transform import normalize
 from tpu_detection.ops import pooling
+from tpu_detection.ops.pyramid import Pyramid
 
 
 def with_garbage(images, targets):
@@ -52,9 +53,9 @@ def test_garbage_proposals_change_no_detection(device):
     images = model.pad(photos()[0])[0]
     with torch.no_grad():
         features = model.backbone(normalize(model.transform, images))
-        proposals = model.rpn(images, features)[0]
+        proposals = model.rpn(images, Pyramid.of(features))[0]
         proposals = proposals._replace(valid=proposals.valid & (torch.arange(30) % 2 == 0))
-        features = {name: each.to(device) for name, each in features.items()}
+        features = Pyramid.of({name: each.to(device) for name, each in features.items()})
         spoilt = proposals._replace(boxes=torch.where(proposals.valid[..., None], proposals.boxes, torch.nan))
         heads, results = model.roi_heads.to(device), []
         for each in (proposals, spoilt):

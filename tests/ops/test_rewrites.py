@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
 from tpu_detection.ops.rewrites import xla_rewrites
@@ -20,7 +22,7 @@ def test_rewritten_layers_keep_values_and_gradients_on_the_device(xla, name):
     def run(device):
         torch.manual_seed(0)
         x = torch.randn(2, 3, 10, 14).to(device).requires_grad_()
-        with xla_rewrites(device):
+        with xla_rewrites(nn.Identity(), device):
             y = CALLS[name](x)
         y.backward(torch.randn(y.shape).to(device))
         return y.detach().cpu(), x.grad.cpu()
@@ -28,3 +30,44 @@ def test_rewritten_layers_keep_values_and_gradients_on_the_device(xla, name):
     with tpu_detection.audit(lines=False) as report:
         torch.testing.assert_close(run(xla), run(torch.device("cpu")), rtol=1e-5, atol=1e-5)
     assert report.fallback_count == 0
+
+
+def test_doubling_in_bf16_is_exact(xla):
+    x = torch.randn(2, 3, 5, 7).bfloat16()
+    with xla_rewrites(nn.Identity(), xla):
+        doubled = F.interpolate(x.to(xla), scale_factor=2)
+    assert torch.equal(doubled.cpu(), F.interpolate(x, scale_factor=2))
+
+
+def test_frozen_norm_is_folded_only_where_that_changes_nothing(xla):
+    def norm():
+        layer = FrozenBatchNorm2d(4)
+        for buffer in layer.buffers():
+            buffer.uniform_(0.5, 2)
+        return layer
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 3, 2, 1), norm(), nn.Conv2d(4, 4, 3, groups=4, bias=False), norm(), norm()]
+    model = nn.Sequential(*layers, nn.Conv2d(4, 4, 1), nn.ReLU(inplace=True), norm())
+    x = torch.randn(2, 3, 12, 12)
+
+    def run(device):
+        with xla_rewrites(model.to(device), device):
+            y = model(x.to(device))
+        return [each.detach().cpu() for each in (y, *torch.autograd.grad(y.mean(), list(model.parameters())))]
+
+    torch.testing.assert_close(run(torch.device("cpu")), run(xla))
+    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(model, xla):
+        assert model[:2](x.to(xla)).dtype == torch.bfloat16
+    assert not model[1]._forward_hooks
+
+
+@pytest.mark.parametrize("side", [3, 5, 7])
+def test_a_stem_on_blocks_of_pixels(xla, side):
+    """Small whole numbers, which bf16 holds exactly."""
+    torch.manual_seed(0)
+    stem, x = nn.Conv2d(3, 4, side, 2, side // 2), torch.randint(-1, 2, (2, 3, 10, 14)).float()
+    stem.load_state_dict({key: torch.randint_like(value, -1, 2) for key, value in stem.state_dict().items()})
+    expected = stem(x)
+    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(stem.to(xla), xla):
+        assert torch.equal(stem(x.to(xla)).cpu().float(), expected)

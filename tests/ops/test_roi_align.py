@@ -5,6 +5,7 @@ import torchvision
 import tpu_detection
 from tpu_detection import InputError, ops
 from tpu_detection.ops import pooling
+from tpu_detection.ops.plane import pack
 
 ODD_BOXES = [
     [5, 5, 5, 5],  # empty
@@ -67,7 +68,7 @@ def test_far_cells_of_a_large_map_and_a_scale_that_rounds(device):
 
 
 def test_a_list_of_boxes_in_chunks(device, monkeypatch):
-    monkeypatch.setattr(pooling, "_PRODUCT_ELEMENTS", 30_000)
+    monkeypatch.setattr(pooling, "_PRODUCT_BYTES", 120_000)
     monkeypatch.setattr(pooling, "_TAPS", 5000)
     features, rois = scene(shape=(3, 2, 23, 31))
     boxes = [rois[:9, 1:], rois[:0, 1:], rois[9:, 1:]]
@@ -188,3 +189,19 @@ def test_an_unknown_image_index_shows_as_nan_on_xla(xla):
     rois = torch.tensor([[2.0, 0, 0, 1, 1], [1.0, 0, 0, 1, 1]])
     pooled = ops.roi_align(scene()[0].to(xla), rois.to(xla), 2).cpu()
     assert pooled[0].isnan().all() and pooled[1].isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 23, 31), (2, 3, 31, 23)])
+def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(xla, shape):
+    features, rois = scene(shape=shape)
+    boxes, level = rois[:48, 1:].reshape(2, 24, 4), torch.arange(48, dtype=torch.int32).view(2, 24) % 2
+
+    def on(device, dtype):
+        def run(*maps):
+            plane = pack([each.to(dtype) for each in maps])
+            return pooling.pool(plane, [0.5, 0.25], boxes.to(device), level.to(device), (3, 5), 2).float()
+
+        return value_and_gradients(run, [features, features[:, :, ::2, ::2]], device)
+
+    for rounded, exact in zip(on(xla, torch.bfloat16), on("cpu", torch.float32), strict=True):
+        assert (rounded - exact).norm() < 0.01 * exact.norm()

@@ -76,6 +76,12 @@ def test_settings(settings):
     check_detections(tiny_model(**settings), photos()[0], "cpu")
 
 
+def test_a_portrait_canvas():
+    images, targets = drawn([(200, 120), (170, 130)], (2, 2))
+    check_training(tiny_model(), images, targets, "cpu")
+    check_detections(tiny_model(), images, "cpu")
+
+
 def test_portrait_and_landscape_share_the_square_canvas():
     model, (images, targets) = tiny_model(), drawn([(200, 120), (120, 200)], (2, 2))
     assert model.pad(images)[0].pixels.shape[2:] == (160, 160)

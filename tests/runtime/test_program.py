@@ -6,13 +6,15 @@ from torch import nn
 
 import tpu_detection
 from tpu_detection.engine.step import TrainStep
+from tpu_detection.ops.rewrites import xla_rewrites
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.program import Program
 
 
 class Regression(nn.Sequential):
     def forward(self, inputs, targets):
-        return {"loss": (super().forward(inputs) - targets).square().mean()}
+        with xla_rewrites(self, inputs.device):
+            return {"loss": (super().forward(inputs) - targets).square().mean()}
 
 
 def test_steps_equal_torchs_sgd_and_skip_a_nan(device):

@@ -29,6 +29,16 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.to(host_of(tensor.device)) for tensor in tensors]
 
 
+def computed_once(tensor: Tensor) -> Tensor:
+    """Keep XLA from fusing the ops behind `tensor` into its reader, which would repeat them for every tile."""
+    if is_xla(tensor.device):
+        import torch_xla
+
+        tensor = tensor.clone()
+        torch_xla._XLAC._xla_optimization_barrier_([tensor])
+    return tensor
+
+
 def constant(value: float, like: Tensor) -> Tensor:
     """A scalar of `like`'s type and device. XLA compares with a Python number in 64 bits, which a TPU emulates."""
     return like.new_full((), value)

@@ -14,6 +14,7 @@ from tpu_detection.models.parts import check_parts
 from tpu_detection.models.stock_parts import make_static
 from tpu_detection.models.transform import normalize
 from tpu_detection.ops.boxes import fill_padding
+from tpu_detection.ops.pyramid import Pyramid
 from tpu_detection.ops.rewrites import xla_rewrites
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
@@ -52,11 +53,11 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
         """The static core. It neither resizes nor checks values, and its detections are in canvas pixels."""
         check_parts(self)
         gt = self._ground_truth(targets) if self.training else None
-        with xla_rewrites(images.pixels.device):
+        with xla_rewrites(self, images.pixels.device):
             with stage("backbone"):
-                features = self.backbone(normalize(self.transform, images))
-            if isinstance(features, Tensor):
-                features = {"0": features}
+                maps = self.backbone(normalize(self.transform, images))
+            with stage("pooling"):
+                features = Pyramid.of({"0": maps} if isinstance(maps, Tensor) else maps)
             proposals, rpn_losses = self.rpn(images, features, gt)
             result = self.roi_heads(images, features, proposals, gt)
         return {**result, **rpn_losses} if self.training else result

@@ -44,19 +44,21 @@ def _is_stock(predictor: nn.Module) -> bool:
 def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tensor) -> Tensor:
     """torchvision's predictor for one class a RoI, not all of them.
 
-    Its upsampling is a linear layer with four outputs a cell. Interleaving those last moves one channel, not 256.
+    Its upsampling is four 1x1 convolutions, one for each corner of a cell. Each is reduced to the RoI's class as it
+    is made, so only one channel is ever interleaved.
     """
     up, _, last = predictor
-    count, _, height, width = features.shape
-    weight, bias = up.weight.permute(2, 3, 1, 0).flatten(0, 2), up.bias.repeat(4)
-    hidden = F.conv2d(features, weight[:, :, None, None], bias).relu().unflatten(1, (4, -1))
     is_own = (labels[:, None] == positions(last.out_channels, labels)).to(last.weight.dtype)
-    own_weight = is_own @ last.weight.flatten(1)
-    logits = (hidden * own_weight[:, None, :, None, None]).sum(2, dtype=torch.float32)
-    logits = logits + pick(last.bias, labels).view(-1, 1, 1, 1)
-    return (
-        logits.view(count, 2, 2, height, width).permute(0, 3, 1, 4, 2).reshape(count, 2 * height, 2 * width)
-    )
+    own_weight = (is_own @ last.weight.flatten(1))[:, :, None, None]
+    corners = [
+        (F.conv2d(features, weight[:, :, None, None], up.bias).relu() * own_weight).sum(
+            1, dtype=own_weight.dtype
+        )
+        for weight in up.weight.permute(2, 3, 1, 0).flatten(0, 1)
+    ]
+    count, _, height, width = features.shape
+    logits = torch.stack(corners).view(2, 2, count, height, width).permute(2, 3, 0, 4, 1)
+    return logits.reshape(count, 2 * height, 2 * width) + pick(last.bias, labels)[:, None, None]
 
 
 def mask_targets(

@@ -1,6 +1,5 @@
 """The box, mask and keypoint heads, on a fixed number of RoIs."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from tpu_detection.models.matcher import Matcher, closest_object
 from tpu_detection.models.norm import run_head
 from tpu_detection.models.sampler import Sampler
 from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
-from tpu_detection.ops.pyramid import pool_pyramid
+from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
 from tpu_detection.ops.select import pick, positions, take
 from tpu_detection.ops.suppression import nms_top
 from tpu_detection.stages import stage
@@ -28,7 +27,7 @@ _LEAST_DETECTION_SIDE = 1e-2
 
 class _Scene(NamedTuple):
     images: ImageBatch
-    features: Mapping[str, Tensor]
+    features: Pyramid
 
     def describe(self, rois: Instances, pooler: MultiScaleRoIAlign, head: nn.Module) -> Tensor:
         """Pool the RoIs and run a head on them: [B * R, ...]."""
@@ -48,7 +47,7 @@ class RoIHeads(roi_heads.RoIHeads):
     def forward(
         self,
         images: ImageBatch,
-        features: Mapping[str, Tensor],
+        features: Pyramid,
         proposals: Instances,
         gt: Instances | None = None,
     ) -> dict[str, Tensor] | Instances:

@@ -1,7 +1,7 @@
 """The region proposal network, with a fixed number of proposals."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,8 @@ from tpu_detection.models.rpn_samples import (
 )
 from tpu_detection.models.sampler import Sampler
 from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
+from tpu_detection.ops.plane import Plane
+from tpu_detection.ops.pyramid import Pyramid
 from tpu_detection.ops.select import take
 from tpu_detection.ops.top_k import top_k
 from tpu_detection.ops.suppression import nms_keep
@@ -37,16 +39,16 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
     fg_bg_sampler: Sampler
 
     def forward(
-        self, images: ImageBatch, features: Mapping[str, Tensor], gt: Instances | None = None
+        self, images: ImageBatch, features: Pyramid, gt: Instances | None = None
     ) -> tuple[Instances, dict[str, Tensor]]:
-        maps = list(features.values())
+        maps = list(features.maps.values())
         grids = anchor_grids(self.anchor_generator, maps, (images.pixels.shape[2], images.pixels.shape[3]))
         with stage("rpn"):
             logits, deltas = self.head(maps)
         _check_head(grids, logits)
         with stage("proposals"), torch.no_grad():
             proposals = self._propose(grids, logits, deltas, images.sizes)
-        return proposals, {} if gt is None else self._losses(grids, maps, logits, deltas, gt)
+        return proposals, {} if gt is None else self._losses(grids, features.plane, logits, deltas, gt)
 
     def _propose(
         self, grids: Sequence[AnchorGrid], logits: Sequence[Tensor], deltas: Sequence[Tensor], sizes: Tensor
@@ -71,7 +73,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
     def _losses(
         self,
         grids: Sequence[AnchorGrid],
-        maps: Sequence[Tensor],
+        plane: Plane,
         logits: Sequence[Tensor],
         deltas: Sequence[Tensor],
         gt: Instances,
@@ -82,7 +84,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
             targets = self.box_coder.encode(take(gt.boxes, closest_object(gt, anchors)), anchors)
         with stage("rpn"):
             if patches_pay(self.head, grids, samples.index.shape[1]):
-                sampled_logits, sampled_deltas = recompute_predictions(self.head, maps, grids, samples.index)
+                sampled_logits, sampled_deltas = recompute_predictions(self.head, plane, grids, samples.index)
             else:
                 sampled_logits, sampled_deltas = (
                     gather_predictions(each, grids, samples.index) for each in (logits, deltas)

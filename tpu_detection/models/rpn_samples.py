@@ -5,7 +5,6 @@ same gradients as a backward pass over every cell, for a small part of the work.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from torchvision.models.detection.rpn import RPNHead
 
 from tpu_detection.backend import constant
 from tpu_detection.models.anchors import AnchorGrid, on_own_level
+from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions, take
 
 
@@ -39,25 +39,23 @@ def patches_pay(head: nn.Module, grids: Sequence[AnchorGrid], samples: int) -> b
 
 
 def recompute_predictions(
-    head: RPNHead, maps: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor
+    head: RPNHead, plane: Plane, grids: Sequence[AnchorGrid], index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The logits [B, R, 1] and deltas [B, R, 4] of the anchors at `index`, which counts over all levels."""
-    starts = [0, *accumulate(grid.height * grid.width for grid in grids)]
 
-    def describe(level: int, at: Tensor) -> Tensor:
-        grid = grids[level]
-        facts = [torch.full_like(at, fact) for fact in (grid.height, grid.width, starts[level])]
-        return torch.stack([*grid.locate(at), *facts], -1)
+    def locate(level: int, at: Tensor) -> Tensor:
+        return torch.stack([torch.full_like(at, level), *grids[level].locate(at)], -1)
 
-    shape, row, column, height, width, start = on_own_level(grids, index, describe)[:, :, None, None].unbind(
-        -1
-    )
+    level, shape, row, column = on_own_level(grids, index, locate)[:, :, None, None].unbind(-1)
+    top, left, height, width = plane.places_of(level)
     offsets = positions(2 * len(head.conv) + 1, index) - len(head.conv)
     y, x, zero = row + offsets[:, None], column + offsets, constant(0, index)
+    if plane.transposed:
+        y, x = x, y
     inside = (y >= zero) & (y < height) & (x >= zero) & (x < width)  # [B, R, side, side]
-    table = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
-    patches = take(table, torch.where(inside, start + y * width + x, 0).flatten(1))
-    patches = patches.view(-1, *inside.shape[2:], table.shape[2]).permute(0, 3, 1, 2)
+    cells = torch.where(inside, (top + y) * plane.width + left + x, 0)
+    patches = take(plane.cells, cells.flatten(1))
+    patches = patches.view(-1, *inside.shape[2:], patches.shape[2]).permute(0, 3, 1, 2)
 
     inside = inside.flatten(0, 1)[:, None]
     for conv, _ in head.conv:

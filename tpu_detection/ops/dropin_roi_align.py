@@ -10,8 +10,9 @@ from torch import Tensor
 from tpu_detection.backend import constant, is_xla
 from tpu_detection.canvas import Size
 from tpu_detection.errors import InputError
+from tpu_detection.ops.plane import pack
 from tpu_detection.ops.pooling import pool
-from tpu_detection.ops.pyramid import pool_pyramid, pyramid_levels
+from tpu_detection.ops.pyramid import Pyramid, pool_pyramid, pyramid_levels
 
 Boxes = Tensor | Sequence[Tensor]
 """[K, 5] of image index, x1, y1, x2, y2, or one [L, 4] tensor for each image."""
@@ -41,7 +42,7 @@ def roi_align(
     def pool_from(maps: Sequence[Tensor], boxes: Tensor, index: Tensor | None = None) -> Tensor:
         index = torch.zeros_like(boxes[..., 0], dtype=torch.int32) if index is None else index
         boxes = boxes.to(features.dtype)
-        return pool(maps, [spatial_scale] * len(maps), boxes, index, size, sampling_ratio, aligned)
+        return pool(pack(maps), [spatial_scale] * len(maps), boxes, index, size, sampling_ratio, aligned)
 
     if not isinstance(boxes, Tensor):
         return (
@@ -120,7 +121,7 @@ class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
             return _no_rois(finest, _pair(self.output_size))
         levels = {name: _at_least_float32(level[: len(boxes)]) for name, level in levels.items()}
         padded = _padded(boxes).to(torch.promote_types(finest.dtype, torch.float32))
-        pooled = pool_pyramid(self, levels, padded, max(height for height, _ in image_shapes))
+        pooled = pool_pyramid(self, Pyramid.of(levels), padded, max(height for height, _ in image_shapes))
         return _unpadded(pooled, boxes).to(finest.dtype).contiguous()
 
 

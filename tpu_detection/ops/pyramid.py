@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,31 +10,44 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import area
+from tpu_detection.ops.plane import Plane, pack
 from tpu_detection.ops.pooling import pool
 
 # torchvision adds this to a box's log2 size before rounding it down to a level.
 _LEVEL_EPSILON = 1e-6
 
 
-def pool_pyramid(
-    pooler: MultiScaleRoIAlign, features: Mapping[str, Tensor], boxes: Tensor, height: int
-) -> Tensor:
+class Pyramid(NamedTuple):
+    maps: Mapping[str, Tensor]
+    """[B, C, H, W] each, finest first."""
+    plane: Plane
+
+    @staticmethod
+    def of(maps: Mapping[str, Tensor]) -> "Pyramid":
+        return Pyramid(maps, pack(list(maps.values())))
+
+
+def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
     """Pool boxes [B, R, 4] with `pooler`'s settings. Returns [B, R, C, h, w].
 
     height: that of the image that the features came from, which gives each level's scale.
     """
-    maps = list(pyramid_levels(pooler, features).values())
-    depths = [round(math.log2(height / feature.shape[2])) for feature in maps]
-    level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(maps) - 1)
+    wanted = pyramid_levels(pooler, pyramid.maps)
+    places = tuple(
+        place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted
+    )
+    depths = [round(math.log2(height / each.shape[2])) for each in wanted.values()]
+    level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(places) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
-    return pool(maps, [2.0**-depth for depth in depths], boxes, level, size, pooler.sampling_ratio)
+    scales = [2.0**-depth for depth in depths]
+    return pool(pyramid.plane._replace(places=places), scales, boxes, level, size, pooler.sampling_ratio)
 
 
-def pyramid_levels(pooler: MultiScaleRoIAlign, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    levels = {name: feature for name, feature in features.items() if name in pooler.featmap_names}
+def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    levels = {name: each for name, each in maps.items() if name in pooler.featmap_names}
     if not levels:
         raise InputError(
-            f"The pooler asks for the feature maps {pooler.featmap_names}, but there are only {list(features)}. "
+            f"The pooler asks for the feature maps {pooler.featmap_names}, but there are only {list(maps)}. "
             "Set its featmap_names to those. A backbone that returns one tensor gives it the name '0'."
         )
     return levels

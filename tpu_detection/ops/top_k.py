@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import is_xla
-from tpu_detection.ops.select import positions, take
+from tpu_detection.ops.select import pick, positions, take
 
 _MOST_RANKED = 2560
 """Up to this many values are ordered by comparing every pair."""
@@ -30,8 +30,7 @@ def top_k_by_counting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values = torch.where(values == values, values, math.inf)
     if values.shape[1] <= _MOST_RANKED:
         return _ordered(values, positions(values.shape[1], values)[None], k)
-    index = _marked_positions(_top_mask(values, k), k)
-    return _ordered(take(values, index), index, k)
+    return _ordered(*_compacted(torch.where(_top_mask(values, k), values, math.nan), k), k)
 
 
 def _top_k_by_sorting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -50,16 +49,19 @@ def _ordered(values: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
     )
 
 
-def _marked_positions(marks: Tensor, k: int) -> Tensor:
-    """Where the k marks of each row [B, N] are, in order: first each one's block, then its place in the block."""
-    blocks = F.pad(marks, (0, -marks.shape[1] % _BLOCK)).int().unflatten(1, (-1, _BLOCK))
-    totals = _running_totals(blocks.sum(2, dtype=torch.int32))
-    slot = positions(k, marks)
+def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k values of each row that are not NaN, and their indices: first each one's block, then its place there."""
+    blocks = F.pad(values, (0, -values.shape[1] % _BLOCK), value=math.nan).unflatten(1, (-1, _BLOCK))
+    totals = _running_totals((blocks == blocks).sum(2, dtype=torch.int32))
+    slot = positions(k, values)
     passed = totals[:, :, None] <= slot  # [B, blocks, k]
     block = passed.sum(1, dtype=torch.int32)
     remaining = slot - torch.where(passed, totals[:, :, None], 0).amax(1)
-    within = take(blocks, block).cumsum(2, dtype=torch.int32) <= remaining[:, :, None]
-    return block * _BLOCK + within.sum(2, dtype=torch.int32)
+    own = take(blocks, block)
+    place = ((own == own).int().cumsum(2, dtype=torch.int32) <= remaining[:, :, None]).sum(
+        2, dtype=torch.int32
+    )
+    return pick(own, place), block * _BLOCK + place
 
 
 def _running_totals(counts: Tensor) -> Tensor:

@@ -51,8 +51,9 @@ class Audit:
     """What `audit` has seen so far."""
 
     def __init__(self) -> None:
+        _wait_for_device()
         self.steps: list[StepRecord] = []
-        self._compiled, self._executed = _compiles(), executions()
+        self._compiled, self._executed = _compiles(), _executions()
         self._counters = _fallback_counters()
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._inputs: dict[str, str] = {}
@@ -164,10 +165,10 @@ def note_inputs(inputs: Any) -> None:
                 report._inputs[f"input{pytree.keystr(path)}"] = _describe(leaf)
 
 
-def executions() -> int:
-    """The programs that this process has run, once those under way have finished."""
+def device_round_trips() -> int:
+    """The programs that this process has run and the reads that it has made, once those under way have finished."""
     _wait_for_device()
-    return _executions()
+    return _executions() + _samples("TransferFromDeviceTime")
 
 
 def _wait_for_device() -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
-from tpu_detection.runtime.audit import executions, note_inputs
+from tpu_detection.runtime.audit import device_round_trips, note_inputs
 
 
 class Program:
@@ -43,9 +43,9 @@ class Program:
             graph = self._graphs[shapes]
             return graph.run(graph.bind(variables, self._device), variables)
 
-        handles, executed = _xla()._get_tensors_handle(variables), executions()
+        handles, trips = _xla()._get_tensors_handle(variables), device_round_trips()
         result = self._function(*arguments)
-        if executions() != executed:
+        if device_round_trips() != trips:
             # An op left the device. A replay would reuse what it computed from this batch, so go on tracing.
             mark_step(self._device)
             return result

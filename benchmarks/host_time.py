@@ -1,0 +1,55 @@
+"""The host's time for a ResNet-50 training step: tracing it anew, and replaying the traced graph.
+
+    python benchmarks/host_time.py
+
+Tracing is timed at the standard size, where it runs nothing. Replay has to execute, so it is timed on small
+images; its work on the host, binding the weights, is the same. Neither includes sending the batch.
+"""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+import tpu_detection
+from tpu_detection.engine.build import build_model
+from tpu_detection.engine.estimate import blank_batch
+from tpu_detection.engine.step import TrainStep
+from tpu_detection.runtime.device import open_device
+
+CONFIG = tpu_detection.load_config(Path(__file__).parents[1] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
+DEVICE = open_device("xla", "bf16")
+
+
+def new_step(config: tpu_detection.config.Config) -> TrainStep:
+    model = build_model(config, 91, load_weights=False)
+    return TrainStep(model, DEVICE, **config.optimizer.model_dump(exclude={"lr"}))
+
+
+def tracing() -> float:
+    images, targets = (each.to(DEVICE.torch) for each in blank_batch(CONFIG, "train", 8, (800, 1344)))
+    step, lr = new_step(CONFIG), torch.zeros(1).to(DEVICE.torch)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        step.compute(images, targets, lr)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def replay() -> float:
+    config = CONFIG.updated(model={"options": {"box_batch_size_per_image": 8, "rpn_post_nms_top_n_train": 8}})
+    step, batch = new_step(config), blank_batch(config, "train", 1, (64, 64))
+    seconds = []
+    for _ in range(11):
+        start = time.perf_counter()
+        step(*batch, 0.0)
+        seconds.append(time.perf_counter() - start)
+        DEVICE.wait()
+    return statistics.median(seconds[1:])
+
+
+if __name__ == "__main__":
+    print(f"tracing anew: {tracing() * 1000:.0f} ms a step", flush=True)
+    print(f"replaying: {replay() * 1000:.0f} ms a step")

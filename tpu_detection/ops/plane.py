@@ -1,0 +1,81 @@
+"""Feature maps laid out side by side on one channels-last plane.
+
+A RoI is then pooled once rather than once a level, and every reader adds its gradient to the same buffer.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpu_detection.backend import computed_once
+from tpu_detection.ops.select import pick
+
+
+class Place(NamedTuple):
+    """Where a map lies on the plane, in cells."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Plane(NamedTuple):
+    cells: Tensor
+    """[B, H * W, C]. Flat, so that XLA scatters a gather's gradient straight into the other readers'."""
+    width: int
+    places: tuple[Place, ...]
+    transposed: bool
+    """Whether the maps lie on their side. Portrait maps do, so that the plane's rows are always its long side."""
+
+    @property
+    def values(self) -> Tensor:
+        """[B, H, W, C]."""
+        return self.cells.unflatten(1, (-1, self.width))
+
+    def places_of(self, level: Tensor) -> list[Tensor]:
+        """The top, left, height and width of the map that each of `level` names, as int32."""
+        return [pick(field, level) for field in level.new_tensor(self.places).unbind(1)]
+
+
+def pack(maps: Sequence[Tensor]) -> Plane:
+    """maps: [B, C, H, W] each."""
+    transposed = maps[0].shape[2] > maps[0].shape[3]
+    values, places = _pack_rightwards(
+        [each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps]
+    )
+    # Left to itself, the TPU compiler writes the plane once for each reader.
+    return Plane(computed_once(values.flatten(1, 2)), values.shape[2], places, transposed)
+
+
+def _pack_rightwards(maps: Sequence[Tensor]) -> tuple[Tensor, tuple[Place, ...]]:
+    """Maps share a column while they fit below one another: an FPN's upper levels all fit in the second."""
+    plane_height = max(each.shape[1] for each in maps)
+    columns: list[list[Tensor]] = []
+    places: list[Place] = []
+    left, right, top = 0, 0, plane_height
+    for each in maps:
+        height, width = each.shape[1:3]
+        if top + height > plane_height:
+            columns.append([])
+            left, top = right, 0
+        columns[-1].append(each)
+        places.append(Place(top, left, height, width))
+        right, top = max(right, left + width), top + height
+
+    def stacked(column: list[Tensor]) -> Tensor:
+        width = max(each.shape[2] for each in column)
+        return _padded(
+            torch.cat([_padded(each, each.shape[1], width) for each in column], 1), plane_height, width
+        )
+
+    return torch.cat([stacked(column) for column in columns], 2), tuple(places)
+
+
+def _padded(values: Tensor, height: int, width: int) -> Tensor:
+    if values.shape[1:3] == (height, width):
+        return values
+    return F.pad(values, (0, 0, 0, width - values.shape[2], 0, height - values.shape[1]))
