@@ -44,9 +44,7 @@ def measure(op: str, count: int, side: str) -> tuple[float, float]:
         if op == "quantized_roi_align" and side == "torchvision":
             # Its quantized kernel takes one image, and quantized boxes.
             image = torch._make_per_tensor_quantized_tensor(integers[:1], 0.1, 128)
-            quantized = torch.quantize_per_tensor(
-                torch.cat([0 * boxes[:, :1], boxes], 1), 5.0, 0, torch.quint8
-            )
+            quantized = torch.quantize_per_tensor(torch.cat([0 * boxes[:, :1], boxes], 1), 5.0, 0, torch.quint8)
             return [ops.roi_align(image, quantized, 7, 1 / 16, 2)]
         if op == "quantized_roi_align":
             return [ours.quantized_roi_align(integers, rois, 7, 1 / 16, 2, scale=0.1, zero_point=128)]

@@ -66,9 +66,7 @@ def generate(folder: Path, images: int, field: str, classes: int, objects: float
                     results[-1]["category_id"] = int(random.integers(1, classes + 1))
     names = {"keypoints": [f"point {i}" for i in range(len(ANGLES))]} if field == "keypoints" else {}
     truth = {
-        "images": [
-            {"id": i, "file_name": f"{i}.jpg", "height": HEIGHT, "width": WIDTH} for i in range(1, images + 1)
-        ],
+        "images": [{"id": i, "file_name": f"{i}.jpg", "height": HEIGHT, "width": WIDTH} for i in range(1, images + 1)],
         "categories": [{"id": i, "name": f"class {i}", **names} for i in range(1, classes + 1)],
         "annotations": annotations,
     }

@@ -36,9 +36,7 @@ def shapes(count: int) -> list[str]:
         if entry["iscrowd"]:
             entry["segmentation"] = {"size": [HEIGHT, WIDTH], "counts": [HEIGHT - 80, 80] * WIDTH}
         else:
-            parts = [
-                corner + size * rng.random((rng.integers(8, 49), 2)) for _ in range(1 + (index % 7 == 0))
-            ]
+            parts = [corner + size * rng.random((rng.integers(8, 49), 2)) for _ in range(1 + (index % 7 == 0))]
             entry["segmentation"] = [part.round(2).ravel().tolist() for part in parts]
         texts.append(json.dumps(entry, separators=(",", ": "))[1:])
     return texts
@@ -53,9 +51,7 @@ def generate(folder: Path, images: int, objects: int) -> Path:
         else:
             Image.new("RGB", (WIDTH, HEIGHT)).save(folder / "train2017" / name)
     head = {
-        "images": [
-            {"id": key, "file_name": name, "width": WIDTH, "height": HEIGHT} for key, name in enumerate(names)
-        ],
+        "images": [{"id": key, "file_name": name, "width": WIDTH, "height": HEIGHT} for key, name in enumerate(names)],
         "categories": [{"id": key, "name": f"class {key}"} for key in range(80)],
     }
     geometry = shapes(9973)
@@ -93,9 +89,7 @@ def main() -> int:
     met = True
     for fraction in arguments.fractions:
         with tempfile.TemporaryDirectory() as folder:
-            megabytes = (
-                generate(Path(folder), int(IMAGES * fraction), int(OBJECTS * fraction)).stat().st_size / 1e6
-            )
+            megabytes = generate(Path(folder), int(IMAGES * fraction), int(OBJECTS * fraction)).stat().st_size / 1e6
             result = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", folder]))
         row = "| {images:,} | {objects:,} | {mb:.0f} | {seconds:.1f} | {cpu_seconds:.1f} | {peak_gib:.2f} |"
         print(row.format(mb=megabytes, **result), flush=True)

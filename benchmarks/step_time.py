@@ -34,9 +34,7 @@ def example(record: Record) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     return to_tensor(load_image(record.path)), {
         "boxes": torch.tensor([each.box for each in objects], dtype=torch.float32),
         "labels": torch.tensor([each.label for each in objects]),
-        "masks": torch.from_numpy(
-            np.stack([decode_mask(each, record.height, record.width) for each in objects])
-        ),
+        "masks": torch.from_numpy(np.stack([decode_mask(each, record.height, record.width) for each in objects])),
     }
 
 
@@ -65,14 +63,10 @@ def main() -> None:
     def our_step(images: tuple, targets: tuple) -> None:
         step(*model.pad(images, targets), LR).cpu()
 
-    records = [
-        each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height
-    ]
+    records = [each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height]
     seconds: dict[str, list[float]] = {"stock torchvision, eager": [], "tpu_detection on XLA": []}
     for index in range(WARM_UP_STEPS + arguments.steps):
-        batch = list(
-            zip(*(example(records[(2 * index + offset) % len(records)]) for offset in (0, 1)), strict=True)
-        )
+        batch = list(zip(*(example(records[(2 * index + offset) % len(records)]) for offset in (0, 1)), strict=True))
         for times, run in zip(seconds.values(), (stock_step, our_step), strict=True):
             start = time.perf_counter()
             run(*batch)

@@ -80,9 +80,7 @@ def einsums_on_every_level(maps: list[Tensor], boxes: Tensor, level: Tensor, siz
         rows, columns = box_bins(boxes / stride, *extent, (size, size), 2, False)
         across = columns.weights(positions(width, boxes)) * (level == index)[..., None, None]
         lines = torch.einsum("brqw,bchw->brqhc", across.bfloat16(), feature)
-        pooled.append(
-            torch.einsum("brph,brqhc->brpqc", rows.weights(positions(height, boxes)).bfloat16(), lines)
-        )
+        pooled.append(torch.einsum("brph,brqhc->brpqc", rows.weights(positions(height, boxes)).bfloat16(), lines))
     return sum(pooled[1:], pooled[0])
 
 

@@ -91,17 +91,12 @@ def oracle(model, images):
     canvas = model.pad(images)[0].pixels.shape[2:]
     stock.transform.max_by_axis = lambda shapes: [shapes[0][0], *canvas]
     shapes = []
-    stock.rpn.head.register_forward_hook(
-        lambda _, __, out: shapes.append([each.shape[1:] for each in out[0]])
-    )
+    stock.rpn.head.register_forward_hook(lambda _, __, out: shapes.append([each.shape[1:] for each in out[0]]))
 
     def anchor_keys(labels):
         levels = scattered_keys(labels).split([shape.numel() for shape in shapes[-1]])
         return torch.cat(
-            [
-                keys.view(shape).permute(1, 2, 0).flatten()
-                for keys, shape in zip(levels, shapes[-1], strict=True)
-            ]
+            [keys.view(shape).permute(1, 2, 0).flatten() for keys, shape in zip(levels, shapes[-1], strict=True)]
         )
 
     stock.rpn.fg_bg_sampler = _sampler_with(anchor_keys, stock.rpn.fg_bg_sampler)
@@ -120,14 +115,8 @@ def _sampler_with(draw_keys, stock_sampler):
     def sample(labels):
         positives, negatives = stock_sampler(labels)
         return (
-            [
-                choose(each >= 1, drawn.sum(), draw_keys(each))
-                for each, drawn in zip(labels, positives, strict=True)
-            ],
-            [
-                choose(each == 0, drawn.sum(), draw_keys(each))
-                for each, drawn in zip(labels, negatives, strict=True)
-            ],
+            [choose(each >= 1, drawn.sum(), draw_keys(each)) for each, drawn in zip(labels, positives, strict=True)],
+            [choose(each == 0, drawn.sum(), draw_keys(each)) for each, drawn in zip(labels, negatives, strict=True)],
         )
 
     return sample
@@ -174,9 +163,7 @@ def _target(masks, classes, keypoints):
 
 def train_step(model, device, precision="fp32"):
     """With no momentum or decay, the step's velocities are the gradients."""
-    return TrainStep(
-        model, open_device(device.type, precision), momentum=0.0, weight_decay=0.0, clip_norm=None
-    )
+    return TrainStep(model, open_device(device.type, precision), momentum=0.0, weight_decay=0.0, clip_norm=None)
 
 
 def inference_step(model, device, precision="fp32"):
@@ -192,9 +179,7 @@ def losses_and_gradients(model, images, targets):
     model.train().zero_grad()
     losses = model(images, targets)
     sum(losses.values()).backward()
-    gradients = {
-        name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None
-    }
+    gradients = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
     return {name: loss.item() for name, loss in losses.items()}, gradients
 
 
@@ -226,7 +211,5 @@ def assert_same_detections(ours, expected):
 
 
 def assert_one_program(report, steps):
-    assert [(step.compiles, step.executions) for step in report.steps] == [(1, 1)] + [(0, 1)] * (steps - 1), (
-        str(report)
-    )
+    assert [(step.compiles, step.executions) for step in report.steps] == [(1, 1)] + [(0, 1)] * (steps - 1), str(report)
     assert report.fallback_count == 0, str(report)

@@ -30,10 +30,7 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("cli")
     (home / "tiny.yaml").write_text(tiny_config().to_yaml())
     data = tiny_shapes(home / "data")
-    assert (
-        cli("train", "--config", home / "tiny.yaml", "--data", data, "--out", home / "run", "--device", "cpu")
-        == 0
-    )
+    assert cli("train", "--config", home / "tiny.yaml", "--data", data, "--out", home / "run", "--device", "cpu") == 0
     return home
 
 
@@ -46,10 +43,7 @@ def test_help_does_not_import_torch():
 def test_evaluate_prints_only_json_and_its_results_file_scores_the_same(home, tmp_path, capsys):
     shared = ["--data", home / "data", "--split", "all", "--json"]
     found = tmp_path / "found.json"
-    assert (
-        cli("evaluate", "--checkpoint", home / "run", "--save-results", found, "--device", "cpu", *shared)
-        == 0
-    )
+    assert cli("evaluate", "--checkpoint", home / "run", "--save-results", found, "--device", "cpu", *shared) == 0
     direct = json.loads(capsys.readouterr().out)
     assert cli("evaluate", "--results", found, *shared) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(direct)
@@ -74,9 +68,7 @@ def test_train_with_no_config_prints_and_saves_its_choices(tmp_path, monkeypatch
     config = load_config("runs/toys-2/config.yaml")
     assert (config.model.task, config.model.num_classes, config.data.object_slots) == ("mask", 4, 8)
     printed = capsys.readouterr().err
-    assert all(
-        word in printed for word in ("timm/resnet18", "triangle", "8 object slots", "Batch", "Schedule")
-    )
+    assert all(word in printed for word in ("timm/resnet18", "triangle", "8 object slots", "Batch", "Schedule"))
 
 
 def test_the_demo_replaces_only_a_demo(home, tmp_path, monkeypatch, capsys):

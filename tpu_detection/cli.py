@@ -48,18 +48,14 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     demo = command("demo", _demo, "Train on generated shapes, with nothing to download.")
-    demo.add_argument(
-        "--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s"
-    )
+    demo.add_argument("--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
     _add_device_flags(demo, "xla, or a TPU if there is one")
 
     check = command("check-data", _check_data, "Describe a data set, and list every problem in it.")
     check.add_argument("path", type=_path, help=_DATA_HELP)
     check.add_argument("--json", action="store_true", help="print one JSON object")
-    check.add_argument(
-        "--write-coco", type=_path, metavar="FILE", help="write all that was read as COCO JSON"
-    )
+    check.add_argument("--write-coco", type=_path, metavar="FILE", help="write all that was read as COCO JSON")
     check.add_argument("--preview", type=_path, metavar="DIR", help="draw some labelled images")
     _add_reading_flags(check)
 
@@ -69,9 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder in runs/")
     train.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")
     train.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
-    train.add_argument(
-        "--seed", type=int, metavar="N", help="of the new weights, data order and augmentation"
-    )
+    train.add_argument("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
     _add_device_flags(train)
     _add_reading_flags(train)
 
@@ -80,48 +74,30 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--checkpoint", type=_path, metavar="DIR", help="a run folder")
     source.add_argument("--results", type=_path, metavar="FILE", help="detections in COCO's results format")
     evaluate.add_argument("--data", type=_path, required=True, metavar="PATH", help=_DATA_HELP)
-    evaluate.add_argument(
-        "--split", metavar="NAME", help="train, val, test or all; default: the validation images"
-    )
+    evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    evaluate.add_argument(
-        "--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections"
-    )
-    evaluate.add_argument(
-        "--max-detections", type=_count, metavar="N", help="of a class in an image; COCO's is 100"
-    )
+    evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
+    evaluate.add_argument("--max-detections", type=_count, metavar="N", help="of a class in an image; COCO's is 100")
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
 
     predict = command("predict", _predict, "Detect objects in images, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
     predict.add_argument("--checkpoint", type=_path, required=True, metavar="DIR", help="a run folder")
-    predict.add_argument(
-        "--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s"
-    )
-    predict.add_argument(
-        "--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s"
-    )
+    predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
+    predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
     _add_device_flags(predict)
 
-    offline = command(
-        "compile", _compile, "Compile a step for a TPU without one: memory and estimated speed."
-    )
+    offline = command("compile", _compile, "Compile a step for a TPU without one: memory and estimated speed.")
     offline.add_argument("--config", type=_path, required=True, metavar="FILE")
-    offline.add_argument(
-        "--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's"
-    )
+    offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's")
     offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
     offline.add_argument("--json", action="store_true", help="print one JSON object")
-    offline.add_argument(
-        "--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text"
-    )
+    offline.add_argument("--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text")
     return parser
 
 
-def _add_device_flags(
-    parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU"
-) -> None:
+def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
     parser.add_argument(
         "--device",
         choices=("tpu", "xla", "cpu", "cuda"),
@@ -132,14 +108,10 @@ def _add_device_flags(
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the labels")
-    group.add_argument(
-        "--format", choices=get_args(Format), help="which to read where a folder holds several"
-    )
+    group.add_argument("--format", choices=get_args(Format), help="which to read where a folder holds several")
     group.add_argument("--keypoints", action="store_const", const=True, help="use the keypoint annotations")
     group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
-    group.add_argument(
-        "--boxes-as-masks", action="store_true", help="fill the box of an object without a mask"
-    )
+    group.add_argument("--boxes-as-masks", action="store_true", help="fill the box of an object without a mask")
     group.add_argument("--skip-bad-images", action="store_true", help="leave out missing and broken images")
 
 
@@ -201,9 +173,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
 def _evaluate(arguments: argparse.Namespace) -> int:
     if arguments.results and arguments.save_results:
-        raise InputError(
-            "--save-results writes the detections of a --checkpoint. Leave it out with --results."
-        )
+        raise InputError("--save-results writes the detections of a --checkpoint. Leave it out with --results.")
     shared = {"split": arguments.split, "options": _read_options(arguments)}
     if arguments.max_detections:
         shared["max_detections"] = arguments.max_detections

@@ -115,9 +115,7 @@ class ModelConfig(Section):
         if self.weights and self.weights_backbone:
             raise ValueError("weights already holds a backbone. Remove it or weights_backbone")
         if self.trainable_backbone_layers is not None and not (self.weights or self.weights_backbone):
-            raise ValueError(
-                "a backbone without weights has to train whole. Remove trainable_backbone_layers"
-            )
+            raise ValueError("a backbone without weights has to train whole. Remove trainable_backbone_layers")
         if self.trainable_backbone_layers == 6 and "mobilenet" not in self.name:
             raise ValueError("trainable_backbone_layers is at most 5 for a ResNet")
         return self
@@ -216,9 +214,7 @@ def parse_config(settings: Any, source: str) -> Config:
         raise InputError(f"{source} should hold sections such as `model:`. See docs/configuration.md.")
     try:
         # A section whose keys are all commented out reads as null.
-        return Config.model_validate(
-            {k: v for k, v in settings.items() if v is not None or k not in _SECTIONS}
-        )
+        return Config.model_validate({k: v for k, v in settings.items() if v is not None or k not in _SECTIONS})
     except pydantic.ValidationError as error:
         faults = dict.fromkeys(f"\n  {_describe(fault)}" for fault in error.errors())
         raise InputError(f"{source} cannot be used:{''.join(faults)}") from None
@@ -242,9 +238,7 @@ def _describe(fault: Mapping[str, Any]) -> str:
     if fault["type"] == "extra_forbidden":
         elsewhere = [key for key in KEYS if key.rpartition(".")[2] == fault["loc"][-1]]
         close = elsewhere or difflib.get_close_matches(path, KEYS, n=1, cutoff=0.75)
-        return f"{path}: unknown key. " + (
-            f"Did you mean {close[0]}?" if close else "See docs/configuration.md."
-        )
+        return f"{path}: unknown key. " + (f"Did you mean {close[0]}?" if close else "See docs/configuration.md.")
     key = max((key for key in KEYS if f"{path}.".startswith(f"{key}.")), key=len, default=path)
     found = f" (found {fault['input']!r})" if isinstance(fault["input"], str | int | float) else ""
     return f"{key}: {fault['msg'].removeprefix('Value error, ')}{found}."
@@ -266,7 +260,5 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Writes each list on one line."""
 
-    def represent_sequence(
-        self, tag: str, sequence: Any, flow_style: bool | None = None
-    ) -> yaml.SequenceNode:
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
         return super().represent_sequence(tag, sequence, flow_style=True)

@@ -45,5 +45,5 @@ def pad_targets(targets: Sequence[Mapping[str, Tensor]], slots: int, raster: Siz
 def _stack(tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     stacked = torch.zeros(len(tensors), *shape, dtype=dtype, device=tensors[0].device)
     for row, tensor in enumerate(tensors):
-        stacked[(row, *map(slice, tensor.shape))] = tensor
+        stacked[row][tuple(slice(length) for length in tensor.shape)] = tensor
     return stacked

@@ -38,9 +38,7 @@ def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:
     if not brightest.isfinite():
         raise InputError(f"{name} has NaN or infinite pixels. Check the transforms that produced it.")
     if unit_range and brightest > _BRIGHTEST_PLAUSIBLE:
-        warnings.warn(
-            "Float images should lie in 0..1, but some look like 0..255. Divide them by 255.", stacklevel=2
-        )
+        warnings.warn("Float images should lie in 0..1, but some look like 0..255. Divide them by 255.", stacklevel=2)
 
 
 def check_target(
@@ -51,9 +49,7 @@ def check_target(
     image: how errors name the image. num_keypoints: None for a model without keypoints, 0 for any number.
     """
     if not isinstance(target, Mapping):
-        raise InputError(
-            f"The target of {image} is a {type(target).__name__}. Pass a dict with 'boxes' and 'labels'."
-        )
+        raise InputError(f"The target of {image} is a {type(target).__name__}. Pass a dict with 'boxes' and 'labels'.")
     boxes = _field(target, "boxes", image, None, (4,)).float()
     box_format = getattr(getattr(target["boxes"], "format", None), "name", "XYXY")
     if box_format != "XYXY":
@@ -66,9 +62,7 @@ def check_target(
         checked["masks"] = _field(target, "masks", image, len(boxes), size)
         _check_masks(checked["masks"], image)
     if num_keypoints is not None:
-        checked["keypoints"] = _field(
-            target, "keypoints", image, len(boxes), (num_keypoints or None, 3)
-        ).float()
+        checked["keypoints"] = _field(target, "keypoints", image, len(boxes), (num_keypoints or None, 3)).float()
         _check_keypoints(checked["keypoints"], image)
     return checked
 
@@ -83,18 +77,12 @@ def check_some_foreground(labels: Sequence[Tensor], where: str) -> None:
         warnings.warn(f"Some objects have the label 0, and train as background. {advice}", stacklevel=2)
 
 
-def _field(
-    target: Mapping[str, Any], key: str, image: str, count: int | None, each: Sequence[int | None]
-) -> Tensor:
+def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, each: Sequence[int | None]) -> Tensor:
     """target[key], which must be [count, *each]. None stands for any length."""
     if key not in target:
-        raise InputError(
-            f"The target of {image} has no '{key}', which this model trains on. It has {list(target)}."
-        )
+        raise InputError(f"The target of {image} has no '{key}', which this model trains on. It has {list(target)}.")
     if not isinstance(target[key], Tensor):
-        raise InputError(
-            f"'{key}' of {image} is a {type(target[key]).__name__}. Convert it with torch.as_tensor."
-        )
+        raise InputError(f"'{key}' of {image} is a {type(target[key]).__name__}. Convert it with torch.as_tensor.")
     value = on_host(target[key]).detach()
     if value.numel() == 0 and not count:
         return value.new_zeros(0, *(length or 0 for length in each))
@@ -109,9 +97,7 @@ def _field(
             "masks": "one for each box, of the image's own height and width",
             "keypoints": "x, y and visibility for each box and each of the model's keypoints",
         }[key]
-        raise InputError(
-            f"'{key}' of {image} has shape {list(value.shape)}, but must be [{shape}]: {meaning}."
-        )
+        raise InputError(f"'{key}' of {image} has shape {list(value.shape)}, but must be [{shape}]: {meaning}.")
     return value
 
 
@@ -124,9 +110,7 @@ def _check_boxes(boxes: Tensor, image: str) -> None:
         inverted = bool((boxes[bad, 2:] < boxes[bad, :2]).any())
         advice = "Drop it, for instance with torchvision.transforms.v2.SanitizeBoundingBoxes."
         if inverted and (boxes[:, 2:] > 0).all():
-            advice = (
-                "If boxes are xywh, convert them with torchvision.ops.box_convert(boxes, 'xywh', 'xyxy')."
-            )
+            advice = "If boxes are xywh, convert them with torchvision.ops.box_convert(boxes, 'xywh', 'xyxy')."
         raise InputError(
             f"Box {bad} of {image} is {boxes[bad].tolist()}, which is {'inverted' if inverted else 'empty'}: a box "
             f"is (x1, y1, x2, y2) with positive width and height. {advice}"
@@ -158,9 +142,7 @@ def _check_masks(masks: Tensor, image: str) -> None:
 def _check_keypoints(keypoints: Tensor, image: str) -> None:
     broken = (keypoints[..., 2] != 0) & ~keypoints.isfinite().all(2)
     if (bad := _first(broken.any(1))) is not None:
-        raise InputError(
-            f"Object {bad} of {image} has a NaN or infinite keypoint. Give unknown ones visibility 0."
-        )
+        raise InputError(f"Object {bad} of {image} has a NaN or infinite keypoint. Give unknown ones visibility 0.")
 
 
 def _first(flags: Tensor) -> int | None:

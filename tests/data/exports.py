@@ -21,9 +21,7 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH
 
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
-    content = (
-        json.dumps(content, indent=1, ensure_ascii=False) if isinstance(content, dict | list) else content
-    )
+    content = json.dumps(content, indent=1, ensure_ascii=False) if isinstance(content, dict | list) else content
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
 
@@ -55,8 +53,7 @@ def coco(labels=LABELS, ids=None):
     objects = [(key, *item) for key, items in enumerate(labels.values(), 1) for item in items]
     return {
         "images": [
-            {"id": key, "file_name": name, "width": WIDTH, "height": HEIGHT}
-            for key, name in enumerate(labels, 1)
+            {"id": key, "file_name": name, "width": WIDTH, "height": HEIGHT} for key, name in enumerate(labels, 1)
         ],
         "categories": [{"id": key, "name": name} for name, key in ids.items()],
         "annotations": [
@@ -87,9 +84,7 @@ def write_yolo(folder, labels=LABELS, polygons=True, images="images", texts="lab
         for name, (x1, y1, x2, y2) in objects:
             box = [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
             values = np.reshape(corners((x1, y1, x2, y2)) if polygons else box, (-1, 2)) / (WIDTH, HEIGHT)
-            rows.append(
-                " ".join([str(classes.index(name)), *(f"{value:.6f}" for value in values.flat)]) + "\n"
-            )
+            rows.append(" ".join([str(classes.index(name)), *(f"{value:.6f}" for value in values.flat)]) + "\n")
         write((folder / texts / image).with_suffix(".txt"), "".join(rows))
     if config != "":
         write(
@@ -177,8 +172,7 @@ def read(path, **options):
 def labels_of(dataset, split=None):
     return {
         record.path.name: [
-            (part.classes[item.label - 1], tuple(round(value, 3) for value in item.box))
-            for item in record.annotations
+            (part.classes[item.label - 1], tuple(round(value, 3) for value in item.box)) for item in record.annotations
         ]
         for name, part in dataset.splits.items()
         if split in (None, name)

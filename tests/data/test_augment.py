@@ -51,9 +51,7 @@ def test_plain_resizing_is_torchvisions(flip):
     theirs, stock = GeneralizedRCNNTransform(96, 128, [0] * 3, [1] * 3).resize(image.float(), stock)
     torch.testing.assert_close(ours.float(), theirs, atol=1.01, rtol=0)
     torch.testing.assert_close(target["boxes"], stock["boxes"])
-    assert torch.equal(
-        pasted(target["masks"][0], target["mask_windows"][0], CANVAS), stock["masks"][0].float()
-    )
+    assert torch.equal(pasted(target["masks"][0], target["mask_windows"][0], CANVAS), stock["masks"][0].float())
 
 
 @pytest.mark.parametrize(

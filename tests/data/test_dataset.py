@@ -32,7 +32,8 @@ from tests.data.exports import (
 )
 from tpu_detection.data import assembly
 from tpu_detection.data.images import load_image
-from tpu_detection.data.masks import decode_mask, encode_pixels
+from tpu_detection.data.masks import decode_mask
+from tpu_detection.rle import from_pixels
 
 every_format = pytest.mark.parametrize("name", WRITERS)
 
@@ -113,7 +114,7 @@ def test_labels_on_the_stored_pixels_turn_with_the_image(tmp_path, orientation, 
     content = coco({"a.png": [("cat", (4, 6, 24, 36))]})
     content["annotations"][0]["keypoints"] = [5.5, 7.5, 2, 0, 0, 0]
     if as_rle:
-        content["annotations"][0]["segmentation"] = encode_pixels(pixels)
+        content["annotations"][0]["segmentation"] = from_pixels(pixels)
     pixels[7, 5] = 2
     save_image(tmp_path / "a.png", Image.fromarray(pixels), orientation)
     dataset = read(write(tmp_path / "a.json", content))
@@ -159,9 +160,7 @@ def test_leaks_repeats_and_unseen_classes_are_reported(tmp_path):
     save_images(tmp_path / "images")
     write(tmp_path / "train.json", coco(LABELS | {"b.jpg": LABELS["b.jpg"] * 2}))
     write(tmp_path / "val.json", coco({"a.jpg": [("Cat", (4, 6, 74, 36))]}))
-    assert_mentions(
-        warnings_of(read(tmp_path)), "also held out", "labelled twice", "'Cat' in val", "past its image"
-    )
+    assert_mentions(warnings_of(read(tmp_path)), "also held out", "labelled twice", "'Cat' in val", "past its image")
 
 
 def test_validating_on_the_test_split_is_reported(tmp_path):
@@ -208,15 +207,11 @@ def test_paths_without_labels(tmp_path):
 
 
 def test_many_faults_make_a_short_message_without_control_characters(tmp_path):
-    message = refusal(
-        write(tmp_path / "a.json", coco({f"\x1b[2J{n}.jpg": LABELS["a.jpg"] for n in range(500)}))
-    )
+    message = refusal(write(tmp_path / "a.json", coco({f"\x1b[2J{n}.jpg": LABELS["a.jpg"] for n in range(500)})))
     assert_mentions(message, "500 times", "490 more", "\\x1b[2J0.jpg")
     assert len(message.splitlines()) == 13
 
 
 def test_reading_imports_no_torch():
-    code = (
-        "import sys, tpu_detection.data.splits, tpu_detection.data.summary; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, tpu_detection.data.splits, tpu_detection.data.summary; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

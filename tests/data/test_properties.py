@@ -32,6 +32,7 @@ from tpu_detection.data.dataset import survey_dataset
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.summary import describe, summarise
 from tpu_detection.data.write_coco import write_coco
+from tpu_detection.rle import from_pixels
 
 EFFORT = int(os.environ.get("TPU_DETECTION_TEST_EFFORT", 1))
 
@@ -87,7 +88,7 @@ def test_run_lengths_agree_with_pycocotools(ids):
     instances = masks.encode_instances(ids)
     assert set(instances) == set(ids.flat) - {0}
     for value, rle in instances.items():
-        assert rle == masks.encode_pixels(ids == value) == masks.checked_rle(rle)
+        assert rle == from_pixels(ids == value) == masks.checked_rle(rle)
         assert np.array_equal(masks.rle_pixels(rle), ids == value)
 
 
@@ -100,12 +101,7 @@ def assert_usable_or_explained(folder):
         for record in split.records:
             for item in record.annotations:
                 x1, y1, x2, y2 = item.box
-                assert (
-                    np.isfinite(item.box).all()
-                    and x1 < x2
-                    and y1 < y2
-                    and 1 <= item.label <= len(split.classes)
-                )
+                assert np.isfinite(item.box).all() and x1 < x2 and y1 < y2 and 1 <= item.label <= len(split.classes)
                 assert masks.decode_mask(item, record.height, record.width).shape == (
                     record.height,
                     record.width,
@@ -155,7 +151,7 @@ def rich_coco():
         "flip_idx": [1, 0],
     }
     content["annotations"][0]["keypoints"] = [5, 7, 2, 9, 9, 1]
-    content["annotations"][1]["segmentation"] = masks.encode_pixels(paint([(30, 8, 60, 20)]))
+    content["annotations"][1]["segmentation"] = from_pixels(paint([(30, 8, 60, 20)]))
     content["annotations"][2]["segmentation"] = {"size": [48, 64], "counts": [0, 768, 2304]}
     return content
 
@@ -197,9 +193,7 @@ ODD_VALUES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "make"), [("a.json", rich_coco), ("a.json", rich_labelme), ("data.yaml", rich_yolo)]
-)
+@pytest.mark.parametrize(("name", "make"), [("a.json", rich_coco), ("a.json", rich_labelme), ("data.yaml", rich_yolo)])
 def test_values_of_the_wrong_kind(tmp_path, name, make):
     save_images(tmp_path)
     if make is rich_yolo:

@@ -11,8 +11,7 @@ from tpu_detection.records import Annotation, Record, Split
 def split(numbers, labelled=None):
     objects = (Annotation(1, (0, 0, 5, 5), 25),)
     records = [
-        Record(n, Path(f"{n:03}.jpg"), 9, 9, objects if labelled is None or n in labelled else ())
-        for n in numbers
+        Record(n, Path(f"{n:03}.jpg"), 9, 9, objects if labelled is None or n in labelled else ()) for n in numbers
     ]
     return Split(tuple(records), ("cat",), (1,))
 

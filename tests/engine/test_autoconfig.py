@@ -11,9 +11,7 @@ from tpu_detection.records import Annotation, Record, Split
 def data(count=128, size=(400, 500), side=150, objects=2, task="mask"):
     annotations = (Annotation(1, (0, 0, side, side), side**2),) * objects
     sizes = [size[::-1] if index % 4 == 0 else size for index in range(count)]
-    split = Split(
-        tuple(Record(i, Path(f"{i}.jpg"), *sizes[i], annotations) for i in range(count)), ("a",), (1,)
-    )
+    split = Split(tuple(Record(i, Path(f"{i}.jpg"), *sizes[i], annotations) for i in range(count)), ("a",), (1,))
     return TrainingData(task, split, split, load=None)
 
 

@@ -57,9 +57,7 @@ def test_without_a_download_the_architecture_is_torchvisions(name, arguments, mo
         monkeypatch.setattr(torch.nn.init, initialiser, lambda *_, **__: None)
     theirs = torchvision.models.get_model(name, **({"weights_backbone": None} | arguments))
     classes = theirs.roi_heads.box_predictor.cls_score.out_features
-    assert layout(build_model(config_of(name=name, **arguments), classes, load_weights=False)) == layout(
-        theirs
-    )
+    assert layout(build_model(config_of(name=name, **arguments), classes, load_weights=False)) == layout(theirs)
 
 
 def test_backbone_weights_from_the_hub_and_from_a_file(resnet18, monkeypatch):

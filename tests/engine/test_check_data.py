@@ -40,9 +40,7 @@ def test_every_problem_is_reported_at_once(tmp_path, capsys):
     write_coco(tmp_path / "set", content=content)
     (tmp_path / "set" / "images" / "b.jpg").unlink()
     assert check(tmp_path / "set", write_coco=tmp_path / "out.json") == 1
-    assert_mentions(
-        capsys.readouterr().out, "Format: coco", "category_id", "negative width", "b.jpg", "Not ready"
-    )
+    assert_mentions(capsys.readouterr().out, "Format: coco", "category_id", "negative width", "b.jpg", "Not ready")
     assert not (tmp_path / "out.json").exists()
 
 

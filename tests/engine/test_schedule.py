@@ -18,6 +18,4 @@ def test_a_shortened_run_decays_sooner():
 
 
 def test_drops_after_the_milestone_epochs():
-    assert rates([19, 20, 40], warmup_steps=0, decay="step", milestones=[2, 4]) == pytest.approx(
-        [2, 0.2, 0.02]
-    )
+    assert rates([19, 20, 40], warmup_steps=0, decay="step", milestones=[2, 4]) == pytest.approx([2, 0.2, 0.02])

@@ -84,9 +84,7 @@ def annotations(tmp_path):
     content = {
         "images": [{"id": 0, "file_name": "absent.jpg", "height": 40, "width": 50}],
         "categories": [{"id": 0, "name": "cat"}],
-        "annotations": [
-            {"id": 0, "image_id": 0, "category_id": 0, "bbox": [5, 5, 20, 20], "segmentation": outline}
-        ],
+        "annotations": [{"id": 0, "image_id": 0, "category_id": 0, "bbox": [5, 5, 20, 20], "segmentation": outline}],
     }
     path = tmp_path / "labels.json"
     path.write_text(json.dumps(content))

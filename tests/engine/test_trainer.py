@@ -234,9 +234,7 @@ def test_a_torch_dataset(tmp_path):
     as_pil = Squares(lambda image, target: (Image.fromarray(image[0].byte().numpy() * 255), target))
     bright = Squares(lambda image, target: (image * 255, target))
     with pytest.warns(UserWarning, match=r"0\.\.1"):
-        metrics = train(
-            bright, tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu"
-        )
+        metrics = train(bright, tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu")
     assert "mask_ap" in metrics and len(read_json(tmp_path / "split.json")["val"]) == 4
     assert checkpoint.load(tmp_path).class_names[2] == "b"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tpu_detection.evaluation import rle
+from tpu_detection import rle
 from tpu_detection.records import Annotation, Detection, Record, Split
 
 HEIGHT, WIDTH = 60, 80
@@ -13,9 +13,7 @@ HEIGHT, WIDTH = 60, 80
 
 def thing(label, x, y, side=10, **fields):
     outline = np.array([x, y, x + side, y, x + side, y + side, x, y + side], float)
-    return dataclasses.replace(
-        Annotation(label, (x, y, x + side, y + side), side * side, [outline]), **fields
-    )
+    return dataclasses.replace(Annotation(label, (x, y, x + side, y + side), side * side, [outline]), **fields)
 
 
 def found(label, x, y, side=10, score=0.9, **fields):

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, thing
-from tpu_detection.evaluation import rle
+from tpu_detection import rle
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.records import KeypointSchema
 

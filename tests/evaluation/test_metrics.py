@@ -77,8 +77,6 @@ def test_an_object_without_a_mask_neither_helps_nor_harms_mask_ap(extra):
 @pytest.mark.parametrize(("sigmas", "ap"), [((0.5,) * 3, 100), ((0.01,) * 3, 0), (None, 60)])
 def test_keypoints_are_scored_with_their_own_sigmas(sigmas, ap):
     # One pixel off at an area of 100, OKS is exp(-1 / (800 sigma^2)): 0.757 at COCO's mean sigma.
-    split = split_of(
-        {1: POSED.records[0].annotations}, keypoints=KeypointSchema(("a", "b", "c"), None, sigmas)
-    )
+    split = split_of({1: POSED.records[0].annotations}, keypoints=KeypointSchema(("a", "b", "c"), None, sigmas))
     detection = found(1, 5, 5, keypoints=POSE + np.array([1, 0, 0]))
     assert score(split, {1: [detection]}, ["keypoint"]).summary["keypoint_ap"] == pytest.approx(ap)

@@ -60,9 +60,7 @@ def test_the_page_holds_the_figures_and_needs_no_other_file(report):
     assert "nan" not in "".join(page.attributes["points"])
 
 
-@pytest.mark.parametrize(
-    "text", ["<script>alert(1)</script>", '" onload="x', "=1+1", "{{ 7 * 7 }}", "猫 & é"]
-)
+@pytest.mark.parametrize("text", ["<script>alert(1)</script>", '" onload="x', "=1+1", "{{ 7 * 7 }}", "猫 & é"])
 def test_users_text_stays_text(report, text):
     split = split_of(OBJECTS | {text: [thing(1, 0, 0)]}, classes=(text, "dog"))
     page = report(split, DETECTIONS, title=text, settings=text)

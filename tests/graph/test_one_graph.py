@@ -64,8 +64,7 @@ def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, tra
     assert not re.findall(r"f64|stablehlo\.sort", programs[0])
     # One to a value of an index, never one to an anchor or a pixel.
     sizes = [
-        torch.Size(map(int, shape.split("x")[:-1])).numel()
-        for shape in re.findall(r"tensor<([\dx]*)i64>", programs[0])
+        torch.Size(map(int, shape.split("x")[:-1])).numel() for shape in re.findall(r"tensor<([\dx]*)i64>", programs[0])
     ]
     assert max(sizes, default=0) < 500
 

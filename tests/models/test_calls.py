@@ -34,9 +34,7 @@ from tpu_detection import InputError
 
 def assert_like_torchvision(model, images, targets):
     stock = oracle(model, images)
-    assert_same_training(
-        losses_and_gradients(model, images, targets), losses_and_gradients(stock, images, targets)
-    )
+    assert_same_training(losses_and_gradients(model, images, targets), losses_and_gradients(stock, images, targets))
     with torch.no_grad():
         assert_same_detections(model.eval()(images), stock.eval()(images))
 

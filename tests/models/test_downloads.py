@@ -29,9 +29,7 @@ def served(tmp_path, monkeypatch):
 def test_coco_v1_weights_load_with_no_epsilon_and_old_keys(served):
     state = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
     state = {key: value for key, value in state.items() if "num_batches" not in key}
-    torch.save(
-        {key.replace("rpn.head.conv.0.0", "rpn.head.conv"): value for key, value in state.items()}, served
-    )
+    torch.save({key.replace("rpn.head.conv.0.0", "rpn.head.conv"): value for key, value in state.items()}, served)
 
     with pytest.warns(UserWarning, match="pretrained"):
         legacy = tpu_detection.fasterrcnn_resnet50_fpn(pretrained=True, progress=False)
@@ -43,16 +41,12 @@ def test_coco_v1_weights_load_with_no_epsilon_and_old_keys(served):
         torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
 
     model = tpu_detection.fasterrcnn_resnet50_fpn(weights="COCO_V1", trainable_backbone_layers=1)
-    trained = {
-        name.split(".")[0] for name, each in model.backbone.body.named_parameters() if each.requires_grad
-    }
+    trained = {name.split(".")[0] for name, each in model.backbone.body.named_parameters() if each.requires_grad}
     assert trained == {"layer4"}
 
 
 def test_a_failed_download_names_the_way_out(served):
-    with pytest.raises(
-        tpu_detection.InputError, match=r"could not download http://127.*save it as .*weights.pth"
-    ):
+    with pytest.raises(tpu_detection.InputError, match=r"could not download http://127.*save it as .*weights.pth"):
         tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT")
     served.write_text("<html>Please log in</html>")
     with pytest.raises(tpu_detection.InputError, match="Delete that file"):

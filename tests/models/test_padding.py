@@ -110,15 +110,11 @@ def test_a_mask_in_a_window_gives_the_targets_of_the_whole_mask():
     mask = torch.zeros(1, 1, 300, 400, dtype=torch.uint8)
     mask[..., 210:, 150:230] = 255
     images = ImageBatch(torch.zeros(1, 3, 300, 400), torch.tensor([[290, 400]]))
-    boxes = torch.tensor(
-        [[[140.5, 200.2, 240.0, 290.0], [100.0, 150.0, 300.0, 280.0], [160.0, 220.0, 170.0, 231.0]]]
-    )
+    boxes = torch.tensor([[[140.5, 200.2, 240.0, 290.0], [100.0, 150.0, 300.0, 280.0], [160.0, 220.0, 170.0, 231.0]]])
     whole = Instances(boxes[:, :1], torch.ones(1, 1, dtype=torch.bool), masks=mask)
     window = whole._replace(
         masks=mask[..., 188 : 188 + RASTER, 130 : 130 + RASTER],
         mask_windows=torch.tensor([[[130.0, 188, 130 + RASTER, 188 + RASTER]]]),
     )
     matches = torch.zeros(1, 3, dtype=torch.int32)
-    torch.testing.assert_close(
-        *(mask_targets(images, gt, matches, boxes, (28, 28)) for gt in (window, whole))
-    )
+    torch.testing.assert_close(*(mask_targets(images, gt, matches, boxes, (28, 28)) for gt in (window, whole)))

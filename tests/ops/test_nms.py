@@ -11,9 +11,7 @@ def crowd(count, seed=0):
     """Whole-number corners and few distinct scores, so that IoUs meet the threshold exactly and scores tie."""
     torch.manual_seed(seed)
     corner = torch.randint(40, (count, 2))
-    return torch.cat([corner, corner + torch.randint(12, (count, 2))], 1).float(), torch.randint(
-        50, (count,)
-    ) / 50
+    return torch.cat([corner, corner + torch.randint(12, (count, 2))], 1).float(), torch.randint(50, (count,)) / 50
 
 
 @pytest.mark.parametrize(("count", "threshold"), [(0, 0.5), (1, 0.5), (700, 0.0), (700, 0.3), (700, 0.5)])
@@ -54,14 +52,8 @@ def test_padded_forms_ignore_garbage_in_one_graph(device, limit):
     assert index.shape == real.shape == top.shape == (3, limit)
     for row in range(3):
         present = valid[row].nonzero()[:, 0]
-        kept = torchvision.ops.batched_nms(
-            boxes[row, present], scores[row, present], groups[row, present], 0.45
-        )
-        assert (
-            index[row, real[row]].tolist()
-            == top[row, top[row] < 300].tolist()
-            == present[kept][:limit].tolist()
-        )
+        kept = torchvision.ops.batched_nms(boxes[row, present], scores[row, present], groups[row, present], 0.45)
+        assert index[row, real[row]].tolist() == top[row, top[row] < 300].tolist() == present[kept][:limit].tolist()
 
 
 def test_bad_shapes_are_named():

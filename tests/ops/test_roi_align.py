@@ -92,9 +92,7 @@ def test_pyramid(device, image):
 
     def run(cls, device):
         pooler = cls(list("0123"), 7, 2)
-        return lambda *x: pooler(
-            dict(zip("0123", x, strict=True)), [each.to(device) for each in boxes], [image] * 2
-        )
+        return lambda *x: pooler(dict(zip("0123", x, strict=True)), [each.to(device) for each in boxes], [image] * 2)
 
     assert_matches(
         run(ops.MultiScaleRoIAlign, device), run(torchvision.ops.MultiScaleRoIAlign, "cpu"), features, device
@@ -114,9 +112,7 @@ def test_no_boxes(device, as_list):
 @pytest.mark.parametrize("ratio", [2, -1])
 def test_gradcheck(ratio):
     features, rois = scene(count=3, shape=(2, 1, 6, 7), dtype=torch.float64)
-    assert torch.autograd.gradcheck(
-        lambda x: ops.roi_align(x, rois, 2, 0.1, ratio), features.requires_grad_()
-    )
+    assert torch.autograd.gradcheck(lambda x: ops.roi_align(x, rois, 2, 0.1, ratio), features.requires_grad_())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -136,9 +132,7 @@ def test_gradients_are_bit_identical_in_deterministic_mode(device, ratio, monkey
     torch.use_deterministic_algorithms(True)
     try:
         runs = [
-            value_and_gradients(
-                lambda x: ops.roi_align(x, rois.to(device), 3, 0.5, ratio), [features], device
-            )
+            value_and_gradients(lambda x: ops.roi_align(x, rois.to(device), 3, 0.5, ratio), [features], device)
             for _ in range(3)
         ]
     finally:

@@ -38,9 +38,7 @@ def test_a_missing_torch_xla_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     with pytest.raises(InputError, match=r"pip install \"\.\[xla\]\""):
         open_device("xla")
-    assert "LD_LIBRARY_PATH" in devices._import_advice(
-        ImportError("libpython3.11.so.1.0: no such file"), "xla"
-    )
+    assert "LD_LIBRARY_PATH" in devices._import_advice(ImportError("libpython3.11.so.1.0: no such file"), "xla")
 
 
 def test_a_busy_tpu_is_explained(xla, monkeypatch):

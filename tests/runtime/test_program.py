@@ -36,9 +36,7 @@ def test_steps_equal_torchs_sgd_and_skip_a_nan(device):
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()
             torch.testing.assert_close(loss[0], expected.detach())
-        torch.testing.assert_close(
-            {key: x.cpu() for key, x in model.state_dict().items()}, dict(stock.state_dict())
-        )
+        torch.testing.assert_close({key: x.cpu() for key, x in model.state_dict().items()}, dict(stock.state_dict()))
     assert report.compiles == (2 if device.type == "xla" else 0)
 
 

@@ -65,9 +65,7 @@ def _top_indices(boxes: Op, scores: Op, valid: Op, groups: Op, threshold: float,
         dropped = scores.scalar_like(float("-inf"))
         position = iota(scores, [rows, count], 1)
         is_best = (scores == spread(_row_max(scores), scores)) & (scores > dropped)
-        first = is_best.select(position, position.scalar_like(count)).reduce(
-            integer(slot, count), Op.min, [1]
-        )
+        first = is_best.select(position, position.scalar_like(count)).reduce(integer(slot, count), Op.min, [1])
         is_first = position == spread(first, scores)
         best = [spread(_row_max(is_first.select(column, dropped)), scores) for column in columns]
         scores = (is_first | _overlaps(best, columns, threshold)).select(dropped, scores)

@@ -19,9 +19,7 @@ def _top_mask(values: Op, k: int) -> Op:
     least = spread(_kth_largest(keys, k, start, bits=31), keys)
 
     earliness = keys.scalar_like(count) - iota(keys, [rows, count], 1)
-    keys = (keys > least).select(
-        keys.scalar_like(count + 1), (keys == least).select(earliness, keys.zeros_like())
-    )
+    keys = (keys > least).select(keys.scalar_like(count + 1), (keys == least).select(earliness, keys.zeros_like()))
     return keys >= spread(_kth_largest(keys, k, zeros, bits=(count + 1).bit_length()), keys)
 
 

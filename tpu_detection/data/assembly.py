@@ -29,9 +29,7 @@ def assemble(
     images = _settle_splits(draft, problems)
     used = {item.name for item in _objects(images)}
     classes = (*dict.fromkeys(draft.classes), *sorted(used.difference(draft.classes)))
-    has_keypoints = any(
-        item.keypoints is not None and item.keypoints[:, 2].any() for item in _objects(images)
-    )
+    has_keypoints = any(item.keypoints is not None and item.keypoints[:, 2].any() for item in _objects(images))
     schema = draft.keypoints if has_keypoints and options.keypoints is not False else None
     checker = ObjectChecker(
         labels={name: label for label, name in enumerate(classes, 1)},
@@ -54,9 +52,7 @@ def assemble(
         record = _record(image, info, number, checker)
         if image.path and (owner := owners.setdefault((image.split, image.path), image)) is not image:
             detail = f"{image.path} is also {owner.record} of {owner.label_file}"
-            fault = Fault(
-                "Two sets of labels lead to one image", "Merge them, or restore the other image", detail
-            )
+            fault = Fault("Two sets of labels lead to one image", "Merge them, or restore the other image", detail)
             problems.error(fault, image.label_file, image.record)
         records[image.split].append(record)
     if draft.images_among and not source.is_file:
@@ -73,9 +69,7 @@ def _objects(images: list[DraftImage]) -> Iterator[DraftObject]:
 
 
 def _has_mask(item: DraftObject) -> bool:
-    return isinstance(item.segmentation, dict) or any(
-        len(polygon) >= 6 for polygon in item.segmentation or ()
-    )
+    return isinstance(item.segmentation, dict) or any(len(polygon) >= 6 for polygon in item.segmentation or ())
 
 
 def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
@@ -86,9 +80,7 @@ def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
     if "train" in names and len(names) > 2:
         for image in draft.images:
             if image.split == UNSPLIT:
-                fault = Fault(
-                    "An image that is in none of the splits was left out", "Add it to one to use it"
-                )
+                fault = Fault("An image that is in none of the splits was left out", "Add it to one to use it")
                 problems.warn(fault, image.label_file, image.record)
         return [image for image in draft.images if image.split != UNSPLIT]
     for image in draft.images:
@@ -110,9 +102,7 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
                 return Fault("The image is missing", "Restore it", f"no such file under {index.source.root}")
             return _matching(inspect_image(image.path, decode=decode), image.size)
         except Fault as fault:
-            return Fault(
-                fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail])))
-            )
+            return Fault(fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail]))))
 
     # Decoding releases the interpreter's lock. Parsing headers does not, and threads would slow it.
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -121,11 +111,7 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
 
 
 def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
-    if (
-        annotated is None
-        or annotated == info.size
-        or (info.orientation >= 5 and annotated == info.size[::-1])
-    ):
+    if annotated is None or annotated == info.size or (info.orientation >= 5 and annotated == info.size[::-1]):
         return info
     raise Fault(
         "The image's size is not that of its labels or mask",
@@ -158,9 +144,7 @@ def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChec
     annotations = checker.annotations(image, size)
     if size != info.size:
         annotations = [turn_upright(item, size, info.orientation) for item in annotations]
-        fault = Fault(
-            "Labels made before the image's EXIF rotation were rotated with it", "See check-data --preview"
-        )
+        fault = Fault("Labels made before the image's EXIF rotation were rotated with it", "See check-data --preview")
         checker.problems.warn(fault, image.label_file, image.record)
     return Record(
         image_id=number if image.image_id is None else image.image_id,

@@ -40,9 +40,7 @@ class Augmenter:
     flip_order: tuple[int, ...] | None = None
     """Without it, an example with keypoints is never flipped."""
 
-    def __call__(
-        self, example: Example, canvas: Size, rng: np.random.Generator
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, example: Example, canvas: Size, rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor]]:
         """The image, and its target as `padding.pad_targets` takes it."""
         placement = self._draw_placement(example, canvas, rng)
         image = _jitter_color(_place_image(example.image, placement), self.settings.color_jitter, rng)
@@ -103,9 +101,7 @@ def _place_points(points: Tensor, original: Size, placement: Placement) -> Tenso
     """points: [..., 2] of x and y."""
     extent = torch.tensor(original[::-1])
     flipped = torch.where(torch.tensor([placement.flip_x, placement.flip_y]), extent - points, points)
-    return flipped * (torch.tensor(placement.size[::-1]) / extent) - torch.tensor(
-        [placement.left, placement.top]
-    )
+    return flipped * (torch.tensor(placement.size[::-1]) / extent) - torch.tensor([placement.left, placement.top])
 
 
 def _place_boxes(boxes: Tensor, original: Size, placement: Placement) -> Tensor:
@@ -118,9 +114,7 @@ def _place_boxes(boxes: Tensor, original: Size, placement: Placement) -> Tensor:
 def _place_keypoints(keypoints: Tensor, original: Size, placement: Placement) -> Tensor:
     points = _place_points(keypoints[..., :2], original, placement)
     # The slack keeps a point on the image's edge from being lost to rounding.
-    in_crop = ((points > -1e-3) & (points < torch.tensor(placement.crop[::-1]) + 1e-3)).all(
-        dim=-1, keepdim=True
-    )
+    in_crop = ((points > -1e-3) & (points < torch.tensor(placement.crop[::-1]) + 1e-3)).all(dim=-1, keepdim=True)
     visibility = keypoints[..., 2:]
     return torch.where(in_crop & (visibility > 0), torch.cat([points, visibility], dim=-1), 0.0)
 

@@ -62,9 +62,7 @@ class BatchOrder:
         rng = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
         batches = []
         for canvas, group in self.groups.items():
-            rows = np.resize(
-                rng.permutation(group), (math.ceil(len(group) / self.batch_size), self.batch_size)
-            )
+            rows = np.resize(rng.permutation(group), (math.ceil(len(group) / self.batch_size), self.batch_size))
             batches += [Batch(canvas, tuple(row)) for row in rows.tolist()]
         return [batches[index] for index in rng.permutation(len(batches))]
 

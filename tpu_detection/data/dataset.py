@@ -1,12 +1,10 @@
 """Read a labelled data set in any supported format."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tpu_detection.collector import collector_paused
 from tpu_detection.data.assembly import ImageCheck, assemble
 from tpu_detection.data.folders import Source
 from tpu_detection.data.formats import READERS, detect
@@ -44,11 +42,9 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
     path = Path(os.path.expanduser(path))
     problems = Problems()
     name, splits = None, {}
-    with problems.at(path), _without_garbage_collection():
+    with problems.at(path), collector_paused():
         if not os.path.exists(path):
-            raise Fault(
-                "There is no such file or folder", "Give a local folder, annotation file or data.yaml"
-            )
+            raise Fault("There is no such file or folder", "Give a local folder, annotation file or data.yaml")
         source = Source(path)
         name, files = detect(source, options, problems)
         draft = READERS[name].read(files, source, options, problems)
@@ -62,15 +58,3 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
         has_masks=all_have_masks(splits.values()),
         has_keypoints=any(split.keypoints for split in splits.values()),
     )
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Reading makes millions of objects that all stay, and the collector would scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -157,9 +157,7 @@ class FileIndex:
         best = max(map(likelihood, files))
         tied = [file for file in files if likelihood(file) == best]
         if len(tied) > 1:
-            raise Fault(
-                "Several files fit one name", "Remove or rename the wrong one", f"{tied[0]} and {tied[1]}"
-            )
+            raise Fault("Several files fit one name", "Remove or rename the wrong one", f"{tied[0]} and {tied[1]}")
         return tied[0]
 
 
@@ -169,9 +167,7 @@ def label_files(source: Source, suffix: str, signature: re.Pattern[str]) -> list
     found = {file for file in candidates if signature.search(peek(file))}
     folders = {file.parent for file in found}
     return [
-        file
-        for file in candidates
-        if file in found or (file.parent in folders and source.images.with_stem(file.stem))
+        file for file in candidates if file in found or (file.parent in folders and source.images.with_stem(file.stem))
     ]
 
 

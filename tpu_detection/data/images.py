@@ -22,9 +22,7 @@ IMAGE_SUFFIXES = (
 Image.init()
 # Not all that Pillow knows: it reads some formats by running another program.
 _FORMATS: list[str] = [
-    name
-    for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "PPM")
-    if name in Image.OPEN
+    name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "PPM") if name in Image.OPEN
 ]
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _UPRIGHT = {

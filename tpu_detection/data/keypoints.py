@@ -49,9 +49,7 @@ def _checked_flip_order(value: Any, count: int) -> tuple[int, ...]:
     order = tuple(whole_number(index, "a flip index") for index in as_list(value, "the flip order"))
     if sorted(order) != list(range(count)) or any(order[other] != own for own, other in enumerate(order)):
         remedy = "List, for each keypoint, the 0-based index of its mirror image"
-        raise Fault(
-            "The flip order does not pair the keypoints", remedy, f"{show(order)} for {count} keypoints"
-        )
+        raise Fault("The flip order does not pair the keypoints", remedy, f"{show(order)} for {count} keypoints")
     return order
 
 

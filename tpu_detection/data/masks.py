@@ -9,11 +9,12 @@ from tpu_detection.data import limits
 from tpu_detection.data.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
 from tpu_detection.data.problems import WRONG_IMAGE, Fault, show, show_size
 from tpu_detection.records import Annotation, Box, Rle
+from tpu_detection.rle import from_counts, from_segmentation
 
 
 def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
     """uint8 [height, width] of 0 and 1. An object without a mask fills its box."""
-    return rle_pixels(to_rle(annotation.segmentation or [box_polygon(annotation.box)], height, width))
+    return rle_pixels(from_segmentation(annotation.segmentation or [box_polygon(annotation.box)], height, width))
 
 
 def box_polygon(box: Box) -> np.ndarray:
@@ -21,22 +22,11 @@ def box_polygon(box: Box) -> np.ndarray:
     return np.array([x1, y1, x2, y1, x2, y2, x1, y2], dtype=np.float64)
 
 
-def to_rle(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> Rle:
-    if isinstance(segmentation, dict):
-        return segmentation
-    parts = coco_mask.frPyObjects([polygon.tolist() for polygon in segmentation], height, width)
-    return _with_text_counts(coco_mask.merge(parts))
-
-
 def rle_pixels(rle: Rle) -> np.ndarray:
     height, width = rle["size"]
     runs = _runs(rle["counts"])
     columns = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(width, height)
     return np.ascontiguousarray(columns.T)
-
-
-def encode_pixels(pixels: np.ndarray) -> Rle:
-    return _with_text_counts(coco_mask.encode(np.asfortranarray(pixels, dtype=np.uint8)))
 
 
 def encode_instances(ids: np.ndarray) -> dict[int, Rle]:
@@ -47,9 +37,7 @@ def encode_instances(ids: np.ndarray) -> dict[int, Rle]:
     order = np.argsort(flat[starts], kind="stable")
     values, firsts = np.unique(flat[starts][order], return_index=True)
     return {
-        int(value): _from_runs(
-            np.trim_zeros(np.diff(own.ravel(), prepend=0, append=flat.size), "b"), *ids.shape
-        )
+        int(value): from_counts(np.trim_zeros(np.diff(own.ravel(), prepend=0, append=flat.size), "b"), *ids.shape)
         for value, own in zip(values, np.split(spans[order], firsts[1:]), strict=True)
         if value
     }
@@ -67,7 +55,7 @@ def checked_rle(value: dict[str, Any]) -> Rle:
     if (runs < 0).any() or (runs % 1).any() or runs.sum(dtype=np.float64) != height * width:
         detail = f"{runs.sum():,.0f} pixels for {show_size((height, width))}"
         raise Fault("A mask's run lengths do not add up to its size", EXPORT_AGAIN, detail)
-    return _from_runs(runs.astype(np.int64), height, width)
+    return from_counts(runs.astype(np.int64), height, width)
 
 
 def check_reach(polygon: np.ndarray, size: tuple[int, int]) -> None:
@@ -93,16 +81,7 @@ def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:
 
 def mask_area(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> float:
     """In pixels, as COCO's tools count it."""
-    return float(coco_mask.area(to_rle(segmentation, height, width)))
-
-
-def _from_runs(runs: np.ndarray, height: int, width: int) -> Rle:
-    rle = {"size": [height, width], "counts": runs.tolist()}
-    return _with_text_counts(coco_mask.frPyObjects(rle, height, width))
-
-
-def _with_text_counts(rle: Rle) -> Rle:
-    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode("ascii")}
+    return float(coco_mask.area(from_segmentation(segmentation, height, width)))
 
 
 def _runs(text: str) -> np.ndarray:

@@ -12,6 +12,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.parsing import EXPORT_AGAIN
 from tpu_detection.data.problems import WRONG_IMAGE, Fault, Problems, show_size
 from tpu_detection.records import Annotation, Box, Rle
+from tpu_detection.rle import from_pixels
 
 OVERHANG = 2.0
 """Pixels by which rounding alone can put a box past the image's edge."""
@@ -34,17 +35,13 @@ class ObjectChecker:
         kept = []
         for draft in image.objects:
             try:
-                kept.append(
-                    self._annotation(_in_pixels(draft, size) if image.in_fractions else draft, image, size)
-                )
+                kept.append(self._annotation(_in_pixels(draft, size) if image.in_fractions else draft, image, size))
             except _Unusable as fault:
                 self.problems.warn(fault, image.label_file, draft.record)
             except Fault as fault:
                 self.problems.error(fault, image.label_file, draft.record)
         if repeats := len(kept) - len({(item.label, item.box, item.area) for item in kept}):
-            twice = Fault(
-                "An object is labelled twice, and both were kept", "Delete one", f"{repeats} repeated"
-            )
+            twice = Fault("An object is labelled twice, and both were kept", "Delete one", f"{repeats} repeated")
             self.problems.warn(twice, image.label_file, image.record)
         return kept
 
@@ -82,14 +79,8 @@ class ObjectChecker:
             if len(polygon) < 6:
                 fault = _Unusable("A polygon of under three points was dropped", "Redraw or delete it")
                 # Among masks, an object that is left without one would turn the set into one of boxes.
-                if (
-                    polygon is draft.segmentation[-1]
-                    and not polygons
-                    and (self.set_has_masks or not draft.box)
-                ):
-                    raise _Unusable(
-                        "An object whose polygon has under three points was dropped", fault.remedy
-                    )
+                if polygon is draft.segmentation[-1] and not polygons and (self.set_has_masks or not draft.box):
+                    raise _Unusable("An object whose polygon has under three points was dropped", fault.remedy)
                 self.problems.warn(fault, image.label_file, draft.record)
             elif len(polygon) % 2:
                 raise Fault("A polygon has an x without a y", EXPORT_AGAIN, f"{len(polygon)} numbers")
@@ -142,7 +133,7 @@ def turn_upright(annotation: Annotation, stored: tuple[int, int], orientation: i
     segmentation, keypoints = annotation.segmentation, annotation.keypoints
     if isinstance(segmentation, dict):
         pixels = upright(Image.fromarray(masks.rle_pixels(segmentation)), orientation)
-        segmentation = masks.encode_pixels(np.asarray(pixels))
+        segmentation = from_pixels(np.asarray(pixels))
     elif segmentation:
         segmentation = [turn(polygon).ravel() for polygon in segmentation]
     if keypoints is not None:

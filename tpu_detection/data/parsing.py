@@ -53,9 +53,7 @@ def read_text(path: Path, limit: int, problems: Problems) -> str:
         return data.decode(encoding_of(data[:200]))
     except (UnicodeError, LookupError):
         problems.warn(
-            Fault(
-                "The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8"
-            ),
+            Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8"),
             path,
         )
         return data.decode("cp1252", errors="replace")
@@ -75,9 +73,7 @@ def read_json(path: Path, problems: Problems, object_hook: Callable[[dict], Any]
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise Fault(
-            "The file is not valid JSON", EXPORT_AGAIN, str(error) if text else "it is empty"
-        ) from None
+        raise Fault("The file is not valid JSON", EXPORT_AGAIN, str(error) if text else "it is empty") from None
 
 
 class _TextLoader(yaml.BaseLoader):

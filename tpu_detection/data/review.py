@@ -25,15 +25,11 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
     objects = list(annotations_of(splits.values()))
     if not objects:
         if not problems.fatal:
-            problems.error(
-                Fault("The data set has no usable objects", "Check that the export has the labels"), path
-            )
+            problems.error(Fault("The data set has no usable objects", "Check that the export has the labels"), path)
         return
     if all(max(item.box) <= 2 for item in objects):
         remedy = "This format takes pixels: multiply x by the image's width and y by its height"
-        problems.error(
-            Fault("Every box is within two pixels of the corner, as fractions would be", remedy), path
-        )
+        problems.error(Fault("Every box is within two pixels of the corner, as fractions would be", remedy), path)
     _review_names(next(iter(splits.values())).classes, path, problems)
     _review_crowds(objects, path, problems)
     _review_masks(splits, path, problems)
@@ -50,9 +46,7 @@ def _review_names(classes: tuple[str, ...], path: Path, problems: Problems) -> N
     for name in classes:
         if (first := spellings.setdefault(re.sub(r"[ _-]", "", name.casefold()), name)) != name:
             cause = "Two classes differ only in case or spacing, and were kept apart"
-            problems.warn(
-                Fault(cause, "If they are one, spell them alike"), path, f"{show(first)} and {show(name)}"
-            )
+            problems.warn(Fault(cause, "If they are one, spell them alike"), path, f"{show(first)} and {show(name)}")
 
 
 def _review_crowds(objects: list[Annotation], path: Path, problems: Problems) -> None:
@@ -79,9 +73,7 @@ def _review_masks(splits: dict[str, Split], path: Path, problems: Problems) -> N
 def _review_keypoints(split: Split, path: Path, options: ReadOptions, problems: Problems) -> None:
     if split.keypoints is None:
         if options.keypoints and not problems.fatal:
-            fault = Fault(
-                "Keypoints were asked for, and none is labelled", "Export them, or train another task"
-            )
+            fault = Fault("Keypoints were asked for, and none is labelled", "Export them, or train another task")
             problems.error(fault, path)
     elif split.keypoints.flip_order is None:
         remedy = "To allow flips, name them left_* and right_*, or give flip_idx"
@@ -92,9 +84,7 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
     train = splits["train"]
     learnt = Counter(item.label for item in annotations_of([train]) if not item.crowd)
     if not learnt and not problems.fatal:
-        problems.error(
-            Fault("The training split has no usable objects", "Check that it has its labels"), path
-        )
+        problems.error(Fault("The training split has no usable objects", "Check that it has its labels"), path)
     seen = {record.path for record in train.records}
     for name in [name for name in splits if name != "train"]:
         labels = {item.label for item in annotations_of([splits[name]])}
@@ -109,7 +99,5 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
             problems.warn(fault, path, f"{show(train.classes[label - 1])} in {name}")
         for record in splits[name].records:
             if record.path in seen:
-                fault = Fault(
-                    "A training image is also held out, which inflates AP", "Remove it from one split"
-                )
+                fault = Fault("A training image is also held out, which inflates AP", "Remove it from one split")
                 problems.warn(fault, record.path, name)

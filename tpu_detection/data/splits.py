@@ -32,12 +32,8 @@ def train_val(
         held_out = set(range(0, len(records), val_every))
     train = tuple(record for index, record in enumerate(records) if index not in held_out)
     if not any(record.annotations for record in train):
-        raise InputError(
-            f"Every labelled image of {dataset.path} was held out for validation. Label more images."
-        )
-    return replace(pool, records=train), replace(
-        pool, records=tuple(records[index] for index in sorted(held_out))
-    )
+        raise InputError(f"Every labelled image of {dataset.path} was held out for validation. Label more images.")
+    return replace(pool, records=train), replace(pool, records=tuple(records[index] for index in sorted(held_out)))
 
 
 def _seeded(records: list[Record], fraction: float, seed: int) -> set[int]:

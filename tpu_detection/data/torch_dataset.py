@@ -12,18 +12,17 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from tpu_detection.data.examples import Example
-from tpu_detection.data.masks import encode_pixels, mask_area
+from tpu_detection.data.masks import mask_area
 from tpu_detection.errors import InputError
 from tpu_detection.records import Annotation, Record
+from tpu_detection.rle import from_pixels
 from tpu_detection.targets import check_image, check_target
 
 
 class TorchDataset:
     """Checks every item as it is fetched, since the Dataset's own transforms may be random."""
 
-    def __init__(
-        self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None
-    ) -> None:
+    def __init__(self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None) -> None:
         self._dataset, self._name = dataset, name
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
         # A Dataset is written for one process at a time, and may share an open file between items.
@@ -47,14 +46,10 @@ class TorchDataset:
         annotations = list(record.annotations)
         for i, annotation in enumerate(annotations):
             if self._masks:
-                mask = encode_pixels(target["masks"][i].numpy() != 0)
-                annotations[i] = replace(
-                    annotation, segmentation=mask, area=mask_area(mask, *image.shape[1:])
-                )
+                mask = from_pixels(target["masks"][i].numpy() != 0)
+                annotations[i] = replace(annotation, segmentation=mask, area=mask_area(mask, *image.shape[1:]))
             if self._num_keypoints:
-                annotations[i] = replace(
-                    annotation, keypoints=target["keypoints"][i].nan_to_num().double().numpy()
-                )
+                annotations[i] = replace(annotation, keypoints=target["keypoints"][i].nan_to_num().double().numpy())
         return replace(record, path=folder / record.path, annotations=tuple(annotations))
 
     def _record(self, index: int, image: Tensor, target: dict[str, Tensor], crowd: Tensor) -> Record:
@@ -63,9 +58,7 @@ class TorchDataset:
             Annotation(label, (x1, y1, x2, y2), (x2 - x1) * (y2 - y1), crowd=is_crowd)
             for label, (x1, y1, x2, y2), is_crowd in rows
         )
-        return Record(
-            index, Path(f"{self._name}_{index:08d}.png"), image.shape[1], image.shape[2], annotations
-        )
+        return Record(index, Path(f"{self._name}_{index:08d}.png"), image.shape[1], image.shape[2], annotations)
 
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"
@@ -90,25 +83,19 @@ class TorchDataset:
         if crowd.shape != (count,):
             # torchvision's transforms drop boxes and leave `iscrowd` as it was.
             if crowd.any():
-                raise InputError(
-                    f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one a box."
-                )
+                raise InputError(f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one a box.")
             crowd = torch.zeros(count, dtype=torch.bool)
         return image, checked, crowd
 
 
 def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
-        raise InputError(
-            f"{name} is a {type(dataset).__name__}. Give a path, or a Dataset that can be indexed."
-        )
+        raise InputError(f"{name} is a {type(dataset).__name__}. Give a path, or a Dataset that can be indexed.")
     if not hasattr(dataset, "__len__") or len(dataset) == 0:
         raise InputError(f"{name} has no items. Check its __len__, and the folder that it reads.")
     item = dataset[index]
     if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping)):
-        raise InputError(
-            f"{name}[{index}] is not (image, target). Return a dict of boxes and labels as the target."
-        )
+        raise InputError(f"{name}[{index}] is not (image, target). Return a dict of boxes and labels as the target.")
     return item[0], item[1]
 
 
@@ -118,9 +105,7 @@ def _to_rgb_bytes(image: Any, name: str) -> Tensor:
     check_image(image, name)
     image = image.as_subclass(Tensor).detach().cpu()
     if len(image) not in (1, 3):
-        raise InputError(
-            f"{name} has {len(image)} channels. Return a grey or RGB image, as [channels, h, w]."
-        )
+        raise InputError(f"{name} has {len(image)} channels. Return a grey or RGB image, as [channels, h, w].")
     if image.is_floating_point():
         if image.min() < -0.5:
             raise InputError(

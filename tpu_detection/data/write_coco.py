@@ -35,11 +35,7 @@ def write_coco(dataset: DataSet, file: TextIO, folder: Path) -> None:
     head = {"info": {}, "licenses": [], "categories": _categories(splits[0], category_ids), "images": images}
     # One annotation at a time: all of them as lists would take several times the data set's memory.
     file.write(json.dumps(head).removesuffix("}") + ', "annotations": [')
-    objects = (
-        (key, item)
-        for key, (_, record) in zip(image_ids, records, strict=True)
-        for item in record.annotations
-    )
+    objects = ((key, item) for key, (_, record) in zip(image_ids, records, strict=True) for item in record.annotations)
     for number, (image_id, item) in enumerate(objects, 1):
         entry = {
             "id": number,
@@ -55,9 +51,7 @@ def _categories(split: Split, ids: tuple[int, ...]) -> list[dict[str, Any]]:
     shared: dict[str, Any] = {}
     if schema := split.keypoints:
         shared = {"keypoints": schema.names, "skeleton": [[a + 1, b + 1] for a, b in schema.skeleton]}
-        shared |= {
-            key: value for key, value in [("flip_idx", schema.flip_order), ("sigmas", schema.sigmas)] if value
-        }
+        shared |= {key: value for key, value in [("flip_idx", schema.flip_order), ("sigmas", schema.sigmas)] if value}
     return [{"id": key, "name": name, **shared} for key, name in zip(ids, split.classes, strict=True)]
 
 
@@ -69,13 +63,9 @@ def _geometry(item: Annotation) -> dict[str, Any]:
         "bbox": [round(value, 9) for value in (x1, y1, x2 - x1, y2 - y1)],
         "area": item.area,
         "iscrowd": int(item.crowd),
-        "segmentation": segmentation
-        if isinstance(segmentation, dict)
-        else [flat.tolist() for flat in segmentation],
+        "segmentation": segmentation if isinstance(segmentation, dict) else [flat.tolist() for flat in segmentation],
     }
     if item.keypoints is not None:
-        entry["keypoints"] = [
-            value for x, y, state in item.keypoints.tolist() for value in (x, y, int(state))
-        ]
+        entry["keypoints"] = [value for x, y, state in item.keypoints.tolist() for value in (x, y, int(state))]
         entry["num_keypoints"] = int((item.keypoints[:, 2] > 0).sum())
     return entry

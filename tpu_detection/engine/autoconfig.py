@@ -65,9 +65,7 @@ def count_classes(config: Config, data: TrainingData) -> int:
             "or remove it."
         )
     if given is not None and given > needed:
-        logger.warning(
-            "model.num_classes is %d, but the data needs %d. The model gets %d.", given, needed, needed
-        )
+        logger.warning("model.num_classes is %d, but the data needs %d. The model gets %d.", given, needed, needed)
     return needed
 
 
@@ -87,9 +85,7 @@ def fit_to_data(config: Config, model: Any, data: TrainingData) -> Config:
 
 
 def own_canvas(record: Record, config: Config, model: Any) -> Size:
-    size = resized_size(
-        (record.height, record.width), max(model.transform.min_size), model.transform.max_size
-    )
+    size = resized_size((record.height, record.width), max(model.transform.min_size), model.transform.max_size)
     try:
         return smallest_canvas([size], model_canvases(config, model))
     except InputError as error:
@@ -132,9 +128,7 @@ def _large_model(data: TrainingData) -> dict[str, Any]:
     try:
         weights.download(weights.detector_weights(parse_config({"model": from_coco}, "The model").model))
     except InputError as error:
-        logger.warning(
-            "Starting from an ImageNet backbone, as COCO weights are out of reach: %s", error.__cause__
-        )
+        logger.warning("Starting from an ImageNet backbone, as COCO weights are out of reach: %s", error.__cause__)
         return model | {"weights_backbone": "timm/resnet50.a1_in1k"}
     return from_coco
 
@@ -143,8 +137,7 @@ def _sizes(data: TrainingData, candidates: tuple[int, ...]) -> dict[str, int]:
     """The first candidate at which most objects are not small, without enlarging the typical image."""
     records = data.train.records
     relative_sides = [
-        math.sqrt((each.box[2] - each.box[0]) * (each.box[3] - each.box[1]))
-        / min(record.height, record.width)
+        math.sqrt((each.box[2] - each.box[0]) * (each.box[3] - each.box[1])) / min(record.height, record.width)
         for record in records
         for each in training_objects(record)
     ]

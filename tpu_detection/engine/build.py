@@ -45,9 +45,7 @@ def model_canvases(config: Config, model: Any) -> list[Size]:
     return list(config.data.canvases or default_canvases(model.transform.min_size, model.transform.max_size))
 
 
-def _resnet_detector(
-    settings: ModelConfig, num_classes: int, num_keypoints: int, options: dict[str, Any]
-) -> Any:
+def _resnet_detector(settings: ModelConfig, num_classes: int, num_keypoints: int, options: dict[str, Any]) -> Any:
     """torchvision's FPN detector, with every width in proportion to `channels`."""
     width = settings.channels or 256
     resnet = torchvision.models.get_model(str(settings.backbone))
@@ -72,9 +70,7 @@ def _freeze_as_pretrained(body: nn.Module, settings: ModelConfig) -> None:
     is_mobilenet = "mobilenet" in settings.name
     if not settings.name.endswith("_v2"):
         # The first COCO weights came from Detectron, which had folded the epsilon into the variance.
-        is_detectron = (
-            settings.weights and not is_mobilenet and weights.detector_weights(settings).name == "COCO_V1"
-        )
+        is_detectron = settings.weights and not is_mobilenet and weights.detector_weights(settings).name == "COCO_V1"
         _freeze_norms(body, eps=0.0 if is_detectron else 1e-5)
 
     layers = list(body.children())

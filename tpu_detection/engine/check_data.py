@@ -53,12 +53,8 @@ def _write_coco(dataset: DataSet, path: Path) -> None:
         path.samefile(source.path) if source.is_file else source.root.resolve() in path.resolve().parents
     )
     if is_input:
-        raise InputError(
-            f"{path} belongs to the data set, and is never overwritten. Give --write-coco a new file."
-        )
-    if any(
-        record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records
-    ):
+        raise InputError(f"{path} belongs to the data set, and is never overwritten. Give --write-coco a new file.")
+    if any(record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records):
         log.warning(
             "Some images exist only inside labelme files. %s names those, which other tools cannot open.",
             path,
@@ -80,9 +76,7 @@ def _write_previews(dataset: DataSet, folder: Path) -> None:
                 stem = re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
                 picture.save(folder / f"{name}_{number:02}_{stem}.jpg", quality=90)
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror or error}. Choose another place."
-        ) from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror or error}. Choose another place.") from error
     log.info("Drew samples in %s", folder)
 
 

@@ -66,9 +66,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             f"{folder / _WEIGHTS} does not fit the model in {_MANIFEST}. Take both from one run, unedited."
         ) from error
     model.class_names = [BACKGROUND, *manifest.classes]
-    return Checkpoint(
-        folder, model.eval(), config, manifest.classes, keypoints, model_canvases(config, model)
-    )
+    return Checkpoint(folder, model.eval(), config, manifest.classes, keypoints, model_canvases(config, model))
 
 
 def write_checkpoint(run: Path, manifest: Manifest, state: dict[str, Tensor], split: SavedSplit) -> None:
@@ -83,9 +81,7 @@ def write_checkpoint(run: Path, manifest: Manifest, state: dict[str, Tensor], sp
         _write(partial / _MANIFEST, json.dumps(manifest.model_dump(mode="json"), indent=2).encode())
         partial.rename(folder)
     except OSError as error:
-        raise InputError(
-            f"Cannot save {folder}: {error.strerror}. Free some space, or use another --out."
-        ) from error
+        raise InputError(f"Cannot save {folder}: {error.strerror}. Free some space, or use another --out.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     for each in earlier:
@@ -111,9 +107,7 @@ def _find(path: Path) -> Path:
         return path
     if saved := list_checkpoints(path):
         return saved[-1]
-    cause = (
-        "holds no checkpoint" if path.is_dir() else "is not a folder" if path.exists() else "does not exist"
-    )
+    cause = "holds no checkpoint" if path.is_dir() else "is not a folder" if path.exists() else "does not exist"
     raise InputError(f"{path} {cause}. Give the --out folder of a run that has reached its first evaluation.")
 
 
@@ -125,6 +119,4 @@ def _read_manifest(path: Path) -> Manifest:
             return Manifest.model_validate(content)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is missing or damaged. Copy the checkpoint again. ({error})") from error
-    raise InputError(
-        f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection."
-    )
+    raise InputError(f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection.")

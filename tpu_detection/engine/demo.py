@@ -76,9 +76,7 @@ def _is_foreign(shapes: Path) -> bool:
 
 
 def _draw_pictures(out: Path, shapes: Path) -> None:
-    _, split = train_val(
-        read_dataset(shapes), val_fraction=CONFIG.data.val_fraction, seed=CONFIG.data.split_seed
-    )
+    _, split = train_val(read_dataset(shapes), val_fraction=CONFIG.data.val_fraction, seed=CONFIG.data.split_seed)
     detections = read_results(out / run_folder.RESULTS, split)
     folder = out / "pictures"
     folder.mkdir(exist_ok=True)

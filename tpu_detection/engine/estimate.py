@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,8 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
 
 
 def trace_step(config: Config, model: Any, device: Device, mode: str, batch: int, canvas: Size) -> Traced:
-    images, targets = (each.to(device.torch) for each in blank_batch(config, mode, batch, canvas))
+    images, targets = blank_batch(config, mode, batch, canvas)
+    images, targets = images.to(device.torch), targets.to(device.torch)
     stages = {model.backbone.fpn: "fpn"}
     if mode == "infer":
         inference = InferenceStep(model, device)
@@ -112,7 +113,7 @@ def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[st
         )
 
     stages: dict[str, dict[str, float]] = {}
-    kinds: dict[str, float] = Counter()
+    kinds: dict[str, float] = defaultdict(float)
     for cost in compiled.costs:
         mcycles = cost.cycles / batch / 1e6
         row = stages.setdefault(cost.stage, {"estimated": 0.0, "charged": 0.0})
@@ -147,11 +148,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     ]
     if not summary["fits"]:
         batch = summary["batch_per_chip_to_try"]
-        advice = (
-            f"train.batch_size: {batch * summary['chips']} ({batch} a chip)"
-            if batch
-            else "a smaller image size"
-        )
+        advice = f"train.batch_size: {batch * summary['chips']} ({batch} a chip)" if batch else "a smaller image size"
         return "\n".join([*lines, f"It does not fit: it needs {memory}. Try {advice}."])
 
     lines += [
@@ -171,6 +168,4 @@ def describe(summary: Mapping[str, Any]) -> str:
     for name, row in (*summary["stages"].items(), ("total", total)):
         lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
     lines += ["", "Charged by rule, where the compiler gives no estimate:"]
-    return "\n".join(
-        lines + [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
-    )
+    return "\n".join(lines + [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()])

@@ -53,9 +53,7 @@ def evaluate(
     model = saved.model if saved else model
     names = _class_names(model, classes)
     heads = model.roi_heads
-    task: Task = (
-        "keypoint" if heads.keypoint_head is not None else "box" if heads.mask_head is None else "mask"
-    )
+    task: Task = "keypoint" if heads.keypoint_head is not None else "box" if heads.mask_head is None else "mask"
 
     dataset = _read(data, saved.config.data if saved else DataConfig(), options, task)
     if task == "mask" and not dataset.has_masks:
@@ -66,9 +64,7 @@ def evaluate(
     else:
         truth = named_split(dataset, split)
     labels = _match_classes(names, truth, data)
-    points = (
-        _match_keypoints(model, saved.keypoints if saved else None, truth, data) if task == "keypoint" else []
-    )
+    points = _match_keypoints(model, saved.keypoints if saved else None, truth, data) if task == "keypoint" else []
 
     predictor = Predictor(
         model,
@@ -143,15 +139,11 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
             "have no name in common. Rename the classes in the labels, or use other data."
         )
     if unknown := [name for name in truth.classes if name not in names]:
-        logger.warning(
-            "The model has no class named %s, so these count as missed.", ", ".join(map(repr, unknown))
-        )
+        logger.warning("The model has no class named %s, so these count as missed.", ", ".join(map(repr, unknown)))
     return labels
 
 
-def _match_keypoints(
-    model: Any, own: KeypointSchema | None, truth: Split, path: str | os.PathLike[str]
-) -> list[int]:
+def _match_keypoints(model: Any, own: KeypointSchema | None, truth: Split, path: str | os.PathLike[str]) -> list[int]:
     """The model's index of each of the data set's keypoints: by name where the names agree, else in order."""
     names = truth.keypoints.names if truth.keypoints else ()
     count = model.roi_heads.keypoint_predictor.out_channels

@@ -77,18 +77,14 @@ class StepMonitor:
         """The median steady step. A run too short to have one gives its quickest step."""
         return statistics.median(self._steady) if self._steady else min(self._others)
 
-    def add(
-        self, step: int, shape: Hashable, seconds: float, record: StepRecord, *, overlapped: bool
-    ) -> None:
+    def add(self, step: int, shape: Hashable, seconds: float, record: StepRecord, *, overlapped: bool) -> None:
         """overlapped: whether `seconds` includes a whole step's wait for the device."""
         seen = shape in self._shapes
         self._shapes.add(shape)
         (self._steady if seen and overlapped and not record.compiles else self._others).append(seconds)
         if seen and record.compiles and not self._warned_of_compile:
             self._warned_of_compile = True
-            logger.warning(
-                "Step %d compiled again for shapes that it has seen, which is slow: %s", step, record
-            )
+            logger.warning("Step %d compiled again for shapes that it has seen, which is slow: %s", step, record)
         self.check_fallbacks(f"Step {step}", record)
 
     def check_fallbacks(self, where: str, record: StepRecord) -> None:

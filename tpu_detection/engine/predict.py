@@ -66,9 +66,7 @@ def run(
         failures = [{"path": path, "error": error} for path, error in unreadable.items()]
         file.write(f'\n], "unreadable": {json.dumps(failures)}}}\n')
 
-    logger.info(
-        f"Found {sum(counts)} objects in {len(counts)} images. Wrote {results}, with pictures beside it."
-    )
+    logger.info(f"Found {sum(counts)} objects in {len(counts)} images. Wrote {results}, with pictures beside it.")
     if full := counts.count(limit := saved.model.roi_heads.detections_per_img):
         logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
     if unreadable:
@@ -76,9 +74,7 @@ def run(
     return 1 if unreadable else 0
 
 
-def _read(
-    paths: Iterable[Path], unreadable: dict[str, str]
-) -> Iterator[tuple[tuple[Path, Image.Image], Image.Image]]:
+def _read(paths: Iterable[Path], unreadable: dict[str, str]) -> Iterator[tuple[tuple[Path, Image.Image], Image.Image]]:
     for path in paths:
         try:
             image = load_image(path)

@@ -11,9 +11,9 @@ from torch.nn.functional import interpolate
 from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
 from torchvision.transforms.functional import pil_to_tensor
 
+from tpu_detection import rle
 from tpu_detection.canvas import Size, resized_size, smallest_canvas
 from tpu_detection.engine.step import InferenceStep
-from tpu_detection.evaluation import rle
 from tpu_detection.models.postprocess import unpad
 from tpu_detection.models.transform import canvas_for
 from tpu_detection.padding import pad_images
@@ -32,9 +32,7 @@ class _Resized(NamedTuple):
 class Predictor:
     """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults."""
 
-    def __init__(
-        self, model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int
-    ) -> None:
+    def __init__(self, model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> None:
         self._step = InferenceStep(model, device)
         self._transform = model.transform
         self._canvases = [(height, width) for height, width in canvases or ()]

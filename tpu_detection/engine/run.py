@@ -43,25 +43,19 @@ class Run:
         self.keypoints = data.train.keypoints if data.task == "keypoint" else None
         device.seed(config.train.seed)
         num_keypoints = len(self.keypoints.names) if self.keypoints else None
-        self.model = model = build_model(
-            config, autoconfig.count_classes(config, data), num_keypoints=num_keypoints
-        )
+        self.model = model = build_model(config, autoconfig.count_classes(config, data), num_keypoints=num_keypoints)
         self.config = config = autoconfig.fit_to_data(config, model, data)
 
         for record in data.val.records:
             autoconfig.own_canvas(record, config, model)
         side = config.augment.large_scale_jitter
-        canvases = [
-            (side, side) if side else autoconfig.own_canvas(r, config, model) for r in data.train.records
-        ]
+        canvases = [(side, side) if side else autoconfig.own_canvas(r, config, model) for r in data.train.records]
         self.order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
         self.total_steps = schedule.total_steps(config, self.order.steps_per_epoch)
         self.saved_split = SavedSplit.of(data.train, data.val)
 
         self.step = TrainStep(model, device, **config.optimizer.model_dump(exclude={"lr"}))
-        self.predictor = Predictor(
-            model, device, canvases=config.data.canvases, batch_size=config.train.batch_size
-        )
+        self.predictor = Predictor(model, device, canvases=config.data.canvases, batch_size=config.train.batch_size)
         self.losses = LossMonitor(self.total_steps, folder.log)
         self.timing = StepMonitor()
 
@@ -117,9 +111,7 @@ class Run:
             if previous:
                 record(*previous)
             seconds, shape = time.perf_counter() - started, (images.pixels.shape, targets.valid.shape)
-            self.timing.add(
-                step + 1, shape, seconds, report.step(wait=False), overlapped=previous is not None
-            )
+            self.timing.add(step + 1, shape, seconds, report.step(wait=False), overlapped=previous is not None)
             previous = step, rate, losses
         if previous:
             record(*previous)
@@ -129,9 +121,7 @@ class Run:
         for key, value in state.items():
             if not torch.isfinite(value).all():
                 raise diverged(step, f"{key} is no longer finite")
-        manifest = Manifest(
-            step=step, classes=self.data.train.classes, keypoints=self.keypoints, config=self.config
-        )
+        manifest = Manifest(step=step, classes=self.data.train.classes, keypoints=self.keypoints, config=self.config)
         write_checkpoint(self.folder.path, manifest, state, self.saved_split)
 
     def _validate(self, step: int) -> tuple[Detections, Scores]:
@@ -139,9 +129,7 @@ class Run:
         tasks = scored_tasks(self.data.task)
         scores = score(self.data.val, detections, tasks, detection_limit(self.model))
         self.folder.log({"step": step, **scores.summary})
-        parts = (
-            f"{t} AP {scores.summary[f'{t}_ap']:.1f} (AP50 {scores.summary[f'{t}_ap50']:.1f})" for t in tasks
-        )
+        parts = (f"{t} AP {scores.summary[f'{t}_ap']:.1f} (AP50 {scores.summary[f'{t}_ap50']:.1f})" for t in tasks)
         logger.info("Step %d: %s", step, ", ".join(parts))
         return detections, scores
 

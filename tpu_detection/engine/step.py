@@ -31,10 +31,7 @@ class TrainStep:
         # Made on the host: zeros made on the device would be a program of their own.
         self._velocities = [torch.zeros(weight.shape).to(device.torch) for weight in self._weights]
         self._statistics = [
-            buffer
-            for module in model.modules()
-            if isinstance(module, _BatchNorm)
-            for buffer in module.buffers()
+            buffer for module in model.modules() if isinstance(module, _BatchNorm) for buffer in module.buffers()
         ]
         self.state: list[Tensor] = [*model.parameters(), *model.buffers(), *self._velocities]
         self._program = Program(self.compute, self.state, device.torch)

@@ -56,16 +56,12 @@ def read_and_warn(path: str | os.PathLike[str], options: ReadOptions) -> DataSet
     return dataset
 
 
-def from_files(
-    path: str | os.PathLike[str], config: Config | None, options: ReadOptions | None
-) -> TrainingData:
+def from_files(path: str | os.PathLike[str], config: Config | None, options: ReadOptions | None) -> TrainingData:
     settings = (config.data if config else DataConfig()).model_copy(update=stored_options(options))
     wants_keypoints = options.keypoints if options else None
     if config:
         if wants_keypoints and config.model.task != "keypoint":
-            raise InputError(
-                f"{config.model.name} has no keypoint head. Use a keypointrcnn, or drop --keypoints."
-            )
+            raise InputError(f"{config.model.name} has no keypoint head. Use a keypointrcnn, or drop --keypoints.")
         wants_keypoints = config.model.task == "keypoint"
     dataset = read_and_warn(path, read_options(settings, wants_keypoints))
     task = config.model.task if config else _richest_task(dataset.has_masks, dataset.has_keypoints)
@@ -105,9 +101,7 @@ def from_datasets(
     source = checked(data, "data")
     train = Split(tuple(map(source.outline, _progress(range(len(data))))), (), (), schema)
     if not any(map(training_objects, train.records)):
-        raise InputError(
-            "No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns."
-        )
+        raise InputError("No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns.")
     if val_data is None:
         whole = DataSet(Path("data"), None, {"all": train}, (), task == "mask", schema is not None)
         train, held_out = _split(whole, config.data if config else DataConfig())

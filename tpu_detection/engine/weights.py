@@ -18,8 +18,7 @@ logger = logging.getLogger(__name__)
 
 _PREDICTORS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.", "roi_heads.keypoint_predictor.")
 _WAY_OUT = (
-    "Check the name and the connection. Offline, set model.weights_backbone in a config "
-    "to a local .safetensors file."
+    "Check the name and the connection. Offline, set model.weights_backbone in a config to a local .safetensors file."
 )
 
 
@@ -52,18 +51,14 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"Cannot read the weights in {path}: {error}. Check the path, or copy it again."
-        ) from error
+        raise InputError(f"Cannot read the weights in {path}: {error}. Check the path, or copy it again.") from error
 
 
 def _named_weights(architecture: str, name: str, key: str, alternatives: str) -> WeightsEnum:
     known = torchvision.models.get_model_weights(architecture).__members__
     member = name.rpartition("_Weights.")[2]
     if member not in known:
-        raise InputError(
-            f"{key}: {architecture} has no weights {name!r}. Use one of {', '.join(known)}{alternatives}."
-        )
+        raise InputError(f"{key}: {architecture} has no weights {name!r}. Use one of {', '.join(known)}{alternatives}.")
     return known[member]
 
 
@@ -82,9 +77,7 @@ def _from_hub(repository: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
-        raise InputError(
-            f"Cannot download {repository} from the Hugging Face Hub: {error}\n{_WAY_OUT}"
-        ) from error
+        raise InputError(f"Cannot download {repository} from the Hugging Face Hub: {error}\n{_WAY_OUT}") from error
 
 
 def _load_detector(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
@@ -105,6 +98,4 @@ def _load(module: nn.Module, state: dict[str, Any], source: str, target: str) ->
         module.load_state_dict(state)
     except RuntimeError as error:
         first_fault = str(error).splitlines()[1].strip()[:200]
-        raise InputError(
-            f"The weights {source} do not fit {target}. Use weights made for it. {first_fault}"
-        ) from error
+        raise InputError(f"The weights {source} do not fit {target}. Use weights made for it. {first_fault}") from error

@@ -11,9 +11,10 @@ import numpy as np
 from faster_coco_eval import COCO
 from pycocotools import mask as coco_mask
 
+from tpu_detection import rle
+from tpu_detection.collector import collector_paused
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation import rle
-from tpu_detection.evaluation.speed import Evaluator, collector_paused
+from tpu_detection.evaluation.evaluator import Evaluator
 from tpu_detection.records import Annotation, Box, Detection, Record, Split
 
 logger = logging.getLogger(__name__)
@@ -89,9 +90,7 @@ def xywh(box: Box) -> list[float]:
     return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
 
 
-def _evaluate(
-    split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
-) -> Evaluator:
+def _evaluate(split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int) -> Evaluator:
     # Everything is numbered afresh from 1: the evaluator takes no text ids, and reads id 0 as "unmatched".
     images, truths, found = [], [], []
     num_keypoints = len(split.keypoints.names) if split.keypoints else 0

@@ -74,15 +74,12 @@ def _training_charts(history: History, scores: Scores) -> list[Chart | None]:
     def chart(title: str, names: Mapping[str, str], y_end: float | None = None) -> Chart | None:
         rows = {name: [row for row in history if key in row] for name, key in names.items()}
         series = {
-            name: ([row["step"] for row in rows[name]], [row[key] for row in rows[name]])
-            for name, key in names.items()
+            name: ([row["step"] for row in rows[name]], [row[key] for row in rows[name]]) for name, key in names.items()
         }
         return line_chart(title, "step", series, y_end=y_end)
 
     losses = {key.removeprefix("loss_"): key for row in history for key in row if key.startswith("loss_")}
-    metrics = {
-        f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")
-    }
+    metrics = {f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")}
     return [
         chart("Loss", {"total": "loss"} | losses),
         chart("Validation AP", metrics, y_end=100),
@@ -95,9 +92,7 @@ def _recall_chart(task: str, curves: np.ndarray) -> Chart | None:
     if not labelled.size:
         return None
     overlap = "OKS" if task == "keypoint" else "IoU"
-    series = {
-        f"{overlap} {name}": (_RECALLS, labelled[i].mean(axis=1)) for name, i in _CURVE_OVERLAPS.items()
-    }
+    series = {f"{overlap} {name}": (_RECALLS, labelled[i].mean(axis=1)) for name, i in _CURVE_OVERLAPS.items()}
     return line_chart(task.capitalize(), "recall", series, y_title="precision", y_end=1)
 
 
@@ -161,8 +156,7 @@ def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record
     zoom = max(_PICTURE_SIDE // max(pixels.size), 1)
     sides: dict[str, Sequence] = {"Truth": image.record.annotations, "Prediction": image.detections}
     pictures = {
-        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom))
-        for name, objects in sides.items()
+        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom)) for name, objects in sides.items()
     }
     return {"mistakes": image, "pictures": pictures, "error": None}
 

@@ -11,19 +11,17 @@ import numpy as np
 from pycocotools import mask as coco_mask
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
+from tpu_detection import rle
+from tpu_detection.collector import collector_paused
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation import rle
 from tpu_detection.evaluation.files import replacing
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
-from tpu_detection.evaluation.speed import collector_paused
 from tpu_detection.records import Box, Detection, Record, Rle, Split
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 2**30
-_FORMAT = (
-    'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
-)
+_FORMAT = 'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
 # Tools write an empty list for what they did not predict.
 _EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == [] else value)
 
@@ -32,9 +30,7 @@ class _Entry(BaseModel):
     image_id: int | str
     category_id: int
     score: FiniteFloat
-    bbox: Annotated[
-        Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)] | None, _EMPTY_IS_ABSENT
-    ] = None
+    bbox: Annotated[Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)] | None, _EMPTY_IS_ABSENT] = None
     keypoints: Annotated[list[FiniteFloat] | None, _EMPTY_IS_ABSENT] = None
     segmentation: Any = None
 
@@ -89,9 +85,7 @@ class ResultsFile:
             try:
                 found[record.image_id].append(_detection(entry, labels[entry.category_id], record, split))
             except InputError as error:
-                raise InputError(
-                    f"{self._path}, detection {number} of image {entry.image_id}: {error}"
-                ) from None
+                raise InputError(f"{self._path}, detection {number} of image {entry.image_id}: {error}") from None
         return found
 
     def _all_have(self, field: str) -> bool:

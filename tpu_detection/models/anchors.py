@@ -64,9 +64,7 @@ def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Siz
     return grids
 
 
-def on_own_level(
-    grids: Sequence[AnchorGrid], index: Tensor, lookup: Callable[[int, Tensor], Tensor]
-) -> Tensor:
+def on_own_level(grids: Sequence[AnchorGrid], index: Tensor, lookup: Callable[[int, Tensor], Tensor]) -> Tensor:
     """For index [B, R] over all levels, `lookup(level, index within it)` of each anchor's own level: [B, R, V]."""
     found, start = lookup(0, index.clamp(max=grids[0].total - 1)), 0
     for level in range(1, len(grids)):

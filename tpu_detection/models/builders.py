@@ -25,9 +25,7 @@ def _static(stock: Callable[..., nn.Module]) -> Callable[..., GeneralizedRCNN]:
             raise
 
     build.__name__ = build.__qualname__ = stock.__name__
-    build.__doc__ = (
-        f"`torchvision.models.detection.{stock.__name__}` with static shapes. It takes the same arguments."
-    )
+    build.__doc__ = f"`torchvision.models.detection.{stock.__name__}` with static shapes. It takes the same arguments."
     build.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
     return build
 

@@ -47,9 +47,7 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
         """Check, resize and pad torchvision's lists on the host, for a call on padded batches."""
         return pad_inputs(self, images, targets)
 
-    def forward_padded(
-        self, images: ImageBatch, targets: Instances | None = None
-    ) -> dict[str, Tensor] | Instances:
+    def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
         """The static core. It neither resizes nor checks values, and its detections are in canvas pixels."""
         check_parts(self)
         gt = self._ground_truth(targets) if self.training else None
@@ -64,9 +62,7 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
 
     def _ground_truth(self, targets: Instances | None) -> Instances:
         if targets is None:
-            raise InputError(
-                "In training mode the model needs targets. Call model.eval() first to get detections."
-            )
+            raise InputError("In training mode the model needs targets. Call model.eval() first to get detections.")
         needed = {
             "labels": True,
             "masks": self.roi_heads.has_mask(),

@@ -11,6 +11,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from tpu_detection.backend import host_of, mark_step
 from tpu_detection.canvas import Size, smallest_canvas
 from tpu_detection.errors import InputError
+from tpu_detection.input_shapes import note_inputs
 from tpu_detection.models.masks import INSIDE
 from tpu_detection.models.parts import output_count
 from tpu_detection.models.postprocess import unpad
@@ -35,6 +36,7 @@ def run_on_lists(
         # Users' loops mark no step. This mark ends their backward pass and update; the next ends our forward pass.
         mark_step(device)
         batch, gt = pad_inputs(model, images, targets if model.training else None)
+        note_inputs({"images": batch, "targets": gt})
         result = model.forward_padded(batch.to(device), None if gt is None else gt.to(device))
         mark_step(device)
         if isinstance(result, dict):
@@ -50,9 +52,7 @@ def pad_inputs(
         raise InputError("The list of images is empty. Pass at least one.")
     if targets is not None and (isinstance(targets, Mapping) or len(targets) != len(images)):
         given = "a single dict" if isinstance(targets, Mapping) else len(targets)
-        raise InputError(
-            f"There are {len(images)} images, so targets must be a list of as many dicts, not {given}."
-        )
+        raise InputError(f"There are {len(images)} images, so targets must be a list of as many dicts, not {given}.")
 
     pixels = _checked_images(model, images)
     checked = [None] * len(pixels) if targets is None else _checked_targets(model, pixels, targets)
@@ -94,9 +94,7 @@ def _checked_targets(
         output_count(heads.mask_predictor, "mask_fcn_logits"),
     ]
     num_classes = min(filter(None, class_counts), default=None)
-    keypoints = (
-        (output_count(heads.keypoint_predictor, "kps_score_lowres") or 0) if heads.has_keypoint() else None
-    )
+    keypoints = (output_count(heads.keypoint_predictor, "kps_score_lowres") or 0) if heads.has_keypoint() else None
     checked = [
         check_target(
             target,
@@ -127,9 +125,7 @@ def _make_room(model: "GeneralizedRCNN", objects: int) -> None:
         model.object_slots = slots
 
 
-def _to_lists(
-    detections: Instances, batch: ImageBatch, original_sizes: list[Size]
-) -> list[dict[str, Tensor]]:
+def _to_lists(detections: Instances, batch: ImageBatch, original_sizes: list[Size]) -> list[dict[str, Tensor]]:
     """On XLA the results stay on the host: their sizes vary, so any use of them on the device would compile."""
     sizes = [(height, width) for height, width in batch.sizes.tolist()]
     results = unpad(detections.to(host_of(detections.boxes.device)), sizes, original_sizes)

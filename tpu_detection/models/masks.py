@@ -1,5 +1,7 @@
 """What the mask branch predicts for a RoI's class, and what it should predict."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,13 +24,11 @@ def class_mask_logits(predictor: nn.Module, features: Tensor, rois: Instances) -
     if _is_stock(predictor):
         logits = _own_class_only(predictor, features, labels)
     else:
-        logits = pick(
-            run_head(predictor, features, rois.valid.flatten()).movedim(1, -1), labels[:, None, None]
-        )
+        logits = pick(run_head(predictor, features, rois.valid.flatten()).movedim(1, -1), labels[:, None, None])
     return logits.unflatten(0, rois.valid.shape)
 
 
-def _is_stock(predictor: nn.Module) -> bool:
+def _is_stock(predictor: Any) -> bool:
     if type(predictor) is not MaskRCNNPredictor or [type(layer) for layer in predictor] != _STOCK_LAYERS:
         return False
     up, _, last = predictor
@@ -51,9 +51,7 @@ def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tens
     is_own = (labels[:, None] == positions(last.out_channels, labels)).to(last.weight.dtype)
     own_weight = (is_own @ last.weight.flatten(1))[:, :, None, None]
     corners = [
-        (F.conv2d(features, weight[:, :, None, None], up.bias).relu() * own_weight).sum(
-            1, dtype=own_weight.dtype
-        )
+        (F.conv2d(features, weight[:, :, None, None], up.bias).relu() * own_weight).sum(1, dtype=own_weight.dtype)
         for weight in up.weight.permute(2, 3, 1, 0).flatten(0, 1)
     ]
     count, _, height, width = features.shape
@@ -61,9 +59,7 @@ def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tens
     return logits.reshape(count, 2 * height, 2 * width) + pick(last.bias, labels)[:, None, None]
 
 
-def mask_targets(
-    images: ImageBatch, gt: Instances, matches: Tensor, boxes: Tensor, size: tuple[int, int]
-) -> Tensor:
+def mask_targets(images: ImageBatch, gt: Instances, matches: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
     """RoIAlign of each box [B, R, 4] on the mask of the object in slot `matches`. Returns [B, R, *size] in 0..1."""
     assert gt.masks is not None
     height, width = gt.masks.shape[2:]

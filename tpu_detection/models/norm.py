@@ -19,8 +19,7 @@ def run_head(head: nn.Module, rois: Tensor, valid: Tensor) -> Tensor:
 
 def uses_batch_statistics(module: nn.Module) -> bool:
     return any(
-        isinstance(each, _BatchNorm) and (each.training or each.running_mean is None)
-        for each in module.modules()
+        isinstance(each, _BatchNorm) and (each.training or each.running_mean is None) for each in module.modules()
     )
 
 

@@ -26,9 +26,7 @@ def check_parts(model: nn.Module) -> None:
         if (head := getattr(heads, name)) is not None:
             _check_batch_norm(f"roi_heads.{name}", head)
     if uses_batch_statistics(heads.get_submodule("box_predictor")):
-        raise InputError(
-            "roi_heads.box_predictor has batch norm, which would see padded RoIs. Move it to box_head."
-        )
+        raise InputError("roi_heads.box_predictor has batch norm, which would see padded RoIs. Move it to box_head.")
 
 
 def require_stock(name: str, part: object, stock: type, methods: tuple[str, ...]) -> None:

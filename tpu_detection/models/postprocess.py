@@ -10,9 +10,7 @@ from tpu_detection.canvas import Size
 from tpu_detection.structures import Instances
 
 
-def unpad(
-    detections: Instances, sizes: Sequence[Size], original_sizes: Sequence[Size]
-) -> list[dict[str, Tensor]]:
+def unpad(detections: Instances, sizes: Sequence[Size], original_sizes: Sequence[Size]) -> list[dict[str, Tensor]]:
     """Each image's real detections, in its original pixels. Masks stay [n, 1, M, M], relative to their boxes."""
     assert detections.labels is not None and detections.scores is not None
     results = []

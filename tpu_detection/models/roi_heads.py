@@ -66,9 +66,7 @@ class RoIHeads(roi_heads.RoIHeads):
             found = found._replace(keypoints=self._heatmaps(scene, found).float())
         return found
 
-    def _best_candidates(
-        self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor
-    ) -> Instances:
+    def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
         """Every proposal is a candidate for every class but the background."""
         scores = logits.float().softmax(-1)[:, :, 1:].transpose(1, 2)  # [B, classes - 1, R]
         boxes = self.box_coder.decode(deltas[:, :, 1:].transpose(1, 2), proposals.boxes[:, None])
@@ -78,9 +76,7 @@ class RoIHeads(roi_heads.RoIHeads):
         labels = (positions(scores.shape[1], scores) + 1)[:, None].expand_as(scores).flatten(1)
         scores = scores.flatten(1)
 
-        index = nms_top(
-            boxes.detach(), scores.detach(), valid, labels, self.nms_thresh, self.detections_per_img
-        )
+        index = nms_top(boxes.detach(), scores.detach(), valid, labels, self.nms_thresh, self.detections_per_img)
         valid = index < constant(scores.shape[1], index)
         index = torch.where(valid, index, 0)
         scores = torch.where(valid, take(scores, index), 0)
@@ -129,9 +125,7 @@ class RoIHeads(roi_heads.RoIHeads):
     def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         logits = self._mask_logits(scene, objects)
         with stage("losses"):
-            targets = mask_targets(
-                scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3])
-            )
+            targets = mask_targets(scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3]))
             return binary_loss(logits, torch.where(objects.valid[..., None, None], targets, 0), objects.valid)
 
     def _keypoint_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
@@ -157,6 +151,4 @@ class RoIHeads(roi_heads.RoIHeads):
     def _heatmaps(self, scene: _Scene, rois: Instances) -> Tensor:
         features = scene.describe(rois, self.keypoint_roi_pool, self.keypoint_head)
         with stage("heads"):
-            return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(
-                0, rois.valid.shape
-            )
+            return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(0, rois.valid.shape)

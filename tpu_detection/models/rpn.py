@@ -25,8 +25,8 @@ from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.pyramid import Pyramid
 from tpu_detection.ops.select import take
-from tpu_detection.ops.top_k import top_k
 from tpu_detection.ops.suppression import nms_keep
+from tpu_detection.ops.top_k import top_k
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
 

@@ -5,6 +5,7 @@ same gradients as a backward pass over every cell, for a small part of the work.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ def gather_predictions(predictions: Sequence[Tensor], grids: Sequence[AnchorGrid
     return on_own_level(grids, index, lambda level, at: predictions_at(predictions[level], grids[level], at))
 
 
-def patches_pay(head: nn.Module, grids: Sequence[AnchorGrid], samples: int) -> bool:
+def patches_pay(head: Any, grids: Sequence[AnchorGrid], samples: int) -> bool:
     """Whether `recompute_predictions` can stand in for this head, and reads fewer cells than there are."""
     if type(head) is not RPNHead or not all(map(_is_conv_and_relu, head.conv)):
         return False
@@ -73,12 +74,7 @@ def _of_shape(cells: Tensor, shape: Tensor, shapes: int) -> Tensor:
 
 
 def _is_conv_and_relu(block: nn.Module) -> bool:
-    return (
-        isinstance(block, nn.Sequential)
-        and len(block) == 2
-        and _is_conv(block[0], 3)
-        and type(block[1]) is nn.ReLU
-    )
+    return isinstance(block, nn.Sequential) and len(block) == 2 and _is_conv(block[0], 3) and type(block[1]) is nn.ReLU
 
 
 def _is_conv(layer: nn.Module, side: int) -> bool:

@@ -37,9 +37,7 @@ def make_static(name: str, module: Any) -> nn.Module:
         return module  # type: ignore[return-value]
     require_stock(name, module, stock, _methods(stock))
     if module.box_similarity is not box_iou:
-        raise InputError(
-            f"{name}.box_similarity is not box_iou, the only overlap that the static matcher has."
-        )
+        raise InputError(f"{name}.box_similarity is not box_iou, the only overlap that the static matcher has.")
     static: nn.Module = with_class(module, ours)
     for attribute, (stock_helper, our_helper) in _HELPERS.items():
         helper = getattr(module, attribute)

@@ -25,13 +25,9 @@ def normalize(transform: GeneralizedRCNNTransform, images: ImageBatch) -> Tensor
             f"The images have {pixels.shape[1]} channels, but image_mean has {len(transform.image_mean)}. Convert "
             "them to RGB, or pass image_mean and image_std with a value a channel and replace the first convolution."
         )
-    mean, std = (
-        pixels.new_tensor(each)[:, None, None] for each in (transform.image_mean, transform.image_std)
-    )
+    mean, std = (pixels.new_tensor(each)[:, None, None] for each in (transform.image_mean, transform.image_std))
     height, width = images.sizes[:, None, None, None].unbind(-1)
-    inside = (positions(pixels.shape[2], pixels)[:, None] < height) & (
-        positions(pixels.shape[3], pixels) < width
-    )
+    inside = (positions(pixels.shape[2], pixels)[:, None] < height) & (positions(pixels.shape[3], pixels) < width)
     return torch.where(inside, (pixels - mean) / std, 0)
 
 

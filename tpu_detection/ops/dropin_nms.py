@@ -7,8 +7,8 @@ from torch import Tensor
 from tpu_detection.backend import constant, fetch
 from tpu_detection.errors import InputError
 from tpu_detection.ops.select import take
-from tpu_detection.ops.top_k import top_k
 from tpu_detection.ops.suppression import nms_keep
+from tpu_detection.ops.top_k import top_k
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -50,9 +50,7 @@ def padded_nms(
     if max_output < 0:
         raise InputError(f"max_output is {max_output}. Pass the number of results to keep, 0 or more.")
     if 0 in (*scores.shape, max_output):
-        return valid.new_zeros(len(boxes), max_output, dtype=torch.int64), valid.new_zeros(
-            len(boxes), max_output
-        )
+        return valid.new_zeros(len(boxes), max_output, dtype=torch.int64), valid.new_zeros(len(boxes), max_output)
 
     order, keep = _survivors(boxes, scores, valid, idxs, iou_threshold)
     kept, rank = top_k(keep.float(), max_output)
@@ -61,9 +59,7 @@ def padded_nms(
     return F.pad(torch.where(kept, take(order, rank), 0), padding).long(), F.pad(kept, padding)
 
 
-def _survivors(
-    boxes: Tensor, scores: Tensor, valid: Tensor, idxs: Tensor, threshold: float
-) -> tuple[Tensor, Tensor]:
+def _survivors(boxes: Tensor, scores: Tensor, valid: Tensor, idxs: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """The boxes in order of score, and which of them are kept."""
     boxes = boxes.detach().to(torch.promote_types(boxes.dtype, torch.float32))
     # XLA's sort would rank -0.0 below 0.0.
@@ -77,6 +73,4 @@ def _check_shapes(boxes: Tensor, axes: str, **per_box: Tensor) -> None:
         raise InputError(f"boxes has shape {list(boxes.shape)}, but must be [{axes}, 4], of x1, y1, x2, y2.")
     for name, values in per_box.items():
         if values.shape != boxes.shape[:-1]:
-            raise InputError(
-                f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one a box."
-            )
+            raise InputError(f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one a box.")

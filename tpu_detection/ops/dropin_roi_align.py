@@ -30,9 +30,7 @@ def roi_align(
     if input.is_quantized:
         return _roi_align_qtensor(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
     if not input.is_floating_point():
-        raise InputError(
-            f"input is {input.dtype}. Pass floats, or call quantized_roi_align for int8 and uint8."
-        )
+        raise InputError(f"input is {input.dtype}. Pass floats, or call quantized_roi_align for int8 and uint8.")
     _check_boxes(input, boxes)
     size = _pair(output_size)
     features = _at_least_float32(input)
@@ -45,9 +43,7 @@ def roi_align(
         return pool(pack(maps), [spatial_scale] * len(maps), boxes, index, size, sampling_ratio, aligned)
 
     if not isinstance(boxes, Tensor):
-        return (
-            _unpadded(pool_from([features[: len(boxes)]], _padded(boxes)), boxes).to(input.dtype).contiguous()
-        )
+        return _unpadded(pool_from([features[: len(boxes)]], _padded(boxes)), boxes).to(input.dtype).contiguous()
 
     image, corners = boxes[:, 0].int(), boxes[None, :, 1:]
     known = (image >= constant(0, image)) & (image < constant(len(input), image))
@@ -87,9 +83,7 @@ def quantized_roi_align(
     The result has the same type, scale and zero point.
     """
     if input.dtype not in (torch.int8, torch.uint8):
-        raise InputError(
-            f"input is {input.dtype}, not int8 or uint8. Call roi_align for floats and quantized tensors."
-        )
+        raise InputError(f"input is {input.dtype}, not int8 or uint8. Call roi_align for floats and quantized tensors.")
     limits = torch.iinfo(input.dtype)
     if not scale > 0 or not limits.min <= zero_point <= limits.max:
         raise InputError(
@@ -111,9 +105,7 @@ class RoIAlign(torchvision.ops.RoIAlign):
 class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
     """`torchvision.ops.MultiScaleRoIAlign` on any device. It infers the levels' scales at every call."""
 
-    def forward(
-        self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Size]
-    ) -> Tensor:
+    def forward(self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Size]) -> Tensor:
         levels = pyramid_levels(self, x)
         finest = next(iter(levels.values()))
         _check_boxes(finest, boxes)
@@ -190,10 +182,6 @@ def _check_boxes(input: Tensor, boxes: Boxes) -> None:
                 "x2, y2, or a list with an [L, 4] tensor for each image."
             )
         if each.device != input.device:
-            raise InputError(
-                f"boxes are on {each.device} and input is on {input.device}. Move the boxes there."
-            )
+            raise InputError(f"boxes are on {each.device} and input is on {input.device}. Move the boxes there.")
     if columns == 4 and len(tensors) > len(input):
-        raise InputError(
-            f"boxes is a list for {len(tensors)} images, but input has {len(input)}. Pass one an image."
-        )
+        raise InputError(f"boxes is a list for {len(tensors)} images, but input has {len(input)}. Pass one an image.")

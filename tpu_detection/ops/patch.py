@@ -29,7 +29,5 @@ def _kernels() -> torch.library.Library:
     return library
 
 
-def _roi_align(
-    input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
-) -> Tensor:
+def _roi_align(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Tensor:
     return roi_align(input, rois, (height, width), scale, ratio, aligned)

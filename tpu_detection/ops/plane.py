@@ -44,9 +44,7 @@ class Plane(NamedTuple):
 def pack(maps: Sequence[Tensor]) -> Plane:
     """maps: [B, C, H, W] each."""
     transposed = maps[0].shape[2] > maps[0].shape[3]
-    values, places = _pack_rightwards(
-        [each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps]
-    )
+    values, places = _pack_rightwards([each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps])
     # Left to itself, the TPU compiler writes the plane once for each reader.
     return Plane(computed_once(values.flatten(1, 2)), values.shape[2], places, transposed)
 
@@ -68,9 +66,7 @@ def _pack_rightwards(maps: Sequence[Tensor]) -> tuple[Tensor, tuple[Place, ...]]
 
     def stacked(column: list[Tensor]) -> Tensor:
         width = max(each.shape[2] for each in column)
-        return _padded(
-            torch.cat([_padded(each, each.shape[1], width) for each in column], 1), plane_height, width
-        )
+        return _padded(torch.cat([_padded(each, each.shape[1], width) for each in column], 1), plane_height, width)
 
     return torch.cat([stacked(column) for column in columns], 2), tuple(places)
 

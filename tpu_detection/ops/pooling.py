@@ -35,9 +35,7 @@ class Axis(NamedTuple):
         size = -(-count // -(-count // max(most, 1)))
         if size == count:
             return [self]
-        fields = (
-            each.split(size, 1) for each in (self.bins.start, self.bins.length, self.bins.size, self.offset)
-        )
+        fields = (each.split(size, 1) for each in (self.bins.start, self.bins.length, self.bins.size, self.offset))
         return [
             Axis(Bins(start, length, extent, self.bins.bins, self.bins.samples), offset)
             for start, length, extent, offset in zip(*fields, strict=True)
@@ -45,9 +43,7 @@ class Axis(NamedTuple):
 
     def weights(self, cells: int, dtype: torch.dtype) -> Tensor:
         """[B, R, bins, cells]."""
-        return computed_once(
-            self.bins.weights(positions(cells, self.offset) - self.offset[..., None]).to(dtype)
-        )
+        return computed_once(self.bins.weights(positions(cells, self.offset) - self.offset[..., None]).to(dtype))
 
     def taps(self) -> tuple[Tensor, Tensor]:
         cells, weights = self.bins.taps()
@@ -74,9 +70,7 @@ def pool(
             boxes.unflatten(-1, (2, 2)).flip(-1).flatten(-2),
             (output_size[1], output_size[0]),
         )
-    rows, columns = box_bins(
-        boxes, height.to(boxes.dtype), width.to(boxes.dtype), output_size, samples, aligned
-    )
+    rows, columns = box_bins(boxes, height.to(boxes.dtype), width.to(boxes.dtype), output_size, samples, aligned)
     kernel = pool_by_products if is_xla(boxes.device) or samples <= 0 else pool_by_taps
     with torch.autocast(boxes.device.type, enabled=False):
         pooled = kernel(plane.values, Axis(rows, top), Axis(columns, left))
@@ -142,9 +136,7 @@ class _Products(torch.autograd.Function):
         return total, None, None
 
 
-def _weight_chunks(
-    shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis
-) -> Iterator[tuple[Tensor, Tensor]]:
+def _weight_chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Tensor, Tensor]]:
     _, height, width, channels = shape
     # With few channels the weights and their temporaries are the larger part.
     most = _PRODUCT_BYTES // (dtype.itemsize * columns.bins.bins * max(height * channels, 16 * width))

@@ -33,9 +33,7 @@ def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, he
     height: that of the image that the features came from, which gives each level's scale.
     """
     wanted = pyramid_levels(pooler, pyramid.maps)
-    places = tuple(
-        place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted
-    )
+    places = tuple(place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted)
     depths = [round(math.log2(height / each.shape[2])) for each in wanted.values()]
     level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(places) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
@@ -55,9 +53,6 @@ def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> di
 
 def _levels(pooler: MultiScaleRoIAlign, boxes: Tensor, upper_depths: range) -> Tensor:
     """Count the level boundaries that each box's area passes. XLA's log2 is inexact at powers of two."""
-    sides = [
-        pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON)
-        for depth in upper_depths
-    ]
+    sides = [pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON) for depth in upper_depths]
     boundaries = boxes.new_tensor([math.inf, *(side**2 for side in sides)])
     return (area(boxes.unbind(-1))[..., None] >= boundaries).sum(-1, dtype=torch.int32)

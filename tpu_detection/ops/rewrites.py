@@ -79,24 +79,21 @@ def _convolve(images: Tensor, weight: Tensor, bias: Tensor | None, *settings: An
     # A product with a one-hot matrix separates odd and even columns, exactly and faster than a transposition.
     column = positions(images.shape[3], images)
     separate = (column[:, None, None] == column.view(-1, 2)).bfloat16()
-    blocks = torch.einsum("bcyix,xvj->bcijyv", images.bfloat16().unflatten(2, (-1, 2)), separate).flatten(
-        1, 3
-    )
+    blocks = torch.einsum("bcyix,xvj->bcijyv", images.bfloat16().unflatten(2, (-1, 2)), separate).flatten(1, 3)
     odd, before = half % 2, (half + 1) // 2
     weight = F.pad(weight, (odd, 1 - odd) * 2).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
     weight = weight.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
     return F.conv2d(F.pad(blocks, (before, half - before) * 2), weight, bias)
 
 
-def _batch_norm(
-    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any
-) -> Tensor:
+def _batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
     """torch_xla adds the batch's biased variance to the running one, where PyTorch adds the unbiased."""
     if not options["training"] or running_var is None:
         return F.batch_norm(input, running_mean, running_var, **options)
-    kept = running_var * (1 - options["momentum"])
-    output = F.batch_norm(input, running_mean, running_var, **options)
-    running_var.detach().add_((running_var - kept) / (input.numel() // input.shape[1] - 1))
+    updated, momentum = running_var.clone(), options["momentum"]
+    output = F.batch_norm(input, running_mean, updated, **options)
+    added = updated.detach() - running_var * (1 - momentum)
+    running_var.copy_(updated.detach() + added / (input.numel() // input.shape[1] - 1))
     return output
 
 
@@ -130,9 +127,7 @@ def _repeat_cells(input: Tensor, down: int, across: int) -> Tensor:
     batch, channels, height, width = input.shape
     if input.dtype == torch.bfloat16 and (down, across) == (2, 2):
         # The TPU compiler fuses a convolution, and its gradient, with the sum around it. It writes a broadcast out.
-        kernel = torch.eye(channels, dtype=input.dtype, device=input.device)[:, :, None, None].expand(
-            -1, -1, 2, 2
-        )
+        kernel = torch.eye(channels, dtype=input.dtype, device=input.device)[:, :, None, None].expand(-1, -1, 2, 2)
         return F.conv_transpose2d(input, kernel, stride=2)
     copies = input[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
     return copies.reshape(batch, channels, height * down, width * across)

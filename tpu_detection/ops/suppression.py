@@ -22,9 +22,7 @@ def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> 
 
 
 @torch.library.custom_op("tpu_detection::nms_top", mutates_args=())
-def nms_top(
-    boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int
-) -> Tensor:
+def nms_top(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     """The `limit` best survivors, in `limit` rounds however many boxes there are.
 
     boxes: [M, N, 4], in any order. Returns [M, limit] int32 indices, best first, and N after the last survivor.
@@ -70,9 +68,7 @@ def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
 def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     from tpu_detection.backend.nms_loops import top_indices
 
-    return top_indices(
-        boxes, scores, valid, groups, threshold=_round_down(threshold, torch.float32), limit=limit
-    )
+    return top_indices(boxes, scores, valid, groups, threshold=_round_down(threshold, torch.float32), limit=limit)
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:

@@ -44,9 +44,7 @@ def _ordered(values: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
     rival, own = values[:, :, None], values[:, None]
     rank = ((rival > own) | ((rival == own) & (place[:, None] < place))).sum(1, dtype=torch.int32)
     lands = rank[:, :, None] == positions(k, values)
-    return torch.where(lands, rival, 0).sum(1), torch.where(lands, index[:, :, None], 0).sum(
-        1, dtype=torch.int32
-    )
+    return torch.where(lands, rival, 0).sum(1), torch.where(lands, index[:, :, None], 0).sum(1, dtype=torch.int32)
 
 
 def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -58,9 +56,7 @@ def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     block = passed.sum(1, dtype=torch.int32)
     remaining = slot - torch.where(passed, totals[:, :, None], 0).amax(1)
     own = take(blocks, block)
-    place = ((own == own).int().cumsum(2, dtype=torch.int32) <= remaining[:, :, None]).sum(
-        2, dtype=torch.int32
-    )
+    place = ((own == own).int().cumsum(2, dtype=torch.int32) <= remaining[:, :, None]).sum(2, dtype=torch.int32)
     return pick(own, place), block * _BLOCK + place
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tpu_detection.input_shapes import listeners
+
 # A user's own .item() raises this counter. It is a read, not an op without a lowering.
 _READ = "aten::_local_scalar_dense"
 _LIBRARIES = ("torch", "torchvision", "torch_xla", "tpu_detection", "contextlib", "functools")
-
-_open_audits: list["Audit"] = []
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Audit:
         return "\n".join(map(str, self.steps))
 
     def _steps_so_far(self) -> list[StepRecord]:
-        return [*self.steps, self._current()] if self in _open_audits else self.steps
+        return [*self.steps, self._current()] if self._note_inputs in listeners else self.steps
 
     def _current(self) -> StepRecord:
         self._collect_fallbacks()
@@ -100,15 +100,18 @@ class Audit:
             if self._earlier_inputs.get(name) != self._inputs.get(name)
         ]
         fallbacks = tuple(Fallback(op, count, caller) for (op, caller), count in self._fallbacks.items())
-        return StepRecord(
-            len(self.steps) + 1, compiles, _executions() - self._executed, fallbacks, tuple(changed)
-        )
+        return StepRecord(len(self.steps) + 1, compiles, _executions() - self._executed, fallbacks, tuple(changed))
 
     def _collect_fallbacks(self, caller: str = "an unknown line") -> None:
         counters = _fallback_counters()
         for op, count in (counters - self._counters).items():
             self._fallbacks[op, caller] += count
         self._counters = counters
+
+    def _note_inputs(self, inputs: Any) -> None:
+        for path, leaf in pytree.tree_flatten_with_path(inputs)[0]:
+            if isinstance(leaf, Tensor):
+                self._inputs[f"input{pytree.keystr(path)}"] = _describe(leaf)
 
     def _note_transfer(self, tensor: Tensor) -> None:
         caller = _users_line()
@@ -142,7 +145,7 @@ def audit(*, lines: bool = True) -> Iterator[Audit]:
     lines: find the line behind each fallback and each tensor sent to the device. That slows tracing down.
     """
     report = Audit()
-    _open_audits.append(report)
+    listeners.append(report._note_inputs)
     try:
         if lines:
             with _Watcher(report):
@@ -154,15 +157,7 @@ def audit(*, lines: bool = True) -> Iterator[Audit]:
         last = report._current()
         if last.compiles or last.executions or last.fallbacks or not report.steps:
             report.step()
-        _open_audits.remove(report)
-
-
-def note_inputs(inputs: Any) -> None:
-    """Tell the open audits the names and shapes of a program's inputs."""
-    for report in _open_audits:
-        for path, leaf in pytree.tree_flatten_with_path(inputs)[0]:
-            if isinstance(leaf, Tensor):
-                report._inputs[f"input{pytree.keystr(path)}"] = _describe(leaf)
+        listeners.remove(report._note_inputs)
 
 
 def device_round_trips() -> int:

@@ -57,12 +57,8 @@ def open_device(name: str | None = None, precision: str | None = None) -> Device
     if precision not in ("fp32", "bf16"):
         raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
     if name == "cuda" and not torch.cuda.is_available():
-        raise InputError(
-            "PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu."
-        )
-    return Device(
-        name, precision, _open_xla(name, precision) if name in ("tpu", "xla") else torch.device(name)
-    )
+        raise InputError("PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu.")
+    return Device(name, precision, _open_xla(name, precision) if name in ("tpu", "xla") else torch.device(name))
 
 
 def count_tpu_chips() -> int:
@@ -124,9 +120,7 @@ def _require_tpu() -> None:
             "run the same graph on the CPU."
         )
     if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
-        raise InputError(
-            'This machine has a TPU, but libtpu is missing. In the checkout, run: pip install ".[tpu]"'
-        )
+        raise InputError('This machine has a TPU, but libtpu is missing. In the checkout, run: pip install ".[tpu]"')
     if os.environ.get("PJRT_DEVICE", "TPU") != "TPU":
         raise InputError(f"PJRT_DEVICE={os.environ['PJRT_DEVICE']} keeps XLA off the TPU. Unset it.")
 

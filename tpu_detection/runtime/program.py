@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
-from tpu_detection.runtime.audit import device_round_trips, note_inputs
+from tpu_detection.input_shapes import note_inputs
+from tpu_detection.runtime.audit import device_round_trips
 
 
 class Program:
@@ -67,11 +68,7 @@ class _Graph:
     def capture(result: Any, variables: list[Tensor], handles: list[int]) -> tuple["_Graph", list[Tensor]]:
         """Compile what was just traced. Also returns the operands that it was traced on."""
         xla = _xla()
-        changed = [
-            index
-            for index, pending in enumerate(xla._check_tensor_need_materialization(variables))
-            if pending
-        ]
+        changed = [index for index, pending in enumerate(xla._check_tensor_need_materialization(variables)) if pending]
         outputs = [*(variables[index] for index in changed), *_tensors(result)]
         ids, values = xla._get_tensors_xla_device_data_node(outputs)
         position = {handle: index for index, handle in enumerate(handles)}

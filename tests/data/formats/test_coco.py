@@ -21,7 +21,8 @@ from tests.data.exports import (
     write_coco,
 )
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.masks import decode_mask, encode_pixels
+from tpu_detection.data.masks import decode_mask
+from tpu_detection.rle import from_pixels
 
 
 def with_first(folder, **changes):
@@ -37,9 +38,7 @@ def test_real_coco_reads_as_pycocotools_reads_it(tiny_coco, keypoints):
     assert (dataset.format, list(dataset.splits), dataset.has_masks) == ("coco", ["train", "val"], True)
     assert dataset.has_keypoints == bool(keypoints)
     split = dataset.splits["val"]
-    truth = COCO(
-        tiny_coco / "annotations" / f"{'person_keypoints' if keypoints else 'instances'}_val2017.json"
-    )
+    truth = COCO(tiny_coco / "annotations" / f"{'person_keypoints' if keypoints else 'instances'}_val2017.json")
     assert list(split.category_ids) == sorted(truth.cats)
     assert [record.image_id for record in split.records] == list(truth.imgs)
     for record in split.records:
@@ -106,7 +105,7 @@ def test_roboflow(tmp_path, parent):
 def test_cvat_brush_masks_look_like_crowds(tmp_path):
     content = coco()
     for item, (_, box) in zip(content["annotations"], LABELS["a.jpg"] + LABELS["b.jpg"], strict=True):
-        item |= {"iscrowd": 1, "segmentation": encode_pixels(paint([box]))}
+        item |= {"iscrowd": 1, "segmentation": from_pixels(paint([box]))}
     save_images(tmp_path / "images" / "default")
     file = write(tmp_path / "annotations" / "instances_default.json", content)
     assert_mentions(refusal(tmp_path), "All objects are marked as crowds", "--crowds-as-objects")
@@ -243,14 +242,10 @@ def test_a_short_polygon_does_not_take_the_others_with_it(tmp_path):
     ],
 )
 def test_broken_objects_are_named(tmp_path, changes, parts):
-    assert_mentions(
-        refusal(with_first(tmp_path, **changes)), "annotations.json: annotations[0] (id 1)", *parts
-    )
+    assert_mentions(refusal(with_first(tmp_path, **changes)), "annotations.json: annotations[0] (id 1)", *parts)
 
 
-@pytest.mark.parametrize(
-    ("key", "cause"), [("images", "Two images have one id"), ("categories", "'cat' and 'dog'")]
-)
+@pytest.mark.parametrize(("key", "cause"), [("images", "Two images have one id"), ("categories", "'cat' and 'dog'")])
 def test_repeated_ids_are_refused(tmp_path, key, cause):
     content = coco()
     content[key][1]["id"] = 1

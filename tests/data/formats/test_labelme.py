@@ -79,9 +79,7 @@ def test_what_is_no_object_is_left_out_and_reported(tmp_path):
     shapes = [shape(name, corners(BOX)) for name in ("cat", "_background_", "__ignore__")]
     dataset = read(with_shapes(tmp_path, *shapes, shape("cat", BOX, "line"), shape("cat", BOX)))
     assert (dataset.splits["all"].classes, labels_of(dataset)["a.jpg"]) == (("cat",), [("cat", BOX)])
-    assert_mentions(
-        warnings_of(dataset), "_background_", "__ignore__", "shapes[3]: 'line'", "under three points"
-    )
+    assert_mentions(warnings_of(dataset), "_background_", "__ignore__", "shapes[3]: 'line'", "under three points")
 
 
 def test_grouped_points_are_keypoints(tmp_path):
@@ -95,9 +93,7 @@ def test_grouped_points_are_keypoints(tmp_path):
 
 
 def test_an_image_that_exists_only_in_the_file(tmp_path):
-    write(
-        tmp_path / "a.json", labelme("a.jpg", [shape("cat", corners(BOX))]) | {"imageData": embedded(NOISE)}
-    )
+    write(tmp_path / "a.json", labelme("a.jpg", [shape("cat", corners(BOX))]) | {"imageData": embedded(NOISE)})
     assert np.array_equal(load_image(first_record(read(tmp_path)).path), NOISE)
 
 

@@ -25,9 +25,7 @@ def with_rows(folder, rows, config=NAMES):
     return folder
 
 
-@pytest.mark.parametrize(
-    "config", [NAMES, "nc: 2\nnames:\n- cat\n- dog\n", "names:\n\t1:\xa0dog\n\t0: cat  # pets\n"]
-)
+@pytest.mark.parametrize("config", [NAMES, "nc: 2\nnames:\n- cat\n- dog\n", "names:\n\t1:\xa0dog\n\t0: cat  # pets\n"])
 @pytest.mark.parametrize("polygons", [False, True])
 def test_names_as_a_list_or_a_dict(tmp_path, config, polygons):
     write_yolo(tmp_path, polygons=polygons, config=config)
@@ -127,9 +125,7 @@ def test_other_spellings_of_a_row(tmp_path, row):
     assert labels_of(read(with_rows(tmp_path, row)))["a.jpg"] == [("cat", (16, 12, 48, 36))]
 
 
-@pytest.mark.parametrize(
-    ("width", "points"), [(3, "0.25 0.5 2 0 0 0 0.5 0.25 2"), (2, "0.25 0.5 0 0 0.5 0.25")]
-)
+@pytest.mark.parametrize(("width", "points"), [(3, "0.25 0.5 2 0 0 0 0.5 0.25 2"), (2, "0.25 0.5 0 0 0.5 0.25")])
 def test_pose(tmp_path, width, points):
     config = f"kpt_shape: [3, {width}]\nflip_idx: [0, 2, 1]\n" + NAMES
     dataset = read(with_rows(tmp_path, f"0 0.5 0.5 0.5 0.5 {points}", config))
@@ -141,9 +137,7 @@ def test_pose(tmp_path, width, points):
 
 
 def test_a_person_gets_cocos_sigmas(tmp_path):
-    config = (
-        "kpt_shape: [17, 3]\nflip_idx: [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]\n" + NAMES
-    )
+    config = "kpt_shape: [17, 3]\nflip_idx: [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]\n" + NAMES
     schema = read(with_rows(tmp_path, "0 .5 .5 .5 .5" + " .5 .5 2" * 17, config)).splits["all"].keypoints
     assert (schema.names[11], schema.sigmas[11]) == ("left_hip", 0.107)
 

@@ -37,16 +37,12 @@ def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[st
 
 def _no_labels(source: Source, options: ReadOptions, problems: Problems) -> Fault:
     if archives := source.given(*_ARCHIVES):
-        return Fault(
-            "No labels were found outside an archive", "Unpack it, and give that folder", archives[0].name
-        )
+        return Fault("No labels were found outside an archive", "Unpack it, and give that folder", archives[0].name)
     # A label file may be too damaged to recognise.
     for file in source.given(*_PARSERS)[:10]:
         with problems.at(file):
             _PARSERS[file.suffix.lower()](file, problems)
     return Fault(
-        f"No {options.format} labels were found"
-        if options.format
-        else "No labels in a known format were found",
+        f"No {options.format} labels were found" if options.format else "No labels in a known format were found",
         "Export them as COCO JSON, YOLO, Pascal VOC, labelme or PNG instance masks, and give that folder",
     )

@@ -24,9 +24,7 @@ _OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
 
 
 def find(source: Source) -> list[Path]:
-    candidates = [
-        file for file in source.given(".json") if source.is_file or not file.name.startswith(_OTHER_TASKS)
-    ]
+    candidates = [file for file in source.given(".json") if source.is_file or not file.name.startswith(_OTHER_TASKS)]
     found = {file for file in candidates if _is_coco(parsing.peek(file))}
     # A split's file that is too damaged to recognise must be reported, and is named like the others.
     kinds = {_without_split(file) for file in found}
@@ -68,27 +66,19 @@ def _split_of(file: Path, source: Source) -> str:
     return split if (split := split_in(file.stem)) != UNSPLIT else source.split_of(file)
 
 
-def _one_file_a_split(
-    files: list[Path], source: Source, options: ReadOptions, problems: Problems
-) -> dict[str, Path]:
+def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> dict[str, Path]:
     groups = defaultdict(list)
     for file in files:
         groups[_split_of(file, source)].append(file)
     if "train" in groups:
         for file in groups.pop(UNSPLIT, ()):
-            problems.warn(
-                Fault("A COCO file of no split was not read", "To read it instead, give its path"), file
-            )
+            problems.warn(Fault("A COCO file of no split was not read", "To read it instead, give its path"), file)
     chosen = {}
     for split in ("train", UNSPLIT, "val", "test"):
         group = groups[split]
-        group = [
-            file for file in group if ("keypoints" in words(file.stem)) == bool(options.keypoints)
-        ] or group
+        group = [file for file in group if ("keypoints" in words(file.stem)) == bool(options.keypoints)] or group
         if len(group) > 1:
-            fault = Fault(
-                "Several COCO files are for the same split", "Give the path of one, or move the others away"
-            )
+            fault = Fault("Several COCO files are for the same split", "Give the path of one, or move the others away")
             for file in group:
                 problems.error(fault, file, f"split {split}")
         elif group:
@@ -96,9 +86,7 @@ def _one_file_a_split(
     return chosen
 
 
-def _read_file(
-    file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems
-) -> list[KeypointSchema]:
+def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems) -> list[KeypointSchema]:
     """Add the file to `draft`, and return the keypoints that its categories have."""
     content = as_dict(parsing.read_json(file, problems, _pack_polygons), "the file")
     entries = as_list(content.get("images"), '"images"')
@@ -126,9 +114,7 @@ def _read_file(
     draft.classes += classes
     draft.category_ids |= dict.fromkeys({image.split for image in images.values()}, ids)
     _check_box_convention(list(images.values()))
-    poses = (
-        item.keypoints for image in images.values() for item in image.objects if item.keypoints is not None
-    )
+    poses = (item.keypoints for image in images.values() for item in image.objects if item.keypoints is not None)
     if (first := next(poses, None)) is None:
         return []
     return coco_categories.schemas([categories[key] for key in categories if key in used], len(first))
@@ -150,9 +136,7 @@ def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[i
         with problems.at(file, f"images[{index}]"):
             image_id = parsing.identifier(as_dict(entry, "the image").get("id"), "id")
             if image_id in images:
-                raise Fault(
-                    "Two images have one id", "Give each its own, also in the annotations", show(image_id)
-                )
+                raise Fault("Two images have one id", "Give each its own, also in the annotations", show(image_id))
             # Listed at once, so that its annotations are not blamed for a fault below.
             image = images[image_id] = DraftImage(file, split, (), image_id=image_id)
             name = entry.get("file_name") or entry.get("coco_url")
@@ -174,9 +158,7 @@ def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftO
     if entry.get("keypoints") and options.keypoints is not False:
         values = parsing.numbers(entry["keypoints"], "keypoints")
         if len(values) % 3:
-            raise Fault(
-                "The keypoints are not triples of x, y and visibility", EXPORT_AGAIN, f"{len(values)} numbers"
-            )
+            raise Fault("The keypoints are not triples of x, y and visibility", EXPORT_AGAIN, f"{len(values)} numbers")
         item.keypoints = values.reshape(-1, 3)
     return item
 
@@ -221,6 +203,4 @@ def _check_box_convention(images: list[DraftImage]) -> None:
                 outside += right > image.size[1] + 2 or bottom > image.size[0] + 2
     if outside >= max(3, count / 10):
         detail = f"{outside:,} of {count:,} leave their image, and none would as corners"
-        raise Fault(
-            "The boxes look like [x1, y1, x2, y2]", "Write each bbox as [x, y, width, height]", detail
-        )
+        raise Fault("The boxes look like [x1, y1, x2, y2]", "Write each bbox as [x, y, width, height]", detail)

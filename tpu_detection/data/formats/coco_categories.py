@@ -26,9 +26,7 @@ def class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None
         return next(iter(names.items()), (None, DEFAULT_CLASS))
     key = parsing.identifier(entry.get("category_id"), "category_id")
     if names and key not in names:
-        raise Fault(
-            'A category_id is not among the "categories"', EXPORT_AGAIN, f"{show(key)}, of {show([*names])}"
-        )
+        raise Fault('A category_id is not among the "categories"', EXPORT_AGAIN, f"{show(key)}, of {show([*names])}")
     return key, names.get(key) or parsing.class_name(key, "category_id")
 
 
@@ -47,9 +45,7 @@ def classes_and_ids(
         if key not in used and (is_parent or name.strip("_").lower() == "background"):
             continue
         if keys.setdefault(name, key) != key:
-            fault = Fault(
-                "Two categories with one name were read as one class", "Rename one to keep them apart"
-            )
+            fault = Fault("Two categories with one name were read as one class", "Rename one to keep them apart")
             problems.warn(fault, file, show(name))
     return list(keys), {name: key for name, key in keys.items() if isinstance(key, int)}
 
@@ -58,10 +54,7 @@ def schemas(categories: list[dict], count: int) -> list[KeypointSchema]:
     """The keypoints of each category that names any, or else `count` numbered ones."""
     return [
         keypoint_schema(
-            [
-                parsing.class_name(name, "a keypoint's name")
-                for name in as_list(category["keypoints"], "keypoints")
-            ],
+            [parsing.class_name(name, "a keypoint's name") for name in as_list(category["keypoints"], "keypoints")],
             flip_order=category.get("flip_idx"),
             sigmas=category.get("sigmas"),
             skeleton=category.get("skeleton"),

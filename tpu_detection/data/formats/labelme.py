@@ -19,6 +19,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.parsing import EXPORT_AGAIN
 from tpu_detection.data.problems import Fault, Problems, show
 from tpu_detection.records import Rle
+from tpu_detection.rle import from_pixels, from_segmentation
 
 CIRCLE_POINTS = 64
 _SIGNATURE = re.compile(r'"(shapes|shape_type|imagePath|imageData)"\s*:')
@@ -63,9 +64,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
 def _image(content: dict, file: Path, source: Source) -> DraftImage:
     size = parsing.image_size(content.get("imageHeight"), content.get("imageWidth"))
     image = DraftImage(file, source.split_of(file), image_names(file, content.get("imagePath")), size=size)
-    if content.get("imageData") and not any(
-        source.images.find(name, file, image.split) for name in image.names
-    ):
+    if content.get("imageData") and not any(source.images.find(name, file, image.split) for name in image.names):
         image.path = file
     return image
 
@@ -93,18 +92,14 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
             group = entry.get("group_id")
             group = None if group in (None, "") else parsing.class_name(group, "group_id").removesuffix(".0")
             if label in _NOT_CLASSES:
-                fault = Fault(
-                    f"A shape labelled {label} is no object, and was left out", "Relabel it if it is one"
-                )
+                fault = Fault(f"A shape labelled {label} is no object, and was left out", "Relabel it if it is one")
                 problems.warn(fault, file, record)
             else:
                 shapes.append(_Shape(record, label, kind, points, group, entry.get("mask")))
     return shapes
 
 
-def _add_objects(
-    image: DraftImage, shapes: list[_Shape], problems: Problems
-) -> list[tuple[DraftObject, list[_Shape]]]:
+def _add_objects(image: DraftImage, shapes: list[_Shape], problems: Problems) -> list[tuple[DraftObject, list[_Shape]]]:
     """Returns the objects that have points in their group, with those points."""
     regions: dict[tuple[str, str], list[_Shape]] = defaultdict(list)
     for shape in shapes:
@@ -124,10 +119,7 @@ def _add_objects(
         with problems.at(image.label_file, members[0].record):
             image.objects.append(item := _object(members, image.size))
             if own := points[group]:
-                if (
-                    len({point.label for point in own}) < len(own)
-                    or sum(key[1] == group for key in regions) > 1
-                ):
+                if len({point.label for point in own}) < len(own) or sum(key[1] == group for key in regions) > 1:
                     remedy = "Give each object its own group_id, and each of its points its own label"
                     raise Fault("It is unclear which point is which keypoint", remedy, f"group {group}")
                 posed.append((item, own))
@@ -151,9 +143,7 @@ def _outline(shape: _Shape) -> np.ndarray:
     if shape.kind == "circle":
         centre, on_rim = shape.points.reshape(2, 2)
         angles = np.linspace(0, 2 * math.pi, CIRCLE_POINTS, endpoint=False)
-        return (
-            centre + math.dist(centre, on_rim) * np.column_stack([np.cos(angles), np.sin(angles)])
-        ).ravel()
+        return (centre + math.dist(centre, on_rim) * np.column_stack([np.cos(angles), np.sin(angles)])).ravel()
     return shape.points
 
 
@@ -165,16 +155,14 @@ def _painted(bitmaps: list[_Shape], polygons: list[np.ndarray], size: tuple[int,
     for polygon in polygons:
         masks.check_reach(polygon, size)
         if len(polygon) >= 6:
-            pixels |= masks.rle_pixels(masks.to_rle([polygon], *size))
+            pixels |= masks.rle_pixels(from_segmentation([polygon], *size))
     for shape in bitmaps:
         try:
             with open_image(io.BytesIO(base64.b64decode(str(shape.bitmap)))) as patch:
                 rows, columns = np.nonzero(np.asarray(patch.convert("L")))
         except (Fault, ValueError):
-            raise Fault(
-                "A mask shape's picture cannot be decoded", EXPORT_AGAIN, show(shape.bitmap)
-            ) from None
+            raise Fault("A mask shape's picture cannot be decoded", EXPORT_AGAIN, show(shape.bitmap)) from None
         columns, rows = columns + int(shape.points[::2].min()), rows + int(shape.points[1::2].min())
         inside = (rows >= 0) & (rows < size[0]) & (columns >= 0) & (columns < size[1])
         pixels[rows[inside], columns[inside]] = 1
-    return masks.encode_pixels(pixels)
+    return from_pixels(pixels)

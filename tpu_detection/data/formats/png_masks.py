@@ -53,15 +53,11 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             image.fault = fault
         else:
             image.size = (ids.shape[0], ids.shape[1])
-            image.objects = [
-                DraftObject(f"value {key}", DEFAULT_CLASS, None, rle) for key, rle in instances.items()
-            ]
+            image.objects = [DraftObject(f"value {key}", DEFAULT_CLASS, None, rle) for key, rle in instances.items()]
         draft.images.append(image)
     if max(len(image.objects) for image in draft.images) == 1:
         cause = "No mask has more than one value, so all that each one marks is one object"
-        problems.warn(
-            Fault(cause, "If an image shows several objects, give each its own value"), files[0].parent
-        )
+        problems.warn(Fault(cause, "If an image shows several objects, give each its own value"), files[0].parent)
     return draft
 
 
@@ -89,9 +85,7 @@ def _instances(ids: np.ndarray) -> dict[int, Rle]:
     instances = masks.encode_instances(ids)
     # Smoothing leaves a few pixels of each value in between, strewn along the edges.
     if len(instances) >= 16 and sum(map(_is_strewn, instances.values())) > len(instances) / 2:
-        raise Fault(
-            "The mask looks smoothed, or like a photo", remedy, f"{len(instances):,} scattered values"
-        )
+        raise Fault("The mask looks smoothed, or like a photo", remedy, f"{len(instances):,} scattered values")
     return instances
 
 

@@ -49,9 +49,7 @@ def _object(element: Element, record: str) -> DraftObject:
     x1, y1, x2, y2 = (parsing.number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
     # VOC names the first and last pixel, counting from 1. Tools that count from 0 write a 0 at the edge.
     item.box = (x1 - 1 if x1 >= 1 else min(x1, 0), y1 - 1 if y1 >= 1 else min(y1, 0), x2, y2)
-    if outline := [
-        point.text for point in element.findall("polygon/*") if re.fullmatch(r"[xy]\d+", point.tag)
-    ]:
+    if outline := [point.text for point in element.findall("polygon/*") if re.fullmatch(r"[xy]\d+", point.tag)]:
         item.segmentation = [parsing.numbers(outline, "<polygon>")]
     return item
 
@@ -75,15 +73,11 @@ def _listed_splits(files: list[Path], source: Source, problems: Problems) -> dic
             for number, line in parsing.read_lines(listing, problems):
                 key = fold("/".join(path_parts(line)))
                 if not (file := by_key.get(key) or by_key.get(key.rpartition(".")[0])):
-                    fault = Fault(
-                        "A listed image has no XML file, and was left out", "Restore that file", line
-                    )
+                    fault = Fault("A listed image has no XML file, and was left out", "Restore that file", line)
                     problems.warn(fault, listing, f"line {number}")
                     continue
                 if splits.get(file, UNSPLIT) not in (UNSPLIT, ranks[name]) and origins[file] != "trainval":
-                    fault = Fault(
-                        "An image is listed in two splits, and was kept in this one", "List it once", line
-                    )
+                    fault = Fault("An image is listed in two splits, and was kept in this one", "List it once", line)
                     problems.warn(fault, listing, f"line {number}")
                 splits[file], origins[file] = ranks[name], name
     return splits

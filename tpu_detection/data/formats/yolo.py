@@ -69,9 +69,7 @@ def _only_config(files: list[Path]) -> Path:
 
     first, *others = sorted(files, key=rank)
     if others and rank(others[0]) == rank(first):
-        raise Fault(
-            "Several YAML files describe a data set", "Give the path of one", f"{first} and {others[0]}"
-        )
+        raise Fault("Several YAML files describe a data set", "Give the path of one", f"{first} and {others[0]}")
     return first
 
 
@@ -82,14 +80,9 @@ def _names(config: dict, source: Source, problems: Problems) -> dict[int, str]:
     if not listed and count and count <= CLASSES:
         listed = [str(index) for index in range(count)]
     pairs = listed.items() if isinstance(listed, dict) else enumerate(parsing.as_list(listed, "names"))
-    names = {
-        parsing.whole_number(key, "a class's index"): parsing.class_name(name, "a class")
-        for key, name in pairs
-    }
+    names = {parsing.whole_number(key, "a class's index"): parsing.class_name(name, "a class") for key, name in pairs}
     if count is not None and count != len(names):
-        raise Fault(
-            "nc is not the number of names", "Mend one of the two", f"nc is {count}, with {len(names)} names"
-        )
+        raise Fault("nc is not the number of names", "Mend one of the two", f"nc is {count}, with {len(names)} names")
     return dict(sorted(names.items()))
 
 
@@ -103,31 +96,23 @@ def _listed_names(source: Source, problems: Problems) -> list[str]:
     # labelImg leaves a classes.txt in each folder, and appends to it as classes appear.
     for names, file in lists.items():
         if names != longest[: len(names)]:
-            raise Fault(
-                "Two lists of classes disagree", "Remove the wrong one", f"{file} and {lists[longest]}"
-            )
+            raise Fault("Two lists of classes disagree", "Remove the wrong one", f"{file} and {lists[longest]}")
     return list(longest)
 
 
 def _keypoints(config: dict) -> tuple[KeypointSchema | None, int]:
     if not config.get("kpt_shape"):
         return None, 0
-    shape = [
-        parsing.whole_number(side, "kpt_shape") for side in parsing.as_list(config["kpt_shape"], "kpt_shape")
-    ]
+    shape = [parsing.whole_number(side, "kpt_shape") for side in parsing.as_list(config["kpt_shape"], "kpt_shape")]
     if len(shape) != 2 or shape[1] not in (2, 3):
         raise Fault("kpt_shape is not [keypoints, 2] or [keypoints, 3]", EXPORT_AGAIN, show(shape))
     check_keypoint_count(shape[0])
     stated = {"flip_order": config.get("flip_idx"), "sigmas": config.get("kpt_oks_sigmas")}
     names = config.get("kpt_names")
     if names := next(iter(names.values()), None) if isinstance(names, dict) else names:
-        names = [
-            parsing.class_name(name, "a keypoint's name") for name in parsing.as_list(names, "kpt_names")
-        ]
+        names = [parsing.class_name(name, "a keypoint's name") for name in parsing.as_list(names, "kpt_names")]
         if len(names) != shape[0]:
-            raise Fault(
-                "kpt_names does not fit kpt_shape", EXPORT_AGAIN, f"{len(names)} names for {shape[0]}"
-            )
+            raise Fault("kpt_names does not fit kpt_shape", EXPORT_AGAIN, f"{len(names)} names for {shape[0]}")
     schema = keypoint_schema(names or [str(number) for number in range(1, shape[0] + 1)], **stated)
     if not names and schema.flip_order == keypoint_schema([*PERSON_SIGMAS]).flip_order:
         schema = keypoint_schema([*PERSON_SIGMAS], **stated)
@@ -148,9 +133,7 @@ def _read_labels(
                 index = parsing.whole_number(first, "the class")
                 if index not in names and (names or index < 0):
                     detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
-                    raise Fault(
-                        "A class is not among the names", "Add it there; classes count from 0", detail
-                    )
+                    raise Fault("A class is not among the names", "Add it there; classes count from 0", detail)
                 item = DraftObject(f"line {number}", names.get(index, str(index)))
                 _set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
                 image.objects.append(item)
@@ -174,16 +157,9 @@ def _set_geometry(item: DraftObject, values: np.ndarray, keypoint_shape: tuple[i
         item.keypoints = points if width == 3 else np.column_stack([points, 2 * (points > 0).any(axis=1)])
         _check_fractions(item.keypoints[item.keypoints[:, 2] > 0, :2])
     elif len(values) % 2 or not len(values):
-        remedy = (
-            "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without a confidence; pose needs kpt_shape"
-        )
+        remedy = "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without a confidence; pose needs kpt_shape"
         raise Fault("A row is neither a box nor a polygon", remedy, columns)
-    elif (
-        len(values) > 4
-        and (len(values) - 4) % 3 == 0
-        and set(values[6::3]) <= {0, 1, 2}
-        and 2 in values[6::3]
-    ):
+    elif len(values) > 4 and (len(values) - 4) % 3 == 0 and set(values[6::3]) <= {0, 1, 2} and 2 in values[6::3]:
         raise Fault("A row holds keypoints", "Add kpt_shape: [keypoints, 3] to data.yaml", columns)
     _check_fractions(values)
     if len(values) == 4:

@@ -63,19 +63,13 @@ class Layout:
         if entry in ("null", "~", "None"):
             return None
         parts = path_parts(entry)
-        stated = (
-            self._home / (root if isinstance(root, str) else "").replace("\\", "/") / entry.replace("\\", "/")
-        )
+        stated = self._home / (root if isinstance(root, str) else "").replace("\\", "/") / entry.replace("\\", "/")
         stated = Path(os.path.normpath(stated))
         # The copy beside data.yaml comes first: the stated path may be the original of a copied set.
         tails = [parts]
         if re.match(r"[\\/~]|\.\.|[A-Za-z]:", entry) or len(parts) > 2:
             named = split_in("/".join(parts[-2:]))
-            tails = [
-                parts[start:]
-                for start in range(len(parts))
-                if split_in("/".join(parts[start:][-2:])) == named
-            ]
+            tails = [parts[start:] for start in range(len(parts)) if split_in("/".join(parts[start:][-2:])) == named]
         local = next(
             filter(None, (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))),
             None,
@@ -91,9 +85,7 @@ class Layout:
                 )
             return local
         if local and not local.samefile(stated):
-            fault = Fault(
-                "A split was read from beside this file, not from the path in it", "Remove the wrong copy"
-            )
+            fault = Fault("A split was read from beside this file, not from the path in it", "Remove the wrong copy")
             self._problems.warn(fault, self._config_file, f"{local}, not {stated}")
         return local or stated
 
@@ -116,9 +108,7 @@ class Layout:
                 yield _image((self._label_of(file) or file) if file else listing, split, name, file)
 
     def _label_of(self, image: Path) -> Path | None:
-        candidates = (
-            self._labels_in(folder).get(fold(image.stem)) for folder in self._folders_for(image.parent)
-        )
+        candidates = (self._labels_in(folder).get(fold(image.stem)) for folder in self._folders_for(image.parent))
         return next(filter(None, candidates), None)
 
     def _folders_for(self, folder: Path) -> list[Path]:
@@ -128,8 +118,7 @@ class Layout:
             swaps = (
                 _descend(Path(*parts[:index]), [name, *parts[index + 1 :]])
                 for index in range(len(parts) - 1, 0, -1)
-                if is_image_folder(parts[index])
-                and Path(*parts[: index + 1]) not in (self._home, *self._home.parents)
+                if is_image_folder(parts[index]) and Path(*parts[: index + 1]) not in (self._home, *self._home.parents)
                 for name in ("labels", "annotations")
             )
             self._label_folders[folder] = [*filter(None, [*swaps, folder, _descend(folder, ["labels"])])]
@@ -137,11 +126,7 @@ class Layout:
 
     def _labels_in(self, folder: Path) -> dict[str, Path]:
         if folder not in self._label_files:
-            names = [
-                name
-                for name in _names_in(folder)
-                if fold(name).endswith(".txt") and fold(name) not in NAME_FILES
-            ]
+            names = [name for name in _names_in(folder) if fold(name).endswith(".txt") and fold(name) not in NAME_FILES]
             self._label_files[folder] = {fold(name[:-4]): folder / name for name in names}
         return self._label_files[folder]
 

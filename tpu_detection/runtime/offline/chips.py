@@ -45,7 +45,5 @@ def parse_slice(name: str) -> tuple[Chip, int]:
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
     chip = CHIPS.get(match[1]) if match else None
     if match is None or chip is None or int(match[2] or chip.cores_in_name) % chip.cores_in_name:
-        raise InputError(
-            f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32."
-        )
+        raise InputError(f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32.")
     return chip, int(match[2] or chip.cores_in_name) // chip.cores_in_name

@@ -68,7 +68,8 @@ def compile_for(chip: Chip, bytecode: bytes) -> Compiled:
             f"The TPU compiler was killed by signal {-worker.returncode}. It needs up to 8 GB of free memory."
         )
     raise InputError(
-        f"The TPU compiler failed. Check that jax and libtpu are as `.[compile]` installs them.\n{worker.stderr[-2000:]}"
+        "The TPU compiler failed. Check that jax and libtpu are as `.[compile]` installs them.\n"
+        + worker.stderr[-2000:]
     )
 
 

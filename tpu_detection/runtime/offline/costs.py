@@ -39,9 +39,7 @@ def costs_of(module: Module, chip: Chip) -> list[Cost]:
     return list(_walk(module, module.entry, chip, rounds=1, outer_stage=None))
 
 
-def _walk(
-    module: Module, computation: Computation, chip: Chip, rounds: int, outer_stage: str | None
-) -> Iterator[Cost]:
+def _walk(module: Module, computation: Computation, chip: Chip, rounds: int, outer_stage: str | None) -> Iterator[Cost]:
     stages = _stages(module, computation)
     for instruction in computation.values():
         stage = outer_stage or stages.get(instruction.name, "other")
@@ -63,9 +61,7 @@ def _walk(
             yield Cost(stage, kind, cycles * rounds, instruction)
 
 
-def _charges(
-    module: Module, instruction: Instruction, owner: Computation, chip: Chip
-) -> Iterator[tuple[str, float]]:
+def _charges(module: Module, instruction: Instruction, owner: Computation, chip: Chip) -> Iterator[tuple[str, float]]:
     def moving(size: int) -> float:
         return size / (chip.bytes_per_cycle * BANDWIDTH_SHARE)
 
@@ -80,9 +76,7 @@ def _charges(
             rows = math.prod(updates.shape) // math.prod(
                 updates.shape[axis] for axis in inner.numbers("update_window_dims")
             )
-            charges.append(
-                ("scatter", rows * SCATTER_CYCLES_PER_ROW + moving(3 * updates.bytes + inner.result_bytes))
-            )
+            charges.append(("scatter", rows * SCATTER_CYCLES_PER_ROW + moving(3 * updates.bytes + inner.result_bytes)))
         elif inner.opcode == "sort":
             charges.append(("sort", _sort_cycles(inner) + moving(2 * inner.result_bytes)))
     yield from charges
@@ -115,16 +109,12 @@ def _rounds(module: Module, loop: Instruction) -> int:
     """The bound that the loop's counter is compared with. A loop that may stop early is charged in full."""
     condition = module.computations[loop.text("condition")]
     inside = [inner for each in condition.values() for inner, _ in module.fused(each, condition)]
-    bounds = [
-        int(each.arguments) for each in inside if each.opcode == "constant" and each.arguments.isdigit()
-    ]
+    bounds = [int(each.arguments) for each in inside if each.opcode == "constant" and each.arguments.isdigit()]
     if any(each.opcode == "compare" for each in inside) and bounds:
         return max(bounds)
     if "nms_keep_mask" in loop.text("op_name"):
         return NMS_ROUNDS_PER_TILE
-    raise ValueError(
-        f"The loop {loop.text('op_name') or loop.name} has no known bound, so it cannot be charged."
-    )
+    raise ValueError(f"The loop {loop.text('op_name') or loop.name} has no known bound, so it cannot be charged.")
 
 
 def _stages(module: Module, computation: Computation) -> dict[str, str]:

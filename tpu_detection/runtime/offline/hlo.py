@@ -57,9 +57,7 @@ class Module:
     entry: Computation
     computations: dict[str, Computation]
 
-    def fused(
-        self, instruction: Instruction, owner: Computation
-    ) -> Iterator[tuple[Instruction, Computation]]:
+    def fused(self, instruction: Instruction, owner: Computation) -> Iterator[tuple[Instruction, Computation]]:
         """The instruction and all that is fused into it, each with the computation that defines its operands."""
         yield instruction, owner
         if instruction.opcode == "fusion":

@@ -21,9 +21,7 @@ class Traced(NamedTuple):
     """The same program, with the stage names."""
 
 
-def trace(
-    function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str]
-) -> Traced:
+def trace(function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str]) -> Traced:
     """The program that `Program` would run for `function`. It leaves `state` unusable.
 
     module_stages: stages to mark around modules whose code is not ours.
@@ -40,7 +38,7 @@ def trace(
             _mark_module(module, name, stack)
         with scopes:
             result = function()
-        outputs = [state[index] for index in changed_by_trace(state)]
+        outputs: Any = [state[index] for index in changed_by_trace(state)]
         outputs += [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs))
 

@@ -7,6 +7,7 @@ FOLDER/step.mlirbc and writes FOLDER/step.hlo, the optimised program, and FOLDER
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def main(topology: str, folder: Path) -> None:
@@ -15,11 +16,9 @@ def main(topology: str, folder: Path) -> None:
     from jax._src.lib import xla_client
     from jax.experimental.topologies import get_topology_desc
 
-    chip = get_topology_desc(platform="tpu", topology_name=topology).devices[0]
+    chip: Any = get_topology_desc(platform="tpu", topology_name=topology).devices[0]
     options = get_compile_options(1, 1, np.array([[chip.id]]))
-    program = chip.client.compile(
-        (folder / "step.mlirbc").read_bytes(), xla_client.DeviceList((chip,)), options
-    )
+    program = chip.client.compile((folder / "step.mlirbc").read_bytes(), xla_client.DeviceList((chip,)), options)
     memory = program.get_compiled_memory_stats()
     stats = {
         "bytes": memory.argument_size_in_bytes

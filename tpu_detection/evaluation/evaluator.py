@@ -1,23 +1,7 @@
-"""The two places where faster-coco-eval is held back by Python."""
-
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""faster-coco-eval's evaluator, without its Python loop over pairs of keypoint sets."""
 
 import numpy as np
 from faster_coco_eval import COCOeval_faster
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Scoring makes a million objects that all stay in use, and scanning them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Evaluator(COCOeval_faster):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from tpu_detection.evaluation import rle
+from tpu_detection import rle
 
 
 def encoded(bitmap):

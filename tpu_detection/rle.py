@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
 from pycocotools import mask as coco_mask
 
 from tpu_detection.records import Rle
@@ -25,6 +24,10 @@ def from_segmentation(segmentation: Sequence[np.ndarray] | Rle, height: int, wid
     return _as_text(coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)))
 
 
+def from_pixels(pixels: np.ndarray) -> Rle:
+    return _as_text(coco_mask.encode(np.asfortranarray(pixels, dtype=np.uint8)))
+
+
 def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) -> Rle:
     """The mask that equals the boolean `crop` at (left, top), and is empty elsewhere."""
     columns = np.pad(crop.T, ((0, 0), (1, 1)))
@@ -37,6 +40,8 @@ def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) ->
 
 def covers_its_size(mask: Rle) -> bool:
     """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
+    from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
+
     if not _COMPRESSED.fullmatch(mask["counts"]):
         return False
     try:

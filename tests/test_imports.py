@@ -1,0 +1,43 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import tpu_detection
+
+PACKAGE = Path(tpu_detection.__file__).parent
+LAYERS = {"cli": 4, "engine": 3, "models": 2, "data": 2, "evaluation": 2, "runtime": 2, "ops": 1}
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_one_way_and_only_two_packages_know_torch_xla():
+    for file in PACKAGE.rglob("*.py"):
+        home = file.relative_to(PACKAGE).with_suffix("").parts[0]
+        for root, *rest in imports_of(file):
+            assert root != "torch_xla" or home in ("backend", "runtime"), file
+            if root == "tpu_detection" and rest and rest[0] in LAYERS and rest[0] != home and "__" not in home:
+                assert LAYERS[rest[0]] < LAYERS.get(home, 0), f"{file} imports {rest[0]}"
+
+
+def test_the_package_loads_lazily_and_works_without_torch_xla():
+    script = """
+import sys
+sys.modules["torch_xla"] = None
+import tpu_detection.cli
+assert "torch" not in sys.modules
+from tpu_detection import *
+from tests.detectors import photos, tiny_model
+with audit():
+    assert all(loss.isfinite() for loss in tiny_model()(*photos()).values())
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[1]
+    )
+    assert result.returncode == 0, result.stderr
