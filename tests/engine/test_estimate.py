@@ -32,9 +32,18 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     stages = {name: sum(row.values()) for name, row in summary["stages"].items()}
     assert sum(stages.values()) == pytest.approx(summary["mcycles_per_image"])
     assert stages.pop("other", 0) < 0.1 * summary["mcycles_per_image"]
-    assert set(stages) == set(
-        ["backbone", "fpn", "rpn", "proposals", "nms", "matching", "pooling", "heads", "losses", "optimizer"]
-    )
+    assert set(stages) == {
+        "backbone",
+        "fpn",
+        "rpn",
+        "proposals",
+        "nms",
+        "matching",
+        "pooling",
+        "heads",
+        "losses",
+        "optimizer",
+    }
     assert {"gather", "scatter", "loop"} <= summary["charges"].keys()
     assert "estimates, not timings" in describe(summary)
     assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()

@@ -54,6 +54,7 @@ def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, tra
         images, targets = model.pad(*drawn([(100, 140 + 9 * seed), (90, 160)], counts, seed=seed))
         step = TrainStep(model, open_device("xla", "bf16"), momentum=0.9, weight_decay=1e-4, clip_norm=10.0)
         inputs = images.to(xla), targets.to(xla), torch.full((1,), float(seed)).to(xla)
+        mark_step(xla)  # It resets the random seed, which is otherwise a growing chain of ops.
         with tpu_detection.audit(lines=False) as report:
             if training:
                 programs.append(trace(lambda: step.compute(*inputs), step.state, {}).text)  # noqa: B023

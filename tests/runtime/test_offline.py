@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tpu_detection.backend import computed_once
 from tpu_detection.ops.select import take
 from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.runtime.offline import costs
@@ -55,10 +56,10 @@ def test_gathers_scatters_sorts_and_loops_are_charged_to_their_stages(xla):
 
 
 def test_a_program_that_is_too_large_reports_the_memory_that_it_needs(xla):
-    column = torch.zeros(40_000, 8).to(xla)
-    result = compiled(lambda: [(column + shift) @ column.T for shift in (2, 3, 4)])
+    column = torch.zeros(70_000, 8).to(xla)
+    result = compiled(lambda: computed_once(column @ column.T).sum())
     assert result.costs is None
-    assert result.memory_bytes == pytest.approx(3 * 40_000**2 * 4, rel=0.1)
+    assert result.memory_bytes == pytest.approx(70_000**2 * 4, rel=0.1)
 
 
 def test_an_unreadable_instruction_is_never_skipped():

@@ -1,6 +1,6 @@
 """NMS as XLA while loops, which run for as many rounds as the boxes need without leaving the device.
 
-There are M independent rows of N boxes. `columns` are their x1, y1, x2, y2 and group, [M, N] each.
+There are M independent rows of N boxes. `columns` are their x1, y1, x2, y2, area and group, [M, N] each.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _keep_mask(boxes: Op, valid: Op, groups: Op, threshold: float) -> Op:
         keep = keep.dynamic_update_slice(kept, [zero, start])
         return [keep & negated(_suppressed_by(kept, _suppresses(own, columns, start, threshold))), *columns]
 
-    state = [padded(each) for each in (valid, *_corners(boxes), groups)]
+    state = [padded(each) for each in (valid, *_geometry(boxes), groups)]
     return repeat(tiles, state, settle_tile).slice_in_dim(0, count, 1)
 
 
@@ -82,13 +82,14 @@ def _top_indices(boxes: Op, scores: Op, valid: Op, groups: Op, threshold: float,
         integer(scores, count).broadcast([rows, limit]),
         scores,
     ]
-    columns = [each.cast(Type.F32) for each in (*_corners(boxes), groups)]
+    columns = [each.cast(Type.F32) for each in (*_geometry(boxes), groups)]
     return loop([*state, *columns], has_more, take_best).get_tuple_element(2)
 
 
-def _corners(boxes: Op) -> list[Op]:
+def _geometry(boxes: Op) -> list[Op]:
     """Split here: inside a custom op's kernel, torch_xla lowers a view to a gather of single elements."""
-    return [boxes.slice_in_dim(corner, corner + 1, 2).reshape(boxes.shape().sizes[:2]) for corner in range(4)]
+    x1, y1, x2, y2 = (boxes.slice_in_dim(at, at + 1, 2).reshape(boxes.shape().sizes[:2]) for at in range(4))
+    return [x1, y1, x2, y2, _area(x2 - x1, y2 - y1)]
 
 
 def _suppresses(tile: Sequence[Op], boxes: Sequence[Op], start: Op, threshold: float) -> Op:
@@ -105,15 +106,13 @@ def _suppressed_by(kept: Op, suppresses: Op) -> Op:
 
 
 def _overlaps(a: Sequence[Op], b: Sequence[Op], threshold: float) -> Op:
-    zero = a[0].zeros_like()
+    shared = _area(a[2].min(b[2]) - a[0].max(b[0]), a[3].min(b[3]) - a[1].max(b[1]))
+    return (shared / (a[4] + b[4] - shared) > shared.scalar_like(threshold)) & (a[5] == b[5])
 
-    def area(width: Op, height: Op) -> Op:
-        # The last max keeps the product out of a fused multiply-add, whose rounding would flip exact ties.
-        return (width.max(zero) * height.max(zero)).max(zero)
 
-    shared = area(a[2].min(b[2]) - a[0].max(b[0]), a[3].min(b[3]) - a[1].max(b[1]))
-    union = area(a[2] - a[0], a[3] - a[1]) + area(b[2] - b[0], b[3] - b[1]) - shared
-    return (shared / union > zero.scalar_like(threshold)) & (a[4] == b[4])
+def _area(width: Op, height: Op) -> Op:
+    # The last max also keeps the product out of a fused multiply-add, whose rounding would flip exact ties.
+    return (width.max(width.zeros_like()) * height).max(width.zeros_like())
 
 
 def _row_max(values: Op) -> Op:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchvision.models import detection
 from torchvision.models.detection import generalized_rcnn
@@ -49,7 +50,8 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
 
     def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
         """The static core. It neither resizes nor checks values, and its detections are in canvas pixels."""
-        check_parts(self)
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot tell whose method a part has.
+            check_parts(self)
         gt = self._ground_truth(targets) if self.training else None
         with xla_rewrites(self, images.pixels.device):
             with stage("backbone"):

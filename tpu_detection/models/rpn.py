@@ -15,6 +15,7 @@ from tpu_detection.models.box_coder import BoxCoder
 from tpu_detection.models.losses import binary_loss, box_loss
 from tpu_detection.models.matcher import Matcher, closest_object
 from tpu_detection.models.rpn_samples import (
+    dense_predictions,
     gather_predictions,
     patches_pay,
     predictions_at,
@@ -44,7 +45,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
         maps = list(features.maps.values())
         grids = anchor_grids(self.anchor_generator, maps, (images.pixels.shape[2], images.pixels.shape[3]))
         with stage("rpn"):
-            logits, deltas = self.head(maps)
+            logits, deltas = dense_predictions(self.head, maps)
         _check_head(grids, logits)
         with stage("proposals"), torch.no_grad():
             proposals = self._propose(grids, logits, deltas, images.sizes)

@@ -32,11 +32,19 @@ def gather_predictions(predictions: Sequence[Tensor], grids: Sequence[AnchorGrid
 
 def patches_pay(head: Any, grids: Sequence[AnchorGrid], samples: int) -> bool:
     """Whether `recompute_predictions` can stand in for this head, and reads fewer cells than there are."""
-    if type(head) is not RPNHead or not all(map(_is_conv_and_relu, head.conv)):
-        return False
-    if not (_is_conv(head.cls_logits, 1) and _is_conv(head.bbox_pred, 1)):
-        return False
-    return samples * (2 * len(head.conv) + 1) ** 2 < sum(grid.height * grid.width for grid in grids)
+    cells = sum(grid.height * grid.width for grid in grids)
+    return _is_stock(head) and samples * (2 * len(head.conv) + 1) ** 2 < cells
+
+
+def dense_predictions(head: Any, maps: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """`head(maps)`. A stock head's two last layers run as one, which reads their input once."""
+    if not _is_stock(head):
+        return head(maps)
+    layers = head.cls_logits, head.bbox_pred
+    weight, bias = torch.cat([each.weight for each in layers]), torch.cat([each.bias for each in layers])
+    widths = [each.out_channels for each in layers]
+    outputs = [F.conv2d(head.conv(each), weight, bias).split(widths, 1) for each in maps]
+    return [logits for logits, _ in outputs], [deltas for _, deltas in outputs]
 
 
 def recompute_predictions(
@@ -54,8 +62,7 @@ def recompute_predictions(
     if plane.transposed:
         y, x = x, y
     inside = (y >= zero) & (y < height) & (x >= zero) & (x < width)  # [B, R, side, side]
-    cells = torch.where(inside, (top + y) * plane.width + left + x, 0)
-    patches = take(plane.cells, cells.flatten(1))
+    patches = plane.at(*(torch.where(inside, each, 0).flatten(1) for each in (top + y, left + x)))
     patches = patches.view(-1, *inside.shape[2:], patches.shape[2]).permute(0, 3, 1, 2)
 
     inside = inside.flatten(0, 1)[:, None]
@@ -73,17 +80,29 @@ def _of_shape(cells: Tensor, shape: Tensor, shapes: int) -> Tensor:
     return pick(cells.unflatten(2, (shapes, -1)).transpose(2, 3), shape[..., None])
 
 
+def _is_stock(head: Any) -> bool:
+    """A head with hooks counts as the user's own, so that they see it run."""
+    if type(head) is not RPNHead or any(each._forward_hooks or each._forward_pre_hooks for each in head.modules()):
+        return False
+    return all(map(_is_conv_and_relu, head.conv)) and _is_conv(head.cls_logits, 1) and _is_conv(head.bbox_pred, 1)
+
+
 def _is_conv_and_relu(block: nn.Module) -> bool:
     return isinstance(block, nn.Sequential) and len(block) == 2 and _is_conv(block[0], 3) and type(block[1]) is nn.ReLU
 
 
 def _is_conv(layer: nn.Module, side: int) -> bool:
     plain = ((side, side), (1, 1), (side // 2, side // 2), (1, 1), 1, "zeros")
-    return type(layer) is nn.Conv2d and plain == (
-        layer.kernel_size,
-        layer.stride,
-        layer.padding,
-        layer.dilation,
-        layer.groups,
-        layer.padding_mode,
+    return (
+        type(layer) is nn.Conv2d
+        and layer.bias is not None
+        and plain
+        == (
+            layer.kernel_size,
+            layer.stride,
+            layer.padding,
+            layer.dilation,
+            layer.groups,
+            layer.padding_mode,
+        )
     )

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once
-from tpu_detection.ops.select import pick
+from tpu_detection.ops.select import pick, take
 
 
 class Place(NamedTuple):
@@ -36,6 +35,10 @@ class Plane(NamedTuple):
         """[B, H, W, C]."""
         return self.cells.unflatten(1, (-1, self.width))
 
+    def at(self, y: Tensor, x: Tensor) -> Tensor:
+        """y, x: [B, N]. Returns [B, N, C]."""
+        return take(self.cells, y * self.width + x)
+
     def places_of(self, level: Tensor) -> list[Tensor]:
         """The top, left, height and width of the map that each of `level` names, as int32."""
         return [pick(field, level) for field in level.new_tensor(self.places).unbind(1)]
@@ -45,8 +48,7 @@ def pack(maps: Sequence[Tensor]) -> Plane:
     """maps: [B, C, H, W] each."""
     transposed = maps[0].shape[2] > maps[0].shape[3]
     values, places = _pack_rightwards([each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps])
-    # Left to itself, the TPU compiler writes the plane once for each reader.
-    return Plane(computed_once(values.flatten(1, 2)), values.shape[2], places, transposed)
+    return Plane(values.flatten(1, 2), values.shape[2], places, transposed)
 
 
 def _pack_rightwards(maps: Sequence[Tensor]) -> tuple[Tensor, tuple[Place, ...]]:

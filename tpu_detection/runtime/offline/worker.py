@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# PJRT runs a v4's two cores as one device. Newer chips with two cores default to that.
+_CHIP_CONFIGS: dict[str, Any] = {"v4": {"chip_config_name": "megacore"}}
+
 
 def main(topology: str, folder: Path) -> None:
     import numpy as np
@@ -16,7 +19,9 @@ def main(topology: str, folder: Path) -> None:
     from jax._src.lib import xla_client
     from jax.experimental.topologies import get_topology_desc
 
-    chip: Any = get_topology_desc(platform="tpu", topology_name=topology).devices[0]
+    chip: Any = get_topology_desc(
+        platform="tpu", topology_name=topology, **_CHIP_CONFIGS.get(topology[:2], {})
+    ).devices[0]
     options = get_compile_options(1, 1, np.array([[chip.id]]))
     program = chip.client.compile((folder / "step.mlirbc").read_bytes(), xla_client.DeviceList((chip,)), options)
     memory = program.get_compiled_memory_stats()
