@@ -9,6 +9,8 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # On a machine with chips, torch_xla refuses to skip the metadata query unless it is told their type.
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+# Compiling takes most of the tests' time, and their models are too small to gain from optimised code.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
 
 DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

@@ -4,7 +4,7 @@ Within a level they are numbered by shape, then row, then column, which is the o
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.select import pick, positions
 
 
-class AnchorGrid(NamedTuple):
+@dataclass(frozen=True)
+class AnchorGrid:
     """The anchors of one feature map."""
 
     shapes: Tensor

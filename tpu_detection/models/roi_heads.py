@@ -60,11 +60,9 @@ class RoIHeads(roi_heads.RoIHeads):
         logits, deltas = self._box_predictions(scene, proposals)
         with stage("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
-        if self.has_mask():
-            found = found._replace(masks=self._mask_logits(scene, found).float().sigmoid())
-        if self.has_keypoint():
-            found = found._replace(keypoints=self._heatmaps(scene, found).float())
-        return found
+        masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
+        heatmaps = self._heatmaps(scene, found).float() if self.has_keypoint() else None
+        return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
 
     def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
         """Every proposal is a candidate for every class but the background."""

@@ -4,6 +4,7 @@ A RoI is then pooled once rather than once a level, and every reader adds its gr
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ class Place(NamedTuple):
     width: int
 
 
-class Plane(NamedTuple):
+@dataclass(frozen=True)
+class Plane:
     cells: Tensor
     """[B, H * W, C]. Flat, so that XLA scatters a gather's gradient straight into the other readers'."""
     width: int

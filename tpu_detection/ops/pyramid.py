@@ -38,7 +38,8 @@ def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, he
     level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(places) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
     scales = [2.0**-depth for depth in depths]
-    return pool(pyramid.plane._replace(places=places), scales, boxes, level, size, pooler.sampling_ratio)
+    plane = Plane(pyramid.plane.cells, pyramid.plane.width, places, pyramid.plane.transposed)
+    return pool(plane, scales, boxes, level, size, pooler.sampling_ratio)
 
 
 def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:

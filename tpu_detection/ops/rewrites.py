@@ -67,13 +67,11 @@ class _Rewrites(TorchFunctionMode):
 
 def _convolve(images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """A stem in bf16 runs on 2x2 blocks of pixels: a TPU pads channels to 128, so three waste nearly all its work."""
-    side = weight.shape[2]
-    half = side // 2
-    is_stem = images.dim() == 4 and images.shape[1] <= 4 and weight.shape[3] == side and side % 2
+    half = weight.shape[2] // 2
+    is_stem = weight.shape[1] <= 4 and weight.shape[2:] == (2 * half + 1,) * 2
+    halves = settings == ((2, 2), (half, half), (1, 1), 1) and [side % 2 for side in images.shape[2:]] == [0, 0]
     in_bf16 = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla") == torch.bfloat16
-    if not (is_stem and in_bf16 and settings == ((2, 2), (half, half), (1, 1), 1)) or any(
-        n % 2 for n in images.shape[2:]
-    ):
+    if not (is_stem and halves and in_bf16):
         return F.conv2d(images, weight, bias, *settings)
 
     # A product with a one-hot matrix separates odd and even columns, exactly and faster than a transposition.

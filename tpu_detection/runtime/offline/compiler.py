@@ -20,6 +20,7 @@ from tpu_detection.runtime.offline.hlo import parse_module
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "PJRT_DEVICE": "CPU",
+    "XLA_FLAGS": "",
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
