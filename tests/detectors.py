@@ -189,7 +189,8 @@ def assert_same_training(ours, expected):
     assert expected[1]
     floor = max(gradient.norm() for gradient in expected[1].values()) * 1e-3
     for name, gradient in expected[1].items():
-        assert (ours[1][name] - gradient).norm() <= 1e-3 * max(gradient.norm(), floor), name
+        error = ((ours[1][name] - gradient).norm() / max(gradient.norm(), floor)).item()
+        assert error <= 1e-3, name
 
 
 def assert_same_detections(ours, expected):

@@ -185,10 +185,11 @@ def test_an_unknown_image_index_shows_as_nan_on_xla(xla):
     assert pooled[0].isnan().all() and pooled[1].isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 23, 31), (2, 3, 31, 23)])
-def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(xla, shape):
+@pytest.mark.parametrize("shape", [(2, 3, 23, 31), (6, 3, 31, 23)])
+def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(xla, shape, monkeypatch):
+    monkeypatch.setattr(pooling, "_TILE_BYTES", 8000)
     features, rois = scene(shape=shape)
-    boxes, level = rois[:48, 1:].reshape(2, 24, 4), torch.arange(48, dtype=torch.int32).view(2, 24) % 2
+    boxes, level = rois[:48, 1:].reshape(shape[0], -1, 4), torch.arange(48, dtype=torch.int32).view(shape[0], -1) % 2
 
     def on(device, dtype):
         def run(*maps):

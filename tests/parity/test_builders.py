@@ -33,14 +33,15 @@ SETTINGS = SMALL | {
 
 
 def build(name):
-    # Gradients differ where a ReLU's input is within rounding of 0. With this seed none that matters is.
-    torch.manual_seed(1)
+    torch.manual_seed(0)
     model = prepared(getattr(tpu_detection, name)(**SETTINGS, rpn_score_thresh=0.0))
     # At its initial weights a deep network with batch norm amplifies rounding until no two runs agree.
     for module_name, module in model.backbone.named_modules():
         if isinstance(module, nn.BatchNorm2d):
             nn.init.constant_(module.weight, 0.1 if module_name.endswith("bn3") else 0.5)
             nn.init.constant_(module.bias, 0.3)
+    if model.roi_heads.has_mask():
+        nn.init.normal_(model.roi_heads.mask_predictor.mask_fcn_logits.weight, std=0.05)
     return model
 
 
@@ -56,7 +57,10 @@ def test_is_torchvisions_class_with_its_state_dict(name):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_training_step(name, device):
+def test_training_step(name, device, monkeypatch):
+    # Among millions of ReLU inputs one is always within rounding of 0, and its gradient flips. So both sides get a
+    # smooth ReLU here. The small models' tests keep the real one.
+    monkeypatch.setattr("torch.nn.functional.relu", lambda x, inplace=False: x * (4 * x).sigmoid())
     model, (images, targets) = build(name), photos(keypoints=17)
     stock = oracle(model, images)
     expected = losses_and_gradients(stock, images, targets)

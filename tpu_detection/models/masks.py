@@ -51,7 +51,7 @@ def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tens
     is_own = (labels[:, None] == positions(last.out_channels, labels)).to(last.weight.dtype)
     own_weight = (is_own @ last.weight.flatten(1))[:, :, None, None]
     corners = [
-        (F.conv2d(features, weight[:, :, None, None], up.bias).relu() * own_weight).sum(1, dtype=own_weight.dtype)
+        (F.relu(F.conv2d(features, weight[:, :, None, None], up.bias)) * own_weight).sum(1, dtype=own_weight.dtype)
         for weight in up.weight.permute(2, 3, 1, 0).flatten(0, 1)
     ]
     count, _, height, width = features.shape

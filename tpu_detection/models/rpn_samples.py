@@ -68,7 +68,7 @@ def recompute_predictions(
     inside = inside.flatten(0, 1)[:, None]
     for conv, _ in head.conv:
         # Each layer pads its own input with zeros.
-        patches = F.conv2d(torch.where(inside, patches, 0), conv.weight, conv.bias).relu()
+        patches = F.relu(F.conv2d(torch.where(inside, patches, 0), conv.weight, conv.bias))
         inside = inside[:, :, 1:-1, 1:-1]
     logits, deltas = (layer(patches).view(*index.shape, -1) for layer in (head.cls_logits, head.bbox_pred))
     shapes = logits.shape[2]

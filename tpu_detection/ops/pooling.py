@@ -5,6 +5,7 @@
   no gather or scatter. It also handles an adaptive number of samples.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from tpu_detection.ops.select import pick, positions
 
 _PRODUCT_BYTES = 192 * 2**20
 """The most that an image's intermediate product may take. RoIs go through in chunks of that size."""
+_TILE_BYTES = 44 * 2**20
+"""The same in bf16 on XLA. With the standard plane's 50 MiB, that fits the 128 MiB of a v5e or v6e."""
 _TAPS = 2**21
-"""The same for the number of an image's taps."""
+"""The most taps of an image that are held at once."""
 
 
 class Axis(NamedTuple):
@@ -109,6 +112,8 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Axis, columns: Axis) -> Tensor:
         ctx.shape, ctx.axes = values.shape, (rows, columns)
+        if _is_for_tpu(values):
+            return _pool_in_tiles(values, rows, columns)
         pooled = []
         for down, across in _weight_chunks(values.shape, values.dtype, rows, columns):
             lines = _contract("brqx,byxc->brqyc", across, values)
@@ -118,7 +123,7 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, columns = ctx.axes
-        if is_xla(gradient.device) and gradient.dtype == torch.bfloat16:
+        if _is_for_tpu(gradient):
             from tpu_detection.backend.fused_products import spread_rows
 
             # These lines never reach memory, which saves half the cycles and any need for chunks.
@@ -134,6 +139,33 @@ class _Products(torch.autograd.Function):
             total, start = part if total is None else total + part, start + down.shape[1]
         assert total is not None
         return total, None, None
+
+
+def _is_for_tpu(values: Tensor) -> bool:
+    return is_xla(values.device) and values.dtype == torch.bfloat16
+
+
+def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
+    """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles.
+
+    A tile takes every eighth image, so with eight images a chip it would take one from each chip of a sharded batch.
+    """
+    batch, height, width, channels = values.shape
+    down, across = rows.weights(height, values.dtype), columns.weights(width, values.dtype)
+    roi_bytes = values.dtype.itemsize * columns.bins.bins * height * channels
+    stride = math.gcd(batch, 8) if batch * down.shape[1] * roi_bytes > _TILE_BYTES else 1
+    # A multiple of 8 RoIs fills whole vector registers.
+    most = max(_TILE_BYTES // roi_bytes // 8, 1) * 8
+
+    def pool_images(values: Tensor, down: Tensor, across: Tensor) -> Tensor:
+        tiles = [
+            torch.einsum("brpy,brqyc->brpqc", y_weights, torch.einsum("brqx,byxc->brqyc", x_weights, values))
+            for y_weights, x_weights in zip(down.split(most, 1), across.split(most, 1), strict=True)
+        ]
+        return torch.cat(tiles, 1)
+
+    parts = (each.unflatten(0, (-1, stride)).unbind(1) for each in (values, down, across))
+    return torch.stack(list(map(pool_images, *parts)), 1).flatten(0, 1).permute(0, 1, 4, 2, 3)
 
 
 def _weight_chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Tensor, Tensor]]:
