@@ -168,4 +168,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     for name, row in (*summary["stages"].items(), ("total", total)):
         lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
     lines += ["", "Charged by rule, where the compiler gives no estimate:"]
-    return "\n".join(lines + [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()])
+    lines += [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
+    if summary["chips"] > 1:
+        lines += ["", f"`train` uses one chip. To run this step, set train.batch_size to {summary['batch_per_chip']}."]
+    return "\n".join(lines)
