@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv and installs the package into it with the given extras: scripts/setup.sh xla,dev
-# PYTHON chooses the interpreter, which must be 3.10 to 3.13 (3.11 or later for the `compile` extra).
+# PYTHON chooses the interpreter, which must be 3.10 to 3.13.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

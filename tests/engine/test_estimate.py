@@ -17,6 +17,7 @@ from tpu_detection.runtime.offline.compiler import Compiled
 
 def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     pytest.importorskip("libtpu")
+    pytest.importorskip("jaxlib")
     # A frozen backbone halves the compiler's time.
     model = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
     config = tiny_config(model=model, train={"batch_size": 8}, data={"object_slots": 8})

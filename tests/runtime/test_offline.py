@@ -16,6 +16,7 @@ from tpu_detection.runtime.offline.tracing import trace
 from tpu_detection.stages import stage
 
 pytest.importorskip("libtpu")
+pytest.importorskip("jaxlib")
 
 
 def compiled(function, chip="v5e"):

@@ -44,8 +44,8 @@ class Compiled:
 def require_compiler() -> None:
     if missing := [name for name in ("torch_xla", "libtpu", "jax") if importlib.util.find_spec(name) is None]:
         raise InputError(
-            f"Compiling for a TPU needs {', '.join(missing)}, on Linux x86-64. In the checkout, run: "
-            'pip install ".[compile]"'
+            f"Compiling for a TPU needs {', '.join(missing)}, on Linux x86-64 with Python 3.11 or later. "
+            'In the checkout, run: pip install ".[compile]"'
         )
 
 
