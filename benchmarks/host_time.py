@@ -24,16 +24,16 @@ DEVICE = open_device("xla", "bf16")
 
 def new_step(config: tpu_detection.config.Config) -> TrainStep:
     model = build_model(config, 91, load_weights=False)
-    return TrainStep(model, DEVICE, **config.optimizer.model_dump(exclude={"lr"}))
+    return TrainStep(model, DEVICE, config.optimizer)
 
 
 def tracing() -> float:
     images, targets = (each.to(DEVICE.torch) for each in blank_batch(CONFIG, "train", 8, (800, 1344)))
-    step, lr = new_step(CONFIG), torch.zeros(1).to(DEVICE.torch)
+    step, controls = new_step(CONFIG), torch.zeros(2).to(DEVICE.torch)
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
-        step.compute(images, targets, lr)
+        step.compute(images, targets, controls)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 

@@ -12,14 +12,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from PIL import Image
 from pycocotools import mask as coco_mask
 
 from tpu_detection.config import parse_config
 from tpu_detection.engine.build import build_model
-from tpu_detection.engine.checkpoint import Manifest, write_checkpoint
-from tpu_detection.engine.held_out import SavedSplit
+from tpu_detection.engine.checkpoint import WEIGHTS, Manifest, write_checkpoint
+from tpu_detection.storage import Location
 
 SIZE, MASKS = (4000, 3000), 500
 
@@ -33,7 +34,7 @@ def write_run(folder: Path) -> None:
     state = build_model(config, 2, load_weights=False).state_dict()
     state["roi_heads.mask_predictor.mask_fcn_logits.bias"].fill_(1000)
     manifest = Manifest(step=0, classes=("thing",), keypoints=None, config=config)
-    write_checkpoint(folder, manifest, state, SavedSplit([], []))
+    write_checkpoint(Location.of(folder), manifest, {WEIGHTS: safetensors.torch.save(state)})
 
 
 def main() -> None:

@@ -52,7 +52,7 @@ def main() -> None:
     model.object_slots = 8
     stock = tpu_detection.to_torchvision(model).train()
     optimizer = torch.optim.SGD([each for each in stock.parameters() if each.requires_grad], lr=LR, **sgd)
-    step = TrainStep(model, device, clip_norm=config.optimizer.clip_norm, **sgd)
+    step = TrainStep(model, device, config.optimizer)
 
     def stock_step(images: tuple, targets: tuple) -> None:
         optimizer.zero_grad()
@@ -61,7 +61,7 @@ def main() -> None:
         optimizer.step()
 
     def our_step(images: tuple, targets: tuple) -> None:
-        step(*model.pad(images, targets), LR).cpu()
+        step(*model.pad(images, targets), LR).losses.cpu()
 
     records = [each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height]
     seconds: dict[str, list[float]] = {"stock torchvision, eager": [], "tpu_detection on XLA": []}

@@ -39,7 +39,7 @@ def blank(*shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) 
 
 
 def measure(function: Callable[[], Any], batch: int) -> dict[str, Any]:
-    return summarize(compile_for(CHIP, trace(function, [], {}).bytecode), CHIP, 1, batch)
+    return summarize(compile_for(CHIP, trace(function, [], {})), CHIP, 1, batch)
 
 
 def whole_step(mode: str) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def dense_layers() -> dict[str, Any]:
 
     def step() -> tuple[Tensor, ...]:
         # Only the FPN's resizing is rewritten, since the CPU backend cannot trace its gradient.
-        with DEVICE.autocast(), xla_rewrites(torch.nn.Identity(), DEVICE.torch):
+        with DEVICE.computing(), xla_rewrites(torch.nn.Identity(), DEVICE.torch):
             logits, deltas = model.rpn.head(list(model.backbone(images).values()))
             outputs = [*logits, *deltas, *heads.box_predictor(heads.box_head(box_rois))]
             outputs.append(heads.mask_predictor(heads.mask_head(mask_rois)))

@@ -14,6 +14,7 @@ from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
 from tests.conftest import DATA
+from tpu_detection.config import OptimizerConfig
 from tpu_detection.engine.step import InferenceStep, TrainStep
 from tpu_detection.runtime.device import open_device
 
@@ -163,7 +164,7 @@ def _target(masks, classes, keypoints):
 
 def train_step(model, device, precision="fp32"):
     """With no momentum or decay, the step's velocities are the gradients."""
-    return TrainStep(model, open_device(device.type, precision), momentum=0.0, weight_decay=0.0, clip_norm=None)
+    return TrainStep(model, open_device(device.type, precision), OptimizerConfig(momentum=0, weight_decay=0))
 
 
 def inference_step(model, device, precision="fp32"):
@@ -172,7 +173,7 @@ def inference_step(model, device, precision="fp32"):
 
 def gradients_of(step):
     names = [name for name, weight in step.model.named_parameters() if weight.requires_grad]
-    return {name: velocity.cpu() for name, velocity in zip(names, step.state[-len(names) :], strict=True)}
+    return {name: step.optimizer.state[f"momentum/{name}"].cpu().clone() for name in names}
 
 
 def losses_and_gradients(model, images, targets):

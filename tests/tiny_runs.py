@@ -1,6 +1,12 @@
 """A detector and data small enough to train within a test."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import safetensors.torch
 
 from tpu_detection.config import parse_config
 from tpu_detection.data.shapes import write_shapes
@@ -45,3 +51,47 @@ def add_keypoints(document):
     for annotation in document["annotations"]:
         x, y, w, h = annotation["bbox"]
         annotation["keypoints"] = [x + w / 2, y + 1, 2, x + 1, y + h / 2, 2, x + w - 1, y + h / 2, 2]
+
+
+def logged_losses(run):
+    return [row["loss"] for row in map(json.loads, (run / "log.jsonl").read_text().splitlines()) if "loss" in row]
+
+
+def saved_tensors(run, step):
+    files = sorted(run.glob(f"checkpoints/step-{step:08d}/*.safetensors"))
+    assert len(files) == 2
+    return {key: value for file in files for key, value in safetensors.torch.load_file(file).items()}
+
+
+def in_new_process(function, *arguments, **environment):
+    """Start `function(*arguments)`. It stands at the top of a test module, and gets its arguments as strings."""
+    call = f"import runpy, sys; runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}](*sys.argv[1:])"
+    return subprocess.Popen(
+        [sys.executable, "-c", call, *map(str, arguments)],
+        env=os.environ | environment,
+        cwd=Path(__file__).parents[1],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def output_of(process, status=0):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def signal_at_step(step, send):
+    """Call `send` as the trainer begins that step, counted from 1. Returns what to set `learning_rate` to."""
+    from tpu_detection.engine import schedule
+
+    def learning_rate(config, number, steps_per_epoch, rate=schedule.learning_rate):
+        if number + 1 == step:
+            send()
+        return rate(config, number, steps_per_epoch)
+
+    return learning_rate

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpu_detection import ops
     from tpu_detection.config import load_config
-    from tpu_detection.engine.checkpoint import load
     from tpu_detection.engine.evaluate import evaluate
+    from tpu_detection.engine.trained import load
     from tpu_detection.engine.trainer import train
     from tpu_detection.errors import InputError
     from tpu_detection.models.builders import (
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tpu_detection.runtime.audit import audit
     from tpu_detection.structures import ImageBatch, Instances
 
+__version__ = "0.1.0"
 __all__ = [
     "FasterRCNN",
     "ImageBatch",
@@ -53,8 +54,8 @@ __all__ = [
 # Names load on first use, since torch takes seconds to import and `--help` should not wait for it.
 _HOMES = {
     "config": ["load_config"],
-    "engine.checkpoint": ["load"],
     "engine.evaluate": ["evaluate"],
+    "engine.trained": ["load"],
     "engine.trainer": ["train"],
     "ops.patch": ["patch_torchvision"],
     "errors": ["InputError"],

@@ -11,10 +11,13 @@ from typing import get_args
 
 from tqdm import tqdm
 
+from tpu_detection import __version__
 from tpu_detection.data.options import Format, ReadOptions
 from tpu_detection.errors import InputError
 
-_DATA_HELP = "a folder, annotation file or data.yaml: COCO, YOLO, Pascal VOC, labelme or PNG masks"
+_DEVICES = ("tpu", "xla", "cpu", "cuda")
+_CONFIG_HELP = "a YAML file, or the name of a shipped one such as maskrcnn_resnet50_fpn"
+_DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, Pascal VOC, labelme or PNG masks"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tpu-detection", description="Train and run torchvision's R-CNN detectors on TPUs."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
@@ -47,23 +51,28 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
+    doctor = command("doctor", _doctor, "Check the set-up and the chips, and print a report.")
+    doctor.add_argument("--device", choices=_DEVICES, help="default: a TPU, else XLA's CPU backend")
+
     demo = command("demo", _demo, "Train on generated shapes, with nothing to download.")
     demo.add_argument("--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
     _add_device_flags(demo, "xla, or a TPU if there is one")
 
     check = command("check-data", _check_data, "Describe a data set, and list every problem in it.")
-    check.add_argument("path", type=_path, help=_DATA_HELP)
+    check.add_argument("path", type=_place, help=_DATA_HELP)
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--write-coco", type=_path, metavar="FILE", help="write all that was read as COCO JSON")
     check.add_argument("--preview", type=_path, metavar="DIR", help="draw some labelled images")
     _add_reading_flags(check)
 
-    train = command("train", _train, "Train a detector, score it, and write a report.")
-    train.add_argument("--data", type=_path, required=True, metavar="PATH", help=_DATA_HELP)
-    train.add_argument("--config", type=_path, metavar="FILE", help="default: settings chosen from the data")
-    train.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder in runs/")
-    train.add_argument("--overwrite", action="store_true", help="replace a run that is already in --out")
+    train = command("train", _train, "Train a detector, score it, and write a report. Run it again to resume.")
+    train.add_argument("--data", type=_place, required=True, metavar="PATH", help=_DATA_HELP)
+    train.add_argument("--config", type=_path, metavar="FILE", help=f"{_CONFIG_HELP}; default: chosen from the data")
+    train.add_argument("--out", type=_place, metavar="DIR", help="a folder or URL; default: a folder in runs/")
+    train.add_argument("--overwrite", action="store_true", help="replace the run in --out, instead of resuming it")
+    train.add_argument("--resume-from", type=_place, metavar="DIR", help="go on from another run folder or checkpoint")
+    train.add_argument("--max-hours", type=float, metavar="H", help="save and stop after this long")
     train.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
     train.add_argument("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
     _add_device_flags(train)
@@ -71,9 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = command("evaluate", _evaluate, "Score a checkpoint or a results file with COCO's metrics.")
     source = evaluate.add_mutually_exclusive_group(required=True)
-    source.add_argument("--checkpoint", type=_path, metavar="DIR", help="a run folder")
+    source.add_argument("--checkpoint", type=_place, metavar="DIR", help="a run folder")
     source.add_argument("--results", type=_path, metavar="FILE", help="detections in COCO's results format")
-    evaluate.add_argument("--data", type=_path, required=True, metavar="PATH", help=_DATA_HELP)
+    evaluate.add_argument("--data", type=_place, required=True, metavar="PATH", help=_DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
@@ -83,13 +92,13 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = command("predict", _predict, "Detect objects in images, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
-    predict.add_argument("--checkpoint", type=_path, required=True, metavar="DIR", help="a run folder")
+    predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder")
     predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
     predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
     _add_device_flags(predict)
 
     offline = command("compile", _compile, "Compile a step for a TPU without one: memory and estimated speed.")
-    offline.add_argument("--config", type=_path, required=True, metavar="FILE")
+    offline.add_argument("--config", type=_path, required=True, metavar="FILE", help=_CONFIG_HELP)
     offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's")
     offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
     offline.add_argument("--json", action="store_true", help="print one JSON object")
@@ -100,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
     parser.add_argument(
         "--device",
-        choices=("tpu", "xla", "cpu", "cuda"),
+        choices=_DEVICES,
         help=f"xla runs the TPU's graph on the CPU; default: {default}",
     )
     parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 on a TPU, else fp32")
@@ -126,9 +135,22 @@ def _count(text: str) -> int:
 
 
 def _path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is a URL. Give a local path")
+    return Path(_place(text))
+
+
+def _place(text: str) -> str:
+    """A path or a URL."""
     if not text:  # An unset shell variable, which Path would read as the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text)
+    return text
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import doctor
+
+    return doctor.run(arguments.device)
 
 
 def _demo(arguments: argparse.Namespace) -> int:
@@ -166,8 +188,11 @@ def _train(arguments: argparse.Namespace) -> int:
         seed=arguments.seed,
         options=_read_options(arguments),
         overwrite=arguments.overwrite,
+        max_hours=arguments.max_hours,
+        resume_from=arguments.resume_from,
     )
-    print(score_results.table(metrics))
+    if metrics["finished"]:
+        print(score_results.table(metrics))
     return 0
 
 

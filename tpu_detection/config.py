@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,7 @@ Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
 Side = Annotated[Count, Field(multiple_of=32)]
 
 
@@ -149,18 +151,38 @@ class AugmentConfig(Section):
 
 class TrainConfig(Section):
     batch_size: Count = 2
+    micro_batches: Count = 1
     epochs: Count = 12
     max_steps: Count | None = None
     eval_every: Count = 1
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     precision: Literal["fp32", "bf16"] | None = None
 
+    @model_validator(mode="after")
+    def _check_micro_batches(self) -> "TrainConfig":
+        if self.batch_size % self.micro_batches:
+            raise ValueError(f"batch_size ({self.batch_size}) does not divide into {self.micro_batches} micro_batches")
+        return self
+
 
 class OptimizerConfig(Section):
+    name: Literal["sgd", "adamw"] = "sgd"
     lr: Positive = 0.01
-    momentum: Annotated[Number, Field(ge=0, lt=1)] = 0.9
+    momentum: Decay = 0.9
+    beta2: Decay = 0.999
     weight_decay: Annotated[Number, Field(ge=0)] = 1e-4
     clip_norm: Positive | None = None
+    ema: Annotated[Decay, Field(gt=0)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_adamws_rate(cls, settings: Any) -> Any:
+        return {"lr": 1e-4} | settings if isinstance(settings, dict) and settings.get("name") == "adamw" else settings
+
+
+class CheckpointConfig(Section):
+    every_minutes: Positive = 10
+    keep: Count = 3
 
 
 class ScheduleConfig(Section):
@@ -184,6 +206,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
 
     def updated(self, **sections: Mapping[str, Any]) -> "Config":
         """A checked copy with some keys replaced: `config.updated(train={"epochs": 3})`."""
@@ -192,18 +215,38 @@ class Config(Section):
             settings[name] = {**settings.get(name, {}), **values}
         return parse_config(settings, "The settings")
 
+    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+        """Each key that differs, such as `train.seed`, with its value here and in `other`."""
+        values = {key: (attrgetter(key)(self), attrgetter(key)(other)) for key in KEYS}
+        return {key: pair for key, pair in values.items() if pair[0] != pair[1] and not isinstance(pair[0], Section)}
+
     def to_yaml(self) -> str:
         settings = self.model_dump(mode="json", exclude_none=True)
         return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def shipped_configs() -> dict[str, Path]:
+    """An installed package holds them, and a checkout has them beside it."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*/*.yaml"))}
+
+
 def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read and check a YAML config. Every fault is reported at once."""
+    """Read and check a YAML config, given by its path or by the name of one that ships with the package.
+
+    Every fault is reported at once.
+    """
+    source, shipped = Path(path).expanduser(), shipped_configs()
+    if not source.is_file() and len(source.parts) == 1:
+        source = shipped.get(source.name.removesuffix(".yaml"), source)
     try:
-        with Path(path).open("rb") as file:
+        with source.open("rb") as file:
             settings = yaml.load(file, _Loader)
     except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read the config {path}: {error.strerror}. Give a file, or one of: {', '.join(shipped)}."
+        ) from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     return parse_config(settings, str(path))

@@ -42,6 +42,15 @@ def pad_targets(targets: Sequence[Mapping[str, Tensor]], slots: int, raster: Siz
     )
 
 
+def with_slots(targets: Instances, slots: int) -> Instances:
+    """The same objects in at least as many slots."""
+    if targets.valid.shape[1] == slots:
+        return targets
+    return Instances._make(
+        None if field is None else _stack(list(field), (slots, *field.shape[2:]), field.dtype) for field in targets
+    )
+
+
 def _stack(tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     stacked = torch.zeros(len(tensors), *shape, dtype=dtype, device=tensors[0].device)
     for row, tensor in enumerate(tensors):

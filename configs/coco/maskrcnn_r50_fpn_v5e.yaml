@@ -1,6 +1,5 @@
 # The standard Mask R-CNN, at eight images on each chip of a v5e-8. docs/performance.md has its estimated cost.
 # The schedule is torchvision's, with the rate scaled to the batch. Its accuracy has not been reproduced here.
-# `train` uses one chip: for it, set batch_size to 8 and lr to 0.01.
 tpu: v5e-8
 model:
   name: maskrcnn_resnet50_fpn

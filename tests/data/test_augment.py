@@ -8,7 +8,10 @@ from torchvision.ops import masks_to_boxes
 from tpu_detection.config import AugmentConfig
 from tpu_detection.data.augment import Augmenter
 from tpu_detection.data.examples import Example
+from tpu_detection.data.masks import MaskCrop, decode_crop
 from tpu_detection.data.rasters import RASTER, rasterise
+from tpu_detection.records import Annotation
+from tpu_detection.rle import from_pixels
 
 CANVAS = (96, 128)
 
@@ -21,7 +24,7 @@ def two_rectangles():
         mask[y1:y2, x1:x2] = 1
     image = torch.from_numpy(masks.max(axis=0) * 255).expand(3, -1, -1)
     keypoints = torch.tensor([[[35.0, 40, 2], [65, 40, 2]], [[135, 115, 2], [175, 115, 1]]])
-    return Example(image, boxes, torch.tensor([1, 2]), masks, keypoints)
+    return Example(image, boxes, torch.tensor([1, 2]), list(map(MaskCrop.of, masks)), keypoints)
 
 
 def augmented(example, seed=0, flip_order=(1, 0), **settings):
@@ -42,7 +45,9 @@ def test_plain_resizing_is_torchvisions(flip):
     image = torch.randint(256, (3, 150, 200), generator=generator, dtype=torch.uint8)
     masks = torch.zeros(1, 150, 200, dtype=torch.uint8)
     masks[0, 30:120, 40:170] = torch.randint(2, (90, 130), generator=generator)
-    example = Example(image, torch.tensor([[40.0, 30, 170, 120]]), torch.tensor([1]), masks.numpy())
+    example = Example(
+        image, torch.tensor([[40.0, 30, 170, 120]]), torch.tensor([1]), list(map(MaskCrop.of, masks.numpy()))
+    )
     ours, target = augmented(example, horizontal_flip=flip)
 
     stock = {"boxes": example.boxes, "masks": masks}
@@ -111,7 +116,16 @@ def test_an_image_without_objects():
 def test_a_large_mask_keeps_its_area_and_a_border():
     y, x = np.mgrid[:700, :900]
     mask = ((y - 350) / 300) ** 2 + ((x - 500) / 333) ** 2 < 1
-    raster, window = rasterise(mask, np.arange(700), np.arange(900))
+    raster, window = map(torch.tensor, rasterise(MaskCrop.of(mask), np.arange(700), np.arange(900)))
     cell_area = (window[2:] - window[:2]).prod() / RASTER**2
     assert raster.sum() / 255 * cell_area == pytest.approx(mask.sum(), rel=1e-4)
     assert raster[2:-2, 2:-2].sum() == raster.sum()
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.3, 1])
+def test_a_crop_decoded_from_runs_holds_the_whole_mask(share):
+    for pixels in np.random.default_rng(0).random((50, 5, 7)) < share:
+        crop = decode_crop(Annotation(1, (0, 0, 7, 5), 1, segmentation=from_pixels(pixels)), 5, 7)
+        height, width = crop.pixels.shape
+        assert np.array_equal(pixels[crop.top : crop.top + height, crop.left : crop.left + width], crop.pixels)
+        assert crop.pixels.sum() == pixels.sum()

@@ -20,10 +20,10 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     pytest.importorskip("jaxlib")
     # A frozen backbone halves the compiler's time.
     model = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
-    config = tiny_config(model=model, train={"batch_size": 8}, data={"object_slots": 8})
+    config = tiny_config(model=model, train={"batch_size": 128}, data={"object_slots": 8})
     (tmp_path / "config.yaml").write_text(config.to_yaml())
     hlo = tmp_path / "new" / "step.mlir"
-    arguments = ["--config", str(tmp_path / "config.yaml"), "--tpu", "v5e-4", "--json", "--save-hlo", str(hlo)]
+    arguments = ["--config", str(tmp_path / "config.yaml"), "--tpu", "v5e-64", "--json", "--save-hlo", str(hlo)]
     assert main(["compile", *arguments]) == 0
 
     summary = json.loads(capsys.readouterr().out)
@@ -46,6 +46,7 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
         "optimizer",
     }
     assert {"gather", "scatter", "loop"} <= summary["charges"].keys()
+    assert summary["collectives"].keys() == {"all-reduce"} and "all-reduce" in describe(summary)
     assert "estimates, not timings" in describe(summary)
     assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()
 
@@ -57,9 +58,9 @@ def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
     fed = {}
     for cls in (TrainStep, InferenceStep):
 
-        def spy(self, *arguments, call=cls.__call__):
+        def spy(self, *arguments, call=cls.__call__, **options):
             fed[type(self)] = shapes(arguments[:2])
-            return call(self, *arguments)
+            return call(self, *arguments, **options)
 
         monkeypatch.setattr(cls, "__call__", spy)
     train(tiny_shapes(tmp_path / "data"), tmp_path / "run", config=tiny_config(), device="cpu")
@@ -75,6 +76,7 @@ def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
 def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
     summary = summarize(Compiled(gib * 2**30, None, 0.0, 1.0), CHIPS["v5e"], 8, batch)
     settings = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344]}
+    settings["micro_batches"] = 1
     assert not summary["fits"] and advice in describe(settings | summary)
 
 

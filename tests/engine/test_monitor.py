@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from tpu_detection.engine.monitor import LossMonitor, StepMonitor
+from tpu_detection.engine.checkpoint import Progress
+from tpu_detection.engine.monitor import InputMonitor, LossMonitor, StepMonitor, StepResult
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.audit import Fallback, StepRecord
 
@@ -29,18 +30,34 @@ def test_a_steady_compile_and_a_fallback_each_warn_once(caplog):
     assert "Step 2 compiled again" in compiled
 
 
+def result(step, loss=1.0, norm=1.0, waiting=0.0):
+    return StepResult(step, 0.1, {"loss_mask": loss, "loss_box_reg": 1.0}, norm, 0.5, waiting)
+
+
 def test_a_lone_bad_step_is_counted_and_kept_out_of_the_log():
-    rows = []
-    monitor = LossMonitor(3, rows.append)
-    for step, loss in enumerate([2.0, math.nan, 1.0], 1):
-        monitor.add(step, 0.1, {"loss_mask": loss, "loss_box_reg": 1.0})
-    assert [(row["step"], row["loss"]) for row in rows] == [(1, 3.0), (3, 2.0)]
-    assert monitor.nonfinite_steps == 1
+    rows, progress = [], Progress()
+    monitor = LossMonitor(4, 8, progress, rows.append)
+    for each in (result(1, 2.0, waiting=0.25), result(2, math.nan), result(3, norm=math.inf), result(4)):
+        monitor.add(each)
+    logged = [(row["step"], row["loss"], row["images_per_second"], row["waiting_share"]) for row in rows]
+    assert logged == [(1, 3.0, 16, 0.5), (4, 2.0, 16, 0)]
+    assert progress.nonfinite_steps == 2
 
 
-@pytest.mark.parametrize("loss", [math.nan, math.inf, 1e20])
-def test_a_series_of_bad_steps_stops_the_run(loss):
-    monitor = LossMonitor(100, lambda row: None)
-    with pytest.raises(InputError, match=r"diverged by step 10: loss_mask is .*optimizer\.lr"):
+@pytest.mark.parametrize(
+    ("loss", "norm", "cause"),
+    [(math.nan, 1, "loss_mask is nan"), (1e20, 1, "loss_mask is 1e"), (1, math.inf, "the gradient is not finite")],
+)
+def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
+    monitor = LossMonitor(100, 2, Progress(), lambda row: None)
+    with pytest.raises(InputError, match=rf"diverged by step 10: {cause}.*optimizer\.lr"):
         for step in range(1, 101):
-            monitor.add(step, 0.1, {"loss_mask": loss, "loss_box_reg": 1.0})
+            monitor.add(result(step, loss, norm))
+
+
+@pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.3, 1)])
+def test_waiting_for_input_warns_once(caplog, waiting, warnings):
+    monitor = InputMonitor()
+    for step in range(200):
+        monitor.add(result(step, waiting=waiting))
+    assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) == warnings

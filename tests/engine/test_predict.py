@@ -2,17 +2,18 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from PIL import ExifTags, Image
 
 from tests.tiny_runs import tiny_config
 from tpu_detection.engine import predict
 from tpu_detection.engine.build import build_model
-from tpu_detection.engine.checkpoint import Manifest, write_checkpoint
-from tpu_detection.engine.held_out import SavedSplit
+from tpu_detection.engine.checkpoint import WEIGHTS, Manifest, write_checkpoint
 from tpu_detection.engine.predict_files import find_images, picture_paths
 from tpu_detection.errors import InputError
 from tpu_detection.records import KeypointSchema
+from tpu_detection.storage import Location
 
 CLASSES = ("=1+1", "猫")
 
@@ -23,7 +24,7 @@ def untrained_run(folder, name):
     keypoints = KeypointSchema(("a", "b", "c"), skeleton=((0, 1),)) if name == "keypointrcnn" else None
     model = build_model(config, 3, num_keypoints=3, load_weights=False)
     manifest = Manifest(step=0, classes=CLASSES, keypoints=keypoints, config=config)
-    write_checkpoint(folder, manifest, model.state_dict(), SavedSplit([], []))
+    write_checkpoint(Location.of(folder), manifest, {WEIGHTS: safetensors.torch.save(model.state_dict())})
     return folder
 
 

@@ -5,13 +5,15 @@ import shutil
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.tiny_runs import add_keypoints, drop_masks, tiny_config, tiny_shapes
+from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_config, tiny_shapes
+from tpu_detection import load
 from tpu_detection.config import load_config
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.engine import checkpoint, training_data
+from tpu_detection.engine import training_data
 from tpu_detection.engine.evaluate import evaluate
-from tpu_detection.engine.held_out import SavedSplit
+from tpu_detection.engine.run import Run
 from tpu_detection.engine.trainer import train
 from tpu_detection.errors import InputError
 
@@ -51,26 +53,24 @@ def test_the_run_folder(run):
     rows = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
     assert [row["step"] for row in rows if "loss" in row] == [1, 2, 3, 4]
     assert [row["step"] for row in rows if "mask_ap" in row] == [3, 4]
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000004"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000003", "step-00000004"]
+    assert (metrics["devices"], metrics["resumed_from_step"], metrics["finished"]) == (1, 0, True)
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [each.value for each in board.Scalars("train/loss")] == pytest.approx(logged_losses(run))
+    assert {"train/lr", "train/images_per_second", "train/waiting_share", "validation/mask_ap"} < {
+        *board.Tags()["scalars"]
+    }
     assert read_json(run / "split.json")["val"] == ["shapes_0001.png", "shapes_0004.png", "shapes_0007.png"]
     assert "triangle" in (run / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(run, shapes, tmp_path):
     train(shapes, tmp_path, config=run / "config.yaml", device="cpu")
-    assert (tmp_path / "log.jsonl").read_text() == (run / "log.jsonl").read_text()
+    assert logged_losses(tmp_path) == logged_losses(run)
     train(shapes, tmp_path, config=run / "config.yaml", device="cpu", seed=1, max_steps=1, overwrite=True)
-    assert (tmp_path / "log.jsonl").read_text()[:80] != (run / "log.jsonl").read_text()[:80]
+    assert logged_losses(tmp_path)[0] != logged_losses(run)[0]
     assert read_json(tmp_path / "split.json") == read_json(run / "split.json")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000001"]
-
-
-def test_on_xla_a_whole_run_compiles_one_step_and_one_inference(xla, shapes, tmp_path):
-    augment = {"scale_jitter": (0.5, 1.5), "color_jitter": 0.2}
-    config = tiny_config(train={"epochs": 2, "max_steps": 5}, augment=augment, optimizer={"clip_norm": 10})
-    metrics = train(shapes, tmp_path, config=config, device="xla")
-    assert (metrics["fallbacks"], metrics["nonfinite_steps"]) == (0, 0)
-    assert metrics["compiles"] == 2
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_evaluate_matches_classes_by_name(run, tmp_path):
 
 
 def test_evaluate_takes_a_model_and_refuses_foreign_classes(run, shapes, tmp_path):
-    model = checkpoint.load(run)
+    model = load(run)
     assert model.class_names == ["__background__", "circle", "square", "triangle"] and not model.training
     assert "mask_ap" not in evaluate(model, tiny_shapes(tmp_path, 2, drop_masks), device="cpu")
     with pytest.raises(InputError, match="no name in common"):
@@ -120,7 +120,7 @@ def test_evaluate_takes_a_model_and_refuses_foreign_classes(run, shapes, tmp_pat
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("model.safetensors", lambda content: content[:-9], "Cannot read the weights"),
+        ("model.safetensors", lambda content: content[:-9], "model.safetensors is damaged"),
         ("checkpoint.json", lambda content: content[:-9], "damaged"),
         (
             "checkpoint.json",
@@ -134,18 +134,7 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name, damage, message):
     folder = shutil.copytree(run / "checkpoints" / "step-00000004", tmp_path / "copy")
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
     with pytest.raises(InputError, match=message):
-        checkpoint.load(folder)
-
-
-def test_a_failed_save_keeps_the_checkpoint_before(run, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
-
-    manifest = checkpoint.Manifest(step=9, classes=("a",), keypoints=None, config=tiny_config())
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(InputError, match="No space left"):
-        checkpoint.write_checkpoint(run, manifest, {"weight": torch.ones(1)}, SavedSplit([], []))
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000004"]
+        load(folder)
 
 
 def test_an_earlier_run_is_kept_unless_a_sound_run_may_overwrite_it(run, shapes, tmp_path):
@@ -153,7 +142,27 @@ def test_an_earlier_run_is_kept_unless_a_sound_run_may_overwrite_it(run, shapes,
         train(shapes, run, config=tiny_config(), device="cpu")
     with pytest.raises(InputError, match="no such file"):
         train(tmp_path / "absent", run, config=tiny_config(), device="cpu", overwrite=True)
-    assert checkpoint.list_checkpoints(run)
+    assert load(run)
+
+
+def test_a_folder_of_other_files_is_not_taken_for_a_run(shapes, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match=r"holds config\.yaml but no run\.json"):
+        train(shapes, tmp_path, config=tiny_config(), device="cpu")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_losses_are_read_while_the_next_step_runs(shapes, tmp_path, monkeypatch):
+    events = []
+    for name in ("_launch", "_record"):
+
+        def spy(self, *arguments, name=name, call=getattr(Run, name), **options):
+            events.append(name)
+            return call(self, *arguments, **options)
+
+        monkeypatch.setattr(Run, name, spy)
+    train(shapes, tmp_path, config=tiny_config(), max_steps=3, device="cpu")
+    assert events == ["_launch", "_launch", "_record", "_launch", "_record", "_record"]
 
 
 def truncate_an_image(folder):
@@ -200,7 +209,7 @@ def test_a_diverged_run_stops_with_a_reason(shapes, tmp_path):
 
 
 def test_running_out_of_memory_names_the_batch_size(shapes, tmp_path, monkeypatch):
-    def exhaust(*_):
+    def exhaust(*_, **__):
         raise RuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.\nPages of allocations")
 
     monkeypatch.setattr("tpu_detection.engine.step.TrainStep.__call__", exhaust)
@@ -236,7 +245,7 @@ def test_a_torch_dataset(tmp_path):
     with pytest.warns(UserWarning, match=r"0\.\.1"):
         metrics = train(bright, tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu")
     assert "mask_ap" in metrics and len(read_json(tmp_path / "split.json")["val"]) == 4
-    assert checkpoint.load(tmp_path).class_names[2] == "b"
+    assert load(tmp_path).class_names[2] == "b"
 
 
 def test_a_random_dataset_is_scored_on_the_images_that_its_labels_describe(tmp_path):

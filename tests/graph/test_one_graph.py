@@ -8,6 +8,7 @@ import torch
 import tpu_detection
 from tests.detectors import assert_one_program, drawn, inference_step, photos, tiny_model
 from tpu_detection.backend import mark_step
+from tpu_detection.config import OptimizerConfig
 from tpu_detection.engine.step import TrainStep
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.tracing import trace
@@ -21,14 +22,14 @@ def random_sampling(model):
 def test_bf16_steps_are_one_program_that_draws_new_samples(xla):
     model = random_sampling(tiny_model())
     device = open_device("xla", "bf16")
-    step = TrainStep(model, device, momentum=0.9, weight_decay=1e-4, clip_norm=10.0)
+    step = TrainStep(model, device, OptimizerConfig(clip_norm=10))
     batch = model.pad(*photos())
     losses = []
     with tpu_detection.audit(lines=False) as report:
         for seed, lr in [(1, 0.0), (None, 0.0), (1, 0.0), (None, 1e-4), (None, 0.9), (None, 1.0)]:
             if seed:
                 device.seed(seed)
-            losses.append(step(*batch, lr).cpu())
+            losses.append(step(*batch, lr).losses.cpu())
             report.step()
     assert_one_program(report, steps=6)
     assert torch.equal(losses[0], losses[2]) and not torch.equal(losses[0], losses[1])
@@ -52,8 +53,8 @@ def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, tra
     for seed, counts in enumerate([(0, 1), (5, 2)]):
         model = random_sampling(tiny_model(kind))
         images, targets = model.pad(*drawn([(100, 140 + 9 * seed), (90, 160)], counts, seed=seed))
-        step = TrainStep(model, open_device("xla", "bf16"), momentum=0.9, weight_decay=1e-4, clip_norm=10.0)
-        inputs = images.to(xla), targets.to(xla), torch.full((1,), float(seed)).to(xla)
+        step = TrainStep(model, open_device("xla", "bf16"), OptimizerConfig(clip_norm=10))
+        inputs = images.to(xla), targets.to(xla), torch.full((2,), float(seed)).to(xla)
         mark_step(xla)  # It resets the random seed, which is otherwise a growing chain of ops.
         with tpu_detection.audit(lines=False) as report:
             if training:

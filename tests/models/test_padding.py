@@ -36,7 +36,7 @@ def test_garbage_changes_no_loss_gradient_or_detection(device):
     step = train_step(model, device)
 
     def results(images, targets):
-        return step(images, targets, lr=0.0).cpu(), gradients_of(step)
+        return step(images, targets, lr=0.0).losses.cpu(), gradients_of(step)
 
     clean = results(images, targets)
     assert clean[0].min() > 0

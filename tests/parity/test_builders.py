@@ -1,5 +1,7 @@
 """Every builder against torchvision's, through the very steps that the trainer runs."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -33,6 +35,8 @@ SETTINGS = SMALL | {
 
 
 def build(name):
+    if "torch_xla" in sys.modules:  # At these settings the two MobileNets are one program.
+        sys.modules["torch_xla"].runtime.clear_computation_cache()
     torch.manual_seed(0)
     model = prepared(getattr(tpu_detection, name)(**SETTINGS, rpn_score_thresh=0.0))
     # At its initial weights a deep network with batch norm amplifies rounding until no two runs agree.
@@ -67,12 +71,12 @@ def test_training_step(name, device, monkeypatch):
 
     step = train_step(model, device)
     with tpu_detection.audit(lines=False) as report:
-        losses = step(*model.pad(images, targets), lr=0.0).cpu()
+        losses = step(*model.pad(images, targets), lr=0.0).losses.cpu()
         report.step()
         gradients = gradients_of(step)
         buffers = {key: buffer.cpu().clone() for key, buffer in model.named_buffers()}
         if device.type == "xla":
-            step(*model.pad(images[::-1], targets[::-1]), lr=1e-3).cpu()
+            step(*model.pad(images[::-1], targets[::-1]), lr=1e-3).losses.cpu()
 
     assert_same_training((dict(zip(step.loss_names, losses.tolist(), strict=True)), gradients), expected)
     torch.testing.assert_close(buffers, dict(stock.named_buffers()), rtol=1e-4, atol=1e-4)

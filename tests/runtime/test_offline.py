@@ -20,7 +20,7 @@ pytest.importorskip("jaxlib")
 
 
 def compiled(function, chip="v5e"):
-    return compile_for(CHIPS[chip], trace(function, [], {}).bytecode)
+    return compile_for(CHIPS[chip], trace(function, [], {}))
 
 
 @pytest.mark.parametrize("chip", CHIPS)

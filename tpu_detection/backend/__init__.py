@@ -1,9 +1,12 @@
 """The little that ops and the list wrapper need to know about XLA. torch_xla is imported on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+_shard_counts = [1]
 
 
 def is_xla(device: torch.device) -> bool:
@@ -27,6 +30,20 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Bring tensors to their host. On XLA that runs the pending graph once, and keeps all that it computed."""
     mark_step(tensors[0].device)
     return [tensor.to(host_of(tensor.device)) for tensor in tensors]
+
+
+@contextmanager
+def sharded_among(chips: int) -> Iterator[None]:
+    """Tell the ops that the batch being traced is split by rows among that many chips."""
+    _shard_counts.append(chips)
+    try:
+        yield
+    finally:
+        _shard_counts.pop()
+
+
+def rows_per_chip(batch: int) -> int:
+    return max(batch // _shard_counts[-1], 1)
 
 
 def computed_once(tensor: Tensor) -> Tensor:

@@ -49,12 +49,11 @@ class Augmenter:
         if example.masks is not None:
             rows = _source_pixels(original[0], placement.size[0], placement.flip_y)[placement.top :]
             columns = _source_pixels(original[1], placement.size[1], placement.flip_x)[placement.left :]
-            target["masks"] = torch.empty(len(example.boxes), RASTER, RASTER, dtype=torch.uint8)
-            target["mask_windows"] = torch.empty(len(example.boxes), 4)
+            masks = np.empty((len(example.boxes), RASTER, RASTER), np.uint8)
+            windows = np.empty((len(example.boxes), 4), np.float32)
             for i, mask in enumerate(example.masks):
-                target["masks"][i], target["mask_windows"][i] = rasterise(
-                    mask, rows[: placement.crop[0]], columns[: placement.crop[1]]
-                )
+                masks[i], windows[i] = rasterise(mask, rows[: placement.crop[0]], columns[: placement.crop[1]])
+            target |= {"masks": torch.from_numpy(masks), "mask_windows": torch.from_numpy(windows)}
         if example.keypoints is not None:
             keypoints = _place_keypoints(example.keypoints, original, placement)
             mirrored = placement.flip_x != placement.flip_y

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Padded = tuple[ImageBatch, Instances]
 
 THREADS = min(max((os.cpu_count() or 1) - 1, 1), 16)
 _ORDER_STREAM, _AUGMENT_STREAM = 0, 1
@@ -68,41 +69,48 @@ class BatchOrder:
 
 
 def load_batches(
-    load: Callable[[int], Example], augment: Augmenter, order: BatchOrder, steps: range, slots: int
-) -> Generator[tuple[ImageBatch, Instances], None, None]:
-    """The padded batch of each of `steps`."""
+    load: Callable[[int], Example],
+    augment: Augmenter,
+    order: BatchOrder,
+    steps: range,
+    slots: int,
+    parts: Sequence[range],
+) -> Generator[list[Padded], None, None]:
+    """For each of `steps`, the padded `parts` of its batch. parts: places in the batch, of equal lengths."""
 
-    def prepare(job: tuple[int, int, int, Size]) -> tuple[Tensor, dict[str, Tensor], Size]:
-        step, position, index, canvas = job
+    def prepare(job: tuple[int, int, Batch]) -> tuple[Tensor, dict[str, Tensor], Size]:
+        step, position, batch = job
         rng = np.random.default_rng([order.seed, _AUGMENT_STREAM, step, position])
-        return *augment(load(index), canvas, rng), canvas
+        return *augment(load(batch.indices[position]), batch.canvas, rng), batch.canvas
 
-    jobs = (
-        (step, position, index, batch.canvas)
-        for step, batch in zip(steps, map(order.batch, steps), strict=True)
-        for position, index in enumerate(batch.indices)
-    )
-    with closing(prefetch(prepare, jobs, ahead=2 * max(order.batch_size, THREADS))) as prepared:
-        for _ in steps:
-            images, targets, canvases = zip(*itertools.islice(prepared, order.batch_size), strict=True)
-            if (most := max(len(target["boxes"]) for target in targets)) > slots:
-                slots = max(2 * slots, most)
-                logger.warning(
-                    f"An image came with {most} objects, more than any had when they were counted. There are "
-                    f"now {slots} slots, which compiles again. Set data.object_slots to avoid that."
-                )
-            yield pad_images(images, canvases[0]), pad_targets(targets, slots, (RASTER, RASTER))
+    def pad(examples: Iterable[tuple[Tensor, dict[str, Tensor], Size]]) -> Padded:
+        nonlocal slots
+        images, targets, canvases = zip(*examples, strict=True)
+        if (most := max(len(target["boxes"]) for target in targets)) > slots:
+            slots = max(2 * slots, most)
+            logger.warning(
+                f"An image came with {most} objects, more than any had when they were counted. There are "
+                f"now {slots} slots, which compiles again. Set data.object_slots to avoid that."
+            )
+        return pad_images(images, canvases[0]), pad_targets(targets, slots, (RASTER, RASTER))
+
+    jobs = ((step, position, order.batch(step)) for step in steps for part in parts for position in part)
+    with closing(prefetch(prepare, jobs, ahead=max(sum(map(len, parts)), 2 * THREADS))) as prepared:
+        # A large batch takes long to copy together, so that has a thread of its own.
+        yield from prefetch(
+            lambda _: [pad(itertools.islice(prepared, len(part))) for part in parts], steps, ahead=1, threads=1
+        )
 
 
 def prefetch(
-    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = THREADS + 1
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = THREADS + 1, threads: int = THREADS
 ) -> Generator[Result, None, None]:
     """`map`, working ahead in threads.
 
     A forked process would inherit the TPU runtime, and a spawned one would run the user's script again.
     Decoding and resizing release the GIL.
     """
-    pool = ThreadPoolExecutor(THREADS, thread_name_prefix="tpu-detection-loader")
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="tpu-detection-loader")
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:

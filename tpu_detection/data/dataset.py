@@ -10,6 +10,7 @@ from tpu_detection.data.folders import Source
 from tpu_detection.data.formats import READERS, detect
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.problems import Fault, Problem, Problems, refusal
+from tpu_detection.data.remote import local_copy
 from tpu_detection.data.review import all_have_masks, review
 from tpu_detection.records import Split
 
@@ -30,21 +31,21 @@ class DataSet:
 
 
 def read_dataset(path: str | Path, *, options: ReadOptions = _DEFAULTS, need_images: bool = True) -> DataSet:
-    """Read a folder, annotation file or data.yaml. One InputError lists all that would stop training."""
+    """Read a folder, annotation file or data.yaml, or its URL. One InputError lists all that would stop training."""
     dataset = survey_dataset(path, options, "quick" if need_images else "optional")
     if any(problem.fatal for problem in dataset.problems):
-        raise refusal(Path(path), dataset.problems)
+        raise refusal(dataset.path, dataset.problems)
     return dataset
 
 
 def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageCheck) -> DataSet:
     """All that can be read, with the fatal problems among the others."""
-    path = Path(os.path.expanduser(path))
+    path = local_copy(path)
     problems = Problems()
     name, splits = None, {}
     with problems.at(path), collector_paused():
         if not os.path.exists(path):
-            raise Fault("There is no such file or folder", "Give a local folder, annotation file or data.yaml")
+            raise Fault("There is no such file or folder", "Give a folder, annotation file or data.yaml")
         source = Source(path)
         name, files = detect(source, options, problems)
         draft = READERS[name].read(files, source, options, problems)

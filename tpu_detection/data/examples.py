@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from tpu_detection.data.images import load_image
-from tpu_detection.data.masks import decode_mask
+from tpu_detection.data.masks import MaskCrop, decode_crop
 from tpu_detection.records import Annotation, Record
 
 
@@ -18,8 +17,8 @@ class Example(NamedTuple):
     """[3, h, w] uint8."""
     boxes: Tensor
     labels: Tensor
-    masks: Iterable[np.ndarray] | None = None
-    """[h, w] each, nonzero inside. They may be decoded one at a time, so iterate only once."""
+    masks: Iterable[MaskCrop] | None = None
+    """They may be decoded one at a time, so iterate only once."""
     keypoints: Tensor | None = None
 
 
@@ -40,6 +39,6 @@ def load_example(record: Record, *, masks: bool, num_keypoints: int | None) -> E
         image=pil_to_tensor(load_image(record.path)),
         boxes=torch.tensor([each.box for each in objects], dtype=torch.float32).reshape(-1, 4),
         labels=torch.tensor([each.label for each in objects], dtype=torch.int64),
-        masks=(decode_mask(each, record.height, record.width) for each in objects) if masks else None,
+        masks=(decode_crop(each, record.height, record.width) for each in objects) if masks else None,
         keypoints=keypoints,
     )

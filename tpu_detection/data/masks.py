@@ -1,6 +1,6 @@
 """Masks as polygons, as COCO run lengths and as pixels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -12,9 +12,42 @@ from tpu_detection.records import Annotation, Box, Rle
 from tpu_detection.rle import from_counts, from_segmentation
 
 
+class MaskCrop(NamedTuple):
+    """The smallest rectangle that holds a mask."""
+
+    pixels: np.ndarray
+    """[h, w] bool."""
+    top: int
+    left: int
+
+    @staticmethod
+    def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
+        """pixels: nonzero inside. left: the image's column at which they begin."""
+        (rows,), (columns,) = pixels.any(axis=1).nonzero(), pixels.any(axis=0).nonzero()
+        if len(rows) == 0:
+            return MaskCrop(np.zeros((0, 0), bool), 0, 0)
+        inside = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
+        return MaskCrop(inside, int(rows[0]), left + int(columns[0]))
+
+
 def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
-    """uint8 [height, width] of 0 and 1. An object without a mask fills its box."""
-    return rle_pixels(from_segmentation(annotation.segmentation or [box_polygon(annotation.box)], height, width))
+    """uint8 [height, width] of 0 and 1."""
+    return rle_pixels(_as_rle(annotation, height, width))
+
+
+def decode_crop(annotation: Annotation, height: int, width: int) -> MaskCrop:
+    """Unpacks only the columns that the object touches."""
+    runs = _runs(_as_rle(annotation, height, width)["counts"])
+    left = int(runs[0]) // height
+    runs[0] -= left * height
+    if len(runs) % 2:
+        runs[-1] %= height
+    return MaskCrop.of(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height).T, left)
+
+
+def _as_rle(annotation: Annotation, height: int, width: int) -> Rle:
+    """An object without a mask fills its box."""
+    return from_segmentation(annotation.segmentation or [box_polygon(annotation.box)], height, width)
 
 
 def box_polygon(box: Box) -> np.ndarray:

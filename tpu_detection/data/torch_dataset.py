@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from tpu_detection.data.examples import Example
-from tpu_detection.data.masks import mask_area
+from tpu_detection.data.masks import MaskCrop, mask_area
 from tpu_detection.errors import InputError
 from tpu_detection.records import Annotation, Record
 from tpu_detection.rle import from_pixels
@@ -31,7 +31,7 @@ class TorchDataset:
     def example(self, index: int) -> Example:
         image, target, crowd = self._checked(index)
         target = {key: value[~crowd] for key, value in target.items()}
-        masks = target["masks"].numpy() if self._masks else None
+        masks = map(MaskCrop.of, target["masks"].numpy()) if self._masks else None
         return Example(image, target["boxes"], target["labels"], masks, target.get("keypoints"))
 
     def outline(self, index: int) -> Record:

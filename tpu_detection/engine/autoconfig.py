@@ -20,19 +20,24 @@ logger = logging.getLogger(__name__)
 _DETECTORS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn"}
 _SMALL_OBJECT = 32
 """Pixels a side: the smallest anchor."""
+_STEPS_AN_EPOCH = 16
 _SHORT_RUN = 2000
 """Steps. Below this, compiling a second canvas for a TPU is not expected to pay."""
 
 
-def choose_config(data: TrainingData, device: str) -> Config:
+def choose_config(data: TrainingData, device: str, chips: int = 1) -> Config:
     count = len(data.train.records)
     if device in ("tpu", "cuda"):
         model = _large_model(data)
-        batch_size = 4 if count >= 64 else 2
-        rate, epochs, least_steps, most_steps = 0.0025 * batch_size, 12, 500, 90_000
+        # More images a chip would leave a small set only a few steps an epoch.
+        per_chip = max(each for each in (1, 2, 4) if each == 1 or count >= _STEPS_AN_EPOCH * each * chips)
+        batch_size = max(per_chip * chips, 2)
+        # The rate grows with the batch up to 4 images, and by its root beyond: 16 get torchvision's 0.02.
+        rate = min(0.0025 * batch_size, 0.005 * math.sqrt(batch_size))
+        epochs, least_steps, most_steps = 12, 500, 90_000
     else:
         model = _small_model(data)
-        batch_size = 2
+        batch_size = max(chips, 2)
         rate, epochs, least_steps, most_steps = 0.01, 6, 300, 3000
     steps_per_epoch = math.ceil(count / batch_size)
     steps = min(max(epochs * steps_per_epoch, least_steps), most_steps)
@@ -40,7 +45,8 @@ def choose_config(data: TrainingData, device: str) -> Config:
     settings: dict[str, Any] = {
         "model": model,
         "train": {"batch_size": batch_size, "epochs": epochs, "eval_every": math.ceil(epochs / 3)},
-        "optimizer": {"lr": rate, "clip_norm": 10},
+        "optimizer": {"lr": round(rate, 4), "clip_norm": 10},
+        "schedule": {"warmup_steps": min(max(steps // 20, 50), 1000)},
     }
     if device == "tpu" and steps < _SHORT_RUN:
         sizes = model["options"]["min_size"], model["options"]["max_size"]

@@ -1,28 +1,31 @@
-"""Checkpoints: a folder of safetensors and JSON, so that loading one runs no code."""
+"""One checkpoint: a folder of safetensors and JSON, so that loading it runs no code.
 
+The manifest is written last and holds the other files' digests. So a checkpoint counts only once it is whole, also
+in a store that cannot rename.
+"""
+
+import hashlib
 import json
-import os
-import re
-import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pydantic
 import safetensors.torch
 from torch import Tensor
 
-from tpu_detection.canvas import Size
 from tpu_detection.config import Config
-from tpu_detection.engine.build import build_model, model_canvases
-from tpu_detection.engine.held_out import SPLIT_FILE, SavedSplit
-from tpu_detection.engine.weights import read_safetensors
 from tpu_detection.errors import InputError
 from tpu_detection.records import KeypointSchema
+from tpu_detection.storage import Location
 
 VERSION = 1
-BACKGROUND = "__background__"
-_MANIFEST, _WEIGHTS = "checkpoint.json", "model.safetensors"
+MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", "training.safetensors", "progress.json"
+
+
+class Damaged(InputError):
+    """A checkpoint's files are wrong, as opposed to out of reach or too new."""
 
 
 class Manifest(pydantic.BaseModel):
@@ -33,90 +36,88 @@ class Manifest(pydantic.BaseModel):
     classes: tuple[str, ...] = pydantic.Field(min_length=1)
     keypoints: KeypointSchema | None
     config: Config
+    data_digest: str = ""
+    sha256: dict[str, str] = {}
+
+
+class Progress(pydantic.BaseModel):
+    """What progress.json holds. The rate, the data's position and the random numbers follow from the step."""
+
+    step: int = 0
+    nonfinite_steps: int = 0
+    wild_streak: int = 0
+    history: list[dict[str, Any]] = []
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    model: Any
-    config: Config
-    classes: tuple[str, ...]
-    keypoints: KeypointSchema | None
-    canvases: list[Size]
+class Snapshot:
+    """All that a run needs to go on."""
+
+    manifest: Manifest
+    weights: dict[str, Tensor]
+    training: dict[str, Tensor]
+    progress: Progress
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The model of a run folder or one of its checkpoints, on the CPU and in evaluation mode.
+def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
+    return {
+        WEIGHTS: safetensors.torch.save(snapshot.weights),
+        TRAINING: safetensors.torch.save(snapshot.training),
+        PROGRESS: snapshot.progress.model_dump_json().encode(),
+    }
 
-    `model.class_names[label]` names a label.
-    """
-    return read_checkpoint(path).model
 
-
-def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    folder = _find(Path(path).expanduser())
-    manifest = _read_manifest(folder / _MANIFEST)
-    config, keypoints = manifest.config, manifest.keypoints
-    num_keypoints = len(keypoints.names) if keypoints else None
-    model = build_model(config, len(manifest.classes) + 1, num_keypoints=num_keypoints, load_weights=False)
+def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    settings = manifest.model_copy(update={"sha256": digests}).model_dump(mode="json")
+    remove_checkpoint(folder)
     try:
-        model.load_state_dict(read_safetensors(folder / _WEIGHTS))
-    except RuntimeError as error:
-        raise InputError(
-            f"{folder / _WEIGHTS} does not fit the model in {_MANIFEST}. Take both from one run, unedited."
-        ) from error
-    model.class_names = [BACKGROUND, *manifest.classes]
-    return Checkpoint(folder, model.eval(), config, manifest.classes, keypoints, model_canvases(config, model))
+        for name, content in files.items():
+            (folder / name).write(content)
+        (folder / MANIFEST).write(json.dumps(settings, indent=2).encode())
+    except InputError:
+        with suppress(InputError):
+            remove_checkpoint(folder)
+        raise
 
 
-def write_checkpoint(run: Path, manifest: Manifest, state: dict[str, Tensor], split: SavedSplit) -> None:
-    """Earlier checkpoints are removed only once this one is whole."""
-    earlier = list_checkpoints(run)
-    folder = run / "checkpoints" / f"step-{manifest.step:08d}"
-    partial = folder.with_name(f".{folder.name}.partial")
+def remove_checkpoint(folder: Location) -> None:
+    (folder / MANIFEST).remove()  # First, so that a half-removed checkpoint does not count.
+    folder.remove()
+
+
+def read_manifest(folder: Location) -> Manifest:
+    path = folder / MANIFEST
     try:
-        partial.mkdir(parents=True, exist_ok=True)
-        _write(partial / _WEIGHTS, safetensors.torch.save(state))
-        _write(partial / SPLIT_FILE, split.to_json().encode())
-        _write(partial / _MANIFEST, json.dumps(manifest.model_dump(mode="json"), indent=2).encode())
-        partial.rename(folder)
-    except OSError as error:
-        raise InputError(f"Cannot save {folder}: {error.strerror}. Free some space, or use another --out.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    for each in earlier:
-        shutil.rmtree(each)
-
-
-def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
-
-
-def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _find(path: Path) -> Path:
-    if path.name in (_MANIFEST, _WEIGHTS) or (path.name == "checkpoints" and list_checkpoints(path.parent)):
-        path = path.parent
-    if (path / _MANIFEST).is_file():
-        return path
-    if saved := list_checkpoints(path):
-        return saved[-1]
-    cause = "holds no checkpoint" if path.is_dir() else "is not a folder" if path.exists() else "does not exist"
-    raise InputError(f"{path} {cause}. Give the --out folder of a run that has reached its first evaluation.")
-
-
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read())
         version = content["version"]
         if version == VERSION:
             return Manifest.model_validate(content)
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is missing or damaged. Copy the checkpoint again. ({error})") from error
+        raise Damaged(f"{path} is missing or damaged ({str(error).splitlines()[0]}).") from error
     raise InputError(f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection.")
+
+
+def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:
+    try:
+        content = (folder / name).read()
+    except FileNotFoundError as error:
+        raise Damaged(f"{folder / name} is missing.") from error
+    if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
+        raise Damaged(f"{folder / name} is damaged: its content is not what was saved.")
+    return content
+
+
+def read_tensors(folder: Location, manifest: Manifest, name: str) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(read_file(folder, manifest, name))
+    except safetensors.SafetensorError as error:
+        raise Damaged(f"{folder / name} is damaged ({error}).") from error
+
+
+def read_snapshot(folder: Location) -> Snapshot:
+    manifest = read_manifest(folder)
+    weights, training = (read_tensors(folder, manifest, name) for name in (WEIGHTS, TRAINING))
+    return Snapshot(manifest, weights, training, Progress.model_validate_json(read_file(folder, manifest, PROGRESS)))

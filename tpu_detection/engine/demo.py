@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tpu_detection.canvas import round_up
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
@@ -14,11 +15,12 @@ from tpu_detection.engine.trainer import train
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.results import read_results
-from tpu_detection.runtime.device import count_tpu_chips
+from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.pci import count_tpu_chips
 
 logger = logging.getLogger(__name__)
 
-_IMAGES, _SIDE, _PICTURES = 240, 128, 8
+_IMAGES, _SIDE, _EPOCHS, _PICTURES = 240, 128, 5, 8
 CONFIG = parse_config(
     {
         "model": {
@@ -39,7 +41,7 @@ CONFIG = parse_config(
             },
         },
         "augment": {"vertical_flip": 0.5},
-        "train": {"batch_size": 4, "epochs": 5},
+        "train": {"batch_size": 4, "epochs": _EPOCHS},
         "optimizer": {"lr": 0.02, "clip_norm": 10},
         "schedule": {"warmup_steps": 20},
     },
@@ -48,24 +50,22 @@ CONFIG = parse_config(
 
 
 def run(out: Path, *, device: str | None, precision: str | None, max_steps: int | None) -> dict[str, Any]:
-    shapes = out / "shapes"
-    saved_config = out / run_folder.CONFIG
-    is_rerun = shapes.is_dir() and saved_config.exists() and load_config(saved_config).model == CONFIG.model
-    if is_rerun:
-        logger.info("Replacing the earlier demo in %s.", out)
-    elif out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
+    shapes, saved_config = out / "shapes", out / run_folder.CONFIG
+    earlier = load_config(saved_config) if shapes.is_dir() and saved_config.exists() else None
+    is_rerun = earlier is not None and earlier.model == CONFIG.model
+    if not is_rerun and out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
         raise InputError(f"{out} holds files that are not from a demo. Choose another --out.")
     device = device or ("tpu" if count_tpu_chips() else "xla")
+    # More chips take larger batches, and the same number of steps.
+    batch_size = round_up(CONFIG.train.batch_size, open_device(device, precision).chips)
+    epochs = _EPOCHS * batch_size // CONFIG.train.batch_size
+    length = {"batch_size": batch_size, "epochs": epochs, "eval_every": epochs // _EPOCHS, "max_steps": max_steps}
+    config = CONFIG.updated(train=length | {"precision": precision})
+    was_stopped = earlier is not None and earlier.train == config.train and not (out / run_folder.METRICS).exists()
+    if overwrite := is_rerun and not was_stopped:
+        logger.info("Replacing the earlier demo in %s.", out)
     write_shapes(shapes, _IMAGES, size=(_SIDE, _SIDE))
-    metrics = train(
-        shapes,
-        out,
-        config=CONFIG,
-        device=device,
-        precision=precision,
-        max_steps=max_steps,
-        overwrite=is_rerun,
-    )
+    metrics = train(shapes, out, config=config, device=device, overwrite=overwrite)
     _draw_pictures(out, shapes)
     return metrics
 

@@ -3,15 +3,18 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from tpu_detection.canvas import Size
+from tpu_detection.canvas import Size, default_canvases
 from tpu_detection.config import Config
 from tpu_detection.data.rasters import RASTER
+from tpu_detection.engine.batch_sizes import images_per_chip, inference_batch
 from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, model_canvases
 from tpu_detection.engine.step import InferenceStep, TrainStep
 from tpu_detection.errors import InputError
@@ -19,7 +22,8 @@ from tpu_detection.padding import pad_images, pad_targets
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
-from tpu_detection.runtime.offline.tracing import Traced, trace
+from tpu_detection.runtime.offline.costs import Exchange
+from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.structures import ImageBatch, Instances
 
 logger = logging.getLogger(__name__)
@@ -34,33 +38,28 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
     if name is None:
         raise InputError("Name the TPU to compile for, as in --tpu v5e-8, or set `tpu` in the config.")
     chip, chips = parse_slice(name)
-    batch, spare = divmod(config.train.batch_size, chips)
-    if spare:
-        raise InputError(
-            f"train.batch_size is {config.train.batch_size}, which does not divide among the {chips} chips of a "
-            f"{name}. Set it to a multiple of {chips}, or compile for one chip with --tpu {chip.name}."
-        )
+    batch = images_per_chip(config, chips) if mode == "train" else None
     require_compiler()
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)
 
     # Tracing needs no chip, and must not claim one that a training run may be using.
     os.environ["PJRT_DEVICE"] = "CPU"
-    device = open_device("xla", config.train.precision or "bf16")
-    model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
-    canvas = step_canvas(config, model, mode)
-    traced = trace_step(config, model, device, mode, batch, canvas)
+    device = replace(open_device("xla", config.train.precision or "bf16"), name="tpu", chips=chips)
+    batch = batch or inference_batch(config, device) // chips
     if save_hlo is not None:
-        save_hlo.write_text(traced.text)
-    logger.info("Compiling for a %s. A ResNet-50 training step takes several minutes.", chip.name)
+        save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
+    traced, canvas = trace_step(config, device, mode, batch)
+    logger.info("Compiling for a %s. A ResNet-50 training step takes several minutes.", name)
     settings = {
         "tpu": name,
         "chips": chips,
         "mode": mode,
         "precision": device.precision,
         "canvas": list(canvas),
+        "micro_batches": config.train.micro_batches,
     }
-    return settings | summarize(compile_for(chip, traced.bytecode), chip, chips, batch)
+    return settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
 
 
 def step_canvas(config: Config, model: Any, mode: str) -> Size:
@@ -68,7 +67,9 @@ def step_canvas(config: Config, model: Any, mode: str) -> Size:
     if mode == "train" and (side := config.augment.large_scale_jitter):
         return side, side
     # Of the default canvases the third is for mixed batches, which the trainer and the predictor never make.
-    return max(config.data.canvases or model_canvases(config, model)[:2], key=lambda size: size[0] * size[1])
+    canvases = model_canvases(config, model)
+    is_default = canvases == list(default_canvases(model.transform.min_size, model.transform.max_size))
+    return max(canvases[:2] if is_default else canvases, key=lambda size: size[0] * size[1])
 
 
 def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
@@ -84,16 +85,22 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
     )
 
 
-def trace_step(config: Config, model: Any, device: Device, mode: str, batch: int, canvas: Size) -> Traced:
-    images, targets = blank_batch(config, mode, batch, canvas)
-    images, targets = images.to(device.torch), targets.to(device.torch)
+def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+    """The step for all of the device's chips, and its canvas."""
+    model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
+    canvas = step_canvas(config, model, mode)
+    images, targets = pytree.tree_map_only(
+        torch.Tensor,
+        lambda row: placeholder((per_chip * device.chips, *row.shape[1:]), row.dtype),
+        blank_batch(config, mode, 1, canvas),
+    )
     stages = {model.backbone.fpn: "fpn"}
     if mode == "infer":
         inference = InferenceStep(model, device)
-        return trace(lambda: inference.compute(images), [], stages)
-    step = TrainStep(model, device, **config.optimizer.model_dump(exclude={"lr"}))
-    lr = torch.zeros(1).to(device.torch)
-    return trace(lambda: step.compute(images, targets, lr), step.state, stages)
+        return trace(lambda: inference.compute(images), [], stages, images), canvas
+    step = TrainStep(model, device, config.optimizer, config.train.micro_batches)
+    controls = torch.zeros(2).to(device.torch)
+    return trace(lambda: step.compute(images, targets, controls), step.state, stages, (images, targets)), canvas
 
 
 def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[str, Any]:
@@ -130,7 +137,15 @@ def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[st
         "estimated_share_of_peak": compiled.flops / batch / (cycles * chip.flops_per_cycle),
         "stages": dict(sorted(stages.items(), key=lambda item: -sum(item[1].values()))),
         "charges": dict(sorted(kinds.items(), key=lambda item: -item[1])),
+        "collectives": _collectives(compiled.exchanges),
     }
+
+
+def _collectives(exchanges: Sequence[Exchange]) -> dict[str, dict[str, float]]:
+    sizes = defaultdict(list)
+    for each in exchanges:
+        sizes[each.kind].append(each.bytes / 2**20)
+    return {kind: {"count": len(mib), "mib": sum(mib)} for kind, mib in sorted(sizes.items())}
 
 
 def _batch_to_try(batch: int, needed: float, available: float) -> int:
@@ -148,13 +163,15 @@ def describe(summary: Mapping[str, Any]) -> str:
     ]
     if not summary["fits"]:
         batch = summary["batch_per_chip_to_try"]
-        advice = f"train.batch_size: {batch * summary['chips']} ({batch} a chip)" if batch else "a smaller image size"
+        size = batch * summary["chips"] * summary["micro_batches"]
+        advice = f"train.batch_size: {size} ({batch} a chip), or more train.micro_batches"
+        advice = advice if batch else "a smaller image size"
         return "\n".join([*lines, f"It does not fit: it needs {memory}. Try {advice}."])
 
     lines += [
         f"It fits: {memory}.",
         "",
-        "These are the compiler's estimates, not timings. They leave out input and traffic between chips.",
+        "These are the compiler's estimates, not timings. They leave out input, and waiting for other chips.",
         f"  {summary['mcycles_per_image']:.2f} million cycles an image",
         f"  {summary['estimated_images_per_second']:.0f} images a second on {summary['chips']} chip(s)",
         f"  {summary['estimated_share_of_peak']:.0%} of a chip's peak",
@@ -169,6 +186,9 @@ def describe(summary: Mapping[str, Any]) -> str:
         lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
     lines += ["", "Charged by rule, where the compiler gives no estimate:"]
     lines += [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
-    if summary["chips"] > 1:
-        lines += ["", f"`train` uses one chip. To run this step, set train.batch_size to {summary['batch_per_chip']}."]
+    if summary["collectives"]:
+        lines += ["", "Exchanged between chips:"]
+    lines += [
+        f"  {kind:<16}{row['count']:>6} of them, {row['mib']:.1f} MiB" for kind, row in summary["collectives"].items()
+    ]
     return "\n".join(lines)

@@ -13,19 +13,19 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.images import load_image
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.engine import training_data
-from tpu_detection.engine.checkpoint import read_checkpoint
+from tpu_detection.engine.batch_sizes import inference_batch
 from tpu_detection.engine.held_out import SavedSplit, named_split, validation_split
 from tpu_detection.engine.monitor import progress_bar
 from tpu_detection.engine.predictor import Predictor
+from tpu_detection.engine.trained import read_trained
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.records import Detection, KeypointSchema, Split
 from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)
-
-_BATCH_SIZE = 2
 
 
 def evaluate(
@@ -49,7 +49,11 @@ def evaluate(
     training_data.check_class_names(classes)
     if not isinstance(data, str | os.PathLike):
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
-    saved = read_checkpoint(model) if isinstance(model, str | os.PathLike) else None
+    opened = open_device(device, precision)
+    hosts = opened.hosts
+    saved = read_trained(model, hosts) if isinstance(model, str | os.PathLike) else None
+    if saved and not precision and saved.config.train.precision:
+        opened = opened.at_precision(saved.config.train.precision)
     model = saved.model if saved else model
     names = _class_names(model, classes)
     heads = model.roi_heads
@@ -60,40 +64,34 @@ def evaluate(
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", data)
         task = "box"
     if split is None:
-        truth = validation_split(dataset, SavedSplit.read(saved.path) if saved else None)
+        truth = validation_split(dataset, hosts.on_first(lambda: saved and SavedSplit.read(saved.folder)))
     else:
         truth = named_split(dataset, split)
     labels = _match_classes(names, truth, data)
     points = _match_keypoints(model, saved.keypoints if saved else None, truth, data) if task == "keypoint" else []
 
-    predictor = Predictor(
-        model,
-        open_device(device, precision or (saved.config.train.precision if saved else None)),
-        canvases=saved.canvases if saved else None,
-        batch_size=saved.config.train.batch_size if saved else _BATCH_SIZE,
-    )
+    batch_size = inference_batch(saved.config if saved else None, opened)
+    predictor = Predictor(model, opened, canvases=saved.canvases if saved else None, batch_size=batch_size)
     logger.info("Scoring %d images.", len(truth.records))
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
-        for image, found in detect(predictor, truth).items()
+        for image, found in detect(predictor, truth, hosts).items()
     }
-    if save_results is not None:
+    if save_results is not None and hosts.is_first:
         write_results(os.fspath(save_results), truth, detections)
     limit = detection_limit(model) if max_detections is None else max_detections
     return score(truth, detections, scored_tasks(task), limit).summary
 
 
-def detect(predictor: Predictor, split: Split) -> Detections:
-    detections = {}
-    images = prefetch(lambda record: (record.image_id, load_image(record.path)), split.records)
-    with (
-        closing(images),
-        progress_bar("Evaluating", len(split.records), "image", leave=False, delay=2) as bar,
-    ):
+def detect(predictor: Predictor, split: Split, hosts: Hosts) -> Detections:
+    """Each image is run on one host, and every host gets all the detections."""
+    own, records = {}, hosts.share(split.records)
+    images = prefetch(lambda record: (record.image_id, load_image(record.path)), records)
+    with closing(images), progress_bar("Evaluating", len(records), "image", leave=False, delay=2) as bar:
         for image_id, found in predictor.predict(images):
-            detections[image_id] = found
+            own[image_id] = found
             bar.update()
-    return detections
+    return {image_id: found for share in hosts.gather(own) for image_id, found in share.items()}
 
 
 def scored_tasks(task: Task) -> list[Task]:

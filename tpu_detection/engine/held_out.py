@@ -5,11 +5,11 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.errors import InputError
 from tpu_detection.records import Record, Split
+from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ class SavedSplit:
         return cls(names[: len(train.records)], names[len(train.records) :])
 
     @classmethod
-    def read(cls, folder: Path) -> "SavedSplit":
+    def read(cls, folder: Location) -> "SavedSplit":
         try:
-            content = json.loads((folder / SPLIT_FILE).read_bytes())
+            content = json.loads((folder / SPLIT_FILE).read())
             return cls([str(name) for name in content["train"]], [str(name) for name in content["val"]])
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(

@@ -4,11 +4,13 @@ import logging
 import math
 import statistics
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from tpu_detection.engine.checkpoint import Progress
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.audit import StepRecord
 
@@ -17,12 +19,13 @@ logger = logging.getLogger(__name__)
 _PATIENCE = 10
 """Steps in a row with a wild loss before the run is given up."""
 _WILD_LOSS = 1e6
-_LOGGED_POINTS = 500
+_LOGGED_POINTS, _MOST_STEPS_A_POINT = 500, 100
+_JUDGED_STEPS, _MOST_WAITING = 50, 0.2
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     # In a log file every update stays, so make few.
-    interval = 0.5 if sys.stderr.isatty() else 20
+    interval = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 20
     return tqdm(desc=description, total=total, unit=unit, mininterval=interval, maxinterval=60, **options)
 
 
@@ -33,33 +36,80 @@ def diverged(step: int, reason: str) -> InputError:
     )
 
 
+class StepResult(NamedTuple):
+    step: int
+    """Counts from 1."""
+    rate: float
+    losses: Mapping[str, float]
+    gradient_norm: float
+    seconds: float
+    waiting: float
+    """The part of `seconds` that went on waiting for the loader."""
+
+
 class LossMonitor:
-    """Logs the mean losses of a few steps at a time, and stops a run that has diverged."""
+    """Logs the means of a few steps at a time, counts skipped steps, and stops a run that has diverged."""
 
-    def __init__(self, total_steps: int, log: Callable[[dict[str, Any]], None]) -> None:
-        self.nonfinite_steps = 0
-        self._total_steps, self._log = total_steps, log
-        self._interval = math.ceil(total_steps / _LOGGED_POINTS)
-        self._window: list[dict[str, float]] = []
-        self._wild_streak = 0
+    def __init__(
+        self, total_steps: int, batch_size: int, progress: Progress, log: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._total_steps, self._batch_size, self._progress, self._log = total_steps, batch_size, progress, log
+        self._interval = min(math.ceil(total_steps / _LOGGED_POINTS), _MOST_STEPS_A_POINT)
+        self._window: list[StepResult] = []
 
-    def add(self, step: int, rate: float, losses: Mapping[str, float]) -> None:
-        """step counts from 1."""
-        total = sum(losses.values())
-        if math.isfinite(total):
-            self._window.append({"loss": total, **losses})
+    def add(self, result: StepResult) -> None:
+        progress, total = self._progress, sum(result.losses.values())
+        progress.step = result.step
+        is_finite = math.isfinite(total + result.gradient_norm)
+        if is_finite:
+            self._window.append(result)
         else:
-            self.nonfinite_steps += 1
-        is_last = step == self._total_steps
-        if self._window and (step % self._interval == 0 or is_last):
-            means = {name: statistics.fmean(row[name] for row in self._window) for name in self._window[0]}
-            self._log({"step": step, "lr": rate, **means})
-            self._window.clear()
+            progress.nonfinite_steps += 1
+        is_last = result.step == self._total_steps
+        if result.step % self._interval == 0 or is_last:
+            self.flush()
 
-        self._wild_streak = 0 if total < _WILD_LOSS else self._wild_streak + 1
-        if self._wild_streak >= (min(2, step) if is_last else _PATIENCE):
-            wild = ", ".join(f"{name} is {value:.3g}" for name, value in losses.items() if not value < 1e3)
-            raise diverged(step, f"{wild}, and the last {self._wild_streak} steps were all like that")
+        progress.wild_streak = 0 if is_finite and total < _WILD_LOSS else progress.wild_streak + 1
+        if progress.wild_streak >= (min(2, result.step) if is_last else _PATIENCE):
+            wild = [f"{name} is {value:.3g}" for name, value in result.losses.items() if not value < 1e3]
+            cause = ", ".join(wild) or "the gradient is not finite"
+            raise diverged(result.step, f"{cause}, and the last {progress.wild_streak} steps were all like that")
+
+    def flush(self) -> None:
+        if not self._window:
+            return
+        window, self._window = self._window, []
+        losses = {name: statistics.fmean(each.losses[name] for each in window) for name in window[0].losses}
+        seconds = sum(each.seconds for each in window)
+        self._log(
+            {
+                "step": window[-1].step,
+                "lr": window[-1].rate,
+                "loss": sum(losses.values()),
+                **losses,
+                "gradient_norm": statistics.fmean(each.gradient_norm for each in window),
+                "images_per_second": len(window) * self._batch_size / seconds,
+                "waiting_share": sum(each.waiting for each in window) / seconds,
+            }
+        )
+
+
+class InputMonitor:
+    """Warns, once, when the device waits for the loader."""
+
+    def __init__(self) -> None:
+        self._recent: deque[StepResult] = deque(maxlen=_JUDGED_STEPS)
+        self._warned = False
+
+    def add(self, result: StepResult) -> None:
+        self._recent.append(result)
+        share = sum(each.waiting for each in self._recent) / sum(each.seconds for each in self._recent)
+        if len(self._recent) == _JUDGED_STEPS and share > _MOST_WAITING and not self._warned:
+            self._warned = True
+            logger.warning(
+                f"The last {_JUDGED_STEPS} steps spent {share:.0%} of their time waiting for input. Keep the images "
+                "on a local disk, shrink any that are far larger than the canvas, or turn color_jitter off."
+            )
 
 
 class StepMonitor:
@@ -73,9 +123,9 @@ class StepMonitor:
         self._fallbacks: set[str] = set()
 
     @property
-    def step_seconds(self) -> float:
+    def step_seconds(self) -> float | None:
         """The median steady step. A run too short to have one gives its quickest step."""
-        return statistics.median(self._steady) if self._steady else min(self._others)
+        return statistics.median(self._steady) if self._steady else min(self._others, default=None)
 
     def add(self, step: int, shape: Hashable, seconds: float, record: StepRecord, *, overlapped: bool) -> None:
         """overlapped: whether `seconds` includes a whole step's wait for the device."""

@@ -9,10 +9,10 @@ from typing import Any
 from PIL import Image
 
 from tpu_detection.data.images import load_image
-from tpu_detection.engine.checkpoint import read_checkpoint
 from tpu_detection.engine.monitor import progress_bar
 from tpu_detection.engine.predict_files import RESULTS_NAME, find_images, picture_paths
 from tpu_detection.engine.predictor import Predictor
+from tpu_detection.engine.trained import read_trained
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.files import replacing
@@ -42,17 +42,26 @@ def run(
         raise InputError("\n".join(unreadable.values()) or "Give at least one image.")
     results = Path(out) / RESULTS_NAME
     pictures = picture_paths(images, Path(out))
-    saved = read_checkpoint(checkpoint)
+    opened = open_device(device, precision)
+    hosts = opened.hosts
+    saved = read_trained(checkpoint, hosts)
     saved.model.roi_heads.score_thresh = score_threshold
     # Each image is kept at full size until it has been drawn, so a larger batch would hold more of them.
-    predictor = Predictor(saved.model, open_device(device, precision), canvases=saved.canvases, batch_size=1)
+    predictor = Predictor(saved.model, opened, canvases=saved.canvases, batch_size=opened.chips)
+    own = hosts.share(images)
+    found = predictor.predict(_read(progress_bar("Predicting", len(own), "image", iterable=own), unreadable))
+    if hosts.count > 1:
+        shares = hosts.gather(([(path, detections) for (path, _), detections in found], unreadable))
+        unreadable = {path: error for _, faults in shares for path, error in faults.items()}
+        if not hosts.is_first:
+            return 1 if unreadable else 0
+        found = (((path, load_image(path)), detections) for share, _ in shares for path, detections in share)
 
     counts: list[int] = []
     # Written as it comes, so that memory does not grow with the number of images.
     with replacing(results) as file:
         file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(saved.classes)}, "images": [')
-        readable = _read(progress_bar("Predicting", len(images), "image", iterable=images), unreadable)
-        for (path, image), detections in predictor.predict(readable):
+        for (path, image), detections in found:
             _save(draw(image, detections, saved.classes, saved.keypoints), pictures[path])
             entry = {
                 "path": str(path),

@@ -1,5 +1,6 @@
 """Run a model over images of any size, in batches of a few fixed shapes."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -30,19 +31,34 @@ class _Resized(NamedTuple):
 
 
 class Predictor:
-    """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults."""
+    """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
+
+    batch_size: for all chips together.
+    """
 
     def __init__(self, model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> None:
         self._step = InferenceStep(model, device)
-        self._transform = model.transform
+        self._transform, self._hosts = model.transform, device.hosts
         self._canvases = [(height, width) for height, width in canvases or ()]
-        self._batch_size = batch_size
+        self._batch_size = batch_size // device.hosts.count
 
     def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
-        """Yield each key once, with detections in its image's pixels, best first.
+        """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
 
         Images wait for others of their own canvas, so the order can change, but no result depends on it.
         """
+        batches = self._batches(items)
+        own = next(batches, None)
+        # All hosts must run the same program. One that has nothing for it runs a blank batch.
+        while wanted := [canvas for canvas in self._hosts.gather(own and own[0]) if canvas]:
+            canvas = statistics.mode(wanted)
+            if own and own[0] == canvas:
+                yield from self._run(own[1], canvas)
+                own = next(batches, None)
+            else:
+                self._step(pad_images([torch.zeros(3, *canvas)] * self._batch_size, canvas))
+
+    def _batches(self, items: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Size, list[_Resized]]]:
         waiting: dict[Size, list[_Resized]] = defaultdict(list)
         for key, image in items:
             original_size = (image.height, image.width)
@@ -50,9 +66,8 @@ class Predictor:
             canvas = self._canvas(size)
             waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
             if len(waiting[canvas]) == self._batch_size:
-                yield from self._run(waiting.pop(canvas), canvas)
-        for canvas, batch in waiting.items():
-            yield from self._run(batch, canvas)
+                yield canvas, waiting.pop(canvas)
+        yield from waiting.items()
 
     def _resized_size(self, size: Size) -> Size:
         if self._transform.fixed_size is not None:

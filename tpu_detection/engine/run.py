@@ -1,170 +1,155 @@
-"""One run: its steps, checkpoints, evaluations and outputs."""
+"""The training loop: steps, with checkpoints and evaluations between them."""
 
-import json
-import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 from tqdm import tqdm
 
 from tpu_detection.config import Config
 from tpu_detection.data.augment import Augmenter
-from tpu_detection.data.batching import BatchOrder, load_batches
-from tpu_detection.data.images import load_image
-from tpu_detection.engine import autoconfig, run_folder, schedule
-from tpu_detection.engine.build import build_model
-from tpu_detection.engine.checkpoint import Manifest, write_checkpoint
-from tpu_detection.engine.evaluate import detect, detection_limit, scored_tasks
-from tpu_detection.engine.held_out import SavedSplit
-from tpu_detection.engine.monitor import LossMonitor, StepMonitor, diverged, progress_bar
+from tpu_detection.data.batching import BatchOrder, Padded, load_batches
+from tpu_detection.engine import schedule
+from tpu_detection.engine.batch_sizes import host_positions, inference_batch
+from tpu_detection.engine.checkpoint import Progress
+from tpu_detection.engine.evaluate import detect, detection_limit
+from tpu_detection.engine.monitor import InputMonitor, LossMonitor, StepMonitor, StepResult, progress_bar
+from tpu_detection.engine.outputs import Outputs
 from tpu_detection.engine.predictor import Predictor
-from tpu_detection.engine.run_folder import RunFolder
-from tpu_detection.engine.step import TrainStep
+from tpu_detection.engine.step import Outcome, TrainStep
+from tpu_detection.engine.stopping import Stop, StopWatch
 from tpu_detection.engine.training_data import TrainingData
-from tpu_detection.evaluation.metrics import Detections, Scores, score
-from tpu_detection.evaluation.report import write_report
-from tpu_detection.evaluation.results import write_results
+from tpu_detection.padding import with_slots
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.device import Device
-from tpu_detection.structures import ImageBatch, Instances
 
-logger = logging.getLogger(__name__)
+
+class _Launched(NamedTuple):
+    """A step that the device may still be running."""
+
+    number: int
+    rate: float
+    outcomes: list[Outcome]
+    waiting: float
 
 
 class Run:
-    """Building one checks the config against the data. It writes and compiles nothing."""
+    """Every host has one, and all go through it in step. `outputs` is used on the first alone."""
 
-    def __init__(self, config: Config, data: TrainingData, device: Device, folder: RunFolder) -> None:
-        self.data, self.device, self.folder = data, device, folder
-        self.keypoints = data.train.keypoints if data.task == "keypoint" else None
-        device.seed(config.train.seed)
-        num_keypoints = len(self.keypoints.names) if self.keypoints else None
-        self.model = model = build_model(config, autoconfig.count_classes(config, data), num_keypoints=num_keypoints)
-        self.config = config = autoconfig.fit_to_data(config, model, data)
+    def __init__(
+        self,
+        config: Config,
+        data: TrainingData,
+        order: BatchOrder,
+        step: TrainStep,
+        device: Device,
+        progress: Progress,
+        outputs: Outputs,
+    ) -> None:
+        self._config, self._data, self._order, self._step = config, data, order, step
+        self._device, self._hosts, self._progress, self._outputs = device, device.hosts, progress, outputs
+        self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
+        batch_size = inference_batch(config, device)
+        self._predictor = Predictor(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
+        log = outputs.log if device.hosts.is_first else lambda row: None
+        self._losses = LossMonitor(self._total_steps, config.train.batch_size, progress, log)
+        self._timing, self._input = StepMonitor(), InputMonitor()
+        self._slots = config.data.object_slots or 0
+        self._saved_at = self._recorded_at = time.monotonic()
 
-        for record in data.val.records:
-            autoconfig.own_canvas(record, config, model)
-        side = config.augment.large_scale_jitter
-        canvases = [(side, side) if side else autoconfig.own_canvas(r, config, model) for r in data.train.records]
-        self.order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
-        self.total_steps = schedule.total_steps(config, self.order.steps_per_epoch)
-        self.saved_split = SavedSplit.of(data.train, data.val)
-
-        self.step = TrainStep(model, device, **config.optimizer.model_dump(exclude={"lr"}))
-        self.predictor = Predictor(model, device, canvases=config.data.canvases, batch_size=config.train.batch_size)
-        self.losses = LossMonitor(self.total_steps, folder.log)
-        self.timing = StepMonitor()
-
-    def train(self) -> dict[str, Any]:
-        self.folder.start(self.config, self.saved_split)
-        logger.info("%s", self._summary())
-        period = self.config.train.eval_every * self.order.steps_per_epoch
-        with audit(lines=False) as report, progress_bar("Training", self.total_steps, "step") as bar:
-            for start in range(0, self.total_steps, period):
-                steps = range(start, min(start + period, self.total_steps))
-                with closing(self._batches(steps)) as batches:
-                    self._train_steps(steps, batches, report, bar)
-                self._save(steps.stop)
-                detections, scores = self._validate(steps.stop)
-                self.timing.check_fallbacks("Evaluation", report.step())
+    def train(self, watch: StopWatch) -> tuple[Stop, dict[str, Any]]:
+        """Why the run ended early, if it did, and its metrics so far."""
+        progress, total, first = self._progress, self._total_steps, self._progress.step
+        period = self._config.train.eval_every * self._order.steps_per_epoch
+        stop, scores = Stop.NO, {}
+        bar = progress_bar("Training", total, "step", initial=first, disable=not self._hosts.is_first)
+        with audit(lines=False) as report, self._device.reproducible(), bar:
+            # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
+            for end in (each for each in (*range(period, total, period), total) if each >= first):
+                if progress.step < end:
+                    with watch.deferring_signals():
+                        stop = self._train_until(end, watch, report, bar)
+                    if stop and (stop, progress.step) != (Stop.OUT_OF_TIME, total):
+                        break
+                stop, scores = Stop.NO, self._validate()
+                self._timing.check_fallbacks("Evaluation", report.step())
 
         metrics = {
             "version": 1,
-            **scores.summary,
+            **({} if stop else scores),
+            "finished": not stop,
             "compiles": report.compiles,
             "fallbacks": report.fallback_count,
-            "step_seconds": self.timing.step_seconds,
-            "steps": self.total_steps,
-            "nonfinite_steps": self.losses.nonfinite_steps,
-            "device": self.device.name,
-            "precision": self.device.precision,
+            "step_seconds": self._timing.step_seconds,
+            "steps": progress.step,
+            "resumed_from_step": first,
+            "nonfinite_steps": progress.nonfinite_steps,
+            "device": self._device.name,
+            "devices": self._device.chips,
+            "precision": self._device.precision,
         }
-        self._write_outputs(metrics, detections, scores)
-        return metrics
+        return stop, metrics if stop else self._hosts.on_first(lambda: self._outputs.finish(metrics))
 
-    def _batches(self, steps: range) -> Generator[tuple[ImageBatch, Instances], None, None]:
-        flip_order = self.keypoints.flip_order if self.keypoints else None
-        transform = self.model.transform
-        augment = Augmenter(self.config.augment, tuple(transform.min_size), transform.max_size, flip_order)
-        return load_batches(self.data.load, augment, self.order, steps, self.config.data.object_slots or 0)
+    def _train_until(self, end: int, watch: StopWatch, report: Audit, bar: tqdm) -> Stop:
+        """Always ends with a checkpoint."""
+        steps, running = range(self._progress.step, end), None
+        self._recorded_at = time.monotonic()
+        with closing(self._batches(steps)) as batches:
+            for step in steps:
+                started = time.monotonic()
+                parts = next(batches)
+                launched = self._launch(step, parts, waiting=time.monotonic() - started)
+                # Reading one step late leaves the device busy with this one meanwhile.
+                if running:
+                    self._record(running, bar)
+                shape, seconds = (parts[0][0].pixels.shape, self._slots), time.monotonic() - started
+                self._timing.add(step + 1, shape, seconds, report.step(wait=False), overlapped=running is not None)
+                running = launched
 
-    def _train_steps(
-        self, steps: range, batches: Iterator[tuple[ImageBatch, Instances]], report: Audit, bar: tqdm
-    ) -> None:
-        def record(step: int, rate: float, losses: Tensor) -> None:
-            values = losses.cpu().tolist()
-            self.losses.add(step + 1, rate, dict(zip(self.step.loss_names, values, strict=True)))
-            bar.set_postfix_str(f"loss {sum(values):.3f}", refresh=False)
-            bar.update()
+                is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
+                if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
+                    self._record(running, bar)
+                    running = None
+                    self._save()
+                    if stop := Stop(self._hosts.most(watch.reason)[0]):
+                        return stop
+        return Stop.NO
 
-        # Losses are read one step late, so that the host traces a step while the device runs the one before.
-        previous = None
-        for step in steps:
-            started = time.perf_counter()
-            images, targets = next(batches)
-            rate = schedule.learning_rate(self.config, step, self.order.steps_per_epoch)
-            losses = self.step(images, targets, rate)
-            if previous:
-                record(*previous)
-            seconds, shape = time.perf_counter() - started, (images.pixels.shape, targets.valid.shape)
-            self.timing.add(step + 1, shape, seconds, report.step(wait=False), overlapped=previous is not None)
-            previous = step, rate, losses
-        if previous:
-            record(*previous)
+    def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
+        flip_order = self._data.keypoints.flip_order if self._data.keypoints else None
+        transform: Any = self._step.model.transform
+        augment = Augmenter(self._config.augment, tuple(transform.min_size), transform.max_size, flip_order)
+        positions = host_positions(self._config, self._device)
+        return load_batches(self._data.load, augment, self._order, steps, self._slots, positions)
 
-    def _save(self, step: int) -> None:
-        state = {key: value.cpu().contiguous() for key, value in self.model.state_dict().items()}
-        for key, value in state.items():
-            if not torch.isfinite(value).all():
-                raise diverged(step, f"{key} is no longer finite")
-        manifest = Manifest(step=step, classes=self.data.train.classes, keypoints=self.keypoints, config=self.config)
-        write_checkpoint(self.folder.path, manifest, state, self.saved_split)
+    def _launch(self, step: int, parts: Sequence[Padded], waiting: float) -> _Launched:
+        (self._slots,) = self._hosts.most(max(self._slots, *(targets.valid.shape[1] for _, targets in parts)))
+        rate = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
+        self._device.seed(int(np.random.SeedSequence([self._config.train.seed, step]).generate_state(1)[0]))
+        outcomes = [
+            self._step(images, with_slots(targets, self._slots), rate, last=number == len(parts))
+            for number, (images, targets) in enumerate(parts, 1)
+        ]
+        return _Launched(step + 1, rate, outcomes, waiting)
 
-    def _validate(self, step: int) -> tuple[Detections, Scores]:
-        detections = detect(self.predictor, self.data.val)
-        tasks = scored_tasks(self.data.task)
-        scores = score(self.data.val, detections, tasks, detection_limit(self.model))
-        self.folder.log({"step": step, **scores.summary})
-        parts = (f"{t} AP {scores.summary[f'{t}_ap']:.1f} (AP50 {scores.summary[f'{t}_ap50']:.1f})" for t in tasks)
-        logger.info("Step %d: %s", step, ", ".join(parts))
-        return detections, scores
+    def _record(self, launched: _Launched, bar: tqdm) -> None:
+        values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)
+        losses = {name: sum(each) / len(each) for name, each in zip(self._step.loss_names, values, strict=True)}
+        norm = launched.outcomes[-1].gradient_norm.cpu().item()
+        seconds, self._recorded_at = time.monotonic() - self._recorded_at, time.monotonic()
+        result = StepResult(launched.number, launched.rate, losses, norm, seconds, min(launched.waiting, seconds))
+        self._losses.add(result)
+        self._input.add(result)
+        bar.set_postfix_str(f"loss {sum(losses.values()):.3f}", refresh=False)
+        bar.update()
 
-    def _write_outputs(self, metrics: dict[str, Any], detections: Detections, scores: Scores) -> None:
-        path = self.folder.path
-        self.folder.write(run_folder.METRICS, json.dumps(metrics, indent=2) + "\n")
-        write_results(path / run_folder.RESULTS, self.data.val, detections)
-        write_report(
-            path / run_folder.REPORT,
-            title=path.resolve().name,
-            split=self.data.val,
-            detections=detections,
-            scores=scores,
-            history=self.folder.history,
-            load_image=lambda record: load_image(record.path),
-            settings=self.config.to_yaml(),
-        )
-        logger.info(
-            "%d compiles, %d fallbacks, %.2f s a step. Open %s.",
-            *(metrics["compiles"], metrics["fallbacks"], metrics["step_seconds"], path / run_folder.REPORT),
-        )
+    def _save(self) -> None:
+        self._losses.flush()
+        self._hosts.on_first(lambda: self._outputs.save(self._step))
+        self._saved_at = time.monotonic()
 
-    def _summary(self) -> str:
-        config, model, classes = self.config, self.config.model, self.data.train.classes
-        canvases = " and ".join(f"{height}x{width}" for height, width in self.order.groups)
-        start = model.weights or model.weights_backbone or "scratch"
-        epochs = self.total_steps / self.order.steps_per_epoch
-        rows = {
-            "Task": f"{self.data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
-            "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
-            "Images": f"{len(self.data.train.records)} to train on, {len(self.data.val.records)} held out",
-            "Canvas": f"{canvases} (height x width), {config.data.object_slots} object slots",
-            "Batch": f"{config.train.batch_size}, on {self.device.name} in {self.device.precision}",
-            "Schedule": f"{self.total_steps} steps ({epochs:.3g} epochs) at rate {config.optimizer.lr:g}, "
-            f"{config.schedule.warmup_steps} of warm-up, {config.schedule.decay} decay",
-            "Config": f"{self.folder.path / run_folder.CONFIG}, to edit and pass as --config",
-        }
-        return "\n".join(f"{name:<9} {text}" for name, text in rows.items())
+    def _validate(self) -> dict[str, float]:
+        detections = detect(self._predictor, self._data.val, self._hosts)
+        return self._hosts.on_first(lambda: self._outputs.score(detections, detection_limit(self._step.model)))

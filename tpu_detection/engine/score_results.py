@@ -11,6 +11,7 @@ from tpu_detection.engine.held_out import SPLIT_FILE, SavedSplit, named_split, v
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Task, score
 from tpu_detection.evaluation.results import ResultsFile
 from tpu_detection.records import Split
+from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def run(
 
 def _default_split(dataset: DataSet, folder: Path) -> Split:
     """The results in a run folder cover only the images that the run held out."""
-    return validation_split(dataset, SavedSplit.read(folder) if (folder / SPLIT_FILE).is_file() else None)
+    return validation_split(dataset, SavedSplit.read(Location.of(folder)) if (folder / SPLIT_FILE).is_file() else None)
 
 
 def table(summary: Mapping[str, float]) -> str:

@@ -1,72 +1,104 @@
 """A training step and an inference step, each one program for each canvas."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tpu_detection.backend import constant
+from tpu_detection.config import OptimizerConfig
+from tpu_detection.engine.optimizer import Average, Optimizer, assign_if
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
 
+_UNAVERAGED = "unaveraged/"
+
+
+class Outcome(NamedTuple):
+    losses: Tensor
+    """In the order of `TrainStep.loss_names`."""
+    gradient_norm: Tensor
+    """Before clipping. The step was skipped if this is not finite."""
+
 
 class TrainStep:
-    """Forward, backward and SGD with momentum. A step whose gradient is not finite changes nothing."""
+    """Forward, backward and update. A step whose gradient is not finite changes nothing.
+
+    micro_batches: the calls whose gradients are averaged into one update.
+    saved: an earlier step's `training_state`. `model` then holds the weights of that step's `result`.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         device: Device,
-        *,
-        momentum: float,
-        weight_decay: float,
-        clip_norm: float | None,
+        settings: OptimizerConfig,
+        micro_batches: int = 1,
+        saved: Mapping[str, Tensor] | None = None,
     ) -> None:
+        self._average = None if settings.ema is None else Average(model, settings.ema)
+        if saved and self._average:
+            model.load_state_dict({key: saved[_UNAVERAGED + key] for key in model.state_dict()})
         self.model = move_model(model, device.torch)
+        self.result = move_model(self._average.model, device.torch) if self._average else model
+        """The model to score and to keep."""
         self.loss_names: list[str] = []
-        self._device = device
-        self._momentum, self._weight_decay, self._clip_norm = momentum, weight_decay, clip_norm
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        # Made on the host: zeros made on the device would be a program of their own.
-        self._velocities = [torch.zeros(weight.shape).to(device.torch) for weight in self._weights]
-        self._statistics = [
-            buffer for module in model.modules() if isinstance(module, _BatchNorm) for buffer in module.buffers()
-        ]
-        self.state: list[Tensor] = [*model.parameters(), *model.buffers(), *self._velocities]
+        self._device, self._micro_batches = device, micro_batches
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._statistics = {
+            name: buffer
+            for prefix, module in model.named_modules()
+            if isinstance(module, _BatchNorm)
+            for name, buffer in module.named_buffers(prefix)
+        }
+        self.optimizer = Optimizer(self._weights, settings, saved)
+        accumulated = self._weights if micro_batches > 1 else {}
+        self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
+        models = nn.ModuleList([self.model, self.result])
+        self.state = [*models.parameters(), *models.buffers(), *self.optimizer.state.values(), *self._sums.values()]
         self._program = Program(self.compute, self.state, device.torch)
 
-    def __call__(self, images: ImageBatch, targets: Instances, lr: float) -> Tensor:
-        """The losses, on the device, in the order of `loss_names`."""
+    def __call__(self, images: ImageBatch, targets: Instances, lr: float, *, last: bool = True) -> Outcome:
+        """The batch is this host's rows. last: whether it is the update's last. The result stays on the device."""
         # A Python number or a 0-d tensor would compile again when it reached 0 or 1.
-        return self._program(images, targets, torch.tensor([lr], dtype=torch.float32))
+        return self._program(*self._device.upload((images, targets)), torch.tensor([lr, last], dtype=torch.float32))
 
-    def compute(self, images: ImageBatch, targets: Instances, lr: Tensor) -> Tensor:
+    def training_state(self) -> dict[str, Tensor]:
+        """What resuming needs besides the weights of `result`."""
+        unaveraged = self.model.state_dict() if self._average else {}
+        return self.optimizer.state | {_UNAVERAGED + key: value for key, value in unaveraged.items()}
+
+    def compute(self, images: ImageBatch, targets: Instances, controls: Tensor) -> Outcome:
         self.model.train()
-        statistics = [buffer.clone() for buffer in self._statistics]
-        with self._device.autocast():
+        statistics = {name: buffer.clone() for name, buffer in self._statistics.items()}
+        with self._device.computing():
             losses = self.model(images, targets)
         self.loss_names = list(losses)
         values = torch.stack(list(losses.values()))
-        gradients = torch.autograd.grad(values.sum(), self._weights, allow_unused=True)
+        found = torch.autograd.grad(values.sum(), list(self._weights.values()), allow_unused=True)
+        gradients = {name: each for name, each in zip(self._weights, found, strict=True) if each is not None}
         with stage("optimizer"), torch.no_grad():
-            finite = self._update(gradients, lr[0])
-            for buffer, before in zip(self._statistics, statistics, strict=True):
-                buffer.copy_(torch.where(finite, buffer, before))
-        return values.detach()
+            lr, last = controls[0], controls[1].bool()
+            if self._sums:
+                gradients = self._accumulate(gradients, last)
+            norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()
+            finite = norm < constant(torch.inf, norm)
+            for name, buffer in self._statistics.items():
+                assign_if(~finite, buffer, statistics[name])
+            self.optimizer.update(gradients, norm, lr, finite & last)
+            if self._average:
+                self._average.update(self._weights | self._statistics, self.optimizer.updates, finite & last)
+        return Outcome(values.detach(), norm)
 
-    def _update(self, gradients: tuple[Tensor | None, ...], lr: Tensor) -> Tensor:
-        """Returns whether the gradient was finite."""
-        norm = torch.stack([(each * each).sum() for each in gradients if each is not None]).sum().sqrt()
-        finite = norm < constant(torch.inf, norm)
-        scale = None if self._clip_norm is None else (self._clip_norm / (norm + 1e-6)).clamp(max=1)
-        for weight, velocity, gradient in zip(self._weights, self._velocities, gradients, strict=True):
-            if gradient is None:
-                continue
-            change = (gradient if scale is None else gradient * scale) + self._weight_decay * weight
-            velocity.copy_(torch.where(finite, self._momentum * velocity + change, velocity))
-            weight.copy_(torch.where(finite, weight - lr * velocity, weight))
-        return finite
+    def _accumulate(self, gradients: dict[str, Tensor], last: Tensor) -> dict[str, Tensor]:
+        totals = {name: self._sums[name] + each / self._micro_batches for name, each in gradients.items()}
+        for name, total in totals.items():
+            self._sums[name].copy_(torch.where(last, constant(0, total), total))
+        return totals
 
 
 class InferenceStep:
@@ -76,11 +108,11 @@ class InferenceStep:
         self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch)
 
     def __call__(self, images: ImageBatch) -> Instances:
-        """Padded detections, on the host."""
+        """Padded detections for this host's images, on the host."""
         with torch.inference_mode(False):
-            return self._program(images).to("cpu")
+            return self._device.download(self._program(self._device.upload(images)))
 
     def compute(self, images: ImageBatch) -> Instances:
         self.model.eval()
-        with torch.no_grad(), self._device.autocast():
+        with torch.no_grad(), self._device.computing():
             return self.model(images)

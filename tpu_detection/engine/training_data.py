@@ -1,12 +1,15 @@
 """Turn a path or a torch Dataset into training and validation splits that suit the model."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from tpu_detection.config import Config, DataConfig, Task
@@ -15,6 +18,7 @@ from tpu_detection.data.examples import Example, load_example, training_objects
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splits import train_val
 from tpu_detection.data.torch_dataset import TorchDataset, fetch
+from tpu_detection.engine.held_out import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.records import KeypointSchema, Record, Split
 
@@ -31,6 +35,25 @@ class TrainingData:
     val: Split
     load: Callable[[int], Example]
     """The example at an index of `train.records`."""
+    is_fixed: bool = True
+    """False for a Dataset, whose own transforms may change sizes and boxes at every read."""
+
+    @property
+    def keypoints(self) -> KeypointSchema | None:
+        return self.train.keypoints if self.task == "keypoint" else None
+
+    @cached_property
+    def saved_split(self) -> SavedSplit:
+        return SavedSplit.of(self.train, self.val)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the image names, classes, sizes and boxes. It stays the same when the data set moves."""
+        digest = hashlib.sha256(ascii((self.saved_split, self.train.classes)).encode())
+        for record in self.train.records + self.val.records if self.is_fixed else ():
+            rows = [(each.label, *each.box) for each in record.annotations]
+            digest.update(np.array([(record.height, record.width, 0, 0, 0), *rows], np.float32).tobytes())
+        return digest.hexdigest()
 
     @property
     def most_objects(self) -> int:
@@ -48,7 +71,7 @@ def read_options(settings: DataConfig, keypoints: bool | None) -> ReadOptions:
 
 
 def read_and_warn(path: str | os.PathLike[str], options: ReadOptions) -> DataSet:
-    dataset = read_dataset(Path(path), options=options)
+    dataset = read_dataset(os.fspath(path), options=options)
     for problem in dataset.problems[:_SHOWN_PROBLEMS]:
         logger.warning("%s", problem)
     if len(dataset.problems) > _SHOWN_PROBLEMS:
@@ -113,7 +136,7 @@ def from_datasets(
     labels = range(1, num_classes or 1 + max(_labels(train.records + val_records)))
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
-    return TrainingData(task, train, val, lambda index: source.example(int(train.records[index].image_id)))
+    return TrainingData(task, train, val, lambda at: source.example(int(train.records[at].image_id)), is_fixed=False)
 
 
 def check_class_names(classes: Sequence[str] | None) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.ops.random import uniform
 from tpu_detection.ops.select import take
 from tpu_detection.ops.top_k import top_k
 
@@ -30,7 +31,7 @@ class Sampler:
 
     def draw_keys(self, like: Tensor) -> Tensor:
         """A key in [0, 1) for each box. The largest are sampled. Replace this method to fix the sample."""
-        return torch.rand(like.shape, device=like.device)
+        return uniform(like.shape[0], like.shape[1], like.device)
 
     def __call__(self, positive: Tensor, negative: Tensor) -> Samples:
         """positive, negative: [B, N] bool."""

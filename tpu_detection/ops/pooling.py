@@ -5,7 +5,6 @@
   no gather or scatter. It also handles an adaptive number of samples.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, is_xla
+from tpu_detection.backend import computed_once, is_xla, rows_per_chip
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
@@ -146,26 +145,28 @@ def _is_for_tpu(values: Tensor) -> bool:
 
 
 def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
-    """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles.
+    """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles."""
+    from tpu_detection.backend.row_loop import map_rows
 
-    A tile takes every eighth image, so with eight images a chip it would take one from each chip of a sharded batch.
-    """
     batch, height, width, channels = values.shape
     down, across = rows.weights(height, values.dtype), columns.weights(width, values.dtype)
     roi_bytes = values.dtype.itemsize * columns.bins.bins * height * channels
-    stride = math.gcd(batch, 8) if batch * down.shape[1] * roi_bytes > _TILE_BYTES else 1
+    if rows_per_chip(batch) * down.shape[1] * roi_bytes <= _TILE_BYTES:
+        return _pool_tile(values, down, across).permute(0, 1, 4, 2, 3)
     # A multiple of 8 RoIs fills whole vector registers.
     most = max(_TILE_BYTES // roi_bytes // 8, 1) * 8
+    return map_rows(_pool_image, values, down, across, most=most).permute(0, 1, 4, 2, 3)
 
-    def pool_images(values: Tensor, down: Tensor, across: Tensor) -> Tensor:
-        tiles = [
-            torch.einsum("brpy,brqyc->brpqc", y_weights, torch.einsum("brqx,byxc->brqyc", x_weights, values))
-            for y_weights, x_weights in zip(down.split(most, 1), across.split(most, 1), strict=True)
-        ]
-        return torch.cat(tiles, 1)
 
-    parts = (each.unflatten(0, (-1, stride)).unbind(1) for each in (values, down, across))
-    return torch.stack(list(map(pool_images, *parts)), 1).flatten(0, 1).permute(0, 1, 4, 2, 3)
+def _pool_image(values: Tensor, down: Tensor, across: Tensor, most: int) -> Tensor:
+    values = computed_once(values)  # Otherwise every tile reads the plane from main memory.
+    return torch.cat(
+        [_pool_tile(values, *tile) for tile in zip(down.split(most, 1), across.split(most, 1), strict=True)], 1
+    )
+
+
+def _pool_tile(values: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    return torch.einsum("brpy,brqyc->brpqc", down, torch.einsum("brqx,byxc->brqyc", across, values))
 
 
 def _weight_chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Tensor, Tensor]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import constant
+from tpu_detection.backend import constant, is_xla
 
 
 def positions(count: int, like: Tensor) -> Tensor:
@@ -16,6 +16,10 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
     Not `torch.gather`, which moves single elements and which torch_xla lowers differently on a TPU.
     """
+    if is_xla(values.device):
+        from tpu_detection.backend.row_gather import RowGather
+
+        return RowGather.apply(values, index)
     return values[positions(len(values), index)[:, None], index]
 
 

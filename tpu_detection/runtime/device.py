@@ -4,21 +4,25 @@ import ctypes
 import importlib.util
 import os
 import platform
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from tpu_detection.backend import is_xla
+from tpu_detection.backend import is_xla, sharded_among
 from tpu_detection.errors import InputError
+from tpu_detection.runtime import sharding
+from tpu_detection.runtime.environment import variable_faults
+from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+from tpu_detection.runtime.pci import count_tpu_chips
+from tpu_detection.runtime.program import tensors_in
 
 # M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX of malloc.h: never shrink the heap, and serve every thread from it.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
-_GOOGLE_PCI_VENDOR = "0x1ae0"
-# Google's other PCI devices, such as its network card, have other ids.
-_TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,44 @@ class Device:
     """tpu, xla (XLA's CPU backend, unless PJRT_DEVICE names another), cpu or cuda."""
     precision: str
     torch: torch.device
+    chips: int = 1
+    """On all hosts together. Each gets an equal part of every batch."""
+    hosts: Hosts = ONE_HOST
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.torch.type, dtype=torch.bfloat16, enabled=self.precision == "bf16")
+    def at_precision(self, precision: str) -> "Device":
+        if is_xla(self.torch):
+            _set_product_precision(precision)
+        return replace(self, precision=precision)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The context of a forward pass."""
+        with torch.autocast(self.torch.type, torch.bfloat16, self.precision == "bf16"), sharded_among(self.chips):
+            yield
+
+    @contextmanager
+    def reproducible(self) -> Iterator[None]:
+        """On the CPU, PyTorch's threads otherwise add up an index's gradient in any order."""
+        if self.name != "cpu" or torch.are_deterministic_algorithms_enabled():
+            yield
+            return
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def upload(self, batch: Any) -> Any:
+        """batch: a nest of tensors with this host's rows."""
+        if not (is_xla(self.torch) and sharding.is_sharding()):
+            return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.torch), batch)
+        uploaded = iter(sharding.scatter_rows(tensors_in(batch), self.torch))
+        return pytree.tree_map_only(Tensor, lambda _: next(uploaded), batch)
+
+    def download(self, batch: Any) -> Any:
+        """This host's rows of a nest of tensors."""
+        is_sharded = is_xla(self.torch) and sharding.is_sharding()
+        return pytree.tree_map_only(Tensor, sharding.own_rows if is_sharded else Tensor.cpu, batch)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -58,21 +97,14 @@ def open_device(name: str | None = None, precision: str | None = None) -> Device
         raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu.")
-    return Device(name, precision, _open_xla(name, precision) if name in ("tpu", "xla") else torch.device(name))
+    return _open_xla(name, precision) if name in ("tpu", "xla") else Device(name, precision, torch.device(name))
 
 
-def count_tpu_chips() -> int:
-    """Read from the PCI bus, which needs neither libtpu nor the network."""
-    return sum(
-        vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
-        and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
-        for vendor in _PCI_DEVICES.glob("*/vendor")
-    )
-
-
-def _open_xla(name: str, precision: str) -> torch.device:
+def _open_xla(name: str, precision: str) -> Device:
     if name == "tpu":
         _require_tpu()
+    if faults := list(variable_faults(on_tpu=name == "tpu")):
+        raise InputError("\n".join(faults))
     if os.environ.setdefault("PJRT_DEVICE", "TPU" if name == "tpu" else "CPU") == "CPU":
         # Without chips to set up, libtpu has no reason to query the cloud's metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -83,10 +115,16 @@ def _open_xla(name: str, precision: str) -> torch.device:
     except ImportError as error:
         raise InputError(_import_advice(error, extra=name)) from error
 
-    _set_product_precision("highest" if precision == "fp32" else "default")
+    _set_product_precision(precision)
     try:
-        return torch_xla.device()
+        chips, hosts = sharding.start()
+        return Device(name, precision, torch_xla.device(), chips, hosts)
     except RuntimeError as error:
+        if "permission denied" in str(error).lower():
+            raise InputError(
+                f"This user may not open the TPU ({str(error).splitlines()[0]}). Give it access to /dev/accel* or "
+                "/dev/vfio/*. A Docker container needs --privileged."
+            ) from error
         if "busy" not in str(error).lower():
             raise
         raise InputError(
@@ -105,12 +143,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def _set_product_precision(level: str) -> None:
+def _set_product_precision(precision: str) -> None:
     """By default a TPU rounds the operands of an fp32 product to bf16. The setting is read at lowering."""
     import torch_xla
 
     # The public setter logs a warning about benchmarking on every call.
-    torch_xla._XLAC._xla_set_mat_mul_precision(level)
+    torch_xla._XLAC._xla_set_mat_mul_precision("highest" if precision == "fp32" else "default")
 
 
 def _require_tpu() -> None:
@@ -121,8 +159,6 @@ def _require_tpu() -> None:
         )
     if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
         raise InputError('This machine has a TPU, but libtpu is missing. In the checkout, run: pip install ".[tpu]"')
-    if os.environ.get("PJRT_DEVICE", "TPU") != "TPU":
-        raise InputError(f"PJRT_DEVICE={os.environ['PJRT_DEVICE']} keeps XLA off the TPU. Unset it.")
 
 
 def _import_advice(error: ImportError, extra: str) -> str:

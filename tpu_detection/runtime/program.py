@@ -38,13 +38,14 @@ class Program:
 
         leaves = pytree.tree_leaves(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        variables = [*_tensors(arguments), *self._state]
+        variables = [*tensors_in(arguments), *self._state]
         _materialize(variables)
         if shapes in self._graphs:
             graph = self._graphs[shapes]
             return graph.run(graph.bind(variables, self._device), variables)
 
-        handles, trips = _xla()._get_tensors_handle(variables), device_round_trips()
+        trips = device_round_trips()  # This also waits for running programs, whose outputs have no handle yet.
+        handles = _xla()._get_tensors_handle(variables)
         result = self._function(*arguments)
         if device_round_trips() != trips:
             # An op left the device. A replay would reuse what it computed from this batch, so go on tracing.
@@ -69,7 +70,7 @@ class _Graph:
         """Compile what was just traced. Also returns the operands that it was traced on."""
         xla = _xla()
         changed = [index for index, pending in enumerate(xla._check_tensor_need_materialization(variables)) if pending]
-        outputs = [*(variables[index] for index in changed), *_tensors(result)]
+        outputs = [*(variables[index] for index in changed), *tensors_in(result)]
         ids, values = xla._get_tensors_xla_device_data_node(outputs)
         position = {handle: index for index, handle in enumerate(handles)}
         operands = [
@@ -92,9 +93,8 @@ class _Graph:
 
     def run(self, operands: list[Tensor], variables: list[Tensor]) -> Any:
         outputs = iter(_xla()._run_cached_graph(self.key, operands))
-        with torch.no_grad():
-            for index in self.changed:
-                variables[index].copy_(next(outputs))
+        for index in self.changed:
+            variables[index].data = next(outputs)  # Under SPMD, `copy_` would leave an op to run.
         if any(operand is None for operand in self.operands):
             _advance_seed()
         return pytree.tree_map(lambda leaf: next(outputs) if leaf is Tensor else leaf, self.result)
@@ -115,7 +115,7 @@ def move_model(model: nn.Module, device: torch.device) -> nn.Module:
     if is_xla(device) and scalars:
         uploaded = _xla()._xla_tensors_from_aten(list(scalars.values()), [str(device)] * len(scalars))
         for name, value in zip(scalars, uploaded, strict=True):
-            model.get_buffer(name).copy_(value)
+            model.get_buffer(name).data = value
     return model
 
 
@@ -130,7 +130,7 @@ def _materialize(tensors: list[Tensor]) -> None:
         _xla()._xla_sync_multi(waiting, devices=[], wait=True, sync_xla_data=True)
 
 
-def _tensors(nest: Any) -> list[Tensor]:
+def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 

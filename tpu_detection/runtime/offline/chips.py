@@ -1,5 +1,6 @@
 """The TPU generations that the compiler can target, and their published figures."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -9,8 +10,7 @@ from tpu_detection.errors import InputError
 @dataclass(frozen=True)
 class Chip:
     name: str
-    topology: str
-    """The compiler's name for the smallest slice of these chips."""
+    smallest_slice: tuple[int, ...]
     cores_in_name: int
     """A v4-8 counts cores and has four chips, while a v5e-8 has eight."""
     peak_flops: float
@@ -27,15 +27,23 @@ class Chip:
     def bytes_per_cycle(self) -> float:
         return self.bytes_per_second / self.hertz
 
+    def topology(self, chips: int) -> str:
+        """The compiler's name for a slice of at least that many chips, such as v5e:2x4."""
+        sides = list(self.smallest_slice)
+        while math.prod(sides) < chips:
+            shortest, *others = sorted(sides)
+            sides = sorted([2 * shortest, *others])
+        return f"{self.name}:{'x'.join(map(str, sides))}"
+
 
 _MXU = 2 * 128 * 128
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v4", "v4:2x2x1", 2, 275e12, 8 * _MXU, 32, 1200e9),
-        Chip("v5e", "v5e:2x2", 1, 197e12, 4 * _MXU, 16, 819e9),
-        Chip("v5p", "v5p:2x2x1", 2, 459e12, 8 * _MXU, 95, 2765e9),
-        Chip("v6e", "v6e:2x2", 1, 918e12, 16 * _MXU, 32, 1638e9),
+        Chip("v4", (2, 2, 1), 2, 275e12, 8 * _MXU, 32, 1200e9),
+        Chip("v5e", (2, 2), 1, 197e12, 4 * _MXU, 16, 819e9),
+        Chip("v5p", (2, 2, 1), 2, 459e12, 8 * _MXU, 95, 2765e9),
+        Chip("v6e", (2, 2), 1, 918e12, 16 * _MXU, 32, 1638e9),
     )
 }
 

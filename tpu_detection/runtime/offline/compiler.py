@@ -8,13 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.offline.chips import Chip
-from tpu_detection.runtime.offline.costs import Cost, costs_of
+from tpu_detection.runtime.offline.costs import Cost, Exchange, costs_of, exchanges_of
 from tpu_detection.runtime.offline.hlo import parse_module
+from tpu_detection.runtime.offline.tracing import Traced
 
 # libtpu wants to know what machine it is on. These answers keep it from asking the cloud's metadata server.
 _ENVIRONMENT = {
@@ -39,6 +41,7 @@ class Compiled:
     costs: list[Cost] | None
     flops: float
     seconds: float
+    exchanges: Sequence[Exchange] = ()
 
 
 def require_compiler() -> None:
@@ -49,18 +52,20 @@ def require_compiler() -> None:
         )
 
 
-def compile_for(chip: Chip, bytecode: bytes) -> Compiled:
+def compile_for(chip: Chip, traced: Traced, chips: int = 1) -> Compiled:
+    """The figures are those of one of the `chips`."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "step.mlirbc").write_bytes(bytecode)
+        (folder / "step.mlirbc").write_bytes(traced.bytecode)
         start = time.monotonic()
-        command = [sys.executable, "-m", "tpu_detection.runtime.offline.worker", chip.topology, name]
+        command = [sys.executable, "-m", "tpu_detection.runtime.offline.worker", chip.topology(chips), str(chips), name]
+        command += map(str, traced.batched)
         worker = subprocess.run(command, env=os.environ | _ENVIRONMENT, capture_output=True, text=True)
         seconds = time.monotonic() - start
         if worker.returncode == 0:
             stats = json.loads((folder / "stats.json").read_text())
-            costs = costs_of(parse_module((folder / "step.hlo").read_text()), chip)
-            return Compiled(stats["bytes"], costs, stats["flops"], seconds)
+            module = parse_module((folder / "step.hlo").read_text())
+            return Compiled(stats["bytes"], costs_of(module, chip), stats["flops"], seconds, exchanges_of(module))
 
     if needed := _memory_wanted(worker.stderr):
         return Compiled(needed, None, 0.0, seconds)

@@ -23,6 +23,7 @@ NMS_ROUNDS_PER_TILE = 32
 """For the one loop whose count depends on the data. benchmarks/nms_rounds.py measures it."""
 
 _NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
+_EXCHANGES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all", "send", "recv")
 # These only tell the compiler something about a buffer.
 _NO_WORK_CALLS = {"AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound"}
 
@@ -33,6 +34,23 @@ class Cost(NamedTuple):
     """`estimate` for the compiler's own figure, and otherwise the rule that charged it."""
     cycles: float
     instruction: Instruction
+
+
+class Exchange(NamedTuple):
+    """An instruction that moves data between chips."""
+
+    kind: str
+    bytes: int
+
+
+def exchanges_of(module: Module) -> list[Exchange]:
+    """One inside a loop counts once."""
+    return [
+        Exchange(each.opcode.removesuffix("-done"), each.result_bytes)
+        for computation in module.computations.values()
+        for each in computation.values()
+        if each.opcode.startswith(_EXCHANGES) and not each.opcode.endswith("-start")
+    ]
 
 
 def costs_of(module: Module, chip: Chip) -> list[Cost]:

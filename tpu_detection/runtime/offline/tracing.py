@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tpu_detection.runtime.program import changed_by_trace
+from tpu_detection.runtime.program import changed_by_trace, tensors_in
 from tpu_detection.stages import observe_stages, stage
 
 SCOPE_PREFIX = "stage_"
@@ -19,12 +19,24 @@ class Traced(NamedTuple):
     text: str
     bytecode: bytes
     """The same program, with the stage names."""
+    batched: Sequence[int]
+    """The numbers of the arguments that hold the batch."""
 
 
-def trace(function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str]) -> Traced:
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An XLA tensor that can be traced, and takes no memory."""
+    from torch_xla.core import xla_builder
+
+    return xla_builder.create_placeholder_tensor(tuple(shape), dtype)
+
+
+def trace(
+    function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str], batch: Any = ()
+) -> Traced:
     """The program that `Program` would run for `function`. It leaves `state` unusable.
 
     module_stages: stages to mark around modules whose code is not ours.
+    batch: a nest of the inputs that a slice splits by rows.
     """
     import torch_xla
     from torch_xla.core import xla_model
@@ -39,8 +51,11 @@ def trace(function: Callable[[], Any], state: Sequence[Tensor], module_stages: M
         with scopes:
             result = function()
         outputs: Any = [state[index] for index in changed_by_trace(state)]
-        outputs += [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs))
+        outputs += tensors_in(result)
+        handles = torch_xla._XLAC._get_tensors_handle
+        arguments = handles(torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1])
+        batched = [arguments.index(handle) for handle in handles(tensors_in(batch)) if handle in arguments]
+        return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs), batched)
 
 
 def _mark_module(module: nn.Module, name: str, stack: ExitStack) -> None:

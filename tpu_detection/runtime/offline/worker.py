@@ -1,7 +1,8 @@
-"""The process that runs the TPU compiler: `python worker.py TOPOLOGY FOLDER`.
+"""The process that runs the TPU compiler: `python worker.py TOPOLOGY CHIPS FOLDER [ARGUMENT ...]`.
 
 It stands alone, since jax and torch_xla each bring their own XLA and must not share a process. It reads
-FOLDER/step.mlirbc and writes FOLDER/step.hlo, the optimised program, and FOLDER/stats.json.
+FOLDER/step.mlirbc and writes FOLDER/step.hlo, one chip's optimised program, and FOLDER/stats.json. The numbered
+arguments are split by rows among the chips.
 """
 
 import json
@@ -13,17 +14,23 @@ from typing import Any
 _CHIP_CONFIGS: dict[str, Any] = {"v4": {"chip_config_name": "megacore"}}
 
 
-def main(topology: str, folder: Path) -> None:
+def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
     import numpy as np
     from jax._src.compiler import get_compile_options
     from jax._src.lib import xla_client
     from jax.experimental.topologies import get_topology_desc
 
-    chip: Any = get_topology_desc(
-        platform="tpu", topology_name=topology, **_CHIP_CONFIGS.get(topology[:2], {})
-    ).devices[0]
-    options = get_compile_options(1, 1, np.array([[chip.id]]))
-    program = chip.client.compile((folder / "step.mlirbc").read_bytes(), xla_client.DeviceList((chip,)), options)
+    whole = get_topology_desc(platform="tpu", topology_name=topology, **_CHIP_CONFIGS.get(topology[:2], {}))
+    chips: Any = tuple(whole.devices[:count])
+    options = get_compile_options(1, count, np.array([[chip.id for chip in chips]]))
+    bytecode = (folder / "step.mlirbc").read_bytes()
+    if count > 1:
+        # As torch_xla sets them.
+        options.executable_build_options.use_spmd_partitioning = True
+        options.executable_build_options.use_shardy_partitioner = False
+        options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
+        bytecode = _sharded(bytecode, count, batched)
+    program = chips[0].client.compile(bytecode, xla_client.DeviceList(chips), options)
     memory = program.get_compiled_memory_stats()
     stats = {
         "bytes": memory.argument_size_in_bytes
@@ -37,5 +44,24 @@ def main(topology: str, folder: Path) -> None:
     (folder / "stats.json").write_text(json.dumps(stats))
 
 
+def _sharded(bytecode: bytes, count: int, batched: set[int]) -> bytes:
+    """Annotate the arguments as `runtime/sharding.py` does on a real slice."""
+    from jax._src.interpreters import mlir
+    from jax._src.lib.mlir import ir
+    from jax._src.lib.mlir.dialects import hlo as stablehlo
+
+    def annotation(number: int, argument: Any) -> Any:
+        tiles = ",".join([str(count), *["1"] * (argument.type.rank - 1)])
+        sharding = f"{{devices=[{tiles}]<=[{count}]}}" if number in batched else "{replicated}"
+        return ir.DictAttr.get({"mhlo.sharding": ir.StringAttr.get(sharding)})
+
+    with mlir.make_ir_context() as context:
+        module = stablehlo.deserialize_portable_artifact(context, bytecode)
+        entry = ir.SymbolTable(module.operation)["main"]
+        annotations = [annotation(*each) for each in enumerate(entry.regions[0].blocks[0].arguments)]
+        entry.attributes["arg_attrs"] = ir.ArrayAttr.get(annotations)
+        return mlir.module_to_bytecode(module)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), set(map(int, sys.argv[4:])))

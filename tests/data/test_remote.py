@@ -1,0 +1,47 @@
+import uuid
+
+import pytest
+
+from tpu_detection.data.remote import local_copy
+from tpu_detection.errors import InputError
+from tpu_detection.storage import Location
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = Location.of(f"memory://{uuid.uuid4().hex}")
+    for name in ("annotations/a.json", "images/猫 1.png", "images/2.png"):
+        (folder / name).write(name.encode())
+    return folder
+
+
+def test_the_copy_follows_the_store_and_fetches_only_changes(bucket):
+    copy = local_copy(bucket.text)
+    untouched = (copy / "images/猫 1.png").stat().st_mtime_ns
+    (bucket / "annotations/a.json").write(b"ANNOTATIONS/A.JSON")
+    (bucket / "images/2.png").remove()
+    assert local_copy(f"{bucket}/annotations/a.json").read_bytes() == b"ANNOTATIONS/A.JSON"
+    assert [path.stat().st_mtime_ns for path in (copy / "images").iterdir()] == [untouched]
+
+
+def test_faults_are_named(bucket, monkeypatch):
+    with pytest.raises(InputError, match="There is no memory://"):
+        local_copy(f"{bucket}/absent")
+    with pytest.raises(InputError, match="lost a slash"):
+        local_copy("gs:/bucket/data")
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="XDG_CACHE_HOME"):
+        patch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1}))
+        local_copy(bucket.text)
+    (bucket / "../outside").write(b"")
+    with pytest.raises(InputError, match="points out of the folder"):
+        local_copy(bucket.text)
+
+
+def test_a_missing_client_is_named(monkeypatch):
+    def missing(_):
+        raise ImportError("Please install gcsfs to access Google Storage")
+
+    monkeypatch.setattr("fsspec.core.url_to_fs", missing)
+    with pytest.raises(InputError, match="pip install gcsfs"):
+        Location.of("gs://bucket/run").names()

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from tests.tiny_runs import tiny_config, tiny_shapes
+
+NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "finetune.ipynb"
+
+
+def test_the_notebook_runs_on_xlas_cpu_backend(xla, tmp_path):
+    config = tiny_config("fasterrcnn", model={"weights_backbone": "none.safetensors", "trainable_backbone_layers": 0})
+    (tmp_path / "tiny.yaml").write_text(config.to_yaml())
+    tiny_shapes(tmp_path / "data")
+    settings = """
+import safetensors.torch, torchvision
+safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), "none.safetensors")
+DATA, CONFIG, DEVICE = "data", "tiny.yaml", "xla"
+"""
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += settings
+    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "All checks passed" in printed and "2 compiles, 0 fallbacks" in printed
+    shown = [output.data for output in outputs if "data" in output]
+    assert sum("image/jpeg" in each for each in shown) == 6
+    assert any("triangle" in each.get("text/html", "") for each in shown)

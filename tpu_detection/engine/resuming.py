@@ -1,0 +1,86 @@
+"""Decide whether a command may go on with an earlier run, and find the state to go on from."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from tpu_detection.config import Config
+from tpu_detection.engine.checkpoint import Damaged, Snapshot, read_file, read_manifest, read_snapshot, write_checkpoint
+from tpu_detection.engine.checkpoints import checkpoint_at, find_checkpoints, read_latest, saved_steps
+from tpu_detection.engine.run_folder import RunRecord
+from tpu_detection.errors import InputError
+from tpu_detection.storage import Location
+
+logger = logging.getLogger(__name__)
+
+_FREE = ("tpu", "checkpoint.", "data.object_slots", "train.micro_batches")
+"""Keys that suit a run to its hardware, and may change in any rerun."""
+_FIXED = ("model.", "data.", "train.batch_size", "optimizer.name")
+"""Keys that the saved tensors or the data's position depend on. With --resume-from the others may change."""
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def own_snapshot(run: Location) -> Snapshot | None:
+    folders = [checkpoint_at(run, step) for step in saved_steps(run)]
+    return read_latest(folders, read_snapshot)[1] if folders else None
+
+
+def inherited_config(source: Location, out: Location | None) -> Config:
+    """For --resume-from without --config. Once `out` has checkpoints, `source` need not exist."""
+    own = [checkpoint_at(out, step) for step in saved_steps(out)] if out else []
+    return read_latest(own or find_checkpoints(source), read_manifest)[1].config
+
+
+def foreign_snapshot(place: Location) -> tuple[Location, Snapshot]:
+    return read_latest(find_checkpoints(place), read_snapshot)
+
+
+def check_same_run(folder: Location, earlier: RunRecord, now: RunRecord) -> None:
+    way_out = "Choose another --out, or replace the run with --overwrite."
+    if earlier.data_digest != now.data_digest:
+        raise InputError(f"{folder} holds a run on other images, labels or splits. {way_out}")
+    if changes := _changes(earlier.config, now.config):
+        raise InputError(
+            f"{folder} holds a run with other settings:{_listed(changes)}\nRestore them to resume it. {way_out} "
+            f"A new --out can start where this run stands, with --resume-from {folder}."
+        )
+
+
+def check_continuation(source: Location, snapshot: Snapshot, now: RunRecord) -> None:
+    earlier = snapshot.manifest.config
+    if snapshot.manifest.data_digest != now.data_digest:
+        raise InputError(f"{source} was trained on other images, labels or splits. Give the same data.")
+    changes = _changes(earlier, now.config)
+    toggles_average = (earlier.optimizer.ema is None) != (now.config.optimizer.ema is None)
+    fixed = (*_FIXED, "optimizer.ema") if toggles_average else _FIXED
+    if refused := [change for change in changes if change.startswith(fixed)]:
+        raise InputError(f"A run cannot go on from {source} with these changes:{_listed(refused)}\nRestore them.")
+    if changes:
+        logger.warning("Going on from %s with other settings:%s", source, _listed(changes))
+
+
+def copy_checkpoint(source: Location, target: Location) -> None:
+    try:
+        manifest = read_manifest(source)
+        write_checkpoint(target, manifest, {name: read_file(source, manifest, name) for name in manifest.sha256})
+    except Damaged as error:
+        logger.warning("%s It was not copied to %s.", error, target)
+
+
+def _changes(earlier: Config, now: Config) -> list[str]:
+    differences = earlier.differences(now)
+    # A file of weights may have moved, as it does between notebook sessions.
+    if len({PurePath(str(each)).name for each in differences.get("model.weights_backbone", ())}) == 1:
+        del differences["model.weights_backbone"]
+    shown = {key: ["unset" if each is None else each for each in pair] for key, pair in differences.items()}
+    return [f"{key} was {old}, and is now {new}" for key, (old, new) in shown.items() if not key.startswith(_FREE)]
+
+
+def _listed(lines: Sequence[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,35 @@
+"""Random numbers that cost a chip only its own rows."""
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import constant, is_xla
+from tpu_detection.ops.select import positions
+
+_BITS = 23
+"""The fraction of a float32."""
+# Any odd numbers with well-mixed bits serve. These are the leading bits of the roots of 2 and 3.
+_MULTIPLIERS = (0x6A09E667, 0x5DB3D743)
+
+
+def uniform(rows: int, count: int, device: torch.device) -> Tensor:
+    """[rows, count] in [0, 1).
+
+    XLA cannot shard its generator, so every chip would draw the numbers of the whole slice. There each row draws
+    two seeds, and hashes them with its positions.
+    """
+    if not is_xla(device):
+        return torch.rand(rows, count, device=device)
+    seeds = (torch.rand(rows, 2, device=device) * 2**_BITS).int()
+    bits = _scrambled(_scrambled(positions(count, seeds) + seeds[:, :1]) + seeds[:, 1:])
+    return _top_bits(bits, _BITS).float() / 2**_BITS
+
+
+def _scrambled(bits: Tensor) -> Tensor:
+    for multiplier in _MULTIPLIERS:
+        bits = (bits ^ _top_bits(bits, 16)) * constant(multiplier, bits)
+    return bits
+
+
+def _top_bits(bits: Tensor, count: int) -> Tensor:
+    return torch.bitwise_right_shift(bits, constant(32 - count, bits)) & constant(2**count - 1, bits)

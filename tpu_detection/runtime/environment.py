@@ -1,0 +1,71 @@
+"""Known ways in which a TPU machine is set up wrongly, each with its cure. Nothing heavy is imported."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+
+PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_xla", "libtpu", "jax", "numpy", "pillow")
+VARIABLES = (
+    "PJRT_DEVICE",
+    "CPU_NUM_DEVICES",
+    "TPU_ACCELERATOR_TYPE",
+    "TPU_LIBRARY_PATH",
+    "TPU_SKIP_MDS_QUERY",
+    "TPU_VISIBLE_CHIPS",
+    "LIBTPU_INIT_ARGS",
+    "XLA_FLAGS",
+    "XLA_USE_BF16",
+    "XLA_DOWNCAST_BF16",
+)
+LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}
+"""The libtpu that each release of torch_xla was built for."""
+_TORCHVISION_LEAD = 15
+"""torch 2.9 goes with torchvision 0.24."""
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def version_faults(has_chips: bool) -> Iterator[str]:
+    torch, vision, xla = (_release(version_of(name), 2) for name in ("torch", "torchvision", "torch_xla"))
+    if torch and torch.startswith("2.") and vision != (wanted := f"0.{int(torch[2:]) + _TORCHVISION_LEAD}"):
+        yield f'torchvision {vision} does not match torch {torch}. Run: pip install "torchvision=={wanted}.*"'
+    if xla and xla != torch:
+        yield f'torch_xla {xla} does not match torch {torch}. Run: pip install "torch=={xla}.*" torchvision'
+    if not has_chips:
+        return
+    if xla is None:
+        is_supported = platform.machine() == "x86_64" and sys.version_info < (3, 14)
+        python = "" if is_supported else " It needs x86-64 and Python 3.10 to 3.13."
+        yield f'This machine has a TPU, but torch_xla is missing.{python} In the checkout, run: pip install ".[tpu]"'
+    elif xla in LIBTPU_FOR and "TPU_LIBRARY_PATH" not in os.environ:
+        found = _release(version_of("libtpu"), 3)
+        if found != LIBTPU_FOR[xla]:
+            yield (
+                f"torch_xla {xla} needs libtpu {LIBTPU_FOR[xla]}, and this machine has {found or 'none'}. "
+                f'Run: pip install "libtpu=={LIBTPU_FOR[xla]}.*"'
+            )
+
+
+def variable_faults(on_tpu: bool) -> Iterator[str]:
+    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+        if _is_on(name):
+            yield f"{name} rounds box coordinates and weights to bf16. Unset it, and use --precision bf16."
+    if on_tpu and os.environ.get("PJRT_DEVICE", "TPU") != "TPU":
+        yield f"PJRT_DEVICE={os.environ['PJRT_DEVICE']} keeps XLA off the TPU. Unset it."
+    if on_tpu and _is_on("TPU_SKIP_MDS_QUERY") and "TPU_ACCELERATOR_TYPE" not in os.environ:
+        yield "TPU_SKIP_MDS_QUERY hides the chips' type from torch_xla. Unset it, or set TPU_ACCELERATOR_TYPE."
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false")
+
+
+def _release(version: str | None, parts: int) -> str | None:
+    return version and ".".join(version.partition("+")[0].split(".")[:parts])

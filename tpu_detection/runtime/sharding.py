@@ -1,0 +1,51 @@
+"""Split each batch among all chips with torch_xla's SPMD. Weights are replicated, and XLA adds the all-reduces."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+
+
+def start() -> tuple[int, Hosts]:
+    """Join the slice. Returns the number of chips on all hosts, and the hosts."""
+    from torch_xla import runtime
+
+    chips = runtime.global_runtime_device_count()
+    if chips > 1 and not runtime.is_spmd():
+        runtime.use_spmd()
+    if runtime.process_count() == 1:
+        return chips, ONE_HOST
+    import torch_xla.distributed.xla_backend  # noqa: F401  It registers xla://, which finds the first host.
+
+    return chips, Hosts.connect("xla://", runtime.process_index(), runtime.process_count())
+
+
+def is_sharding() -> bool:
+    from torch_xla import runtime
+
+    return runtime.is_spmd()
+
+
+def scatter_rows(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Send each chip its rows of this host's tensors. The results have the rows of all hosts."""
+    import torch_xla
+    from torch_xla import runtime
+    from torch_xla.distributed import spmd
+
+    chips = runtime.global_runtime_device_count()
+    mesh = spmd.Mesh(np.arange(chips), (chips,))
+    specs = [
+        spmd.ShardingSpec(mesh, (0, *[None] * (each.dim() - 1)), minibatch=True).xla_spec(each) for each in tensors
+    ]
+    return torch_xla._XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), specs)
+
+
+def own_rows(tensor: Tensor) -> Tensor:
+    """The rows that this host's chips hold. `.cpu()` would compile a program each time, and involve every host."""
+    import torch_xla
+
+    (shards,) = torch_xla._XLAC._get_local_shards([tensor])
+    if len(shards[0][0]) == len(tensor):
+        raise RuntimeError("An output was not split by rows, so it cannot be matched with this host's images.")
+    return torch.cat([shard for shard, _ in shards])

@@ -1,0 +1,135 @@
+"""Files on the local disk or, through fsspec, in an object store such as gs://.
+
+An object store has no folders and cannot rename or append. All that it promises is that a file appears whole.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tpu_detection.errors import InputError
+
+_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. A missing file raises FileNotFoundError, and any other failure an InputError."""
+
+    text: str
+
+    @staticmethod
+    def of(place: "str | os.PathLike[str] | Location") -> "Location":
+        if isinstance(place, Location):
+            return place
+        text = os.fspath(place).removeprefix("file://")
+        if re.match(r"\w{2,}://", text):
+            return Location(re.sub(r"(?<=[^:/])/+$", "", text))
+        if re.match(r"\w{2,}:/", text):
+            raise InputError(f"{text} looks like a URL that lost a slash, as in a Path. Pass the URL as a string.")
+        return Location(str(Path(text).expanduser()))
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.text}/{name}" if self.is_remote else str(Path(self.text, name)))
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.text
+
+    @property
+    def path(self) -> Path:
+        assert not self.is_remote
+        return Path(self.text)
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2] if self.is_remote else Path(os.path.abspath(self.text)).name
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.text.rpartition("/")[0] if self.is_remote else str(self.path.parent))
+
+    def names(self) -> list[str]:
+        """What the folder holds. Nothing, if there is no such folder."""
+        try:
+            with self._doing("list"):
+                if not self.is_remote:
+                    return sorted(os.listdir(self.text)) if self.path.is_dir() else []
+                store, key = self.in_store()
+                inside = (each.rstrip("/") for each in store.ls(key, detail=False))
+                return sorted(each.rpartition("/")[2] for each in inside if each != key)
+        except FileNotFoundError:
+            return []
+
+    def read(self) -> bytes:
+        with self._doing("read"):
+            if not self.is_remote:
+                return self.path.read_bytes()
+            store, key = self.in_store()
+            return store.cat_file(key)
+
+    def write(self, content: bytes) -> None:
+        """The file is replaced whole or not at all, even if the machine is switched off."""
+        with self._doing("write"):
+            if self.is_remote:
+                store, key = self.in_store()
+                store.makedirs(key.rpartition("/")[0], exist_ok=True)
+                store.pipe_file(key, content)
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            partial = self.path.with_name(f".{self.name}.partial")
+            try:
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(self.path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """The file, or the folder and all in it, if it exists."""
+        with self._doing("remove"):
+            if self.is_remote:
+                store, key = self.in_store()
+                # Not `rm(recursive=True)`, which would read brackets in the name as a pattern.
+                for each in store.find(key):
+                    store.rm_file(each)
+            elif self.path.is_dir() and not self.path.is_symlink():
+                shutil.rmtree(self.path)
+            else:
+                self.path.unlink(missing_ok=True)
+
+    def in_store(self) -> tuple[Any, str]:
+        """fsspec's file system, and the path within it."""
+        import fsspec
+
+        try:
+            store, key = fsspec.core.url_to_fs(self.text)
+        except (ImportError, ValueError) as error:
+            package = _PACKAGES.get(self.text.partition(":")[0].replace("https", "http"))
+            way_out = f"Run: pip install {package}" if package else "Check the part before ://"
+            raise InputError(f"Cannot open {self}: {error}. {way_out}") from error
+        store.invalidate_cache()  # Another process may have written since.
+        return store, key.rstrip("/")
+
+    @contextmanager
+    def _doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each store's client has error classes of its own.
+            if isinstance(error, FileNotFoundError) and action != "write":
+                raise
+            way_out = "the connection, the bucket and your access" if self.is_remote else "free space and permissions"
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from error
