@@ -3,5 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/setup.sh compile,dev
+scripts/setup.sh compile,onnx,stablehlo,litert,dev
 exec .venv/bin/python -m pytest "$@"

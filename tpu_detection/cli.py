@@ -14,6 +14,7 @@ from tqdm import tqdm
 from tpu_detection import __version__
 from tpu_detection.data.options import Format, ReadOptions
 from tpu_detection.errors import InputError
+from tpu_detection.export.formats import ExportFormat
 
 _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file, or the name of a shipped one such as maskrcnn_resnet50_fpn"
@@ -80,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = command("evaluate", _evaluate, "Score a checkpoint or a results file with COCO's metrics.")
     source = evaluate.add_mutually_exclusive_group(required=True)
-    source.add_argument("--checkpoint", type=_place, metavar="DIR", help="a run folder")
+    source.add_argument("--checkpoint", type=_place, metavar="DIR", help="a run folder or an export")
     source.add_argument("--results", type=_path, metavar="FILE", help="detections in COCO's results format")
     evaluate.add_argument("--data", type=_place, required=True, metavar="PATH", help=_DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
@@ -92,10 +93,17 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = command("predict", _predict, "Detect objects in images, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
-    predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder")
+    predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder or an export")
     predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
     predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
     _add_device_flags(predict)
+
+    export = command("export", _export, "Write a checkpoint for another runtime, and check it there.")
+    export.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder")
+    export.add_argument("--format", choices=get_args(ExportFormat), required=True, help="litert is int8")
+    export.add_argument("--out", type=_path, required=True, metavar="DIR", help="a new folder")
+    export.add_argument("--data", type=_place, metavar="PATH", help="images to check on; litert calibrates on them")
+    export.add_argument("--overwrite", action="store_true", help="replace an export that is already in --out")
 
     offline = command("compile", _compile, "Compile a step for a TPU without one: memory and estimated speed.")
     offline.add_argument("--config", type=_path, required=True, metavar="FILE", help=_CONFIG_HELP)
@@ -233,6 +241,15 @@ def _predict(arguments: argparse.Namespace) -> int:
         precision=arguments.precision,
         score_threshold=arguments.score_threshold,
     )
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from tpu_detection.engine import export
+
+    export.run(
+        arguments.checkpoint, arguments.format, arguments.out, data=arguments.data, overwrite=arguments.overwrite
+    )
+    return 0
 
 
 def _compile(arguments: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ def pictures(*sizes):
 
 
 def predict(model, images, device="cpu", canvases=None, batch_size=2):
-    predictor = Predictor(model, open_device(device, "fp32"), canvases=canvases, batch_size=batch_size)
+    predictor = Predictor.of(model, open_device(device, "fp32"), canvases=canvases, batch_size=batch_size)
     return list(predictor.predict(enumerate(images)))
 
 

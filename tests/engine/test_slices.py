@@ -20,7 +20,7 @@ from tests.tiny_runs import (
 from tpu_detection import InputError, audit, train
 from tpu_detection.cli import main
 from tpu_detection.data.shapes import write_shapes
-from tpu_detection.engine import batch_sizes, evaluate, predict, schedule, trainer
+from tpu_detection.engine import batch_sizes, detectors, evaluate, schedule, trainer
 from tpu_detection.engine.build import build_model
 from tpu_detection.engine.predictor import Predictor
 from tpu_detection.engine.step import InferenceStep, TrainStep
@@ -94,14 +94,17 @@ class Growing(torch.utils.data.Dataset):
     def __getitem__(self, index):
         self.reads += 1
         count = 9 if self.host and self.reads > 12 else 1
-        return torch.rand(3, 64, 96), {"boxes": torch.tensor([[4.0, 4, 40, 40]] * count), "labels": [1] * count}
+        return torch.rand(3, 64, 96), {
+            "boxes": torch.tensor([[4.0, 4, 40, 40]] * count),
+            "labels": torch.ones(count).long(),
+        }
 
 
 def be_a_host(index, home):
     """Each host works in a folder of its own. No gradients pass between them: on a slice XLA does that."""
     home, index = Path(home), int(index)
     hosts = Hosts.connect(f"file://{home}/rendezvous", index, 2)
-    for module in (trainer, evaluate, predict):
+    for module in (trainer, detectors):
         module.open_device = lambda *_: replace(open_device("cpu"), chips=2, hosts=hosts)
     seen = {"programs": [], "pixels": [], "scored": []}
     for cls in (TrainStep, InferenceStep):

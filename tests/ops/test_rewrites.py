@@ -71,3 +71,29 @@ def test_a_stem_on_blocks_of_pixels(xla, side):
     expected = stem(x)
     with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(stem.to(xla), xla):
         assert torch.equal(stem(x.to(xla)).cpu().float(), expected)
+
+
+def test_a_resnets_stem_and_pool_as_one(xla):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(3, 4, 7, 2, 3), FrozenBatchNorm2d(4, eps=0), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
+    layers[0].load_state_dict({key: torch.randint_like(each, -1, 2) for key, each in layers[0].state_dict().items()})
+    x = torch.randint(-1, 2, (2, 3, 12, 20)).float()
+    expected = layers(x)
+    (expected_gradient,) = torch.autograd.grad(expected.sum(), layers[0].bias)
+    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(layers.to(xla), xla):
+        found = layers(x.to(xla))
+    assert "reduce_window" not in pytest.importorskip("torch_xla.core.xla_model").get_stablehlo([found])
+    assert torch.equal(found.cpu().float(), expected)
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), layers[0].bias)[0].cpu(), expected_gradient)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_relu_of_the_roi_heads(xla, inplace):
+    def run(device):
+        x = torch.arange(-196.0, 196).view(1, 2, 14, 14).bfloat16().to(device).requires_grad_()
+        with xla_rewrites(nn.Identity(), device):
+            doubled = 2 * x
+            y = F.relu(doubled, inplace)
+        return [each.detach().cpu() for each in (doubled, y, *torch.autograd.grad(y, x, x.detach()))]
+
+    torch.testing.assert_close(run(xla), run(torch.device("cpu")), rtol=0, atol=0)

@@ -1,7 +1,7 @@
 """The little that ops and the list wrapper need to know about XLA. torch_xla is imported on first use."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -44,6 +44,11 @@ def sharded_among(chips: int) -> Iterator[None]:
 
 def rows_per_chip(batch: int) -> int:
     return max(batch // _shard_counts[-1], 1)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Entering it needlessly would leave a subgraph in an exported program."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 def computed_once(tensor: Tensor) -> Tensor:

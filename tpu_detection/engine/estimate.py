@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from tpu_detection.canvas import Size, default_canvases
+from tpu_detection.canvas import Size
 from tpu_detection.config import Config
 from tpu_detection.data.rasters import RASTER
 from tpu_detection.engine.batch_sizes import images_per_chip, inference_batch
-from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, model_canvases
+from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, canvases_in_use
 from tpu_detection.engine.step import InferenceStep, TrainStep
 from tpu_detection.errors import InputError
 from tpu_detection.padding import pad_images, pad_targets
@@ -66,10 +66,7 @@ def step_canvas(config: Config, model: Any, mode: str) -> Size:
     """The largest canvas that the step runs on."""
     if mode == "train" and (side := config.augment.large_scale_jitter):
         return side, side
-    # Of the default canvases the third is for mixed batches, which the trainer and the predictor never make.
-    canvases = model_canvases(config, model)
-    is_default = canvases == list(default_canvases(model.transform.min_size, model.transform.max_size))
-    return max(canvases[:2] if is_default else canvases, key=lambda size: size[0] * size[1])
+    return max(canvases_in_use(config, model), key=lambda size: size[0] * size[1])
 
 
 def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:

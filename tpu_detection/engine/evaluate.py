@@ -13,16 +13,14 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.images import load_image
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.engine import training_data
-from tpu_detection.engine.batch_sizes import inference_batch
+from tpu_detection.engine.detectors import open_detector
 from tpu_detection.engine.held_out import SavedSplit, named_split, validation_split
 from tpu_detection.engine.monitor import progress_bar
-from tpu_detection.engine.predictor import Predictor
-from tpu_detection.engine.trained import read_trained
+from tpu_detection.engine.predictor import Predicts
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.records import Detection, KeypointSchema, Split
-from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)
@@ -42,36 +40,28 @@ def evaluate(
 ) -> dict[str, float]:
     """COCO's metrics on the data set at the path `data`, from 0 to 100. Classes are matched by name.
 
-    model: a run folder, or a model, which is moved to the device. One that `load` did not return needs
+    model: a run folder, an export, or a model, which is moved to the device. One that `load` did not return needs
         `classes`, the names of labels 1, 2 and so on.
     split: by default the validation split, or else the images that the run held out.
     """
     training_data.check_class_names(classes)
     if not isinstance(data, str | os.PathLike):
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
-    opened = open_device(device, precision)
-    hosts = opened.hosts
-    saved = read_trained(model, hosts) if isinstance(model, str | os.PathLike) else None
-    if saved and not precision and saved.config.train.precision:
-        opened = opened.at_precision(saved.config.train.precision)
-    model = saved.model if saved else model
-    names = _class_names(model, classes)
-    heads = model.roi_heads
-    task: Task = "keypoint" if heads.keypoint_head is not None else "box" if heads.mask_head is None else "mask"
+    detector = open_detector(model, device=device, precision=precision, classes=classes)
+    task, hosts = detector.task, detector.hosts
 
-    dataset = _read(data, saved.config.data if saved else DataConfig(), options, task)
+    dataset = _read(data, detector.data, options, task)
     if task == "mask" and not dataset.has_masks:
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", data)
         task = "box"
     if split is None:
-        truth = validation_split(dataset, hosts.on_first(lambda: saved and SavedSplit.read(saved.folder)))
+        truth = validation_split(dataset, hosts.on_first(lambda: detector.folder and SavedSplit.read(detector.folder)))
     else:
         truth = named_split(dataset, split)
-    labels = _match_classes(names, truth, data)
-    points = _match_keypoints(model, saved.keypoints if saved else None, truth, data) if task == "keypoint" else []
+    labels = _match_classes(detector.classes, truth, data)
+    points = _match_keypoints(detector.keypoints, truth, data) if detector.keypoints else []
 
-    batch_size = inference_batch(saved.config if saved else None, opened)
-    predictor = Predictor(model, opened, canvases=saved.canvases if saved else None, batch_size=batch_size)
+    predictor = detector.predictor()
     logger.info("Scoring %d images.", len(truth.records))
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
@@ -79,11 +69,11 @@ def evaluate(
     }
     if save_results is not None and hosts.is_first:
         write_results(os.fspath(save_results), truth, detections)
-    limit = detection_limit(model) if max_detections is None else max_detections
+    limit = detection_limit(detector.max_detections) if max_detections is None else max_detections
     return score(truth, detections, scored_tasks(task), limit).summary
 
 
-def detect(predictor: Predictor, split: Split, hosts: Hosts) -> Detections:
+def detect(predictor: Predicts, split: Split, hosts: Hosts) -> Detections:
     """Each image is run on one host, and every host gets all the detections."""
     own, records = {}, hosts.share(split.records)
     images = prefetch(lambda record: (record.image_id, load_image(record.path)), records)
@@ -98,9 +88,9 @@ def scored_tasks(task: Task) -> list[Task]:
     return ["box"] if task == "box" else ["box", task]
 
 
-def detection_limit(model: Any) -> int:
+def detection_limit(detections_an_image: int) -> int:
     """COCO's, unless the model was built for images with more objects."""
-    return max(COCO_MAX_DETECTIONS, model.roi_heads.detections_per_img)
+    return max(COCO_MAX_DETECTIONS, detections_an_image)
 
 
 def _read(path: str | os.PathLike[str], run: DataConfig, options: ReadOptions | None, task: Task) -> DataSet:
@@ -112,17 +102,6 @@ def _read(path: str | os.PathLike[str], run: DataConfig, options: ReadOptions | 
             return training_data.read_and_warn(path, chosen)
         chosen = replace(chosen, format=None)
     return training_data.read_and_warn(path, chosen)
-
-
-def _class_names(model: Any, classes: Sequence[str] | None) -> Sequence[str]:
-    names = classes or getattr(model, "class_names", [])[1:]
-    count = model.roi_heads.box_predictor.cls_score.out_features - 1
-    if len(names) != count:
-        raise InputError(
-            f"The model has {count} classes besides the background, and {len(names)} names. "
-            "Pass `classes`, the names of labels 1, 2 and so on."
-        )
-    return names
 
 
 def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[str]) -> dict[int, int]:
@@ -141,13 +120,12 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
     return labels
 
 
-def _match_keypoints(model: Any, own: KeypointSchema | None, truth: Split, path: str | os.PathLike[str]) -> list[int]:
+def _match_keypoints(own: KeypointSchema, truth: Split, path: str | os.PathLike[str]) -> list[int]:
     """The model's index of each of the data set's keypoints: by name where the names agree, else in order."""
-    names = truth.keypoints.names if truth.keypoints else ()
-    count = model.roi_heads.keypoint_predictor.out_channels
+    names, count = truth.keypoints.names if truth.keypoints else (), len(own.names)
     if count != len(names):
         raise InputError(f"The model has {count} keypoints and {path} has {len(names)}. Use matching labels.")
-    if own and set(own.names) == set(names) and len(set(names)) == count:
+    if set(own.names) == set(names) and len(set(names)) == count:
         return [own.names.index(name) for name in names]
     return list(range(count))
 

@@ -68,6 +68,13 @@ def validation_split(dataset: DataSet, saved: SavedSplit | None) -> Split:
     return replace(pool, records=unseen)
 
 
+def training_records(dataset: DataSet, saved: SavedSplit) -> list[Record]:
+    """The data set's first split, without what the run held out of it, unless that leaves nothing."""
+    records, held_out = next(iter(dataset.splits.values())).records, set(saved.val)
+    rest = [record for name, record in zip(_names(records), records, strict=True) if name not in held_out]
+    return rest or list(records)
+
+
 def _names(records: Sequence[Record]) -> list[str]:
     paths = [os.path.abspath(record.path) for record in records]
     root = os.path.commonpath({os.path.dirname(path) for path in paths})

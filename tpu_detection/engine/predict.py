@@ -9,15 +9,13 @@ from typing import Any
 from PIL import Image
 
 from tpu_detection.data.images import load_image
+from tpu_detection.engine.detectors import open_detector
 from tpu_detection.engine.monitor import progress_bar
 from tpu_detection.engine.predict_files import RESULTS_NAME, find_images, picture_paths
-from tpu_detection.engine.predictor import Predictor
-from tpu_detection.engine.trained import read_trained
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.files import replacing
 from tpu_detection.records import Detection
-from tpu_detection.runtime.device import open_device
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +40,11 @@ def run(
         raise InputError("\n".join(unreadable.values()) or "Give at least one image.")
     results = Path(out) / RESULTS_NAME
     pictures = picture_paths(images, Path(out))
-    opened = open_device(device, precision)
-    hosts = opened.hosts
-    saved = read_trained(checkpoint, hosts)
-    saved.model.roi_heads.score_thresh = score_threshold
     # Each image is kept at full size until it has been drawn, so a larger batch would hold more of them.
-    predictor = Predictor(saved.model, opened, canvases=saved.canvases, batch_size=opened.chips)
+    saved = open_detector(
+        checkpoint, device=device, precision=precision, score_threshold=score_threshold, one_image_a_chip=True
+    )
+    hosts, predictor = saved.hosts, saved.predictor()
     own = hosts.share(images)
     found = predictor.predict(_read(progress_bar("Predicting", len(own), "image", iterable=own), unreadable))
     if hosts.count > 1:
@@ -76,7 +73,7 @@ def run(
         file.write(f'\n], "unreadable": {json.dumps(failures)}}}\n')
 
     logger.info(f"Found {sum(counts)} objects in {len(counts)} images. Wrote {results}, with pictures beside it.")
-    if full := counts.count(limit := saved.model.roi_heads.detections_per_img):
+    if full := counts.count(limit := saved.max_detections):
         logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
     if unreadable:
         logger.warning("\n  ".join([f"{len(unreadable)} inputs could not be read:", *unreadable.values()]))

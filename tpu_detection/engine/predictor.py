@@ -2,8 +2,9 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from PIL import Image
@@ -20,6 +21,8 @@ from tpu_detection.models.transform import canvas_for
 from tpu_detection.padding import pad_images
 from tpu_detection.records import Detection, Rle
 from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+from tpu_detection.structures import ImageBatch, Instances
 
 Key = TypeVar("Key")
 
@@ -30,17 +33,30 @@ class _Resized(NamedTuple):
     original_size: Size
 
 
+class Predicts(Protocol):
+    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]: ...
+
+
 class Predictor:
-    """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
+    """step: runs a padded batch of `batch_size`. layout: gives an image's resized size and its canvas."""
 
-    batch_size: for all chips together.
-    """
+    def __init__(
+        self,
+        step: Callable[[ImageBatch], Instances],
+        layout: Callable[[Size], tuple[Size, Size]],
+        batch_size: int = 1,
+        hosts: Hosts = ONE_HOST,
+    ) -> None:
+        self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
 
-    def __init__(self, model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> None:
-        self._step = InferenceStep(model, device)
-        self._transform, self._hosts = model.transform, device.hosts
-        self._canvases = [(height, width) for height, width in canvases or ()]
-        self._batch_size = batch_size // device.hosts.count
+    @staticmethod
+    def of(model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "Predictor":
+        """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
+
+        batch_size: for all chips together.
+        """
+        layout = partial(_model_layout, model.transform, [(height, width) for height, width in canvases or ()])
+        return Predictor(InferenceStep(model, device), layout, batch_size // device.hosts.count, device.hosts)
 
     def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
@@ -62,23 +78,11 @@ class Predictor:
         waiting: dict[Size, list[_Resized]] = defaultdict(list)
         for key, image in items:
             original_size = (image.height, image.width)
-            size = self._resized_size(original_size)
-            canvas = self._canvas(size)
+            size, canvas = self._layout(original_size)
             waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
             if len(waiting[canvas]) == self._batch_size:
                 yield canvas, waiting.pop(canvas)
         yield from waiting.items()
-
-    def _resized_size(self, size: Size) -> Size:
-        if self._transform.fixed_size is not None:
-            width, height = self._transform.fixed_size
-            return height, width
-        return resized_size(size, self._transform.min_size[-1], self._transform.max_size)
-
-    def _canvas(self, size: Size) -> Size:
-        if any(height >= size[0] and width >= size[1] for height, width in self._canvases):
-            return smallest_canvas([size], self._canvases)
-        return canvas_for(self._transform, [size])
 
     def _run(self, batch: list[_Resized], canvas: Size) -> Iterator[tuple[Any, list[Detection]]]:
         # A smaller batch would compile again.
@@ -88,6 +92,15 @@ class Predictor:
         outputs = unpad(padded, sizes, [each.original_size for each in filled])
         for each, output in zip(batch, outputs, strict=False):
             yield each.key, _detections(output, each.original_size)
+
+
+def _model_layout(transform: Any, canvases: Sequence[Size], original: Size) -> tuple[Size, Size]:
+    if transform.fixed_size is not None:
+        size = transform.fixed_size[1], transform.fixed_size[0]
+    else:
+        size = resized_size(original, transform.min_size[-1], transform.max_size)
+    fits = any(height >= size[0] and width >= size[1] for height, width in canvases)
+    return size, smallest_canvas([size], canvases) if fits else canvas_for(transform, [size])
 
 
 def _resize(image: Image.Image, size: Size) -> Tensor:

@@ -52,7 +52,7 @@ class Run:
         self._device, self._hosts, self._progress, self._outputs = device, device.hosts, progress, outputs
         self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
         batch_size = inference_batch(config, device)
-        self._predictor = Predictor(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
+        self._predictor = Predictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
         log = outputs.log if device.hosts.is_first else lambda row: None
         self._losses = LossMonitor(self._total_steps, config.train.batch_size, progress, log)
         self._timing, self._input = StepMonitor(), InputMonitor()
@@ -152,4 +152,5 @@ class Run:
 
     def _validate(self) -> dict[str, float]:
         detections = detect(self._predictor, self._data.val, self._hosts)
-        return self._hosts.on_first(lambda: self._outputs.score(detections, detection_limit(self._step.model)))
+        heads: Any = self._step.model.roi_heads
+        return self._hosts.on_first(lambda: self._outputs.score(detections, detection_limit(heads.detections_per_img)))

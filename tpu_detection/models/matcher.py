@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.ops.boxes import Corners, iou, pairwise_iou
+from tpu_detection.ops.select import pick
 from tpu_detection.structures import Instances
 
 
@@ -24,20 +25,35 @@ class Matcher:
         box_sets: corners that broadcast to [B or 1, 1, ...]. A grid of anchors stays unexpanded that way.
         """
         overlaps = [_overlaps(gt, corners) for corners in box_sets]  # [B, G, ...] each
+        if self.allow_low_quality_matches:
+            peak = torch.stack([_peak(gt, corners) for corners in box_sets]).amax(0)
+            # No overlap reaches 2, so padding ties with nothing, and a tie passes any threshold.
+            peak = torch.where(gt.valid, peak, 2.0)
+            overlaps = [torch.where(each >= _per_object(peak, each), 2.0, each) for each in overlaps]
         best = torch.cat([each.amax(1).flatten(1) for each in overlaps], 1)
         positive = best >= constant(self.high_threshold, best)
-        if self.allow_low_quality_matches:
-            peak = torch.stack([each.amax(list(range(2, each.dim()))) for each in overlaps]).amax(0)
-            # No overlap equals 2, so padding ties with nothing.
-            peak = torch.where(gt.valid, peak, 2.0)
-            ties = [(each == _per_object(peak, each)).any(1).flatten(1) for each in overlaps]
-            positive = positive | torch.cat(ties, 1)
         return positive, ~positive & (best < constant(self.low_threshold, best))
 
 
 def closest_object(gt: Instances, boxes: Tensor) -> Tensor:
     """The slot of the object that each of boxes [B, N, 4] overlaps most: [B, N] int32."""
     return torch.where(gt.valid[:, :, None], pairwise_iou(gt.boxes, boxes), -1.0).argmax(1).int()
+
+
+def _peak(gt: Instances, corners: Corners) -> Tensor:
+    """Each object's largest overlap: [B, G]. On a grid that is at the best column and the best row of some shape."""
+    x1, y1, x2, y2 = corners
+    if x1.shape != y1.shape:
+        left, top, right, bottom = (_per_object(edge, x1) for edge in gt.boxes.unbind(-1))
+        x1, x2 = _best_span(x1, x2, left, right)
+        y1, y2 = _best_span(y1.transpose(-1, -2), y2.transpose(-1, -2), top, bottom)
+    return _overlaps(gt, (x1, y1, x2, y2)).flatten(2).amax(2)
+
+
+def _best_span(starts: Tensor, ends: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the spans along the last axis, the one that shares the most with low to high."""
+    best = (torch.minimum(ends, high) - torch.maximum(starts, low)).argmax(-1).int()
+    return pick(starts, best)[..., None], pick(ends, best)[..., None]
 
 
 def _overlaps(gt: Instances, corners: Corners) -> Tensor:

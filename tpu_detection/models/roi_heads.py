@@ -22,7 +22,7 @@ from tpu_detection.ops.suppression import nms_top
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
 
-_LEAST_DETECTION_SIDE = 1e-2
+LEAST_DETECTION_SIDE = 1e-2
 
 
 class _Scene(NamedTuple):
@@ -70,7 +70,7 @@ class RoIHeads(roi_heads.RoIHeads):
         boxes = self.box_coder.decode(deltas[:, :, 1:].transpose(1, 2), proposals.boxes[:, None])
         boxes = clip_boxes(boxes.flatten(1, 2), sizes)
         likely = proposals.valid[:, None] & (scores > constant(self.score_thresh, scores))
-        valid = likely.flatten(1) & has_sides(boxes, _LEAST_DETECTION_SIDE)
+        valid = likely.flatten(1) & has_sides(boxes, LEAST_DETECTION_SIDE)
         labels = (positions(scores.shape[1], scores) + 1)[:, None].expand_as(scores).flatten(1)
         scores = scores.flatten(1)
 

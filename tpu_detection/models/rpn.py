@@ -58,7 +58,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
         level_boxes, level_scores = [], []
         for grid, level_logits, level_deltas in zip(grids, logits, deltas, strict=True):
             best, index = top_k(level_logits.flatten(1).float(), slots)
-            boxes = self.box_coder.decode(predictions_at(level_deltas, grid, index), grid.boxes(index))
+            boxes = self.box_coder.decode(predictions_at(level_deltas, grid, index, 4), grid.boxes(index))
             level_boxes.append(F.pad(boxes, (0, 0, 0, slots - index.shape[1])))
             level_scores.append(F.pad(best.sigmoid(), (0, slots - index.shape[1]), value=-math.inf))
 
@@ -87,9 +87,8 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
             if patches_pay(self.head, grids, samples.index.shape[1]):
                 sampled_logits, sampled_deltas = recompute_predictions(self.head, plane, grids, samples.index)
             else:
-                sampled_logits, sampled_deltas = (
-                    gather_predictions(each, grids, samples.index) for each in (logits, deltas)
-                )
+                sampled_logits = gather_predictions(logits, grids, samples.index, 1)
+                sampled_deltas = gather_predictions(deltas, grids, samples.index, 4)
         with stage("losses"):
             return {
                 "loss_objectness": binary_loss(sampled_logits[..., 0], samples.positive, samples.valid),

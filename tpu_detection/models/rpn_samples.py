@@ -18,16 +18,21 @@ from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions, take
 
 
-def predictions_at(predictions: Tensor, grid: AnchorGrid, index: Tensor) -> Tensor:
-    """predictions: [B, A * V, H, W], V values for each anchor of one level. index: [B, R]. Returns [B, R, V]."""
+def predictions_at(predictions: Tensor, grid: AnchorGrid, index: Tensor, values: int) -> Tensor:
+    """predictions: [B, C, H, W], whose last channels hold that many values for each anchor. index: [B, R].
+
+    Returns [B, R, values].
+    """
     shape, row, column = grid.locate(index)
     cells = take(predictions.flatten(2).transpose(1, 2), row * grid.width + column)
-    return _of_shape(cells, shape, len(grid.shapes))
+    return _of_shape(cells[:, :, -values * len(grid.shapes) :], shape, len(grid.shapes))
 
 
-def gather_predictions(predictions: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor) -> Tensor:
+def gather_predictions(
+    predictions: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor, values: int
+) -> Tensor:
     """`predictions_at` for an index that counts over all levels."""
-    return on_own_level(grids, index, lambda level, at: predictions_at(predictions[level], grids[level], at))
+    return on_own_level(grids, index, lambda level, at: predictions_at(predictions[level], grids[level], at, values))
 
 
 def patches_pay(head: Any, grids: Sequence[AnchorGrid], samples: int) -> bool:
@@ -37,14 +42,16 @@ def patches_pay(head: Any, grids: Sequence[AnchorGrid], samples: int) -> bool:
 
 
 def dense_predictions(head: Any, maps: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """`head(maps)`. A stock head's two last layers run as one, which reads their input once."""
+    """`head(maps)`. A stock head's two last layers run as one, which reads their input once.
+
+    Its deltas then keep the logits as their first channels, since cutting those off would be a copy.
+    """
     if not _is_stock(head):
         return head(maps)
     layers = head.cls_logits, head.bbox_pred
     weight, bias = torch.cat([each.weight for each in layers]), torch.cat([each.bias for each in layers])
-    widths = [each.out_channels for each in layers]
-    outputs = [F.conv2d(head.conv(each), weight, bias).split(widths, 1) for each in maps]
-    return [logits for logits, _ in outputs], [deltas for _, deltas in outputs]
+    outputs = [F.conv2d(head.conv(each), weight, bias) for each in maps]
+    return [each[:, : head.cls_logits.out_channels] for each in outputs], outputs
 
 
 def recompute_predictions(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpu_detection.backend import computed_once
 from tpu_detection.ops.select import pick, take
 
 
@@ -50,7 +51,8 @@ def pack(maps: Sequence[Tensor]) -> Plane:
     """maps: [B, C, H, W] each."""
     transposed = maps[0].shape[2] > maps[0].shape[3]
     values, places = _pack_rightwards([each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps])
-    return Plane(values.flatten(1, 2), values.shape[2], places, transposed)
+    # Otherwise XLA makes and transposes a copy for each reader.
+    return Plane(computed_once(values.flatten(1, 2)), values.shape[2], places, transposed)
 
 
 def _pack_rightwards(maps: Sequence[Tensor]) -> tuple[Tensor, tuple[Place, ...]]:

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, is_xla, rows_per_chip
+from tpu_detection.backend import computed_once, is_xla, rows_per_chip, without_autocast
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
 
 _PRODUCT_BYTES = 192 * 2**20
 """The most that an image's intermediate product may take. RoIs go through in chunks of that size."""
-_TILE_BYTES = 44 * 2**20
-"""The same in bf16 on XLA. With the standard plane's 50 MiB, that fits the 128 MiB of a v5e or v6e."""
+_TILE_BYTES = 24 * 2**20
+"""The same in bf16 on XLA. Beside the standard plane's 50 MiB, larger tiles fall out of a v5e's on-chip memory."""
 _TAPS = 2**21
 """The most taps of an image that are held at once."""
 
@@ -74,7 +74,7 @@ def pool(
         )
     rows, columns = box_bins(boxes, height.to(boxes.dtype), width.to(boxes.dtype), output_size, samples, aligned)
     kernel = pool_by_products if is_xla(boxes.device) or samples <= 0 else pool_by_taps
-    with torch.autocast(boxes.device.type, enabled=False):
+    with without_autocast(boxes.device):
         pooled = kernel(plane.values, Axis(rows, top), Axis(columns, left))
     return pooled.transpose(3, 4) if plane.transposed else pooled
 

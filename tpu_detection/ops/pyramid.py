@@ -1,7 +1,7 @@
 """RoIAlign over a feature pyramid, on padded boxes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, he
     wanted = pyramid_levels(pooler, pyramid.maps)
     places = tuple(place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted)
     depths = [round(math.log2(height / each.shape[2])) for each in wanted.values()]
-    level = _levels(pooler, boxes, range(depths[0] + 1, depths[-1] + 1)).clamp(max=len(places) - 1)
+    level = _levels(boxes, level_areas(pooler, depths)).clamp(max=len(places) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
     scales = [2.0**-depth for depth in depths]
     plane = Plane(pyramid.plane.cells, pyramid.plane.width, places, pyramid.plane.transposed)
@@ -52,8 +52,13 @@ def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> di
     return levels
 
 
-def _levels(pooler: MultiScaleRoIAlign, boxes: Tensor, upper_depths: range) -> Tensor:
-    """Count the level boundaries that each box's area passes. XLA's log2 is inexact at powers of two."""
-    sides = [pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON) for depth in upper_depths]
-    boundaries = boxes.new_tensor([math.inf, *(side**2 for side in sides)])
+def level_areas(pooler: MultiScaleRoIAlign, depths: Sequence[int]) -> list[float]:
+    """The areas at which a box moves up a level. depths: log2 of each level's stride."""
+    upper = range(depths[0] + 1, depths[-1] + 1)
+    return [(pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON)) ** 2 for depth in upper]
+
+
+def _levels(boxes: Tensor, areas: Sequence[float]) -> Tensor:
+    """Count the boundaries that each box's area passes. XLA's log2 is inexact at powers of two."""
+    boundaries = boxes.new_tensor([math.inf, *areas])
     return (area(boxes.unbind(-1))[..., None] >= boundaries).sum(-1, dtype=torch.int32)

@@ -14,10 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torchvision.ops import FrozenBatchNorm2d
 
 from tpu_detection.backend import is_xla
-from tpu_detection.ops.select import positions
+from tpu_detection.ops import stem
 
 _CONV_ARGUMENTS = 7
 """nn.Conv2d passes them all, in order."""
+_RESNET_POOL = ((3,), {"stride": 2, "padding": 1, "dilation": 1, "ceil_mode": False, "return_indices": False})
+_MASK_ROI = (14, 14)
 
 
 def xla_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
@@ -39,49 +41,81 @@ class _Convolution(NamedTuple):
     output: Tensor
     version: int
     """The output's count of in-place changes when it was made."""
+    rectified: bool = False
 
 
 class _Rewrites(TorchFunctionMode):
+    """A rewrite of several layers returns a new result for the last one. XLA drops the old, which nothing uses."""
+
     _latest: _Convolution | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.conv2d or len(args) != _CONV_ARGUMENTS:
-            return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
-        result = _convolve(*args)
-        self._latest = _Convolution(args, result, result._version)
-        return result
+        kwargs = kwargs or {}
+        if func is F.conv2d and len(args) == _CONV_ARGUMENTS:
+            return self._convolve(*args)
+        if func is F.relu:
+            return self._rectify(*args, **kwargs)
+        if func is F.max_pool2d and (pooled := self._pool_stem(*args, **kwargs)) is not None:
+            return pooled
+        return _REPLACEMENTS.get(func, func)(*args, **kwargs)
 
     def fold_norm(self, norm: FrozenBatchNorm2d, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor | None:
-        """Replace a convolution and its frozen norm with one convolution. XLA drops the two, which nothing uses.
+        """Replace a convolution and its frozen norm with one convolution.
 
         The norm would also turn bf16 into float32, and double the traffic of a ResNet's shortcuts.
         """
-        latest = self._latest
-        if latest is None or inputs[0] is not latest.output or latest.output._version != latest.version:
+        source = self._source_of(inputs[0])
+        if source is None or source.rectified:
             return None
-        features, weight, bias, *settings = latest.arguments
+        features, weight, bias, *settings = source.arguments
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         shift = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
-        return _convolve(features, weight * scale.view(-1, 1, 1, 1), shift, *settings)
+        return self._convolve(features, weight * scale.view(-1, 1, 1, 1), shift, *settings)
+
+    def _source_of(self, tensor: Tensor) -> _Convolution | None:
+        latest = self._latest
+        return latest if latest and tensor is latest.output and tensor._version == latest.version else None
+
+    def _convolve(self, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+        if stem.is_stem(images, weight, settings):
+            output = stem.convolve_blocks(images, weight, bias)
+        else:
+            output = F.conv2d(images, weight, bias, *settings)
+        self._latest = _Convolution((images, weight, bias, *settings), output, output._version)
+        return output
+
+    def _rectify(self, input: Tensor, inplace: bool = False) -> Tensor:
+        source = self._source_of(input)
+        is_roi = input.dtype == torch.bfloat16 and input.shape[2:] == _MASK_ROI and input.requires_grad
+        output = _ReluWithoutMask.apply(input, inplace) if is_roi else F.relu(input, inplace)
+        if source:
+            self._latest = _Convolution(source.arguments, output, output._version, rectified=True)
+        return output
+
+    def _pool_stem(self, input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
+        source = self._source_of(input)
+        if source is None or not source.rectified or (arguments, options) != _RESNET_POOL:
+            return None
+        images, weight, bias, *settings = source.arguments
+        fits = stem.is_stem(images, weight, settings) and stem.can_pool(images, weight)
+        return stem.convolve_and_pool(images, weight, bias) if fits else None
 
 
-def _convolve(images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    """A stem in bf16 runs on 2x2 blocks of pixels: a TPU pads channels to 128, so three waste nearly all its work."""
-    half = weight.shape[2] // 2
-    is_stem = weight.shape[1] <= 4 and weight.shape[2:] == (2 * half + 1,) * 2
-    halves = settings == ((2, 2), (half, half), (1, 1), 1) and [side % 2 for side in images.shape[2:]] == [0, 0]
-    in_bf16 = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla") == torch.bfloat16
-    if not (is_stem and halves and in_bf16):
-        return F.conv2d(images, weight, bias, *settings)
+class _ReluWithoutMask(torch.autograd.Function):
+    """The TPU compiler packs a ReLU's mask into bits. In the RoI heads that costs a pass and saves nothing."""
 
-    # A product with a one-hot matrix separates odd and even columns, exactly and faster than a transposition.
-    column = positions(images.shape[3], images)
-    separate = (column[:, None, None] == column.view(-1, 2)).bfloat16()
-    blocks = torch.einsum("bcyix,xvj->bcijyv", images.bfloat16().unflatten(2, (-1, 2)), separate).flatten(1, 3)
-    odd, before = half % 2, (half + 1) // 2
-    weight = F.pad(weight, (odd, 1 - odd) * 2).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
-    weight = weight.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
-    return F.conv2d(F.pad(blocks, (before, half - before) * 2), weight, bias)
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, inplace: bool) -> Tensor:
+        output = input.relu_() if inplace else input.relu()
+        if inplace:
+            ctx.mark_dirty(input)
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # 0 or 1, as a TPU has no subnormal numbers. torch_xla's `sign` would make a mask too.
+        return gradient * (ctx.saved_tensors[0] * 2.0**126).clamp(max=1), None
 
 
 def _batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:

@@ -45,6 +45,7 @@ def own_rows(tensor: Tensor) -> Tensor:
     """The rows that this host's chips hold. `.cpu()` would compile a program each time, and involve every host."""
     import torch_xla
 
+    torch_xla._XLAC._xla_wait_device_ops([])
     (shards,) = torch_xla._XLAC._get_local_shards([tensor])
     if len(shards[0][0]) == len(tensor):
         raise RuntimeError("An output was not split by rows, so it cannot be matched with this host's images.")

@@ -19,6 +19,7 @@ class Traced(NamedTuple):
     text: str
     bytecode: bytes
     """The same program, with the stage names."""
+    arguments: Sequence[Tensor]
     batched: Sequence[int]
     """The numbers of the arguments that hold the batch."""
 
@@ -53,9 +54,10 @@ def trace(
         outputs: Any = [state[index] for index in changed_by_trace(state)]
         outputs += tensors_in(result)
         handles = torch_xla._XLAC._get_tensors_handle
-        arguments = handles(torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1])
-        batched = [arguments.index(handle) for handle in handles(tensors_in(batch)) if handle in arguments]
-        return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs), batched)
+        arguments = torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1]
+        numbers = {handle: number for number, handle in enumerate(handles(arguments))}
+        batched = [numbers[handle] for handle in handles(tensors_in(batch)) if handle in numbers]
+        return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs), arguments, batched)
 
 
 def _mark_module(module: nn.Module, name: str, stack: ExitStack) -> None:

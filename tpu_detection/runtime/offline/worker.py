@@ -23,6 +23,8 @@ def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
     whole = get_topology_desc(platform="tpu", topology_name=topology, **_CHIP_CONFIGS.get(topology[:2], {}))
     chips: Any = tuple(whole.devices[:count])
     options = get_compile_options(1, count, np.array([[chip.id for chip in chips]]))
+    options.executable_build_options.debug_options.xla_dump_to = str(folder / "dump")
+    options.executable_build_options.debug_options.xla_dump_hlo_as_text = True
     bytecode = (folder / "step.mlirbc").read_bytes()
     if count > 1:
         # As torch_xla sets them.
@@ -40,7 +42,9 @@ def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
         + memory.generated_code_size_in_bytes,
         "flops": program.cost_analysis().get("flops", 0.0),
     }
-    (folder / "step.hlo").write_text(program.hlo_modules()[0].to_string())
+    # Not `hlo_modules()`, which fills any memory on a program of the standard model's size.
+    (dumped,) = (folder / "dump").glob("*.after_codegen.txt")
+    dumped.replace(folder / "step.hlo")
     (folder / "stats.json").write_text(json.dumps(stats))
 
 

@@ -1,0 +1,173 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+
+from tpu_detection import InputError, evaluate
+from tpu_detection.cli import main
+from tpu_detection.export import pt2, stock
+
+PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
+
+
+def export(run, format, out, *flags):
+    for package in PACKAGES.get(format, ()):
+        pytest.importorskip(package)
+    return main(["export", "--checkpoint", str(run), "--format", format, "--out", str(out), *map(str, flags)])
+
+
+def results(source, data, path):
+    evaluate(source, data, split="all", device="cpu", save_results=path)
+    return json.loads(path.read_text())
+
+
+def run_without(blocked, script, folder):
+    """In a process that cannot import those packages."""
+    guard = f"import sys; sys.modules.update(dict.fromkeys({blocked!r}))\n"
+    result = subprocess.run([sys.executable, "-c", guard + script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def mask_run(untrained):
+    return untrained("maskrcnn")
+
+
+@pytest.fixture(scope="module")
+def exported(mask_run, tmp_path_factory):
+    home = tmp_path_factory.mktemp("exports")
+
+    def folder(format):
+        assert (home / format).exists() or export(mask_run, format, home / format) == 0
+        return home / format
+
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        *((format, "maskrcnn") for format in ("torchvision", "pt2", "stablehlo", "onnx")),
+        ("torchvision", "keypointrcnn"),
+        ("torchvision", "fasterrcnn_mobilenet_v3_large_320_fpn"),
+        ("stablehlo", "fasterrcnn"),
+        ("onnx", "keypointrcnn"),
+    ],
+)
+def test_an_export_detects_what_its_checkpoint_does(format, name, untrained, mask_run, exported, labelled, tmp_path):
+    if name == "maskrcnn":
+        run, out = mask_run, exported(format)
+    else:
+        run, out = untrained(name), tmp_path / "export"
+        assert export(run, format, out, "--data", labelled) == 0
+    found, expected = (results(each, labelled, tmp_path / "results.json") for each in (out, run))
+    assert len(found) == len(expected) > 0
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.keys() == theirs.keys() and ours["category_id"] == theirs["category_id"]
+        for key in ours.keys() & {"bbox", "score", "keypoints"}:
+            assert ours[key] == pytest.approx(theirs[key], abs=0.02 if key != "score" else 1e-4)
+
+    manifest = json.loads((out / "export.json").read_text())
+    assert (manifest["version"], manifest["classes"][2], manifest["canvases"]) == (1, "triangle", [[64, 96]])
+    assert {"boxes", "scores", "labels"} <= {each["name"] for each in manifest["files"][0]["outputs"]}
+    assert not any(b"site-packages" in path.read_bytes() for path in out.iterdir() if path.is_file())
+
+
+def test_two_formats_load_without_this_package(exported):
+    script = f"""
+import torch
+program = torch.export.load({str(exported("pt2") / "detector_64x96.pt2")!r}).module()
+image = torch.rand(3, 64, 96)
+boxes, scores, labels, masks = program(image[None], torch.tensor([[64, 96]], dtype=torch.int32))
+import model, torchvision
+stock = model.load()
+assert type(stock) is torchvision.models.detection.MaskRCNN
+torch.testing.assert_close(stock([image])[0]["boxes"], boxes[0], rtol=0, atol=1e-2)
+"""
+    run_without(["tpu_detection", "torch_xla"], script, exported("torchvision"))
+
+
+def test_predict_takes_an_export_and_any_shape_of_image(exported, tmp_path, capsys):
+    from PIL import Image
+
+    Image.effect_noise((50, 300), 60).save(tmp_path / "tall.png")
+    flags = [
+        "predict",
+        "--checkpoint",
+        str(exported("onnx")),
+        str(tmp_path / "tall.png"),
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    assert main([*flags, "--score-threshold", "0"]) == 0
+    (image,) = json.loads((tmp_path / "out" / "predictions.json").read_text())["images"]
+    assert image["detections"][0]["mask"]["size"] == [300, 50]
+    assert main([*flags, "--device", "xla"]) == 1 and "its own runtime" in capsys.readouterr().err
+
+
+def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported, tmp_path, monkeypatch, capsys):
+    def spoilt(model, folder, write=stock.write):
+        with torch.no_grad():
+            model.roi_heads.mask_predictor.mask_fcn_logits.weight.neg_()
+            model.roi_heads.box_predictor.bbox_pred.bias.add_(1)
+        return write(model, folder)
+
+    earlier = shutil.copytree(exported("torchvision"), tmp_path / "earlier")
+    before = (earlier / "weights.pth").read_bytes()
+    assert export(mask_run, "torchvision", earlier) == 1 and "--overwrite" in capsys.readouterr().err
+    assert export(mask_run, "torchvision", mask_run, "--overwrite") == 1 and "not an export" in capsys.readouterr().err
+    monkeypatch.setattr(stock, "write", spoilt)
+    assert (
+        export(mask_run, "torchvision", tmp_path / "new")
+        == export(mask_run, "torchvision", earlier, "--overwrite")
+        == 1
+    )
+    assert "so it was not kept" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [earlier] and (earlier / "weights.pth").read_bytes() == before
+
+
+@pytest.mark.parametrize("format", PACKAGES)
+def test_a_missing_package_is_named(format, mask_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert main(["export", "--checkpoint", str(mask_run), "--format", format, "--out", str(tmp_path)]) == 1
+    assert f'pip install ".[{format}]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", ["torchvision", "pt2", "stablehlo", "onnx"])
+def test_a_damaged_export_is_named(format, exported, labelled, tmp_path):
+    folder = shutil.copytree(exported(format), tmp_path / "copy")
+    model = folder / json.loads((folder / "export.json").read_text())["files"][0]["file"]
+    model.write_bytes(model.read_bytes()[:1000])
+    with pytest.raises(InputError, match=f"Cannot load {re.escape(str(folder))}"):
+        evaluate(folder, labelled)
+    (folder / "export.json").write_text('{"version": 2}')
+    with pytest.raises(InputError, match="format version 2"):
+        evaluate(folder, labelled)
+
+
+@pytest.mark.parametrize(
+    ("entry", "old", "new"),
+    [
+        ("sample_inputs/model.pt", b"", b"a pickle"),
+        ("model_weights_config.json", b'"use_pickle": false', b'"use_pickle": true'),
+        ("models/model.json", b'"guards_code": []', b'"guards_code": ["x"]'),
+        ("models/model.json", b"torch.ops.aten.conv2d.default", b"torch.hub.load"),
+        ("models/model.json", b'"pixels"', b'"pixels=print()"'),
+        ("models/model.json", b"builtins.tuple", b"collections.defaultdict"),
+    ],
+)
+def test_a_pt2_file_that_could_run_code_is_refused(exported, tmp_path, entry, old, new):
+    with (
+        zipfile.ZipFile(exported("pt2") / "detector_64x96.pt2") as source,
+        zipfile.ZipFile(tmp_path / "x.pt2", "w") as copy,
+    ):
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(old, new, 1) if name.endswith(entry) else source.read(name))
+    with pytest.raises(InputError, match="could run code"):
+        pt2.load(tmp_path / "x.pt2")

@@ -1,0 +1,1 @@
+"""Write a trained detector for other runtimes, and run what was written."""

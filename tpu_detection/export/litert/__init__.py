@@ -1,0 +1,1 @@
+"""Full-integer LiteRT stages, built from the few ops that the Edge TPU maps."""

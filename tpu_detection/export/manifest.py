@@ -1,0 +1,77 @@
+"""export.json: what an export takes and gives. docs/export.md explains each key."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from tpu_detection.canvas import Size
+from tpu_detection.config import DataConfig, Task
+from tpu_detection.errors import InputError
+from tpu_detection.export.formats import ExportFormat
+from tpu_detection.records import KeypointSchema
+
+MANIFEST = "export.json"
+VERSION = 1
+
+
+class TensorSpec(pydantic.BaseModel):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    meaning: str
+
+
+class ModelFile(pydantic.BaseModel):
+    file: Annotated[str, pydantic.Field(pattern=r"^\w[\w.]*$")]
+    stage: str = "detector"
+    canvas: Size | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+class Preprocessing(pydantic.BaseModel):
+    color: Literal["RGB"] = "RGB"
+    min_size: int = pydantic.Field(gt=0)
+    max_size: int = pydantic.Field(gt=0)
+    resize: str = "by min(min_size / short side, max_size / long side), rounded down; bilinear, no antialiasing"
+    pad: str = "at the bottom and right, to the smallest canvas that holds the image"
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    normalized_by: Literal["model", "runner"]
+
+
+class ExportManifest(pydantic.BaseModel):
+    """Unknown keys are ignored, so adding one needs no new version."""
+
+    version: int = VERSION
+    format: ExportFormat
+    task: Task
+    classes: tuple[str, ...] = pydantic.Field(min_length=1)
+    keypoints: KeypointSchema | None
+    canvases: list[Size] = pydantic.Field(min_length=1)
+    preprocessing: Preprocessing
+    score_threshold: float
+    max_detections: int
+    files: list[ModelFile] = []
+    architecture: dict[str, Any] | None = None
+    host: dict[str, Any] | None = None
+    edge_tpu: list[dict[str, Any]] | None = None
+    data: DataConfig
+    verification: dict[str, Any] = {}
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(self.model_dump(mode="json"), indent=1) + "\n")
+
+
+def read_export_manifest(folder: Path) -> ExportManifest:
+    path = folder / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["version"]
+        if version == VERSION:
+            return ExportManifest.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Export the model again.") from error
+    raise InputError(f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection.")

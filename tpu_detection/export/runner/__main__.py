@@ -1,0 +1,36 @@
+"""In an export's folder, `python -m runner IMAGE ...` prints a line of JSON for each image."""
+
+import argparse
+import json
+import sys
+
+from PIL import Image, ImageOps
+
+from .detector import Detector
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m runner", description=__doc__)
+    parser.add_argument("images", nargs="+", metavar="IMAGE")
+    parser.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
+    arguments = parser.parse_args()
+    detector, status = Detector(), 0
+    print(f"Running on the {'Edge TPU' if detector.uses_edge_tpu else 'CPU'}.", file=sys.stderr)
+    for path in arguments.images:
+        try:
+            image = ImageOps.exif_transpose(Image.open(path))
+        except OSError as error:
+            print(f"error: Cannot read {path}: {error}. Check the path and the file.", file=sys.stderr)
+            status = 1
+            continue
+        detections = [
+            {"class": each.name, "score": round(each.score, 4), "box": [round(edge, 1) for edge in each.box]}
+            | ({} if each.keypoints is None else {"keypoints": each.keypoints.astype(float).round(1).tolist()})
+            for each in detector.detect(image, arguments.score_threshold)
+        ]
+        print(json.dumps({"path": path, "detections": detections}))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
