@@ -93,6 +93,7 @@ class ModelConfig(Section):
     ]
     backbone: Literal["resnet18", "resnet34", "resnet50"] | None = None
     channels: Count | None = None
+    stages: Literal[3, 4] | None = None
     weights: str | None = None
     weights_backbone: str | None = None
     trainable_backbone_layers: Annotated[Integer, Field(ge=0, le=6)] | None = None
@@ -108,8 +109,8 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_combination(self) -> "ModelConfig":
         if self.name not in RESNET_DETECTORS:
-            if self.backbone or self.channels:
-                raise ValueError(f"{self.name} fixes backbone and channels. Use one of {RESNET_DETECTORS}")
+            if self.backbone or self.channels or self.stages:
+                raise ValueError(f"{self.name} fixes backbone, channels and stages. Use one of {RESNET_DETECTORS}")
         elif self.backbone is None:
             raise ValueError(f"{self.name} needs a backbone: resnet18, resnet34 or resnet50")
         elif self.weights:

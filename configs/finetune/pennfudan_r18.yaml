@@ -1,4 +1,5 @@
 # Mask R-CNN with a ResNet-18 FPN on the Penn-Fudan pedestrians. Small enough for two CPU cores.
+tpu: v5e-1
 model:
   name: maskrcnn
   backbone: resnet18

@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 from PIL import Image
 
 from tests.export.test_formats import export
-from tpu_detection import evaluate
+from tpu_detection import evaluate, load_config, train
 from tpu_detection.export.runner import Detector, paste_mask, sampling, stages
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
@@ -49,7 +50,7 @@ def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelle
 def test_int8_is_close_to_float(folder, labelled):
     checked = manifest_of(folder)["verification"]
     assert checked["matched"] == checked["detections"] > 0
-    assert len(checked["stage_errors"]) == 4 and 0 < max(checked["stage_errors"].values()) < 0.25
+    assert len(checked["stage_errors"]) == 3 and 0 < max(checked["stage_errors"].values()) < 0.25
     assert "mask_ap" in evaluate(folder, labelled)
 
 
@@ -121,6 +122,15 @@ def test_the_edge_tpu_check_finds_each_kind_of_fault(folder, tmp_path):
     causes = ["PADV2 is not", "has version 3", "outside the flatbuffer", "not 8-bit", "not fixed", "three innermost"]
     assert [cause in problem for cause, problem in zip(causes, report["problems"], strict=True)] == [True] * 6
     assert "streams from the host" in edge_tpu.describe([report], 1)[-1]
+
+
+def test_the_coral_config_trains_and_fits_the_cache(labelled, tmp_path, capsys):
+    safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), tmp_path / "stand-in.safetensors")
+    config = load_config("coral_r18").updated(model={"weights_backbone": str(tmp_path / "stand-in.safetensors")})
+    train(labelled, tmp_path / "run", config=config, device="cpu", max_steps=1)
+    assert export(tmp_path / "run", "litert", tmp_path / "out", "--data", labelled) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("suit the Edge TPU") == 3 and "They fit" in printed
 
 
 def test_litert_needs_images(mask_run, tmp_path, capsys):

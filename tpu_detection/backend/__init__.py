@@ -53,12 +53,18 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 def computed_once(tensor: Tensor) -> Tensor:
     """Keep XLA from fusing the ops behind `tensor` into its reader, which would repeat them for every tile."""
-    if is_xla(tensor.device):
-        import torch_xla
+    return computed_together(tensor)[0]
 
-        tensor = tensor.clone()
-        torch_xla._XLAC._xla_optimization_barrier_([tensor])
-    return tensor
+
+def computed_together(*tensors: Tensor) -> Sequence[Tensor]:
+    """XLA finishes all of these before it reads any of the results."""
+    if not is_xla(tensors[0].device):
+        return tensors
+    import torch_xla
+
+    copies = [tensor.clone() for tensor in tensors]
+    torch_xla._XLAC._xla_optimization_barrier_(copies)
+    return copies
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ def architecture_of(settings: ModelConfig, num_classes: int, num_keypoints: int 
         "name": settings.name,
         "backbone": settings.backbone,
         "channels": settings.channels,
+        "stages": settings.stages,
         "num_classes": num_classes,
         "num_keypoints": num_keypoints or COCO_KEYPOINTS,
         "frozen_norm_eps": _frozen_norm_eps(settings),
@@ -67,7 +68,7 @@ def _freeze_layers(body: nn.Module, settings: ModelConfig) -> None:
         strided = [index for index, layer in enumerate(layers) if getattr(layer, "_is_cn", False)]
         stage_starts = [0, *strided, len(layers) - 1]
     else:
-        stage_starts = [0, *range(len(layers) - 4, len(layers))]
+        stage_starts = [0, *range(len(layers) - (settings.stages or 4), len(layers))]
     trainable = 3 if settings.trainable_backbone_layers is None else settings.trainable_backbone_layers
-    for layer in layers[: stage_starts[-trainable] if trainable else None]:
+    for layer in layers[: stage_starts[-trainable:][0] if trainable else None]:
         layer.requires_grad_(False)

@@ -28,10 +28,9 @@ def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
     elif settings.weights_backbone:
         backbone = settings.backbone or ("mobilenet_v3_large" if "mobilenet" in settings.name else "resnet50")
         state = _backbone_state(settings.weights_backbone, backbone)
+        unused = ("fc.", "classifier.", *(["layer4."] if settings.stages == 3 else []))
         body_state = {
-            key.removeprefix("features."): value
-            for key, value in state.items()
-            if not key.startswith(("fc.", "classifier."))
+            key.removeprefix("features."): value for key, value in state.items() if not key.startswith(unused)
         }
         _load(model.get_submodule("backbone.body"), body_state, settings.weights_backbone, backbone)
 

@@ -12,6 +12,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
@@ -24,6 +25,7 @@ def build(
     name: str,
     backbone: str | None,
     channels: int | None,
+    stages: int | None,
     num_classes: int,
     num_keypoints: int,
     frozen_norm_eps: float | None,
@@ -31,7 +33,9 @@ def build(
 ) -> Any:
     """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
     if backbone:
-        model = _resnet_detector(name, backbone, channels or 256, num_classes, num_keypoints, dict(options))
+        model = _fpn_detector(
+            name, _resnet_fpn(backbone, channels or 256, stages or 4), num_classes, num_keypoints, options
+        )
     else:
         keypoints = {"num_keypoints": num_keypoints} if name.startswith("keypoint") else {}
         builder = torchvision.models.get_model_builder(name)
@@ -80,14 +84,19 @@ def _settle_scales(model: Any, height: int, width: int) -> None:
                 pooler(maps, [torch.zeros(0, 4)], [(height, width)])
 
 
-def _resnet_detector(
-    name: str, resnet_name: str, width: int, num_classes: int, num_keypoints: int, options: dict[str, Any]
+def _resnet_fpn(name: str, width: int, stages: int) -> BackboneWithFPN:
+    resnet = torchvision.models.get_model(name)
+    levels = {f"layer{level + 1}": str(level) for level in range(stages)}
+    return BackboneWithFPN(resnet, levels, [resnet.fc.in_features // 8 * 2**level for level in range(stages)], width)
+
+
+def _fpn_detector(
+    name: str, backbone: BackboneWithFPN, num_classes: int, num_keypoints: int, given: dict[str, Any]
 ) -> Any:
-    """torchvision's FPN detector, with every width in proportion."""
-    resnet = torchvision.models.get_model(resnet_name)
-    top = resnet.fc.in_features
-    levels = {f"layer{level + 1}": str(level) for level in range(4)}
-    backbone = BackboneWithFPN(resnet, levels, [top // 8, top // 4, top // 2, top], width)
+    """torchvision's detector, with every width in proportion to the FPN's."""
+    width, maps, options = backbone.out_channels, len(backbone.fpn.inner_blocks) + 1, dict(given)
+    sizes = tuple((32 * 2**level,) for level in range(maps))
+    options["rpn_anchor_generator"] = AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * maps)
     options["box_head"] = TwoMLPHead(width * 7 * 7, 4 * width)
     options["box_predictor"] = FastRCNNPredictor(4 * width, num_classes)
     if name == "maskrcnn":

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, is_xla, rows_per_chip, without_autocast
+from tpu_detection.backend import computed_once, computed_together, is_xla, rows_per_chip, without_autocast
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
 
 _PRODUCT_BYTES = 192 * 2**20
 """The most that an image's intermediate product may take. RoIs go through in chunks of that size."""
-_TILE_BYTES = 24 * 2**20
-"""The same in bf16 on XLA. Beside the standard plane's 50 MiB, larger tiles fall out of a v5e's on-chip memory."""
+_TILE_BYTES = 44 * 2**20
+"""The same in bf16 on XLA. With the standard plane's 50 MiB, that fits the 128 MiB of a v5e or v6e."""
 _TAPS = 2**21
 """The most taps of an image that are held at once."""
 
@@ -160,9 +160,12 @@ def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
 
 def _pool_image(values: Tensor, down: Tensor, across: Tensor, most: int) -> Tensor:
     values = computed_once(values)  # Otherwise every tile reads the plane from main memory.
-    return torch.cat(
-        [_pool_tile(values, *tile) for tile in zip(down.split(most, 1), across.split(most, 1), strict=True)], 1
-    )
+    tiles: list[Tensor] = []
+    for start in range(0, down.shape[1], most):
+        if tiles:  # Otherwise XLA makes the lines of all tiles first, and they no longer fit.
+            tiles[-1], across = computed_together(tiles[-1], across)
+        tiles.append(_pool_tile(values, down[:, start : start + most], across[:, start : start + most]))
+    return torch.cat(tiles, 1)
 
 
 def _pool_tile(values: Tensor, down: Tensor, across: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
         from tpu_detection.backend.row_gather import RowGather
 
         return RowGather.apply(values, index)
-    return values[positions(len(values), index)[:, None], index]
+    return values[torch.arange(len(values), device=index.device)[:, None], index.long()]
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:

@@ -50,12 +50,12 @@ def propose(
         anchors = (np.array(settings["anchors"][level])[shape] + corners).astype(np.float32)
         own = own_deltas._replace(values=own_deltas.values.reshape(-1, 4)).real(best)
         boxes.append(decode(own, anchors, settings, size))
-        scores.append(own_logits.real((0, row, column, shape)))
+        scores.append(sigmoid(own_logits.real((0, row, column, shape))))
         levels.append(np.full(len(best), level))
     all_boxes, all_scores, groups = map(np.concatenate, (boxes, scores, levels))
-    likely = sigmoid(all_scores) >= settings["score_threshold"]
+    likely = all_scores >= settings["score_threshold"]
     return all_boxes[likely][suppress(all_boxes[likely], all_scores[likely], groups[likely], settings)]
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(0.5 * logits)
+    return 1 / (1 + np.exp(-np.maximum(logits, -80)))

@@ -1,0 +1,74 @@
+"""Time a run's exports beside stock torchvision in eager mode, on this CPU, and score each.
+
+    python benchmarks/export_speed.py RUN DATA EXPORT [EXPORT ...]
+
+Each side goes from a decoded image to boxes and whole masks, one image at a time, over the validation images.
+The sides take turns, and each figure is the median round.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+import tpu_detection
+from tpu_detection.data.dataset import read_dataset
+from tpu_detection.data.images import load_image
+from tpu_detection.engine.export_predictors import export_predictor
+from tpu_detection.engine.held_out import SavedSplit, validation_split
+from tpu_detection.export.manifest import read_export_manifest
+from tpu_detection.storage import Location
+
+ROUNDS = 3
+
+
+def stock_side(run: Path) -> Callable[[Image.Image], Any]:
+    model = tpu_detection.to_torchvision(tpu_detection.load(run))
+    return torch.inference_mode()(lambda image: model([to_tensor(image)]))
+
+
+def export_side(folder: Path) -> Callable[[Image.Image], Any]:
+    manifest = read_export_manifest(folder)
+    predictor = export_predictor(folder, manifest, manifest.score_threshold)
+    return lambda image: list(predictor.predict([(0, image)]))
+
+
+def milliseconds(detect: Callable[[Image.Image], Any], images: list[Image.Image]) -> float:
+    time.sleep(0.5)  # The last side's threads stop spinning.
+    start = time.perf_counter()
+    for image in images:
+        detect(image)
+    return (time.perf_counter() - start) * 1000 / len(images)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("exports", type=Path, nargs="+")
+    parser.add_argument("--no-scores", action="store_true", help="only time them")
+    arguments = parser.parse_args()
+    split = validation_split(read_dataset(arguments.data), SavedSplit.read(Location.of(arguments.run)))
+    images = [load_image(record.path) for record in split.records]
+
+    sides = {arguments.run: stock_side(arguments.run)} | {each: export_side(each) for each in arguments.exports}
+    for detect in sides.values():
+        milliseconds(detect, images[:5])
+    rounds = [[milliseconds(detect, images) for detect in sides.values()] for _ in range(ROUNDS)]
+    medians = [statistics.median(each) for each in zip(*rounds, strict=True)]
+    for folder, median in zip(sides, medians, strict=True):
+        name, scores = "stock torchvision" if folder == arguments.run else str(folder), ""
+        if not arguments.no_scores:
+            metrics = tpu_detection.evaluate(folder, arguments.data, device="cpu")
+            scores = "".join(f", {key} {value:.2f}" for key, value in metrics.items() if key.endswith("_ap"))
+        print(f"{name}: {median:.0f} ms an image, {medians[0] / median:.2f}x{scores}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

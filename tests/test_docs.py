@@ -1,0 +1,104 @@
+"""The manual's samples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import tpu_detection
+from tests.detectors import drawn, tiny_model
+from tests.tiny_runs import tiny_config, tiny_shapes
+from tpu_detection import cli
+from tpu_detection.config import parse_config
+from tpu_detection.engine import autoconfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(language):
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+    ]
+
+
+@pytest.mark.parametrize("block", samples("sh"))
+def test_commands_have_real_flags_and_scripts(block):
+    # [--flag] marks a flag as optional.
+    for line in re.sub(r"\[(--.*?)\]", r"\1", block.replace("\\\n", "")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if program == "tpu-detection":
+            cli._parser().parse_args(words)
+        assert not program.startswith("scripts/") or os.access(ROOT / program, os.X_OK)
+
+
+@pytest.mark.parametrize("block", samples("yaml"))
+def test_configs_are_valid(block):
+    assert parse_config(yaml.safe_load(block), "the manual").model
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Holds the folders that the samples name."""
+    for package in ("torch_xla", "onnxscript", "ai_edge_litert"):
+        pytest.importorskip(package)
+    folder = tmp_path_factory.mktemp("manual")
+    data, run = tiny_shapes(folder / "path/to/labels"), folder / "runs/mine"
+    tpu_detection.train(data, run, config=tiny_config(data={"canvases": [(64, 96)]}), device="cpu")
+    for format, name in [("torchvision", "torchvision"), ("onnx", "onnx"), ("litert", "int8")]:
+        flags = ["--checkpoint", run, "--format", format, "--out", folder / "exports" / name, "--data", data]
+        assert cli.main(["export", *map(str, flags)]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("block", samples("python"))
+def test_python_samples_run(block, home, monkeypatch):
+    import torch_xla
+
+    monkeypatch.chdir(home)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    # Small stand-ins for what would be downloaded or take long, and the CPU for the chips.
+    monkeypatch.setattr(torch_xla, "device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
+    monkeypatch.setattr(autoconfig, "choose_config", lambda *_: tiny_config())
+    images, targets = drawn([(64, 96)] * 4, [1] * 4)
+    model = tiny_model()
+    names = {
+        "tpu_detection": tpu_detection,
+        "torch": torch,
+        "torch_xla": torch_xla,
+        "device": torch.device("cpu"),
+        "model": model,
+        "stock_model": tpu_detection.to_torchvision(model),
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "images": images,
+        "targets": targets,
+        "image": images[0],
+        "photo": Image.open(home / "path/to/labels/shapes_0001.png"),
+        "height": 64,
+        "width": 96,
+        "dataset": list(zip(images, targets, strict=True)),
+        "other_dataset": list(zip(images, targets, strict=True)),
+        "loader": [(images, targets)],
+        "train_one_step": model,
+    }
+    exec(block, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
