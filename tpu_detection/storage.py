@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,7 @@ class Location:
                     file.flush()
                     os.fsync(file.fileno())
                 partial.replace(self.path)
+                _sync_folder(self.path.parent)
             finally:
                 partial.unlink(missing_ok=True)
 
@@ -133,3 +134,13 @@ class Location:
             way_out = "the connection, the bucket and your access" if self.is_remote else "free space and permissions"
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename last. Windows and some mounted stores cannot do this."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

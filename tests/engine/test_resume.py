@@ -91,7 +91,7 @@ def die_again_and_again(data, out):
         os.fsync, Location.remove = deadly(os.fsync), deadly(Location.remove)
         train(data, out, config=CONFIG.updated(checkpoint={"every_minutes": AT_ONCE}), device="cpu")
 
-    for lives, changes in enumerate([10, 2, 5, 7, 8, 9, 11, 13, 14, 16, 1000]):
+    for lives, changes in enumerate([10, 3, 5, 8, 10, 11, 12, 15, 19, 21, 24, 1000]):
         if (child := os.fork()) == 0:
             life(itertools.count(changes, -1))
             os._exit(0)

@@ -1,7 +1,6 @@
 """`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, canvases_in_
 from tpu_detection.engine.step import InferenceStep, TrainStep
 from tpu_detection.errors import InputError
 from tpu_detection.padding import pad_images, pad_targets
-from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.device import Device, open_tracing_device
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
 from tpu_detection.runtime.offline.costs import Exchange
@@ -43,9 +42,7 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)
 
-    # Tracing needs no chip, and must not claim one that a training run may be using.
-    os.environ["PJRT_DEVICE"] = "CPU"
-    device = replace(open_device("xla", config.train.precision or "bf16"), name="tpu", chips=chips)
+    device = replace(open_tracing_device(config.train.precision or "bf16"), name="tpu", chips=chips)
     batch = batch or inference_batch(config, device) // chips
     if save_hlo is not None:
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)

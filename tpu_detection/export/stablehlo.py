@@ -1,7 +1,6 @@
 """StableHLO's portable bytecode, with the weights inside. It is the graph that a TPU runs, and XLA runs it here."""
 
 import copy
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tpu_detection.canvas import Size
 from tpu_detection.export.whole import Graph, WholeDetector, example_inputs
-from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.device import open_tracing_device
 from tpu_detection.runtime.offline.tracing import trace
 from tpu_detection.runtime.program import move_model
 
@@ -21,9 +20,7 @@ _OLDEST_READER = "1.8.0"
 
 
 def write(model: Any, canvas: Size, path: Path) -> None:
-    # Tracing needs no chip, and must not claim one that a training run may be using.
-    os.environ["PJRT_DEVICE"] = "CPU"
-    device = open_device("xla", "fp32").torch
+    device = open_tracing_device("fp32").torch
     detector = move_model(WholeDetector(copy.deepcopy(model)), device)
     inputs = [each.to(device) for each in example_inputs(canvas)]
     with torch.no_grad():

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -98,6 +99,14 @@ def open_device(name: str | None = None, precision: str | None = None) -> Device
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu.")
     return _open_xla(name, precision) if name in ("tpu", "xla") else Device(name, precision, torch.device(name))
+
+
+def open_tracing_device(precision: str) -> Device:
+    """Tracing needs no chip, and must not claim one that a run may be using, unless this process has it already."""
+    xla = sys.modules.get("torch_xla")
+    if xla is None or not xla._XLAC._xla_runtime_is_initialized():
+        os.environ["PJRT_DEVICE"] = "CPU"
+    return open_device("xla", precision)
 
 
 def _open_xla(name: str, precision: str) -> Device:
