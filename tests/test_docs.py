@@ -68,7 +68,7 @@ def test_python_samples_run(block, home, monkeypatch):
     # Small stand-ins for what would be downloaded or take long, and the CPU for the chips.
     monkeypatch.setattr(torch_xla, "device", lambda: torch.device("cpu"))
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
-    monkeypatch.setattr(autoconfig, "choose_config", lambda *_: tiny_config())
+    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(autoconfig._DETECTORS[data.task]))
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
     model = tiny_model()
     names = {

@@ -29,6 +29,7 @@ from tpu_detection.runtime.hosts import Hosts
 
 # Without weights the backbone has batch norm, which must see the whole batch.
 CONFIG = tiny_config(
+    model={"stages": 3},
     train={"batch_size": 4, "epochs": 2, "max_steps": 4, "eval_every": 2},
     augment={"scale_jitter": (0.5, 1.5), "color_jitter": 0.2},
     optimizer={"clip_norm": 10, "lr": 1e-3},

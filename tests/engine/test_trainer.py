@@ -248,6 +248,12 @@ def test_a_torch_dataset(tmp_path):
     assert load(tmp_path).class_names[2] == "b"
 
 
+def test_a_run_on_a_dataset_resumes(tmp_path):
+    config = tiny_config(train={"epochs": 2})
+    assert not train(Squares(), tmp_path, config=config, device="cpu", max_hours=1e-9)["finished"]
+    assert train(Squares(), tmp_path, config=config, device="cpu")["resumed_from_step"] == 1
+
+
 def test_a_random_dataset_is_scored_on_the_images_that_its_labels_describe(tmp_path):
     data = training_data.from_datasets(Squares(), None, tiny_config(), None, tmp_path)
     assert (len(data.train.records), len(data.val.records), data.train.classes) == (2, 2, ("1", "2"))

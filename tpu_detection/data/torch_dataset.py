@@ -34,15 +34,15 @@ class TorchDataset:
         masks = map(MaskCrop.of, target["masks"].numpy()) if self._masks else None
         return Example(image, target["boxes"], target["labels"], masks, target.get("keypoints"))
 
-    def outline(self, index: int) -> Record:
-        """The item's size and boxes. Its path is only a name."""
-        return self._record(index, *self._checked(index))
+    def outline(self, index: int, folder: Path) -> Record:
+        """The item's size and boxes. Its path is only a name in `folder`."""
+        return self._record(index, folder, *self._checked(index))
 
     def freeze(self, index: int, folder: Path) -> Record:
         """Save the item's image, so that it always agrees with the labels that it is scored against."""
         image, target, crowd = self._checked(index)
-        record = self._record(index, image, target, crowd)
-        to_pil_image(image).save(folder / record.path, compress_level=1)
+        record = self._record(index, folder, image, target, crowd)
+        to_pil_image(image).save(record.path, compress_level=1)
         annotations = list(record.annotations)
         for i, annotation in enumerate(annotations):
             if self._masks:
@@ -50,15 +50,15 @@ class TorchDataset:
                 annotations[i] = replace(annotation, segmentation=mask, area=mask_area(mask, *image.shape[1:]))
             if self._num_keypoints:
                 annotations[i] = replace(annotation, keypoints=target["keypoints"][i].nan_to_num().double().numpy())
-        return replace(record, path=folder / record.path, annotations=tuple(annotations))
+        return replace(record, annotations=tuple(annotations))
 
-    def _record(self, index: int, image: Tensor, target: dict[str, Tensor], crowd: Tensor) -> Record:
+    def _record(self, index: int, folder: Path, image: Tensor, target: dict[str, Tensor], crowd: Tensor) -> Record:
         rows = zip(target["labels"].tolist(), target["boxes"].tolist(), crowd.tolist(), strict=True)
         annotations = tuple(
             Annotation(label, (x1, y1, x2, y2), (x2 - x1) * (y2 - y1), crowd=is_crowd)
             for label, (x1, y1, x2, y2), is_crowd in rows
         )
-        return Record(index, Path(f"{self._name}_{index:08d}.png"), image.shape[1], image.shape[2], annotations)
+        return Record(index, folder / f"{self._name}_{index:08d}.png", image.shape[1], image.shape[2], annotations)
 
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"

@@ -122,7 +122,7 @@ def from_datasets(
         )
 
     source = checked(data, "data")
-    train = Split(tuple(map(source.outline, _progress(range(len(data))))), (), (), schema)
+    train = Split(tuple(source.outline(index, scratch) for index in _progress(range(len(data)))), (), (), schema)
     if not any(map(training_objects, train.records)):
         raise InputError("No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns.")
     if val_data is None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +46,9 @@ def write(model: Any, canvas: Size, path: Path) -> None:
 def load(path: Path) -> Graph:
     if fault := next(_faults(path), None):
         raise InputError(f"{path} holds {fault[:80]}, which could run code when loaded. Export the model again.")
-    return torch.export.load(path).module()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.export.load(path).module()
 
 
 def _nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The int8 stages, in a LiteRT interpreter."""
 
+import ctypes
 import importlib
 import os
 import platform
@@ -55,7 +56,9 @@ class LiteStage:
 def edge_tpu_delegate() -> Any:
     """None where there is no Edge TPU, or its library is not installed."""
     try:
-        return _runtime().load_delegate(_DELEGATES[platform.system()])
+        library = _DELEGATES[platform.system()]
+        ctypes.CDLL(library)  # The interpreter prints a traceback if it is the one to find that missing.
+        return _runtime().load_delegate(library)
     except (OSError, ValueError, KeyError):
         return None
 
