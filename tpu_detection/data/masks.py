@@ -23,7 +23,7 @@ class MaskCrop(NamedTuple):
     @staticmethod
     def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
         """pixels: nonzero inside. left: the image's column at which they begin."""
-        (rows,), (columns,) = pixels.any(axis=1).nonzero(), pixels.any(axis=0).nonzero()
+        rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
         if len(rows) == 0:
             return MaskCrop(np.zeros((0, 0), bool), 0, 0)
         inside = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0

@@ -55,7 +55,8 @@ def evaluate(
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", data)
         task = "box"
     if split is None:
-        truth = validation_split(dataset, hosts.on_first(lambda: detector.folder and SavedSplit.read(detector.folder)))
+        folder = detector.folder
+        truth = validation_split(dataset, hosts.on_first(lambda: SavedSplit.read(folder) if folder else None))
     else:
         truth = named_split(dataset, split)
     labels = _match_classes(detector.classes, truth, data)

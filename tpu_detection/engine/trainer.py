@@ -125,7 +125,8 @@ def _prepare(plan: Plan, data: TrainingData, device: Device, folder: RunFolder) 
     model = build_model(config, len(data.train.classes) + 1, num_keypoints=num_keypoints, load_weights=not snapshot)
     if snapshot:
         model.load_state_dict(snapshot.weights)
-    step = TrainStep(model, device, config.optimizer, config.train.micro_batches, snapshot and snapshot.training)
+    saved = snapshot.training if snapshot else None
+    step = TrainStep(model, device, config.optimizer, config.train.micro_batches, saved)
     progress = snapshot.progress if snapshot else Progress()
 
     def start() -> None:

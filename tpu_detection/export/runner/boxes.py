@@ -21,7 +21,8 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, settings
     (order,) = np.nonzero((boxes[:, 2:] - boxes[:, :2]).min(1, initial=np.inf) >= settings["least_side"])
     order = order[np.argsort(-scores[order], kind="stable")]
     (x1, y1, x2, y2), groups = np.ascontiguousarray(boxes[order].T), groups[order]
-    areas, alive, kept = (x2 - x1) * (y2 - y1), np.ones(len(order), bool), []
+    areas, alive = (x2 - x1) * (y2 - y1), np.ones(len(order), bool)
+    kept: list[int] = []
     while len(kept) < settings["limit"] and alive.any():
         best = int(alive.argmax())
         kept.append(best)
