@@ -32,6 +32,7 @@ def test_a_file_as_people_write_it(tmp_path, encoding):
     [
         (MODEL + "train: {epoch: 3}", "train.epoch: unknown key. Did you mean train.epochs?"),
         (MODEL + "train: {lr: 0.1}", "Did you mean optimizer.lr?"),
+        (MODEL + "optimizer: {learning_rate: 0.1}", "Did you mean optimizer.lr?"),
         (MODEL + "colour: red", "colour: unknown key"),
         (MODEL + "train: {batch_size: 0}", "train.batch_size: Input should be greater than 0 (found 0)"),
         (MODEL + "train: {epochs: yes}", "train.epochs: expected a number"),

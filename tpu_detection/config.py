@@ -274,13 +274,16 @@ def _keys(section: type[Section], prefix: str = "") -> list[str]:
 
 
 KEYS = _keys(Config)
+_OTHER_NAMES = {"learning_rate": "lr", "accumulation_steps": "micro_batches", "gradient_accumulation": "micro_batches"}
+"""What other trainers call a key, for the hint."""
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
 def _describe(fault: Mapping[str, Any]) -> str:
     path = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        elsewhere = [key for key in KEYS if key.rpartition(".")[2] == fault["loc"][-1]]
+        name = _OTHER_NAMES.get(fault["loc"][-1], fault["loc"][-1])
+        elsewhere = [key for key in KEYS if key.rpartition(".")[2] == name]
         close = elsewhere or difflib.get_close_matches(path, KEYS, n=1, cutoff=0.75)
         return f"{path}: unknown key. " + (f"Did you mean {close[0]}?" if close else "See docs/configuration.md.")
     key = max((key for key in KEYS if f"{path}.".startswith(f"{key}.")), key=len, default=path)

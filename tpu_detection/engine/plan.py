@@ -90,6 +90,7 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
     start = model.weights or model.weights_backbone or "scratch"
     chips = f"{device.chips} {device.name} chips" if device.chips > 1 else device.name
     parts = f" in {config.train.micro_batches} parts" if config.train.micro_batches > 1 else ""
+    unfinished = " (longer than the run)" if config.schedule.warmup_steps > steps else ""
     rows = {
         "Task": f"{data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
         "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
@@ -97,7 +98,7 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
         "Canvas": f"{canvases} (height x width), {config.data.object_slots} object slots",
         "Batch": f"{config.train.batch_size}{parts}, on {chips} in {device.precision}",
         "Schedule": f"{steps} steps ({steps / order.steps_per_epoch:.3g} epochs) at rate {config.optimizer.lr:g}, "
-        f"{config.schedule.warmup_steps} of warm-up, {config.schedule.decay} decay",
+        f"{config.schedule.warmup_steps} of warm-up{unfinished}, {config.schedule.decay} decay",
         "Config": f"{out / CONFIG}, to edit and pass as --config",
     }
     if plan.snapshot:
