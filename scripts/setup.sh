@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+[ -d .venv ] || echo "Installing into .venv, which takes a minute or more." >&2
 [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
 # uv installs torch's several gigabytes in a fraction of pip's time.
 [ -x .venv/bin/uv ] || .venv/bin/python -m pip install --quiet uv

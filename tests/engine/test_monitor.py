@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tpu_detection.engine.checkpoint import Progress
-from tpu_detection.engine.monitor import InputMonitor, LossMonitor, StepMonitor, StepResult
+from tpu_detection.engine.monitor import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.audit import Fallback, StepRecord
 
@@ -28,6 +28,16 @@ def test_a_steady_compile_and_a_fallback_each_warn_once(caplog):
     fallback, compiled = caplog.messages
     assert "Step 1 fell back" in fallback and "aten::nonzero" in fallback
     assert "Step 2 compiled again" in compiled
+
+
+def test_two_reads_in_a_row_give_the_same_pace(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    pace = Pace()
+    for _ in range(30):
+        pace.count_step()
+        now[0] += 2
+        assert pace.seconds() == pace.seconds() == 2
 
 
 def result(step, loss=1.0, norm=1.0, waiting=0.0):

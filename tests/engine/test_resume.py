@@ -174,6 +174,8 @@ def test_other_settings_other_data_and_a_second_process_are_refused(shapes, stop
     before = contents(stopped)
     with pytest.raises(InputError, match=r"optimizer\.lr was 0\.01, and is now 0\.5"):
         train(shapes, stopped, config=CONFIG.updated(optimizer={"lr": 0.5}), device="cpu")
+    with pytest.raises(InputError, match=r"--overwrite\. To use less memory, keep the batch"):
+        train(shapes, stopped, config=CONFIG.updated(train={"batch_size": 2}), device="cpu")
     with pytest.raises(InputError, match="other images, labels or splits"):
         train(tiny_shapes(tmp_path / "other", seed=1), stopped, config=CONFIG, device="cpu")
     lock = run_lock.RunLock(Location.of(stopped))

@@ -136,7 +136,7 @@ def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported,
 def test_a_missing_package_is_named(format, mask_run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert main(["export", "--checkpoint", str(mask_run), "--format", format, "--out", str(tmp_path)]) == 1
-    assert f'pip install ".[{format}]"' in capsys.readouterr().err
+    assert f'pip install -e ".[{format}]"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("format", ["torchvision", "pt2", "stablehlo", "onnx"])

@@ -34,7 +34,7 @@ def find_checkpoints(place: Location) -> list[Location]:
         return [checkpoint_at(place, step) for step in steps]
     exists = names or (not place.is_remote and place.path.exists())
     cause = "holds no checkpoint" if exists else "does not exist"
-    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved one.")
+    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.")
 
 
 def read_latest(folders: Sequence[Location], read: Callable[[Location], Content]) -> tuple[Location, Content]:

@@ -62,7 +62,7 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
         f"Wrote {out}. {before} gives {checked['matched']} of the checkpoint's {checked['detections']} detections",
         end="",
     )
-    print(f" on {checked['images']} images.", *notes, sep="\n")
+    print(f" on {checked['images']} image(s).", *notes, sep="\n")
 
 
 def _describe(saved: Trained, format: ExportFormat) -> ExportManifest:

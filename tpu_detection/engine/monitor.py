@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ _PATIENCE = 10
 """Steps in a row with a wild loss before the run is given up."""
 _WILD_LOSS = 1e6
 _LOGGED_POINTS, _MOST_STEPS_A_POINT = 500, 100
+_PACED_STEPS = 10
 _JUDGED_STEPS, _MOST_WAITING = 50, 0.2
 
 
@@ -45,6 +47,21 @@ class StepResult(NamedTuple):
     seconds: float
     waiting: float
     """The part of `seconds` that went on waiting for the loader."""
+
+
+class Pace:
+    """The time a step, over the last few. A single step's cannot be read, as it overlaps with its neighbours."""
+
+    def __init__(self) -> None:
+        self._marks = deque([time.monotonic()], maxlen=_PACED_STEPS + 1)
+
+    def count_step(self) -> None:
+        self._marks.append(time.monotonic())
+
+    def seconds(self) -> float:
+        """Call it when the device has just finished a step. That moves the latest step's mark to now."""
+        self._marks[-1] = time.monotonic()
+        return (self._marks[-1] - self._marks[0]) / (len(self._marks) - 1)
 
 
 class LossMonitor:

@@ -88,9 +88,14 @@ class Outputs:
         self._prune()
         metrics = metrics | {"best_step": best_step(self._progress, self._data.task)}
         (folder.location / run_folder.METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
-        pace = f", {metrics['step_seconds']:.2f} s a step" if metrics["step_seconds"] else ""
-        counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks{pace}"
-        logger.info("%s. Open %s.", counts, folder.location / run_folder.REPORT)
+        pace = f"{metrics['step_seconds']:.2f} s a step. " if metrics["step_seconds"] else ""
+        counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks. "
+        logger.info(
+            "%s%sOpen %s.",
+            counts if metrics["device"] in ("tpu", "xla") else "",
+            pace,
+            folder.location / run_folder.REPORT,
+        )
         return metrics
 
     def _prune(self) -> None:

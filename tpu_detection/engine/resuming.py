@@ -42,13 +42,14 @@ def foreign_snapshot(place: Location) -> tuple[Location, Snapshot]:
 
 
 def check_same_run(folder: Location, earlier: RunRecord, now: RunRecord) -> None:
-    way_out = "Choose another --out, or replace the run with --overwrite."
+    way_out = "start anew with another --out, or replace the run with --overwrite."
     if earlier.data_digest != now.data_digest:
-        raise InputError(f"{folder} holds a run on other images, labels or splits. {way_out}")
+        raise InputError(f"{folder} holds a run on other images, labels or splits. Restore them, {way_out}")
     if changes := _changes(earlier.config, now.config):
+        other = f" To go on with the changes, give another --out and --resume-from {folder}."
+        advice = _batch_advice(changes) if _refused(earlier.config, now.config) else other
         raise InputError(
-            f"{folder} holds a run with other settings:{_listed(changes)}\nRestore them to resume it. {way_out} "
-            f"A new --out can start where this run stands, with --resume-from {folder}."
+            f"{folder} holds a run with other settings:{_listed(changes)}\nRestore them to resume it, {way_out}{advice}"
         )
 
 
@@ -56,12 +57,12 @@ def check_continuation(source: Location, snapshot: Snapshot, now: RunRecord) -> 
     earlier = snapshot.manifest.config
     if snapshot.manifest.data_digest != now.data_digest:
         raise InputError(f"{source} was trained on other images, labels or splits. Give the same data.")
-    changes = _changes(earlier, now.config)
-    toggles_average = (earlier.optimizer.ema is None) != (now.config.optimizer.ema is None)
-    fixed = (*_FIXED, "optimizer.ema") if toggles_average else _FIXED
-    if refused := [change for change in changes if change.startswith(fixed)]:
-        raise InputError(f"A run cannot go on from {source} with these changes:{_listed(refused)}\nRestore them.")
-    if changes:
+    if refused := _refused(earlier, now.config):
+        raise InputError(
+            f"A run cannot go on from {source} with these changes:{_listed(refused)}\n"
+            f"Restore them, or leave out --resume-from.{_batch_advice(refused)}"
+        )
+    if changes := _changes(earlier, now.config):
         logger.warning("Going on from %s with other settings:%s", source, _listed(changes))
 
 
@@ -80,6 +81,17 @@ def _changes(earlier: Config, now: Config) -> list[str]:
         del differences["model.weights_backbone"]
     shown = {key: ["unset" if each is None else each for each in pair] for key, pair in differences.items()}
     return [f"{key} was {old}, and is now {new}" for key, (old, new) in shown.items() if not key.startswith(_FREE)]
+
+
+def _refused(earlier: Config, now: Config) -> list[str]:
+    toggles_average = (earlier.optimizer.ema is None) != (now.optimizer.ema is None)
+    fixed = (*_FIXED, "optimizer.ema") if toggles_average else _FIXED
+    return [change for change in _changes(earlier, now) if change.startswith(fixed)]
+
+
+def _batch_advice(changes: Sequence[str]) -> str:
+    is_about_batch = any(change.startswith("train.batch_size") for change in changes)
+    return " To use less memory, keep the batch and raise train.micro_batches." if is_about_batch else ""
 
 
 def _listed(lines: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from tpu_detection.engine import schedule
 from tpu_detection.engine.batch_sizes import host_positions, inference_batch
 from tpu_detection.engine.checkpoint import Progress
 from tpu_detection.engine.evaluate import detect, detection_limit
-from tpu_detection.engine.monitor import InputMonitor, LossMonitor, StepMonitor, StepResult, progress_bar
+from tpu_detection.engine.monitor import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult, progress_bar
 from tpu_detection.engine.outputs import Outputs
 from tpu_detection.engine.predictor import Predictor
 from tpu_detection.engine.step import Outcome, TrainStep
@@ -57,13 +57,15 @@ class Run:
         self._losses = LossMonitor(self._total_steps, config.train.batch_size, progress, log)
         self._timing, self._input = StepMonitor(), InputMonitor()
         self._slots = config.data.object_slots or 0
-        self._saved_at = self._recorded_at = time.monotonic()
+        self._saved_at = time.monotonic()
 
     def train(self, watch: StopWatch) -> tuple[Stop, dict[str, Any]]:
         """Why the run ended early, if it did, and its metrics so far."""
         progress, total, first = self._progress, self._total_steps, self._progress.step
         period = self._config.train.eval_every * self._order.steps_per_epoch
         stop, scores = Stop.NO, {}
+        if self._device.name in ("tpu", "xla") and self._hosts.is_first:
+            logger.info("The first step on each canvas compiles, which can take minutes.")
         bar = progress_bar("Training", total, "step", initial=first, disable=not self._hosts.is_first)
         with audit(lines=False) as report, self._device.reproducible(), bar:
             # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
@@ -95,12 +97,13 @@ class Run:
     def _train_until(self, end: int, watch: StopWatch, report: Audit, bar: tqdm) -> Stop:
         """Always ends with a checkpoint."""
         steps, running = range(self._progress.step, end), None
-        self._recorded_at = time.monotonic()
+        self._pace = Pace()
         with closing(self._batches(steps)) as batches:
             for step in steps:
                 started = time.monotonic()
                 parts = next(batches)
                 launched = self._launch(step, parts, waiting=time.monotonic() - started)
+                self._pace.count_step()
                 # Reading one step late leaves the device busy with this one meanwhile.
                 if running:
                     self._record(running, bar)
@@ -138,7 +141,7 @@ class Run:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)
         losses = {name: sum(each) / len(each) for name, each in zip(self._step.loss_names, values, strict=True)}
         norm = launched.outcomes[-1].gradient_norm.cpu().item()
-        seconds, self._recorded_at = time.monotonic() - self._recorded_at, time.monotonic()
+        seconds = self._pace.seconds()
         result = StepResult(launched.number, launched.rate, losses, norm, seconds, min(launched.waiting, seconds))
         self._losses.add(result)
         self._input.add(result)

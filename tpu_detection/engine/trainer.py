@@ -99,7 +99,8 @@ def train(
             stop, metrics = _prepare(plan, splits, opened, folder).train(watch)
 
     if stop:
-        logger.info("Stopped at step %d, and saved. Run the same command again to go on.", metrics["steps"])
+        cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
+        logger.info("%sStopped at step %d, and saved. Run the same command again to go on.", cause, metrics["steps"])
     if stop == Stop.TERMINATED:
         raise SystemExit(128 + signal.SIGTERM)
     if stop == Stop.INTERRUPTED:

@@ -17,5 +17,5 @@ def require_packages(name: ExportFormat, *, to_write: bool) -> None:
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
         python = ", with Python 3.11 or later" if "jaxlib" in missing else ""
         raise InputError(
-            f'The format {name} needs {", ".join(missing)}. In the checkout{python}, run: pip install ".[{name}]"'
+            f'The format {name} needs {", ".join(missing)}. In the checkout{python}, run: pip install -e ".[{name}]"'
         )

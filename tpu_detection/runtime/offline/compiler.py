@@ -48,7 +48,7 @@ def require_compiler() -> None:
     if missing := [name for name in ("torch_xla", "libtpu", "jax") if importlib.util.find_spec(name) is None]:
         raise InputError(
             f"Compiling for a TPU needs {', '.join(missing)}, on Linux x86-64 with Python 3.11 or later. "
-            'In the checkout, run: pip install ".[compile]"'
+            'In the checkout, run: pip install -e ".[compile]"'
         )
 
 
