@@ -1,5 +1,6 @@
 """The training loop: steps, with checkpoints and evaluations between them."""
 
+import logging
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -24,6 +25,8 @@ from tpu_detection.engine.training_data import TrainingData
 from tpu_detection.padding import with_slots
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.device import Device
+
+logger = logging.getLogger(__name__)
 
 
 class _Launched(NamedTuple):
