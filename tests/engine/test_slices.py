@@ -94,7 +94,7 @@ class Growing(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         self.reads += 1
-        count = 9 if self.host and self.reads > 12 else 1
+        count = 9 if self.host and self.reads > 10 else 1
         return torch.rand(3, 64, 96), {
             "boxes": torch.tensor([[4.0, 4, 40, 40]] * count),
             "labels": torch.ones(count).long(),

@@ -1,7 +1,5 @@
 """Every builder against torchvision's, through the very steps that the trainer runs."""
 
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -35,10 +33,10 @@ SETTINGS = SMALL | {
 
 
 def build(name):
-    if "torch_xla" in sys.modules:  # At these settings the two MobileNets are one program.
-        sys.modules["torch_xla"].runtime.clear_computation_cache()
+    # At the same settings the two MobileNets would be one program, and the second would compile nothing.
+    settings = SETTINGS | ({"num_classes": 4} if "320" in name else {})
     torch.manual_seed(0)
-    model = prepared(getattr(tpu_detection, name)(**SETTINGS, rpn_score_thresh=0.0))
+    model = prepared(getattr(tpu_detection, name)(**settings, rpn_score_thresh=0.0))
     # At its initial weights a deep network with batch norm amplifies rounding until no two runs agree.
     for module_name, module in model.backbone.named_modules():
         if isinstance(module, nn.BatchNorm2d):
