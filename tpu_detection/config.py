@@ -11,6 +11,7 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from tpu_detection.config_yaml import Dumper, Loader
 from tpu_detection.errors import InputError
 
 RESNET_DETECTORS = ("fasterrcnn", "maskrcnn", "keypointrcnn")
@@ -223,7 +224,7 @@ class Config(Section):
 
     def to_yaml(self) -> str:
         settings = self.model_dump(mode="json", exclude_none=True)
-        return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -243,7 +244,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         source = shipped.get(source.name.removesuffix(".yaml"), source)
     try:
         with source.open("rb") as file:
-            settings = yaml.load(file, _Loader)
+            settings = yaml.load(file, Loader)
     except OSError as error:
         raise InputError(
             f"Cannot read the config {path}: {error.strerror}. Give a file, or one of: {', '.join(shipped)}."
@@ -289,23 +290,3 @@ def _describe(fault: Mapping[str, Any]) -> str:
     key = max((key for key in KEYS if f"{path}.".startswith(f"{key}.")), key=len, default=path)
     found = f" (found {fault['input']!r})" if isinstance(fault["input"], str | int | float) else ""
     return f"{key}: {fault['msg'].removeprefix('Value error, ')}{found}."
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.YAMLError(f"`{key.value}` is given again on line {key.start_mark.line + 1}.")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes each list on one line."""
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
-        return super().represent_sequence(tag, sequence, flow_style=True)

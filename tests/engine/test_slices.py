@@ -24,8 +24,11 @@ from tpu_detection.engine import batch_sizes, detectors, evaluate, schedule, tra
 from tpu_detection.engine.build import build_model
 from tpu_detection.engine.predictor import Predictor
 from tpu_detection.engine.step import InferenceStep, TrainStep
+from tpu_detection.ops import pooling
+from tpu_detection.ops.plane import pack
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.hosts import Hosts
+from tpu_detection.runtime.program import Program
 
 # Without weights the backbone has batch norm, which must see the whole batch.
 CONFIG = tiny_config(
@@ -65,6 +68,32 @@ def test_two_chips_and_then_four_train_as_one_does(xla, tmp_path):
     assert [each["image_id"] for each in found] == [each["image_id"] for each in wanted] != []
     assert [each["score"] for each in found] == pytest.approx([each["score"] for each in wanted], abs=1e-4)
     assert len(json.loads((many / "found" / "predictions.json").read_text())["images"]) == 9
+
+
+def pool_in_bf16():
+    """The loop over each chip's images, which only a large model would otherwise reach."""
+    pooling._TILE_BYTES = 8000
+    device = open_device("xla", "bf16")
+    torch.manual_seed(0)
+    features, boxes = torch.randn(4, 3, 23, 31), (torch.rand(4, 20, 2, 2) * 23).sort(2).values.flatten(2)
+
+    def pooled(features, boxes, level):
+        features = features.detach().requires_grad_()
+        values = pooling.pool(pack([features]), [1.0], boxes, level, (3, 5), 2)
+        return values.detach(), *torch.autograd.grad(values, features, values.detach())
+
+    def on_chips(features, *rest):
+        with device.computing():
+            return pooled(features.bfloat16(), *rest)
+
+    inputs, program = (features, boxes, torch.zeros(4, 20, dtype=torch.int32)), Program(on_chips, [], device.torch)
+    for found in [device.download(program(*device.upload(inputs))) for _ in range(2)]:
+        for rounded, exact in zip(found, pooled(*inputs), strict=True):
+            assert (rounded - exact).norm() < 0.01 * exact.norm()
+
+
+def test_the_bf16_pooling_kernel_on_two_chips(xla):
+    output_of(in_new_process(pool_in_bf16, CPU_NUM_DEVICES="2"))
 
 
 @pytest.mark.parametrize(

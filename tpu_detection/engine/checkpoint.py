@@ -19,6 +19,7 @@ from tpu_detection.config import Config
 from tpu_detection.errors import InputError
 from tpu_detection.records import KeypointSchema
 from tpu_detection.storage import Location
+from tpu_detection.versioned import read_versioned
 
 VERSION = 1
 MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", "training.safetensors", "progress.json"
@@ -87,17 +88,7 @@ def remove_checkpoint(folder: Location) -> None:
 
 
 def read_manifest(folder: Location) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        content = json.loads(path.read())
-        version = content["version"]
-        if version == VERSION:
-            return Manifest.model_validate(content)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Damaged(f"{path} is missing or damaged ({str(error).splitlines()[0]}).") from error
-    raise InputError(f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection.")
+    return read_versioned(folder / MANIFEST, Manifest, Damaged)
 
 
 def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:

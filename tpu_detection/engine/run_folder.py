@@ -17,6 +17,7 @@ from tpu_detection.engine.logbook import LOG, TENSORBOARD, Logbook
 from tpu_detection.engine.run_lock import RunLock
 from tpu_detection.errors import InputError
 from tpu_detection.storage import Location
+from tpu_detection.versioned import read_versioned
 
 RECORD, CONFIG, METRICS, RESULTS, REPORT = "run.json", "config.yaml", "metrics.json", "results.json", "report.html"
 # The record goes last, so that a half-cleared folder is still known as a run's.
@@ -131,13 +132,5 @@ class RunFolder:
 
 
 def _read_record(folder: Location) -> RunRecord:
-    path = folder / RECORD
-    try:
-        content = json.loads(path.read())
-        if content["version"] == _VERSION:
-            return RunRecord.model_validate(content)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged. Go on in a new --out, with --resume-from {folder}.") from error
-    raise InputError(f"{path} has a format that this release does not know. Upgrade tpu-detection.")
+    way_out = f"Go on in a new --out, with --resume-from {folder}."
+    return read_versioned(folder / RECORD, RunRecord, lambda fault: InputError(f"{fault} {way_out}"))

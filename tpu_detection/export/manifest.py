@@ -11,6 +11,8 @@ from tpu_detection.config import DataConfig, Task
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
 from tpu_detection.records import KeypointSchema
+from tpu_detection.storage import Location
+from tpu_detection.versioned import read_versioned
 
 MANIFEST = "export.json"
 VERSION = 1
@@ -66,12 +68,5 @@ class ExportManifest(pydantic.BaseModel):
 
 
 def read_export_manifest(folder: Path) -> ExportManifest:
-    path = folder / MANIFEST
-    try:
-        content = json.loads(path.read_bytes())
-        version = content["version"]
-        if version == VERSION:
-            return ExportManifest.model_validate(content)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Export the model again.") from error
-    raise InputError(f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade tpu-detection.")
+    file = Location.of(folder / MANIFEST)
+    return read_versioned(file, ExportManifest, lambda fault: InputError(f"{fault} Export the model again."))
