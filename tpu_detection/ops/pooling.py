@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, computed_together, is_xla, rows_per_chip, without_autocast
+from tpu_detection.backend import computed_once, computed_together, constant, is_xla, rows_per_chip, without_autocast
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
@@ -113,8 +113,9 @@ class _Products(torch.autograd.Function):
         ctx.shape, ctx.axes = values.shape, (rows, columns)
         if _is_for_tpu(values):
             return _pool_in_tiles(values, rows, columns)
-        pooled = []
-        for down, across in _weight_chunks(values.shape, values.dtype, rows, columns):
+        pooled: list[Tensor] = []
+        for chunk in _chunks(values.shape, values.dtype, rows, columns):
+            down, across = _weights(values.shape, values.dtype, *chunk, after=pooled[-1] if pooled else None)
             lines = _contract("brqx,byxc->brqyc", across, values)
             pooled.append(_contract("brpy,brqyc->brcpq", down, lines))
         return torch.cat(pooled, 1)
@@ -132,7 +133,8 @@ class _Products(torch.autograd.Function):
             return torch.einsum("brqyc,brqx->bycx", lines, across).transpose(2, 3), None, None
 
         total, start = None, 0
-        for down, across in _weight_chunks(ctx.shape, gradient.dtype, rows, columns):
+        for chunk in _chunks(ctx.shape, gradient.dtype, rows, columns):
+            down, across = _weights(ctx.shape, gradient.dtype, *chunk, after=total)
             lines = _contract("brpy,brcpq->brqyc", down, gradient[:, start : start + down.shape[1]])
             part = _contract("brqx,brqyc->byxc", across, lines)
             total, start = part if total is None else total + part, start + down.shape[1]
@@ -172,12 +174,21 @@ def _pool_tile(values: Tensor, down: Tensor, across: Tensor) -> Tensor:
     return torch.einsum("brpy,brqyc->brpqc", down, torch.einsum("brqx,byxc->brqyc", across, values))
 
 
-def _weight_chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Tensor, Tensor]]:
+def _chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Axis, Axis]]:
     _, height, width, channels = shape
     # With few channels the weights and their temporaries are the larger part.
     most = _PRODUCT_BYTES // (dtype.itemsize * columns.bins.bins * max(height * channels, 16 * width))
-    for down, across in zip(rows.chunks(most), columns.chunks(most), strict=True):
-        yield down.weights(height, dtype), across.weights(width, dtype)
+    return zip(rows.chunks(most), columns.chunks(most), strict=True)
+
+
+def _weights(
+    shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis, after: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """after: the last chunk's result. Unless they seem to need it, XLA's CPU backend holds all chunks at once."""
+    if after is not None and after.numel():
+        zero = (after.abs().flatten(1).amin(1, keepdim=True) < constant(0, after)).int()
+        rows, columns = (axis._replace(offset=axis.offset + zero) for axis in (rows, columns))
+    return rows.weights(shape[1], dtype), columns.weights(shape[2], dtype)
 
 
 def _contract(equation: str, weights: Tensor, values: Tensor) -> Tensor:
