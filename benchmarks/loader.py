@@ -27,7 +27,7 @@ from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.examples import Example, load_example
 
 MIN_SIZE, MAX_SIZE, SLOTS, BATCH = 800, 1333, 128, 2
-ROUNDS, MEMORY_EPOCHS = 7, 30
+ROUNDS, MEMORY_EPOCHS = 7, (5, 30, 100, 200)
 
 
 def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
@@ -81,9 +81,9 @@ def main() -> None:
     torch.set_num_threads(1)
 
     ours = our_epoch(arguments.annotations)
-    for epoch in range(1, MEMORY_EPOCHS + 1):
+    for epoch in range(1, MEMORY_EPOCHS[-1] + 1):
         ours()
-        if epoch in (5, MEMORY_EPOCHS):
+        if epoch in MEMORY_EPOCHS:
             print(
                 f"Peak memory after {epoch} epochs: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB"
             )

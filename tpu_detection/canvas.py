@@ -25,10 +25,14 @@ def default_canvases(min_size: int | Sequence[int], max_size: int, multiple: int
     return list(dict.fromkeys([(short, long), (long, short), (long, long)]))
 
 
+def canvases_holding(size: Size, canvases: Sequence[Size]) -> list[Size]:
+    return [(height, width) for height, width in canvases if height >= size[0] and width >= size[1]]
+
+
 def smallest_canvas(sizes: Iterable[Size], canvases: Sequence[Size]) -> Size:
     """The canvas of least area that holds every one of `sizes`."""
     height, width = map(max, zip(*sizes, strict=True))
-    fitting = [(h, w) for h, w in canvases if h >= height and w >= width]
+    fitting = canvases_holding((height, width), canvases)
     if not fitting:
         raise InputError(
             f"The resized images need a canvas of {height}x{width} (height x width), and none of "

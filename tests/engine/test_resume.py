@@ -38,11 +38,6 @@ AT_ONCE = 1e-9
 
 
 @pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
-    return tiny_shapes(tmp_path_factory.mktemp("shapes"))
-
-
-@pytest.fixture(scope="module")
 def whole(shapes, tmp_path_factory):
     """The run that never stopped."""
     folder = tmp_path_factory.mktemp("whole")

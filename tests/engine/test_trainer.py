@@ -23,11 +23,6 @@ def read_json(path):
 
 
 @pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
-    return tiny_shapes(tmp_path_factory.mktemp("shapes"))
-
-
-@pytest.fixture(scope="module")
 def run(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     train(shapes, folder, config=tiny_config(train={"epochs": 2, "max_steps": 4}), device="cpu")

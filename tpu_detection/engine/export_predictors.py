@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 from tpu_detection import rle
-from tpu_detection.canvas import Size, resized_size, smallest_canvas
+from tpu_detection.canvas import Size, canvases_holding, resized_size, smallest_canvas
 from tpu_detection.engine.predictor import Key, Predictor, Predicts
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import require_packages
@@ -84,7 +84,7 @@ def _graph_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
 def export_layout(manifest: ExportManifest, original: Size) -> tuple[Size, Size]:
     """An export has no other canvases, so an image that fits none is shrunk to the one that suits it best."""
     size = resized_size(original, manifest.preprocessing.min_size, manifest.preprocessing.max_size)
-    if not any(height >= size[0] and width >= size[1] for height, width in manifest.canvases):
+    if not canvases_holding(size, manifest.canvases):
         room = max(min(height / original[0], width / original[1]) for height, width in manifest.canvases)
         size = max(math.floor(original[0] * room), 1), max(math.floor(original[1] * room), 1)
     return size, smallest_canvas([size], manifest.canvases)

@@ -33,19 +33,16 @@ class Request:
 @dataclass(frozen=True)
 class Plan:
     record: RunRecord
-    canvases: list[Size]
-    """Each training image's."""
+    order: BatchOrder
     is_new: bool
     """Whether the folder holds no earlier part of this run."""
     snapshot: Snapshot | None
     borrowed_from: Location | None
     """The snapshot's folder, if that belongs to another run."""
 
-    def order(self) -> BatchOrder:
-        return BatchOrder(self.canvases, self.record.config.train.batch_size, self.record.config.train.seed)
-
+    @property
     def total_steps(self) -> int:
-        return schedule.total_steps(self.record.config, self.order().steps_per_epoch)
+        return schedule.total_steps(self.record.config, self.order.steps_per_epoch)
 
 
 def make_plan(
@@ -69,22 +66,23 @@ def make_plan(
         config = request.config or autoconfig.choose_config(data, device.name, device.chips)
     config, canvases = _fitted(config.updated(**request.overrides), data)
     record = RunRecord(request=request.digest, data_digest=data.digest, config=config)
-    plan = Plan(record, canvases, earlier is None, snapshot, source)
+    order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
+    plan = Plan(record, order, earlier is None, snapshot, source)
 
     if earlier:
         resuming.check_same_run(out, earlier, record)
     if snapshot and source:
         resuming.check_continuation(source, snapshot, record)
-        if snapshot.progress.step > plan.total_steps():
+        if snapshot.progress.step > plan.total_steps:
             raise InputError(
-                f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps()}. "
+                f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps}. "
                 "Raise train.epochs or --max-steps."
             )
     return plan
 
 
 def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> str:
-    config, classes, order, steps = plan.record.config, data.train.classes, plan.order(), plan.total_steps()
+    config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
     canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
     start = model.weights or model.weights_backbone or "scratch"

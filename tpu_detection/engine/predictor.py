@@ -14,7 +14,7 @@ from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
 from torchvision.transforms.functional import pil_to_tensor
 
 from tpu_detection import rle
-from tpu_detection.canvas import Size, resized_size, smallest_canvas
+from tpu_detection.canvas import Size, canvases_holding, resized_size, smallest_canvas
 from tpu_detection.engine.step import InferenceStep
 from tpu_detection.models.postprocess import unpad
 from tpu_detection.models.transform import canvas_for
@@ -99,8 +99,8 @@ def _model_layout(transform: Any, canvases: Sequence[Size], original: Size) -> t
         size = transform.fixed_size[1], transform.fixed_size[0]
     else:
         size = resized_size(original, transform.min_size[-1], transform.max_size)
-    fits = any(height >= size[0] and width >= size[1] for height, width in canvases)
-    return size, smallest_canvas([size], canvases) if fits else canvas_for(transform, [size])
+    fitting = canvases_holding(size, canvases)
+    return size, smallest_canvas([size], fitting) if fitting else canvas_for(transform, [size])
 
 
 def _resize(image: Image.Image, size: Size) -> Tensor:

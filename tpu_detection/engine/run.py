@@ -100,23 +100,23 @@ class Run:
     def _train_until(self, end: int, watch: StopWatch, report: Audit, bar: tqdm) -> Stop:
         """Always ends with a checkpoint."""
         steps, running = range(self._progress.step, end), None
-        self._pace = Pace()
+        pace = Pace()
         with closing(self._batches(steps)) as batches:
             for step in steps:
                 started = time.monotonic()
                 parts = next(batches)
                 launched = self._launch(step, parts, waiting=time.monotonic() - started)
-                self._pace.count_step()
+                pace.count_step()
                 # Reading one step late leaves the device busy with this one meanwhile.
                 if running:
-                    self._record(running, bar)
+                    self._record(running, pace, bar)
                 shape, seconds = (parts[0][0].pixels.shape, self._slots), time.monotonic() - started
                 self._timing.add(step + 1, shape, seconds, report.step(wait=False), overlapped=running is not None)
                 running = launched
 
                 is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
                 if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
-                    self._record(running, bar)
+                    self._record(running, pace, bar)
                     running = None
                     self._save()
                     if stop := Stop(self._hosts.most(watch.reason)[0]):
@@ -140,11 +140,11 @@ class Run:
         ]
         return _Launched(step + 1, rate, outcomes, waiting)
 
-    def _record(self, launched: _Launched, bar: tqdm) -> None:
+    def _record(self, launched: _Launched, pace: Pace, bar: tqdm) -> None:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)
         losses = {name: sum(each) / len(each) for name, each in zip(self._step.loss_names, values, strict=True)}
         norm = launched.outcomes[-1].gradient_norm.cpu().item()
-        seconds = self._pace.seconds()
+        seconds = pace.seconds()
         result = StepResult(launched.number, launched.rate, losses, norm, seconds, min(launched.waiting, seconds))
         self._losses.add(result)
         self._input.add(result)

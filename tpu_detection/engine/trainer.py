@@ -96,7 +96,9 @@ def train(
         if metrics := hosts.on_first(lambda: _finished_metrics(plan, folder)):
             return metrics
         with _explaining_lack_of_memory(plan.record.config):
-            stop, metrics = _prepare(plan, splits, opened, folder).train(watch)
+            run = _prepare(plan, splits, opened, folder)
+            plan = replace(plan, snapshot=None)  # Frees a second copy of the weights and the optimiser's state.
+            stop, metrics = run.train(watch)
 
     if stop:
         cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
@@ -109,7 +111,7 @@ def train(
 
 
 def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
-    if plan.is_new or plan.snapshot is None or plan.snapshot.progress.step < plan.total_steps():
+    if plan.is_new or plan.snapshot is None or plan.snapshot.progress.step < plan.total_steps:
         return None
     if metrics := folder.finished_metrics():
         logger.info("The run in %s has already finished. --overwrite trains it again.", folder.location)
@@ -142,7 +144,7 @@ def _prepare(plan: Plan, data: TrainingData, device: Device, folder: RunFolder) 
         logger.info("%s", describe(plan, data, device, folder.location))
 
     device.hosts.on_first(start)
-    return Run(config, data, plan.order(), step, device, progress, Outputs(folder, plan.record, data, progress))
+    return Run(config, data, plan.order, step, device, progress, Outputs(folder, plan.record, data, progress))
 
 
 @contextmanager

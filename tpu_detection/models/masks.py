@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
+from tpu_detection.backend import without_autocast
 from tpu_detection.models.norm import run_head
 from tpu_detection.ops.interpolation import box_bins
 from tpu_detection.ops.select import pick, positions, take
@@ -74,6 +75,6 @@ def mask_targets(images: ImageBatch, gt: Instances, matches: Tensor, boxes: Tens
         extent = torch.minimum((extent - low) * scale, raster)
 
     rows, columns = box_bins(boxes, extent[..., 1], extent[..., 0], size, samples=-1, aligned=False)
-    with torch.autocast(boxes.device.type, enabled=False):
+    with without_autocast(boxes.device):
         lines = rows.weights(positions(height, boxes)) @ take(gt.masks, matches).float()
         return lines @ columns.weights(positions(width, boxes)).transpose(2, 3) / INSIDE

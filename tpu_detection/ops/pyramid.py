@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,8 +39,7 @@ def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, he
     level = _levels(boxes, level_areas(pooler, depths)).clamp(max=len(places) - 1)
     size = (pooler.output_size[0], pooler.output_size[1])
     scales = [2.0**-depth for depth in depths]
-    plane = Plane(pyramid.plane.cells, pyramid.plane.width, places, pyramid.plane.transposed)
-    return pool(plane, scales, boxes, level, size, pooler.sampling_ratio)
+    return pool(replace(pyramid.plane, places=places), scales, boxes, level, size, pooler.sampling_ratio)
 
 
 def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:

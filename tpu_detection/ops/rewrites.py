@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import is_xla
+from tpu_detection.backend import is_xla, without_autocast
 from tpu_detection.ops import stem
 
 _CONV_ARGUMENTS = 7
@@ -150,7 +150,7 @@ def _interpolate(
     rows, columns = matrix(0), matrix(1)
     if _repeats(rows) and _repeats(columns):
         return _repeat_cells(input, rows.shape[1] // len(rows), columns.shape[1] // len(columns))
-    with torch.autocast(input.device.type, enabled=False):
+    with without_autocast(input.device):
         wide = input @ columns.to(input.dtype).to(input.device)
         return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3)
 
