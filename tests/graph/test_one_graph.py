@@ -45,6 +45,17 @@ def test_bf16_steps_are_one_program_that_draws_new_samples(xla):
     assert found.boxes.dtype == found.scores.dtype == torch.float32
 
 
+@pytest.mark.parametrize(("precision", "expected"), [("bf16", torch.bfloat16), ("fp32", torch.float32)])
+def test_a_backbones_float32_maps_are_pooled_at_the_steps_precision(xla, precision, expected):
+    model, pooled = tiny_model().eval(), []
+    images, _ = model.pad(photos()[0])
+    model.backbone.register_forward_hook(lambda _, __, maps: {name: each.float() for name, each in maps.items()})
+    model.roi_heads.box_head.register_forward_pre_hook(lambda _, rois: pooled.append(rois[0].dtype))
+    with open_device("xla", precision).computing(), torch.no_grad():
+        model.to(xla)(images.to(xla))
+    assert pooled == [expected]
+
+
 @pytest.mark.parametrize("kind", ["mask", "keypoint"])
 @pytest.mark.parametrize("training", [True, False])
 def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, training):

@@ -97,3 +97,19 @@ def test_the_relu_of_the_roi_heads(xla, inplace):
         return [each.detach().cpu() for each in (doubled, y, *torch.autograd.grad(y, x, x.detach()))]
 
     torch.testing.assert_close(run(xla), run(torch.device("cpu")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("settings", [{}, {"affine": False}, {"track_running_stats": False}], ids=str)
+def test_batch_norm_has_the_cpus_type_values_and_gradients(xla, settings, training, dtype, tolerance):
+    def run(device):
+        torch.manual_seed(0)
+        norm, x = nn.BatchNorm2d(3, **settings).train(training), (3 * torch.randn(4, 3, 5, 7) + 1).to(dtype).to(device)
+        norm.load_state_dict({key: torch.rand(each.shape) + 0.5 for key, each in norm.state_dict().items()})
+        with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16), xla_rewrites(norm, device):
+            y = norm.to(device)(x.requires_grad_())
+        gradients = torch.autograd.grad(y, [x, *norm.parameters()], torch.randn(y.shape).to(dtype).to(device))
+        return [each.detach().cpu() for each in (y, *gradients, *norm.buffers())]
+
+    torch.testing.assert_close(run(xla), run(torch.device("cpu")), rtol=tolerance, atol=tolerance)

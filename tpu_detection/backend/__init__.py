@@ -46,6 +46,10 @@ def rows_per_chip(batch: int) -> int:
     return max(batch // _shard_counts[-1], 1)
 
 
+def is_bf16_on_xla(device: torch.device) -> bool:
+    return is_xla(device) and torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla") == torch.bfloat16
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Entering it needlessly would leave a subgraph in an exported program."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

@@ -57,7 +57,7 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
             with stage("backbone"):
                 maps = self.backbone(normalize(self.transform, images))
             with stage("pooling"):
-                features = Pyramid.of({"0": maps} if isinstance(maps, Tensor) else maps)
+                features = Pyramid.for_heads({"0": maps} if isinstance(maps, Tensor) else maps)
             proposals, rpn_losses = self.rpn(images, features, gt)
             result = self.roi_heads(images, features, proposals, gt)
         return {**result, **rpn_losses} if self.training else result

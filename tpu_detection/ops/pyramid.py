@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
 
+from tpu_detection.backend import is_bf16_on_xla
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import area
 from tpu_detection.ops.plane import Plane, pack
@@ -26,6 +27,13 @@ class Pyramid(NamedTuple):
     @staticmethod
     def of(maps: Mapping[str, Tensor]) -> "Pyramid":
         return Pyramid(maps, pack(list(maps.values())))
+
+    @staticmethod
+    def for_heads(maps: Mapping[str, Tensor]) -> "Pyramid":
+        """Under autocast the heads round to bf16 anyway, and on a TPU float32 takes three times the cycles to pool."""
+        return Pyramid.of(
+            {name: each.bfloat16() if is_bf16_on_xla(each.device) else each for name, each in maps.items()}
+        )
 
 
 def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
