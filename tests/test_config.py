@@ -5,6 +5,7 @@ import pytest
 
 from tpu_detection.config import KEYS, load_config
 from tpu_detection.errors import InputError
+from tpu_detection.storage import Location
 
 ROOT = Path(__file__).parents[1]
 MODEL = "model: {name: maskrcnn, backbone: resnet18}\n"
@@ -55,6 +56,14 @@ def test_a_file_as_people_write_it(tmp_path, encoding):
 def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"(?s)run\.yaml.*{re.escape(message)}"):
         load_text(tmp_path, text)
+
+
+def test_a_config_is_read_from_a_url(tmp_path):
+    remote = Location.of(f"memory://{tmp_path.name}/config.yaml")
+    with pytest.raises(InputError, match=r"memory://.*no such file"):
+        load_config(remote.text)
+    remote.write(MODEL.encode())
+    assert load_config(remote.text) == load_text(tmp_path, MODEL)
 
 
 def test_the_manual_explains_every_key():

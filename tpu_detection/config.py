@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpu_detection.config_yaml import Dumper, Loader
 from tpu_detection.errors import InputError
+from tpu_detection.storage import Location
 
 RESNET_DETECTORS = ("fasterrcnn", "maskrcnn", "keypointrcnn")
 Task = Literal["box", "mask", "keypoint"]
@@ -235,20 +236,21 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read and check a YAML config, given by its path or by the name of one that ships with the package.
+    """Read and check a YAML config, given by its path, its URL or the name of one that ships with the package.
 
     Every fault is reported at once.
     """
-    source, shipped = Path(path).expanduser(), shipped_configs()
-    if not source.is_file() and len(source.parts) == 1:
-        source = shipped.get(source.name.removesuffix(".yaml"), source)
+    source, shipped = Location.of(path), shipped_configs()
+    if (name := source.text.removesuffix(".yaml")) in shipped and not source.path.is_file():
+        source = Location.of(shipped[name])
     try:
-        with source.open("rb") as file:
-            settings = yaml.load(file, Loader)
-    except OSError as error:
+        content = source.read()
+    except FileNotFoundError as error:
         raise InputError(
-            f"Cannot read the config {path}: {error.strerror}. Give a file, or one of: {', '.join(shipped)}."
+            f"Cannot read the config {path}: there is no such file. Give a file, or one of: {', '.join(shipped)}."
         ) from error
+    try:
+        settings = yaml.load(content, Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     return parse_config(settings, str(path))
