@@ -1,6 +1,9 @@
 import json
 import re
 import shutil
+import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +14,12 @@ from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_confi
 from tpu_detection import load
 from tpu_detection.config import load_config
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.engine import training_data
+from tpu_detection.engine import monitor, training_data
 from tpu_detection.engine.evaluate import evaluate
 from tpu_detection.engine.run import Run
 from tpu_detection.engine.trainer import train
 from tpu_detection.errors import InputError
+from tpu_detection.runtime.audit import Audit
 
 
 def read_json(path):
@@ -271,3 +275,17 @@ def test_a_bad_item_is_named_before_training(tmp_path, change, message):
     with pytest.raises(InputError, match=rf"data\[3\].*{re.escape(message)}"):
         train(Squares(change), tmp_path / "run", config=tiny_config(), classes=["a", "b"], device="cpu")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_compile_does_not_weigh_on_the_logged_pace(shapes, tmp_path, monkeypatch):
+    waited, step = [], Audit.step
+
+    def slow_at_first(self, **options):
+        waited.append(0 if waited else 10_000)
+        return replace(step(self, **options), compiles=int(waited[-1] > 0))
+
+    monkeypatch.setattr(Audit, "step", slow_at_first)
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(waited)))
+    train(shapes, tmp_path, config=tiny_config(train={"max_steps": 3}), device="cpu")
+    rows = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
+    assert [row["images_per_second"] > 0.01 for row in rows if "loss" in row] == [True] * 3

@@ -111,7 +111,8 @@ class Run:
                 if running:
                     self._record(running, pace, bar)
                 shape, seconds = (parts[0][0].pixels.shape, self._slots), time.monotonic() - started
-                self._timing.add(step + 1, shape, seconds, report.step(wait=False), overlapped=running is not None)
+                counted = report.step(wait=False)
+                self._timing.add(step + 1, shape, seconds, counted, overlapped=running is not None)
                 running = launched
 
                 is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
@@ -121,6 +122,8 @@ class Run:
                     self._save()
                     if stop := Stop(self._hosts.most(watch.reason)[0]):
                         return stop
+                if counted.compiles:  # Or its minutes would weigh on the pace of the next steps.
+                    pace = Pace()
         return Stop.NO
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
