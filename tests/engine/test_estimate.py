@@ -81,7 +81,14 @@ def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
 
 
 @pytest.mark.parametrize(
-    ("tpu", "message"), [(None, "Name the TPU"), ("v3-8", "no TPU 'v3-8'"), ("v5e-8", "does not divide among the 8")]
+    ("tpu", "message"),
+    [
+        (None, "Name the TPU"),
+        ("v3-8", "no TPU 'v3-8'"),
+        ("v5e-3", "no TPU"),
+        ("v4-1", "no TPU"),
+        ("v5e-8", "does not divide among the 8"),
+    ],
 )
 def test_a_wrong_target_is_named(tpu, message):
     with pytest.raises(InputError, match=message):

@@ -69,7 +69,8 @@ def test_an_unreadable_instruction_is_never_skipped():
 
 
 @pytest.mark.parametrize(
-    ("name", "chips"), [("v4-8", 4), ("v5e-8", 8), ("v5litepod-16", 16), ("v5p-8", 4), ("v6e-4", 4), ("v4", 1)]
+    ("name", "chips"),
+    [("v4-8", 4), ("v5e-8", 8), ("v5litepod-16", 16), ("v5p-8", 4), ("v6e-4", 4), ("v4", 1), ("v5p-384", 192)],
 )
 def test_slices_count_chips_or_cores_as_google_names_them(name, chips):
     assert parse_slice(name)[1] == chips

@@ -47,7 +47,7 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
     if save_hlo is not None:
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
     traced, canvas = trace_step(config, device, mode, batch)
-    logger.info("Compiling for a %s. A ResNet-50 training step takes several minutes.", name)
+    logger.info("Compiling for a %s. That takes from half a minute to 20, depending on the model.", name)
     settings = {
         "tpu": name,
         "chips": chips,
@@ -151,8 +151,9 @@ def _batch_to_try(batch: int, needed: float, available: float) -> int:
 def describe(summary: Mapping[str, Any]) -> str:
     height, width = summary["canvas"]
     memory = f"{summary['hbm_gib']:.1f} of {summary['hbm_available_gib']:g} GiB a chip"
+    step = "training" if summary["mode"] == "train" else "inference"
     lines = [
-        f"One {summary['mode']} step on a {summary['tpu']}: {summary['batch_per_chip']} images a chip at "
+        f"One {step} step on a {summary['tpu']}: a batch of {summary['batch_per_chip']} a chip at "
         f"{height}x{width} in {summary['precision']}, compiled in {summary['compile_seconds']:.0f} s."
     ]
     if not summary["fits"]:
@@ -167,8 +168,8 @@ def describe(summary: Mapping[str, Any]) -> str:
         "",
         "These are the compiler's estimates, not timings. They leave out input, and waiting for other chips.",
         f"  {summary['mcycles_per_image']:.2f} million cycles an image",
-        f"  {summary['estimated_images_per_second']:.0f} images a second on {summary['chips']} chip(s)",
-        f"  {summary['estimated_share_of_peak']:.0%} of a chip's peak",
+        f"  {summary['estimated_images_per_second']:.0f} images a second on the whole slice",
+        f"  {summary['estimated_share_of_peak']:.1%} of a chip's peak",
         "",
         f"{'Mcycles an image':<18}{'estimated':>10}{'charged':>10}",
     ]

@@ -27,6 +27,10 @@ class Chip:
     def bytes_per_cycle(self) -> float:
         return self.bytes_per_second / self.hertz
 
+    def comes_in(self, chips: int) -> bool:
+        """Slices double in size. Those with three dimensions are also put together from cubes of 64 chips."""
+        return chips.bit_count() == 1 or (len(self.smallest_slice) == 3 and chips % 64 == 0)
+
     def topology(self, chips: int) -> str:
         """The compiler's name for a slice of at least that many chips, such as v5e:2x4."""
         sides = list(self.smallest_slice)
@@ -52,6 +56,7 @@ def parse_slice(name: str) -> tuple[Chip, int]:
     """The chip and the number of chips in a slice named as Google Cloud names it, such as v5e-8."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
     chip = CHIPS.get(match[1]) if match else None
-    if match is None or chip is None or int(match[2] or chip.cores_in_name) % chip.cores_in_name:
+    chips, spare_cores = divmod(int(match[2] or chip.cores_in_name), chip.cores_in_name) if match and chip else (0, 0)
+    if chip is None or spare_cores or not chip.comes_in(chips):
         raise InputError(f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32.")
-    return chip, int(match[2] or chip.cores_in_name) // chip.cores_in_name
+    return chip, chips
