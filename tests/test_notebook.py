@@ -15,7 +15,7 @@ def test_the_notebook_runs_on_xlas_cpu_backend(xla, tmp_path):
     settings = """
 import safetensors.torch, torchvision
 safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), "none.safetensors")
-DATA, CONFIG, DEVICE = "data", "tiny.yaml", "xla"
+DATA, PHOTOS, CONFIG, DEVICE = "data", "data", "tiny.yaml", "xla"
 """
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
@@ -25,6 +25,7 @@ DATA, CONFIG, DEVICE = "data", "tiny.yaml", "xla"
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
     assert "All checks passed" in printed and "2 compiles, 0 fallbacks" in printed
+    assert (tmp_path / "exported" / "weights.pth").is_file()
     shown = [output.data for output in outputs if "data" in output]
     assert sum("image/jpeg" in each for each in shown) == 6
     assert any("triangle" in each.get("text/html", "") for each in shown)

@@ -67,6 +67,13 @@ def test_json_and_pictures_are_of_the_upright_image(name, extra, caplog):
         assert each["box"][2] <= 60 and each["box"][3] <= 90
 
 
+def test_a_url_and_a_labels_file_are_named_for_what_they_are(mask_run):
+    Path("labels.json").write_text('{"images": []}')
+    code, results = run(mask_run, [photo("a.png"), "memory://bucket/photos", "labels.json"])
+    url, labels = (each["error"] for each in results["unreadable"])
+    assert code == 1 and "is a URL" in url and "holds no image" in labels
+
+
 def test_the_threshold_keeps_the_surer_detections(mask_run):
     everything = run(mask_run, [photo("a.png")])[1]["images"][0]["detections"]
     threshold = (everything[1]["score"] + everything[2]["score"]) / 2

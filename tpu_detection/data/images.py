@@ -73,8 +73,8 @@ def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
     """Whatever goes wrong in decoding, also inside the block, becomes a Fault."""
     cause, remedy = "The image is truncated or cannot be decoded", "Replace it"
     try:
-        if isinstance(file, Path) and file.suffix.lower() == ".json":  # labelme can embed the image.
-            file = io.BytesIO(base64.b64decode(read_json(file, Problems())["imageData"]))
+        if isinstance(file, Path) and file.suffix.lower() == ".json":
+            file = _embedded_image(file)
         with Image.open(file, formats=_FORMATS) as image:
             check_pixels((image.height, image.width))
             yield image
@@ -88,6 +88,14 @@ def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
         raise Fault(cause, remedy, f"it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many types.
         raise Fault(cause, remedy, str(error) or type(error).__name__) from None
+
+
+def _embedded_image(path: Path) -> io.BytesIO:
+    """labelme can hold the image inside its labels."""
+    document = read_json(path, Problems())
+    if not isinstance(document, dict) or not document.get("imageData"):
+        raise Fault("This JSON file holds no image", "Give the images, or their folder")
+    return io.BytesIO(base64.b64decode(document["imageData"]))
 
 
 def orientation_of(image: Image.Image) -> int:

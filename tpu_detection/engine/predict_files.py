@@ -22,7 +22,9 @@ def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str
     for name in map(str, inputs):
         path = os.path.expanduser(name)
         found = [Path(path)] if os.path.isfile(path) else sorted(_search(path))
-        if not found:
+        if not found and "://" in name:
+            problems[name] = f"{name} is a URL, and images are read from the local disk. Copy or mount them there."
+        elif not found:
             cause = "holds no images" if os.path.isdir(path) else "does not exist, and matches no images"
             problems[name] = f"{name} {cause}. Give image files, folders or patterns such as 'photos/*.jpg'."
         for each in found:
