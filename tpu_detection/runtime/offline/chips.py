@@ -55,8 +55,8 @@ CHIPS = {
 def parse_slice(name: str) -> tuple[Chip, int]:
     """The chip and the number of chips in a slice named as Google Cloud names it, such as v5e-8."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
-    chip = CHIPS.get(match[1]) if match else None
-    chips, spare_cores = divmod(int(match[2] or chip.cores_in_name), chip.cores_in_name) if match and chip else (0, 0)
-    if chip is None or spare_cores or not chip.comes_in(chips):
-        raise InputError(f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32.")
-    return chip, chips
+    if match and (chip := CHIPS.get(match[1])):
+        chips, spare_cores = divmod(int(match[2] or chip.cores_in_name), chip.cores_in_name)
+        if not spare_cores and chip.comes_in(chips):
+            return chip, chips
+    raise InputError(f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32.")
