@@ -1,5 +1,6 @@
 """`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
 
+import gc
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -81,6 +82,13 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
 
 def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
     """The step for all of the device's chips, and its canvas."""
+    traced = _trace_new_model(config, device, mode, per_chip)
+    # The step lingers in a reference cycle. A sync would run its update on the placeholders, and crash the process.
+    gc.collect()
+    return traced
+
+
+def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
     model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
     canvas = step_canvas(config, model, mode)
     images, targets = pytree.tree_map_only(
