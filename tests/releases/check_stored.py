@@ -1,0 +1,62 @@
+"""Today's code opens what a release stored. `.ci/releases` makes the folder RELEASE_FOLDER, and runs this."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tpu_detection
+from tests.releases.store import FORMATS, dataset, outputs_of
+from tests.tiny_runs import logged_losses
+
+STORED = Path(os.environ["RELEASE_FOLDER"])
+DATA, CONFIG = STORED / "data", STORED / "config.yaml"
+
+
+def train(out, data=DATA, **options):
+    return tpu_detection.train(data, out, device="cpu", **options)
+
+
+@pytest.mark.parametrize("name", ["finished", *FORMATS])
+def test_a_run_or_export_scores_as_it_did(name):
+    expected = json.loads((STORED / "scores.json").read_text())[name]
+    assert expected["box_ap50"] > 20
+    assert tpu_detection.evaluate(STORED / name, DATA, device="cpu") == pytest.approx(expected, abs=0.1)
+
+
+def test_a_finished_run_is_not_trained_again(tmp_path):
+    run = shutil.copytree(STORED / "finished", tmp_path / "run")
+    assert train(run, config=CONFIG) == json.loads((STORED / "finished" / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_stopped_run_goes_on_as_it_would_have(tmp_path, in_place):
+    if in_place:
+        metrics = train(shutil.copytree(STORED / "stopped", tmp_path / "run"), config=CONFIG)
+    else:
+        metrics = train(tmp_path / "run", resume_from=STORED / "stopped")
+    assert (metrics["resumed_from_step"], metrics["finished"]) == (1, True) and metrics["box_ap50"] > 20
+    # The third loss rests on the stored momentum. Later ones drift with any change of rounding.
+    assert logged_losses(tmp_path / "run")[:3] == pytest.approx(logged_losses(STORED / "finished")[:3], rel=1e-3)
+
+
+def test_a_run_on_a_dataset_resumes(tmp_path):
+    run = shutil.copytree(STORED / "dataset", tmp_path / "run")
+    assert train(run, dataset(STORED), config=CONFIG, max_hours=1e-9)["resumed_from_step"] == 1
+
+
+@pytest.mark.parametrize("name", ["mask", "box", "keypoint", "segmentation"])
+def test_a_pickled_model_gives_what_it_gave(name):
+    stored = torch.load(STORED / f"{name}.pickle", weights_only=False)
+    torch.testing.assert_close(outputs_of(stored["model"], STORED), stored["outputs"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_pickled_model_trains_on_a_pickled_batch():
+    model = torch.load(STORED / "mask.pickle", weights_only=False)["model"]
+    batch, config, pooler = torch.load(STORED / "rest.pickle", weights_only=False)
+    assert all(loss.isfinite() for loss in model.train()(*batch).values())
+    assert config.updated().to_yaml() == tpu_detection.load_config(CONFIG).to_yaml()
+    assert type(pooler) is tpu_detection.ops.RoIAlign

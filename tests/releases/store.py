@@ -1,0 +1,83 @@
+"""Makes what users store, with whichever tpu_detection is on the path: `python store.py FOLDER`.
+
+`.ci/releases` runs it on a release's code, so it keeps to what every release offers.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torchvision
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+import tpu_detection
+from tpu_detection.cli import main
+from tpu_detection.data.shapes import write_shapes
+
+FORMATS = ("torchvision", "pt2", "onnx", "stablehlo", "litert")
+CONFIG = """
+model:
+  name: maskrcnn
+  backbone: resnet18
+  channels: 16
+  options: {min_size: 64, max_size: 96, rpn_pre_nms_top_n_train: 64, rpn_post_nms_top_n_train: 32,
+            rpn_pre_nms_top_n_test: 64, rpn_post_nms_top_n_test: 16, box_batch_size_per_image: 16,
+            box_detections_per_img: 5}
+data: {val_every: 4, canvases: [[64, 96]]}
+train: {batch_size: 4, epochs: 20, eval_every: 20}
+optimizer: {lr: 0.02, clip_norm: 10, ema: 0.5}
+schedule: {warmup_steps: 10}
+"""
+AT_ONCE = 1e-9
+
+
+def photo(folder):
+    return to_tensor(Image.open(folder / "data" / "shapes_0001.png"))
+
+
+def dataset(folder):
+    target = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1]), "masks": torch.ones(1, 64, 96)}
+    return [(photo(folder), target)] * 8
+
+
+def outputs_of(model, folder):
+    with torch.no_grad():
+        return model.eval()(photo(folder)[None])
+
+
+def whole_models(folder):
+    torch.manual_seed(0)
+    small = {"weights": None, "weights_backbone": None, "min_size": 64, "max_size": 96, "box_score_thresh": 0.0}
+    trained = tpu_detection.load(folder / "finished")
+    trained.roi_heads.box_roi_pool = tpu_detection.ops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
+    segmenter = torchvision.models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None)
+    return {
+        "mask": trained,
+        "box": tpu_detection.fasterrcnn_mobilenet_v3_large_fpn(**small),
+        "keypoint": tpu_detection.keypointrcnn_resnet50_fpn(**small, box_detections_per_img=2),
+        "segmentation": tpu_detection.from_torchvision(segmenter),
+    }
+
+
+def store(folder):
+    data, config = folder / "data", folder / "config.yaml"
+    write_shapes(data, 32, size=(64, 96))
+    config.write_text(CONFIG)
+    tpu_detection.train(data, folder / "finished", config=config, device="cpu")
+    tpu_detection.train(data, folder / "stopped", config=config, device="cpu", max_hours=AT_ONCE)
+    tpu_detection.train(dataset(folder), folder / "dataset", config=config, device="cpu", max_hours=AT_ONCE)
+    for name in FORMATS:
+        flags = ["--checkpoint", folder / "finished", "--format", name, "--out", folder / name, "--data", data]
+        assert main(["export", *map(str, flags)]) == 0
+    scores = {name: tpu_detection.evaluate(folder / name, data, device="cpu") for name in ("finished", *FORMATS)}
+    (folder / "scores.json").write_text(json.dumps(scores))
+    for name, model in whole_models(folder).items():
+        torch.save({"model": model, "outputs": outputs_of(model, folder)}, folder / f"{name}.pickle")
+    batch = tpu_detection.load(folder / "finished").pad(*zip(*dataset(folder), strict=True))
+    torch.save([batch, tpu_detection.load_config(config), tpu_detection.ops.RoIAlign(7, 1, 2)], folder / "rest.pickle")
+
+
+if __name__ == "__main__":
+    store(Path(sys.argv[1]))
