@@ -1,5 +1,7 @@
 """Small detectors, their inputs, and torchvision as an oracle that draws the same samples."""
 
+import copy
+
 import numpy as np
 import torch
 from PIL import Image
@@ -194,7 +196,27 @@ def assert_same_training(ours, expected):
         assert error <= 1e-3, name
 
 
-def assert_same_detections(ours, expected):
+def rounding_noise(stock, images, expected):
+    """How far float32's rounding can move a box, in pixels, on any CPU and in any order of summation.
+
+    A sum of K products is off by about sqrt(K) half-steps of float32. Here every layer's output is moved that far.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def shake(layer, _, output):
+        size = 2**-24 * layer.weight[0].numel() ** 0.5 * output.square().mean().sqrt()
+        return output + size * torch.randn(output.shape, generator=generator)
+
+    stock = copy.deepcopy(stock)
+    for layer in stock.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_hook(shake)
+    pairs = [pair for _ in range(2) for pair in zip(stock(images), expected, strict=True)]
+    return max((a["boxes"] - b["boxes"]).abs().max().item() for a, b in pairs)
+
+
+def assert_same_detections(ours, expected, noise=None):
+    """noise: of `rounding_noise`, for a model deep enough to amplify rounding. Both sides carry that much."""
     assert sum(len(each["boxes"]) for each in expected) > 0
     tolerances = {
         "boxes": 1e-2,
@@ -204,6 +226,9 @@ def assert_same_detections(ours, expected):
         "keypoints": 1e-2,
         "keypoints_scores": 1e-3,
     }
+    if noise:
+        assert noise < 0.2, "Rounding alone changes this model's detections. Spread its scores out."
+        tolerances |= {key: max(tolerances[key], 3 * noise) for key in ("boxes", "keypoints")}
     for found, wanted in zip(ours, expected, strict=True):
         assert found.keys() == wanted.keys()
         for key, value in wanted.items():

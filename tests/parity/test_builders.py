@@ -18,6 +18,7 @@ from tests.detectors import (
     oracle,
     photos,
     prepared,
+    rounding_noise,
     train_step,
 )
 from tpu_detection.models.postprocess import unpad
@@ -58,6 +59,7 @@ def test_is_torchvisions_class_with_its_state_dict(name):
     ]
 
 
+@pytest.mark.slow_on_xla
 @pytest.mark.parametrize("name", BUILDERS)
 def test_training_step(name, device, monkeypatch):
     # Among millions of ReLU inputs one is always within rounding of 0, and its gradient flips. So both sides get a
@@ -82,12 +84,15 @@ def test_training_step(name, device, monkeypatch):
         assert_one_program(report, steps=2)
 
 
+@pytest.mark.slow_on_xla
 @pytest.mark.parametrize("name", BUILDERS)
 def test_inference_step(name, device):
     model, (images, _) = build(name), photos()
     with torch.no_grad():
         settle_statistics(model, *photos(keypoints=17))
-        expected = oracle(model, images).eval()(images)
+        stock = oracle(model, images).eval()
+        expected = stock(images)
+        noise = rounding_noise(stock, images, expected)
 
     step, batch = inference_step(model, device), model.pad(images)[0]
     with tpu_detection.audit(lines=False) as report:
@@ -100,7 +105,7 @@ def test_inference_step(name, device):
     for each, image in zip(found, images, strict=True):
         if "masks" in each:
             each["masks"] = paste_masks_in_image(each["masks"], each["boxes"], image.shape[1:])
-    assert_same_detections(found, expected)
+    assert_same_detections(found, expected, noise)
     if device.type == "xla":
         assert_one_program(report, steps=2)
 

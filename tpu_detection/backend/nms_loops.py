@@ -9,6 +9,7 @@ from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op, Type
 
 from tpu_detection.backend.builder import any_of, integer, iota, loop, negated, repeat, spread
+from tpu_detection.backend.quotient import SPLIT, corrected_quotient
 from tpu_detection.canvas import round_up
 
 TILE = 256
@@ -107,7 +108,12 @@ def _suppressed_by(kept: Op, suppresses: Op) -> Op:
 
 def _overlaps(a: Sequence[Op], b: Sequence[Op], threshold: float) -> Op:
     shared = _area(a[2].min(b[2]) - a[0].max(b[0]), a[3].min(b[3]) - a[1].max(b[1]))
-    return (shared / (a[4] + b[4] - shared) > shared.scalar_like(threshold)) & (a[5] == b[5])
+    union = a[4] + b[4] - shared
+    if union.shape().dtype == Type.F32:
+        iou = corrected_quotient(shared, union, union.scalar_like(1) / union, union.scalar_like(SPLIT))
+    else:
+        iou = shared / union
+    return (iou > shared.scalar_like(threshold)) & (a[5] == b[5])
 
 
 def _area(width: Op, height: Op) -> Op:

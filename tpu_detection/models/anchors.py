@@ -14,6 +14,7 @@ from tpu_detection.backend import constant
 from tpu_detection.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import Corners
+from tpu_detection.ops.division import floor_divide
 from tpu_detection.ops.select import pick, positions
 
 
@@ -40,8 +41,8 @@ class AnchorGrid:
 
     def locate(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The shape, row and column of the anchors at `index`."""
-        line = torch.div(index, self.width, rounding_mode="trunc")
-        shape = torch.div(line, self.height, rounding_mode="trunc")
+        line = floor_divide(index, self.width)
+        shape = floor_divide(line, self.height)
         return shape, line - shape * self.height, index - line * self.width
 
     def boxes(self, index: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tpu_detection.ops.division import divide
+
 
 @dataclass
 class BoxCoder:
@@ -22,7 +24,7 @@ class BoxCoder:
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
         reference_centre, reference_size = _centre_and_size(references)
-        shift, growth = (deltas.float() / references.new_tensor(self.weights)).split(2, dim=-1)
+        shift, growth = divide(deltas.float(), references.new_tensor(self.weights)).split(2, dim=-1)
         centre = shift * reference_size + reference_centre
         half = growth.clamp(max=self.bbox_xform_clip).exp() * reference_size * 0.5
         return torch.cat([centre - half, centre + half], -1)

@@ -26,6 +26,8 @@ class GeneralizedRCNN(generalized_rcnn.GeneralizedRCNN):
 
     canvases: Sequence[Size] | None = None
     """The (height, width) sizes that lists of images are padded to. None derives them from `transform`."""
+    canvas_fallback: bool = False
+    """Whether a batch that fits none of `canvases` gets a default one, instead of an error. `load` sets it."""
     object_slots: int = 128
     """The objects an image that lists of targets are padded to. It doubles when an image has more."""
 

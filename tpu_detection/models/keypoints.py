@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.ops.division import divide
 
 
 def keypoint_targets(keypoints: Tensor, boxes: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -12,7 +13,7 @@ def keypoint_targets(keypoints: Tensor, boxes: Tensor, size: tuple[int, int]) ->
     point, visibility = keypoints[..., :2], keypoints[..., 2]
     cells = boxes.new_tensor([size[1], size[0]])
     # A reciprocal and a product round as torchvision does, which decides a keypoint on a cell's edge.
-    cell = ((point - low) * ((high - low).reciprocal() * cells)).floor()
+    cell = ((point - low) * (divide(constant(1, low), high - low) * cells)).floor()
     cell = torch.where(point == high, cells - 1, cell)
     zero = constant(0, cell)
     counts = ((cell >= zero) & (cell < cells)).all(-1) & (visibility > zero)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from tpu_detection.backend import host_of, mark_step
-from tpu_detection.canvas import Size, smallest_canvas
+from tpu_detection.backend import host_of, is_xla, mark_step
+from tpu_detection.backend.autograd import allow_backward
+from tpu_detection.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.errors import InputError
 from tpu_detection.input_shapes import note_inputs
 from tpu_detection.models.masks import INSIDE
@@ -30,6 +31,8 @@ def run_on_lists(
     model: "GeneralizedRCNN", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None
 ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
     device = next(model.parameters()).device
+    if is_xla(device):
+        allow_backward(device)  # Leaving the block below would undo it.
     # torch_xla fails under inference_mode, and no_grad does the same job.
     grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -58,7 +61,7 @@ def pad_inputs(
     checked = [None] * len(pixels) if targets is None else _checked_targets(model, pixels, targets)
     resized, resized_targets = zip(*map(model.transform.resize, pixels, checked), strict=True)
     sizes = [_size(image) for image in resized]
-    canvas = smallest_canvas(sizes, model.canvases) if model.canvases else canvas_for(model.transform, sizes)
+    canvas = _canvas(model, sizes)
     batch = pad_images(resized, canvas)
     if targets is None:
         return batch, None
@@ -68,6 +71,13 @@ def pad_inputs(
     if gt.masks is not None:
         gt.masks.mul_(INSIDE)
     return batch, gt
+
+
+def _canvas(model: "GeneralizedRCNN", sizes: Sequence[Size]) -> Size:
+    height, width = map(max, zip(*sizes, strict=True))
+    if model.canvases and (canvases_holding((height, width), model.canvases) or not model.canvas_fallback):
+        return smallest_canvas(sizes, model.canvases)
+    return canvas_for(model.transform, sizes)
 
 
 def _checked_images(model: "GeneralizedRCNN", images: Sequence[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from tpu_detection.backend import without_autocast
 from tpu_detection.models.norm import run_head
+from tpu_detection.ops.division import divide
 from tpu_detection.ops.interpolation import box_bins
 from tpu_detection.ops.select import pick, positions, take
 from tpu_detection.structures import ImageBatch, Instances
@@ -50,9 +51,9 @@ def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tens
     """
     up, _, last = predictor
     is_own = (labels[:, None] == positions(last.out_channels, labels)).to(last.weight.dtype)
-    own_weight = (is_own @ last.weight.flatten(1))[:, :, None, None]
+    own_weight = (is_own @ last.weight.flatten(1)).float()[:, :, None, None]
     corners = [
-        (F.relu(F.conv2d(features, weight[:, :, None, None], up.bias)) * own_weight).sum(1, dtype=own_weight.dtype)
+        (F.relu(F.conv2d(features, weight[:, :, None, None], up.bias)) * own_weight).sum(1)
         for weight in up.weight.permute(2, 3, 1, 0).flatten(0, 1)
     ]
     count, _, height, width = features.shape
@@ -68,7 +69,7 @@ def mask_targets(images: ImageBatch, gt: Instances, matches: Tensor, boxes: Tens
     if gt.mask_windows is not None:
         low, high = take(gt.mask_windows, matches).split(2, dim=-1)
         raster = boxes.new_tensor([width, height])
-        scale = raster / (high - low)
+        scale = divide(raster, high - low)
         # Both grids put a pixel's centre on a whole number, half a pixel inside the window's edge.
         shift = (0.5 - low) * scale - 0.5
         boxes = boxes * scale.repeat(1, 1, 2) + shift.repeat(1, 1, 2)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.ops.division import divide
 
 Corners = Sequence[Tensor]
 """x1, y1, x2 and y2 as four tensors that broadcast together."""
@@ -21,7 +22,7 @@ def iou(a: Corners, b: Corners) -> Tensor:
     width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).clamp(min=0)
     height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).clamp(min=0)
     shared = (width * height).clamp(min=0)
-    return shared / (area(a) + area(b) - shared)
+    return divide(shared, area(a) + area(b) - shared)
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.ops.division import divide, floor_divide
 
 # Adaptive samples lie more than half a cell apart, so at most four reach a cell. One more allows for rounding.
 _SAMPLES_NEAR_A_CELL = 5
@@ -33,9 +34,9 @@ class Bins(NamedTuple):
             count = constant(self.samples, width)
             numbers = [constant(number, width) for number in range(self.samples)]
         else:
-            count = width.ceil()
-            spacing = (width / count.clamp(min=1)).clamp(min=0.5)
-            first = ((cells - 1 - self._bin_starts()) / spacing - 0.5).floor()
+            count = floor_divide(self.length.ceil() + (self.bins - 1), self.bins)[..., None, None]
+            samples_per_cell = divide(count.clamp(min=1), width.clamp(min=0.5))
+            first = ((cells - 1 - self._bin_starts()) * samples_per_cell - 0.5).floor()
             first = torch.minimum(first, count - _SAMPLES_NEAR_A_CELL).clamp(min=0)
             numbers = [first + step for step in range(_SAMPLES_NEAR_A_CELL)]
 
@@ -55,7 +56,7 @@ class Bins(NamedTuple):
         return cells, torch.cat([(1 - fraction) * share, fraction * share], -1)
 
     def _bin_width(self) -> Tensor:
-        return (self.length / self.bins)[..., None, None]
+        return divide(self.length, constant(self.bins, self.length))[..., None, None]
 
     def _bin_starts(self) -> Tensor:
         numbers = torch.arange(self.bins, dtype=self.start.dtype, device=self.start.device)
@@ -65,7 +66,7 @@ class Bins(NamedTuple):
         """Where a bin's sample reads the map, and its share of the bin's mean."""
         size = self.size[..., None, None]
         divisor = count.clamp(min=1)
-        position = self._bin_starts() + _rounded((number + 0.5) * self._bin_width() / divisor)
+        position = self._bin_starts() + _rounded(divide(_rounded((number + 0.5) * self._bin_width()), divisor))
         counts = (number < count) & (position >= constant(-1, position)) & (position <= size)
         position = torch.where(counts, torch.minimum(position, size - 1).clamp(min=0), 0)
         return position, torch.where(counts, 1 / divisor, 0)

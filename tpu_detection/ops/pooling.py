@@ -5,6 +5,8 @@
   no gather or scatter. It also handles an adaptive number of samples.
 """
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import computed_once, computed_together, constant, is_xla, rows_per_chip, without_autocast
+from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
@@ -65,6 +68,8 @@ def pool(
 
     scales: one for each map. boxes: [B, R, 4]. level: [B, R] int32. Returns [B, R, C, *output_size].
     """
+    if is_xla(boxes.device):
+        allow_backward(boxes.device)
     top, left, height, width = plane.places_of(level)
     boxes = boxes.detach() * pick(boxes.new_tensor(scales), level)[..., None]
     if plane.transposed:
@@ -194,6 +199,18 @@ def _weights(
 def _contract(equation: str, weights: Tensor, values: Tensor) -> Tensor:
     """XLA's einsum needs no reshape, each of which is a copy on a TPU. But it ignores the setting that keeps fp32
     products exact, so wider types go through `bmm`."""
-    if is_xla(values.device) and values.dtype != torch.bfloat16:
-        return torch.ops.aten.einsum.default.decompose(equation, [weights, values])
-    return torch.einsum(equation, weights, values)
+    if not is_xla(values.device) or values.dtype == torch.bfloat16:
+        return torch.einsum(equation, weights, values)
+    left, right, result = re.split(",|->", equation)
+    sizes = dict(zip(left + right, (*weights.shape, *values.shape), strict=True))
+    shared = [axis for axis in result if axis in left and axis in right]
+    summed = [axis for axis in left if axis not in result]
+    rows, columns = ([axis for axis in own if axis not in shared + summed] for own in (left, right))
+
+    def matrices(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
+        ordered = tensor.permute([axes.index(axis) for group in groups for axis in group])
+        return ordered.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
+
+    product = matrices(weights, left, shared, rows, summed).bmm(matrices(values, right, shared, summed, columns))
+    axes = shared + rows + columns
+    return product.view([sizes[axis] for axis in axes]).permute([axes.index(axis) for axis in result])

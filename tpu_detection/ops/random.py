@@ -22,7 +22,7 @@ def uniform(rows: int, count: int, device: torch.device) -> Tensor:
         return torch.rand(rows, count, device=device)
     seeds = (torch.rand(rows, 2, device=device) * 2**_BITS).int()
     bits = _scrambled(_scrambled(positions(count, seeds) + seeds[:, :1]) + seeds[:, 1:])
-    return _top_bits(bits, _BITS).float() / 2**_BITS
+    return _top_bits(bits, _BITS).float() * 2.0**-_BITS
 
 
 def _scrambled(bits: Tensor) -> Tensor:

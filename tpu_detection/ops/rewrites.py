@@ -13,17 +13,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import is_xla, without_autocast
+from tpu_detection.backend import cpu_products, is_xla, without_autocast
+from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.ops import stem
+from tpu_detection.ops.bias import with_bias
 
-_CONV_ARGUMENTS = 7
-"""nn.Conv2d passes them all, in order."""
 _RESNET_POOL = ((3,), {"stride": 2, "padding": 1, "dilation": 1, "ceil_mode": False, "return_indices": False})
 _MASK_ROI = (14, 14)
 
 
 def xla_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
-    return _rewriting(model) if is_xla(device) else nullcontext()
+    if not is_xla(device):
+        return nullcontext()
+    allow_backward(device)
+    return _rewriting(model)
 
 
 @contextmanager
@@ -51,8 +54,8 @@ class _Rewrites(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.conv2d and len(args) == _CONV_ARGUMENTS:
-            return self._convolve(*args)
+        if func is F.conv2d:
+            return self._convolve(*_conv_arguments(*args, **kwargs))
         if func is F.relu:
             return self._rectify(*args, **kwargs)
         if func is F.max_pool2d and (pooled := self._pool_stem(*args, **kwargs)) is not None:
@@ -78,9 +81,9 @@ class _Rewrites(TorchFunctionMode):
 
     def _convolve(self, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         if stem.is_stem(images, weight, settings):
-            output = stem.convolve_blocks(images, weight, bias)
+            output = with_bias(lambda bias: stem.convolve_blocks(images, weight, bias), bias, -3)
         else:
-            output = F.conv2d(images, weight, bias, *settings)
+            output = with_bias(lambda bias: F.conv2d(images, weight, bias, *settings), bias, -3)
         self._latest = _Convolution((images, weight, bias, *settings), output, output._version)
         return output
 
@@ -99,6 +102,26 @@ class _Rewrites(TorchFunctionMode):
         images, weight, bias, *settings = source.arguments
         fits = stem.is_stem(images, weight, settings) and stem.can_pool(images, weight)
         return stem.convolve_and_pool(images, weight, bias) if fits else None
+
+
+def _conv_arguments(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> tuple[Any, ...]:
+    return input, weight, bias, stride, padding, dilation, groups
+
+
+def _transposed(input: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any, **options: Any) -> Tensor:
+    return with_bias(lambda bias: F.conv_transpose2d(input, weight, bias, *settings, **options), bias, -3)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return with_bias(lambda bias: cpu_products.linear(input, weight, bias), bias, -1)
 
 
 class _ReluWithoutMask(torch.autograd.Function):
@@ -194,4 +217,9 @@ def _repeats(matrix: Tensor) -> bool:
     return torch.equal(matrix, torch.eye(old).repeat_interleave(new // old, dim=1))
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {F.interpolate: _interpolate, F.batch_norm: _batch_norm}
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    F.interpolate: _interpolate,
+    F.batch_norm: _batch_norm,
+    F.linear: _linear,
+    F.conv_transpose2d: _transposed,
+}

@@ -1,0 +1,64 @@
+"""Whole steps, with a TPU's arithmetic."""
+
+import pytest
+import torch
+
+from tests.detectors import drawn, tiny_model
+from tpu_detection.backend import mark_step
+from tpu_detection.runtime.device import open_device
+
+pytest.importorskip("jaxlib")
+from tpu_detection.testing.programs import kind, opened, operations, trace_call
+from tpu_detection.testing.quotients import fragile_uses
+from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
+
+
+def model_with_every_head(**settings):
+    model, keypoint_heads = tiny_model(**settings), tiny_model("keypoint").roi_heads
+    for name in ("keypoint_roi_pool", "keypoint_head", "keypoint_predictor"):
+        setattr(model.roi_heads, name, getattr(keypoint_heads, name))
+    return model
+
+
+def test_a_model_decides_as_on_the_cpu(xla):
+    """Its finest grid is 41 x 82, on which a plain division puts anchors at the wrong edge."""
+    model = model_with_every_head(min_size=164, max_size=328, box_detections_per_img=30)
+    with torch.no_grad():  # Or scores nearly tie.
+        model.roi_heads.box_predictor.cls_score.weight.mul_(50)
+    model.canvases = [(164, 328)]
+    images, targets = model.pad(*drawn([(164, 328), (150, 300)], (4, 2)))
+
+    def results(images, targets):
+        with torch.no_grad():
+            found = model.eval()(images)
+            return found.boxes, found.valid, found.labels, model.train()(images, targets)
+
+    boxes, *exact, losses = results(images, targets)
+    model.to(xla)
+    with open_device("xla", "fp32").products():
+        outcomes = with_tpu_arithmetic(lambda: results(images.to(xla), targets.to(xla)))
+    for outcome in outcomes:
+        torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-3)
+        torch.testing.assert_close(list(outcome[1:3]), exact)
+        torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_nothing_in_a_step_rests_on_an_inexact_quotient_or_product(xla, precision):
+    model = model_with_every_head()
+    images, targets = model.pad(*drawn([(100, 160)], (2,)))
+    images, targets = images.to(xla), targets._replace(mask_windows=targets.boxes.clone()).to(xla)
+    model.to(xla)
+    mark_step(xla)
+
+    def step():
+        with open_device("xla", precision).computing():
+            found, losses = model.eval()(images), model.train()(images, targets)
+        return found, torch.autograd.grad(sum(losses.values()), list(model.parameters()))
+
+    with open_device("xla", precision).products():
+        bytecode = trace_call(step).bytecode
+    assert fragile_uses(bytecode) == []
+    with opened(bytecode) as module:  # Not convolutions: torch_xla gives their gradients no precision.
+        products = [str(each) for each in operations(module) if kind(each) in ("dot", "dot_general")]
+    assert {"HIGHEST" in each for each in products} == {precision == "fp32"}
