@@ -22,6 +22,7 @@ from tpu_detection.data.masks import decode_mask
 from tpu_detection.engine.build import build_model
 from tpu_detection.engine.step import TrainStep
 from tpu_detection.records import Record
+from tpu_detection.runtime.allocator import keep_freed_memory
 from tpu_detection.runtime.device import open_device
 
 CONFIG = Path(__file__).parents[1] / "configs" / "finetune" / "pennfudan_r18.yaml"
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
 
+    keep_freed_memory()  # As the command does.
     device = open_device("xla")
     torch.zeros(1, device=device.torch)  # autograd must know of XLA before its first backward pass
     config = tpu_detection.load_config(CONFIG)

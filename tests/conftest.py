@@ -9,10 +9,14 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # On a machine with chips, torch_xla refuses to skip the metadata query unless it is told their type.
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-# Compiling takes most of the tests' time, and their models are too small to gain from optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
 
 DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_configure():
+    from tpu_detection.runtime.allocator import keep_freed_memory
+
+    keep_freed_memory()  # As the command does on XLA's CPU backend.
 
 
 def _data_set(name):
@@ -31,20 +35,12 @@ def tiny_coco():
     return _data_set("tiny_coco")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _start_xla_before_any_backward():
-    """Autograd counts the devices at its first backward pass, and fails on one that appears later."""
-    try:
-        import torch
-        import torch_xla
-    except ImportError:
-        return
-    torch.zeros(1, device=torch_xla.device())
-
-
 @pytest.fixture(scope="session")
 def xla():
-    return pytest.importorskip("torch_xla").device()
+    pytest.importorskip("torch_xla")
+    from tpu_detection.runtime.device import open_device
+
+    return open_device("xla").torch
 
 
 @pytest.fixture(params=["cpu", "xla", "cuda"])
@@ -56,10 +52,14 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Run the CUDA cases only where there is a GPU, without a page of skips elsewhere."""
     import torch
 
+    for item in items:
+        if _device_of(item) == "xla" and item.get_closest_marker("slow_on_xla"):
+            item.add_marker(pytest.mark.slow)
     if torch.cuda.is_available():
         torch.backends.cudnn.allow_tf32 = False
     else:

@@ -69,3 +69,15 @@ def test_a_config_is_read_from_a_url(tmp_path):
 def test_the_manual_explains_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in KEYS if f"`{key.rpartition('.')[2]}`" not in manual] == []
+
+
+def test_an_update_reaches_nested_keys_and_gives_another_optimizer_its_own_rate():
+    config = load_config("pennfudan_r18")
+    options = config.updated(model={"options": {"max_size": 400, "box_detections_per_img": None}}).model.options
+    assert (options.min_size, options.max_size, options.box_detections_per_img) == (256, 400, None)
+    adamw = config.updated(optimizer={"name": "adamw"})
+    assert (adamw.optimizer.lr, adamw.optimizer.clip_norm) == (1e-4, 10)
+    assert adamw.updated(optimizer={"name": "sgd"}).optimizer.lr == 0.01
+    assert (
+        config.updated(optimizer={"name": "adamw", "lr": 0.3}).updated(optimizer={"name": "adamw"}).optimizer.lr == 0.3
+    )

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,14 +60,33 @@ def home(tmp_path_factory):
     return folder
 
 
+def are_losses(losses, device="cpu"):
+    return len(losses) == 5 and all(each.device.type == device and each.cpu() > 0 for each in losses.values())
+
+
+# A piece of each sample, and what must hold once it has run.
+OUTCOMES = {
+    "# was: torchvision": lambda ran: are_losses(ran.losses, "xla"),
+    "tpu_detection.audit()": lambda ran: ran.printed == "step 1: 0 compiles, 0 executions\n",
+    "InferenceSession": lambda ran: ran.masks.shape == (1, 4, 28, 28) and ran.confident.shape[1:] == (4,),
+    "exported.load()": lambda ran: type(ran.detector).__module__.startswith("torchvision") and len(ran.found["masks"]),
+    "from runner import": lambda ran: (
+        len(ran.printed.splitlines()) == len(ran.Detector().detect(ran.photo, 0.5))
+        and ran.Detector().detect(ran.photo, 0)
+    ),
+    "model.pad(": lambda ran: are_losses(ran.losses) and ran.found.boxes.shape == (4, 6, 4),
+    "tpu_detection.load(": lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
+    "runs/pets": lambda ran: "mask_ap" in ran.metrics and (ran.home / "runs/pets/report.html").is_file(),
+}
+
+
 @pytest.mark.parametrize("block", samples("python"))
-def test_python_samples_run(block, home, monkeypatch):
+def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, capsys):
     import torch_xla
 
     monkeypatch.chdir(home)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    # Small stand-ins for what would be downloaded or take long, and the CPU for the chips.
-    monkeypatch.setattr(torch_xla, "device", lambda: torch.device("cpu"))
+    # Small stand-ins for what would be downloaded or take long.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
     monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(autoconfig._DETECTORS[data.task]))
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
@@ -91,6 +111,8 @@ def test_python_samples_run(block, home, monkeypatch):
         "train_one_step": model,
     }
     exec(block, names)
+    (outcome,) = (check for marker, check in OUTCOMES.items() if marker in block)
+    assert outcome(SimpleNamespace(**names, printed=capsys.readouterr().out, home=home))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

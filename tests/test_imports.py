@@ -6,7 +6,17 @@ from pathlib import Path
 import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
-LAYERS = {"cli": 5, "engine": 4, "export": 3, "models": 2, "data": 2, "evaluation": 2, "runtime": 2, "ops": 1}
+LAYERS = {
+    "cli": 5,
+    "testing": 5,
+    "engine": 4,
+    "export": 3,
+    "models": 2,
+    "data": 2,
+    "evaluation": 2,
+    "runtime": 2,
+    "ops": 1,
+}
 
 
 def imports_of(file):

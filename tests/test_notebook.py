@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests.tiny_runs import tiny_config, tiny_shapes
@@ -8,6 +9,7 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "finetune.ipynb"
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_on_xlas_cpu_backend(xla, tmp_path):
     config = tiny_config("fasterrcnn", model={"weights_backbone": "none.safetensors", "trainable_backbone_layers": 0})
     (tmp_path / "tiny.yaml").write_text(config.to_yaml())
@@ -24,7 +26,7 @@ DATA, PHOTOS, CONFIG, DEVICE = "data", "data", "tiny.yaml", "xla"
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
-    assert "All checks passed" in printed and "2 compiles, 0 fallbacks" in printed
+    assert "All checks passed" in printed and "step_seconds" in printed and "2 compiles, 0 fallbacks" in printed
     assert (tmp_path / "exported" / "weights.pth").is_file()
     shown = [output.data for output in outputs if "data" in output]
     assert sum("image/jpeg" in each for each in shown) == 6

@@ -15,6 +15,8 @@ from tpu_detection import __version__
 from tpu_detection.data.options import Format, ReadOptions
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
+from tpu_detection.runtime.allocator import keep_freed_memory
+from tpu_detection.runtime.pci import count_tpu_chips
 
 _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file, or the name of a shipped one such as maskrcnn_resnet50_fpn"
@@ -23,6 +25,11 @@ _DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, Pa
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # With arguments of its own this is a call from another program, whose allocator is not ours to change.
+    if argv is None and (
+        getattr(arguments, "device", None) == "xla" or (arguments.run is _demo and not count_tpu_chips())
+    ):
+        keep_freed_memory()
     try:
         with _log_to_stderr():
             return arguments.run(arguments)
@@ -54,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", _doctor, "Check the set-up and the chips, and print a report.")
     doctor.add_argument("--device", choices=_DEVICES, help="default: a TPU, else XLA's CPU backend")
+    doctor.add_argument("--benchmark", action="store_true", help="also time the standard step, beside our estimate")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
 
     demo = command("demo", _demo, "Train on generated shapes, with nothing to download.")
     demo.add_argument("--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s")
@@ -76,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--max-hours", type=float, metavar="H", help="save and stop after this long")
     train.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
     train.add_argument("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
+    train.add_argument("--profile", action="store_true", help="save a trace of a few steady steps, for XProf")
     _add_device_flags(train)
     _add_reading_flags(train)
 
@@ -158,7 +168,7 @@ def _place(text: str) -> str:
 def _doctor(arguments: argparse.Namespace) -> int:
     from tpu_detection.engine import doctor
 
-    return doctor.run(arguments.device)
+    return doctor.run(arguments.device, benchmark=arguments.benchmark, as_json=arguments.json)
 
 
 def _demo(arguments: argparse.Namespace) -> int:
@@ -198,6 +208,7 @@ def _train(arguments: argparse.Namespace) -> int:
         overwrite=arguments.overwrite,
         max_hours=arguments.max_hours,
         resume_from=arguments.resume_from,
+        profile=arguments.profile,
     )
     if metrics["finished"]:
         print(score_results.table(metrics))

@@ -43,6 +43,11 @@ Side = Annotated[Count, Field(multiple_of=32)]
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle of an earlier release lacks the keys that came later."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
 
 class ModelOptions(Section):
     """torchvision's keyword arguments. None leaves the model's own default."""
@@ -132,6 +137,7 @@ class DataConfig(Section):
     split_seed: Annotated[Integer, Field(ge=0)] = 0
     canvases: Annotated[tuple[tuple[Side, Side], ...], Field(min_length=1)] | None = None
     object_slots: Count | None = None
+    min_visible_keypoints: Count | None = None
     crowds_as_objects: bool = False
     skip_bad_images: bool = False
     boxes_as_masks: bool = False
@@ -211,12 +217,16 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
-    def updated(self, **sections: Mapping[str, Any]) -> "Config":
-        """A checked copy with some keys replaced: `config.updated(train={"epochs": 3})`."""
+    def updated(self, **sections: Any) -> "Config":
+        """A checked copy with some keys replaced, at any depth: `config.updated(train={"epochs": 3})`.
+
+        Another optimiser gets its own default rate, unless one is given with it.
+        """
         settings = self.model_dump()
-        for name, values in sections.items():
-            settings[name] = {**settings.get(name, {}), **values}
-        return parse_config(settings, "The settings")
+        optimizer = sections.get("optimizer")
+        if isinstance(optimizer, Mapping) and optimizer.get("name", self.optimizer.name) != self.optimizer.name:
+            del settings["optimizer"]["lr"]
+        return parse_config(_merged(settings, sections), "The settings")
 
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """Each key that differs, such as `train.seed`, with its value here and in `other`."""
@@ -226,6 +236,12 @@ class Config(Section):
     def to_yaml(self) -> str:
         settings = self.model_dump(mode="json", exclude_none=True)
         return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _merged(settings: Any, changes: Any) -> Any:
+    if not (isinstance(settings, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**settings, **{key: _merged(settings.get(key), value) for key, value in changes.items()}}
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -15,6 +15,8 @@ from typing import Any
 from tpu_detection.errors import InputError
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
+_WITH_FOLDERS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "local")
+"""On an object store `makedirs` would inspect the bucket, which takes more rights, or even create it."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ class Location:
         with self._doing("write"):
             if self.is_remote:
                 store, key = self.in_store()
-                store.makedirs(key.rpartition("/")[0], exist_ok=True)
+                if self.text.partition(":")[0] in _WITH_FOLDERS:
+                    store.makedirs(key.rpartition("/")[0], exist_ok=True)
                 store.pipe_file(key, content)
                 return
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,11 @@ from tpu_detection.errors import InputError
 from tpu_detection.storage import Location
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+_UPGRADE = "Upgrade tpu-detection."
+
+
+class TooNew(InputError):
+    """A later release wrote the file. It is not damaged, and must be neither passed over nor removed."""
 
 
 def read_versioned(file: Location, model: type[Model], damaged: Callable[[str], InputError]) -> Model:
@@ -23,5 +28,17 @@ def read_versioned(file: Location, model: type[Model], damaged: Callable[[str], 
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        if unknown := _unknown_settings(error):
+            raise TooNew(f"{file} is from a newer release: this one does not know {unknown}. {_UPGRADE}") from error
         raise damaged(f"{file} is missing or damaged ({str(error).splitlines()[0]}).") from error
-    raise InputError(f"{file} has format version {version!r}, and this release reads {known}. Upgrade tpu-detection.")
+    raise TooNew(f"{file} has format version {version!r}, and this release reads {known}. {_UPGRADE}")
+
+
+def _unknown_settings(error: Exception) -> str:
+    """The keys, and the choices for a key, that the file has and this release lacks."""
+    faults = error.errors() if isinstance(error, pydantic.ValidationError) else []
+    return ", ".join(
+        ".".join(map(str, fault["loc"])) + (f" = {fault['input']!r}" if fault["type"] == "literal_error" else "")
+        for fault in faults
+        if fault["type"] in ("extra_forbidden", "literal_error")
+    )

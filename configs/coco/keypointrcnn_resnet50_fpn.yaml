@@ -1,11 +1,12 @@
 # torchvision's recipe for Keypoint R-CNN, from references/detection.
 # torchvision reports box AP 54.6 and keypoint AP 65.0 on val2017. Not reproduced here.
-# torchvision trains only on images with ten or more visible keypoints. This trains on all in the file.
 tpu: v5e-8
 model:
   name: keypointrcnn_resnet50_fpn
   weights_backbone: IMAGENET1K_V1
   trainable_backbone_layers: 3
+data:
+  min_visible_keypoints: 10  # As in torchvision, an epoch is over these images alone.
 train:
   batch_size: 16
   epochs: 46

@@ -45,3 +45,13 @@ def test_a_missing_client_is_named(monkeypatch):
     monkeypatch.setattr("fsspec.core.url_to_fs", missing)
     with pytest.raises(InputError, match="pip install gcsfs"):
         Location.of("gs://bucket/run").names()
+
+
+def test_gcsfs_is_told_not_to_split_downloads(bucket, monkeypatch):
+    """With its default concurrency it scans the folder's listing for every file."""
+    store, key = bucket.in_store()
+    asked, get_file = [], store.get_file
+    monkeypatch.setattr(Location, "in_store", lambda _: (store, key))
+    monkeypatch.setattr(store, "get_file", lambda *paths, **options: asked.append(options) or get_file(*paths))
+    local_copy("gs://bucket")
+    assert asked == [{"concurrency": 1}] * 3

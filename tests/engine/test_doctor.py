@@ -1,16 +1,50 @@
-import pytest
+import json
+import sys
 
+import pytest
+import torch
+
+from tests.tiny_runs import in_new_process, output_of
+from tpu_detection import InputError
 from tpu_detection.cli import main
+from tpu_detection.engine import benchmark
+from tpu_detection.engine.trials import Trials
 from tpu_detection.runtime import environment
+from tpu_detection.runtime.device import Device
 
 KAGGLE = {"torch": "2.8.0+cpu", "torchvision": "0.23.0", "torch_xla": "2.8.0", "libtpu": "0.0.17"}
 COLAB = {"torch": "2.9.0", "torchvision": "0.24.0", "torch_xla": "2.9.0", "libtpu": "0.0.21.1"}
 
 
-def test_a_sound_machine_passes(xla, capsys):
-    assert main(["doctor", "--device", "xla"]) == 0
-    printed = capsys.readouterr().out
-    assert printed.count(" ok: ") == 5 and "torch_xla     2." in printed and "not a TPU" in printed
+def doctor_on_chips():
+    sys.exit(main(["doctor", "--benchmark", "--json"]))
+
+
+@pytest.mark.slow
+def test_a_sound_machine_passes_on_two_chips(xla):
+    printed = output_of(in_new_process(doctor_on_chips, CPU_NUM_DEVICES="2"))
+    report = json.loads(printed.splitlines()[-1])
+    assert report["passed"] and sum(text.startswith("ok: ") for _, text in report["lines"]) == 9
+    timing = report["benchmark"]
+    assert (timing["chips"], timing["fallbacks"], timing["measured_over_estimated"]) == (2, 0, None)
+    assert timing["images_per_second_per_chip"] > 0 and "not a TPU" in printed
+
+
+def test_a_chips_timing_stands_beside_its_estimate(monkeypatch):
+    monkeypatch.setattr(benchmark, "_time_steps", lambda config, device, batch: (300.0, batch / 20, 0))
+    monkeypatch.setattr(benchmark, "tpu_chips", lambda: ["v5e"] * 8)
+    timing = benchmark.benchmark(Device("tpu", "fp32", torch.device("cpu"), 8))
+    estimate = 197e12 / 131072 / 1e6 / json.loads(benchmark.ESTIMATES.read_text())["v5e"]
+    assert timing["measured_over_estimated"] == pytest.approx(20 / estimate, rel=0.01)
+    assert f"times our estimate of {estimate:.1f}" in benchmark.describe(timing)
+
+
+def test_misplaced_anchors_are_caught(monkeypatch):
+    monkeypatch.setattr("tpu_detection.models.anchors.floor_divide", lambda a, b: (a * ((1 - 2**-22) / b)).int())
+    trials = Trials()
+    trials.open("cpu")
+    with pytest.raises(InputError, match="Anchors are misplaced"):
+        trials.compare_grids()
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
@@ -44,7 +78,7 @@ def test_the_notebook_platforms_have_no_fault(versions, monkeypatch):
 def test_each_known_fault_gets_its_cure(versions, variables, cure, monkeypatch, capsys):
     monkeypatch.setattr(environment, "version_of", versions.get)
     monkeypatch.setattr("tpu_detection.engine.doctor.count_tpu_chips", lambda: 4)
-    monkeypatch.setattr("tpu_detection.engine.doctor._try_device", lambda _: True)
+    monkeypatch.setattr("tpu_detection.engine.doctor._try_device", lambda *_: True)
     monkeypatch.setattr(environment.os, "environ", variables)
     assert main(["doctor"]) == 1
     assert cure in capsys.readouterr().out

@@ -6,18 +6,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tests.tiny_runs import tiny_config, tiny_shapes
-from tpu_detection import InputError, audit, load_config, train
-from tpu_detection.backend import mark_step
+from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
-from tpu_detection.collector import collector_paused
 from tpu_detection.engine.build import build_model
-from tpu_detection.engine.estimate import blank_batch, describe, estimate, step_canvas, summarize, trace_step
+from tpu_detection.engine.estimate import blank_batch, describe, estimate, step_canvas, summarize
 from tpu_detection.engine.step import InferenceStep, TrainStep
-from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import Compiled
 
 
+@pytest.mark.slow
 def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     pytest.importorskip("libtpu")
     pytest.importorskip("jaxlib")
@@ -96,16 +94,6 @@ def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
 def test_a_wrong_target_is_named(tpu, message):
     with pytest.raises(InputError, match=message):
         estimate(tiny_config(), tpu, "train")
-
-
-@pytest.mark.parametrize("mode", ["train", "infer"])
-def test_tracing_leaves_nothing_for_the_next_sync_to_run(xla, mode):
-    mark_step(xla)
-    with collector_paused():
-        trace_step(tiny_config(), open_device("xla", "bf16"), mode, 1)
-        with audit(lines=False) as report:
-            mark_step(xla)
-    assert report.compiles == 0
 
 
 def test_the_standard_config_is_the_standard_model():

@@ -1,11 +1,15 @@
 """Every shipped COCO recipe runs, on small images and from random weights."""
 
+import json
+from collections import Counter
+
 import pytest
 
 from tests.tiny_runs import OPTIONS, logged_losses
 from tpu_detection import load_config, train
 from tpu_detection.config import shipped_configs
 from tpu_detection.engine.batch_sizes import images_per_chip
+from tpu_detection.engine.training_data import from_files
 from tpu_detection.runtime.offline.chips import parse_slice
 
 RECIPES = [name for name, path in shipped_configs().items() if path.parent.name == "coco"]
@@ -30,3 +34,13 @@ def test_a_recipe_takes_a_few_steps(name, tiny_coco, tmp_path):
     labels = "person_keypoints" if config.model.task == "keypoint" else "instances"
     metrics = train(tiny_coco / "annotations" / f"{labels}_train2017.json", tmp_path, config=config, device="cpu")
     assert f"{config.model.task}_ap" in metrics and len(logged_losses(tmp_path)) == 2
+
+
+def test_the_keypoint_recipes_epochs_are_over_images_with_people(tiny_coco):
+    file = tiny_coco / "annotations" / "person_keypoints_train2017.json"
+    visible = Counter()
+    for each in json.loads(file.read_text())["annotations"]:
+        visible[each["image_id"]] += each["num_keypoints"]
+    data = from_files(file, load_config("keypointrcnn_resnet50_fpn"), None)
+    wanted = {image for image, count in visible.items() if count >= 10} - {each.image_id for each in data.val.records}
+    assert {each.image_id for each in data.train.records} == wanted and 0 < len(wanted) < 30

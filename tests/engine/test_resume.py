@@ -2,6 +2,7 @@ import errno
 import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import sys
@@ -9,10 +10,12 @@ import uuid
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 
 from tests.tiny_runs import (
+    add_keypoints,
     in_new_process,
     logged_losses,
     output_of,
@@ -182,6 +185,78 @@ def test_other_settings_other_data_and_a_second_process_are_refused(shapes, stop
     assert contents(stopped) == before
 
 
+def move_an_outline(document):
+    document["annotations"][0]["segmentation"][0][0] += 1
+
+
+def move_a_keypoint(document):
+    add_keypoints(document)
+    document["annotations"][0]["keypoints"][0] += 1
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"), [("maskrcnn", None, move_an_outline), ("keypointrcnn", add_keypoints, move_a_keypoint)]
+)
+def test_a_changed_mask_or_keypoint_is_other_data(tmp_path, name, before, after):
+    train(tiny_shapes(tmp_path / "data", edit=before), tmp_path / "run", config=tiny_config(name), device="cpu")
+    with pytest.raises(InputError, match="other images, labels or splits"):
+        train(tiny_shapes(tmp_path / "data", edit=after), tmp_path / "run", config=tiny_config(name), device="cpu")
+
+
+class Noise(torch.utils.data.Dataset):
+    def __init__(self, draw, label=1):
+        self.draw, self.label = draw, label
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        target = {"boxes": torch.tensor([[4.0, 4, 40, 40]]), "labels": torch.tensor([self.label if index == 2 else 1])}
+        return torch.full((3, 64, 96), self.draw()), target
+
+
+def test_a_changed_dataset_is_other_data_but_its_random_transforms_are_not(tmp_path, caplog):
+    def run(dataset):
+        return train(dataset, tmp_path, config=tiny_config("fasterrcnn"), classes=["a", "b"], device="cpu")
+
+    def draw():
+        return (random.random() + np.random.rand() + torch.rand(1).item()) / 3
+
+    first = run(Noise(draw))
+    assert run(Noise(draw)) == first and "goes unnoticed" not in caplog.text
+    for changed in (Noise(lambda: draw() / 2), Noise(draw, label=2)):
+        with pytest.raises(InputError, match="other images, labels or splits"):
+            run(changed)
+    assert run(Noise(np.random.default_rng().random)) == first and "goes unnoticed" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"train": {"patience_of_a_saint": 3}}, {"optimizer": {"name": "lion"}}])
+def test_a_newer_releases_checkpoint_is_neither_passed_over_nor_pruned(shapes, whole, tmp_path, change):
+    run = shutil.copytree(whole, tmp_path / "run")
+    file = run / "checkpoints" / "step-00000004" / "checkpoint.json"
+    manifest = json.loads(file.read_text())
+    for section, values in change.items():
+        manifest["config"][section] |= values
+    file.write_text(json.dumps(manifest))
+    for use in (lambda: load(run), lambda: train(shapes, run, config=CONFIG, device="cpu")):
+        with pytest.raises(InputError, match=r"step-00000004.*from a newer release.*(saint|lion)"):
+            use()
+    shutil.copytree(whole / "checkpoints" / "step-00000004", run / "checkpoints" / "step-00000009")
+    prune(Location.of(run), 9, 1, [])
+    assert saved_steps(Location.of(run)) == [4, 9]
+
+
+def test_a_loaded_model_keeps_its_canvases(shapes, tmp_path):
+    train(shapes, tmp_path, config=tiny_config(data={"canvases": [(128, 160)]}), device="cpu")
+    model = load(tmp_path)
+    assert model.pad([torch.zeros(3, 64, 96)])[0].pixels.shape[2:] == (128, 160)
+    for name, source in (("model", model), ("folder", tmp_path)):
+        evaluate(source, shapes, split="all", device="cpu", save_results=tmp_path / f"{name}.json")
+    assert (tmp_path / "model.json").read_text() == (tmp_path / "folder.json").read_text()
+    model.transform.min_size, model.transform.max_size = (192,), 192
+    assert model.pad([torch.zeros(3, 64, 64)])[0].pixels.shape[2:] == (192, 192)
+
+
 def test_resume_from_reads_one_folder_and_writes_another(shapes, whole, stopped, tmp_path, caplog):
     before = contents(stopped)
     # Without a config it takes the checkpoint's. The second time, its own checkpoint comes first.
@@ -220,6 +295,7 @@ def bucket(tmp_path, monkeypatch):
 
     monkeypatch.setattr(type(store), "_open", only_whole_files)
     monkeypatch.setattr(type(store), "mv", None)
+    monkeypatch.setattr(type(store), "makedirs", None)  # It needs rights to the bucket on GCS, and creates one on S3.
     monkeypatch.setattr(run_lock, "RENEW_SECONDS", 0.05)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     yield Location.of(f"memory:/{name}")

@@ -49,6 +49,7 @@ def train_on_chips(data, out, stop_at):
     assert main(["predict", "--checkpoint", out, data, "--out", f"{out}/found", "--device", "xla"]) == 0
 
 
+@pytest.mark.slow
 def test_two_chips_and_then_four_train_as_one_does(xla, tmp_path):
     data, one, many = tiny_shapes(tmp_path / "data"), tmp_path / "one", tmp_path / "many"
     on_two = in_new_process(train_on_chips, data, many, 2, CPU_NUM_DEVICES="2")

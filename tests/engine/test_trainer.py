@@ -207,12 +207,18 @@ def test_a_diverged_run_stops_with_a_reason(shapes, tmp_path):
     assert not (tmp_path / "metrics.json").exists()
 
 
-def test_running_out_of_memory_names_the_batch_size(shapes, tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", ["TrainStep", "InferenceStep"])
+def test_running_out_of_memory_is_explained(shapes, tmp_path, monkeypatch, step):
     def exhaust(*_, **__):
-        raise RuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.\nPages of allocations")
+        """torch_xla raises the compiler's message as a ValueError, without its status code."""
+        raise ValueError(
+            "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 18.25G of 15.75G hbm.\n\n"
+            "Total hbm usage >= 18.50G:"
+        )
 
-    monkeypatch.setattr("tpu_detection.engine.step.TrainStep.__call__", exhaust)
-    with pytest.raises(InputError, match=r"Lower train\.batch_size.*permanent error\.\)$"):
+    monkeypatch.setattr(f"tpu_detection.engine.step.{step}.compute", exhaust)
+    advice = "Lower train.batch_size" if step == "TrainStep" else "Inference on"
+    with pytest.raises(InputError, match=rf"{advice}.*15\.75G hbm\.\)$"):
         train(shapes, tmp_path, config=tiny_config(), device="cpu")
 
 

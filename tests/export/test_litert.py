@@ -41,6 +41,7 @@ def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelle
     if name != "keypointrcnn":
         monkeypatch.setattr("tpu_detection.engine.export._MOST_STAGE_ERROR", np.inf)
         monkeypatch.setattr("tpu_detection.engine.export_checks._CONFIDENT", 2)
+        monkeypatch.setattr("tpu_detection.engine.export_checks._LEAST_GUESSED_SHARE", 0)
     assert export(untrained(name), "litert", tmp_path, "--data", labelled / "shapes_0001.png") == 0
     manifest = manifest_of(tmp_path)
     assert manifest["verification"]["matched"] == manifest["verification"]["detections"] == 8
@@ -52,6 +53,15 @@ def test_int8_is_close_to_float(folder, labelled):
     assert checked["matched"] == checked["detections"] > 0
     assert len(checked["stage_errors"]) == 3 and 0 < max(checked["stage_errors"].values()) < 0.25
     assert "mask_ap" in evaluate(folder, labelled)
+
+
+def test_an_int8_model_that_finds_nothing_is_refused_also_without_confident_detections(
+    mask_run, folder, labelled, tmp_path, monkeypatch, capsys
+):
+    assert manifest_of(folder)["verification"]["confident_detections"] < 5
+    monkeypatch.setattr(Detector, "detect", lambda *_: [])
+    assert export(mask_run, "litert", tmp_path / "out", "--data", labelled) == 1
+    assert "finds only 0 of the checkpoint's 20 best" in capsys.readouterr().err
 
 
 def test_depthwise_layers_and_gates_are_close_to_float(tmp_path):
@@ -102,6 +112,8 @@ def test_the_compiler_is_called_and_its_files_get_the_delegate(mask_run, labelle
     assert [(path.stem.endswith("_edgetpu"), used) for path, _, used in opened] == [(True, "delegate")] * 4 + [
         (False, None)
     ] * 4
+    monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", None)
+    assert not Detector(tmp_path / "compiled", edge_tpu=False).uses_edge_tpu
 
 
 def test_the_edge_tpu_check_finds_each_kind_of_fault(folder, tmp_path):

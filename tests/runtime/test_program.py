@@ -1,16 +1,21 @@
+import itertools
+import random
+
+import numpy as np
 import pytest
 import torch
 
 from tpu_detection.runtime.program import Program
 
 
-def test_a_graph_is_traced_once_and_sees_new_state(xla):
+def test_a_graph_is_replayed_and_sees_new_state(xla):
     weight, traces = torch.ones(3).to(xla), []
     program = Program(lambda x: traces.append(1) or {"y": x * weight}, [weight], xla)
     assert program(torch.full((3,), 2.0))["y"].cpu().tolist() == [2.0] * 3
-    weight.copy_(torch.full((3,), 5.0))
-    assert program(torch.full((3,), 3.0))["y"].cpu().tolist() == [15.0] * 3
-    assert len(traces) == 1
+    for value in range(3, 33):
+        weight.copy_(torch.full((3,), 5.0 * value))
+        assert program(torch.full((3,), 3.0))["y"].cpu().tolist() == [15.0 * value] * 3
+    assert len(traces) == 5  # Calls 1, 2, 4, 8 and 16.
 
 
 @pytest.mark.parametrize(
@@ -20,3 +25,51 @@ def test_a_function_that_leaves_the_device_is_never_replayed(xla, reader):
     program = Program(lambda x: x * reader(x), [], xla)
     for values in (torch.tensor([2.0, 0, 3]), torch.tensor([0, 4.0, 3])):
         assert torch.equal(program(values).cpu(), values * reader(values))
+
+
+def private_generator():
+    generator = torch.Generator().manual_seed(0)
+    return lambda: torch.rand(3, generator=generator)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: lambda: torch.rand(3), "torch's generator"),
+        (lambda: lambda: torch.full((3,), 3.0 if random.random() < 0.2 else 2.0), "Python's random"),
+        (lambda: lambda: torch.tensor(np.random.rand(3)).float(), "numpy.random"),
+        (private_generator, "a Python value that changes"),
+        (lambda: lambda count=itertools.count(2): torch.full((3,), float(next(count))), "a Python value"),
+    ],
+)
+def test_values_from_the_host_are_never_frozen(xla, caplog, make, named):
+    draw, drawn = make(), []
+    program = Program(lambda x: drawn.append(draw()) or x + drawn[-1].to(xla), [], xla)
+    found = [program(torch.zeros(3)).cpu() for _ in range(7)]
+    assert torch.equal(torch.stack(found), torch.stack(drawn))
+    assert caplog.text.count("traced anew") == 1 and named in caplog.text
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, stride):
+        super().__init__()
+        self.calls, self.stride, self.scale = 0, stride, 2.0
+
+    def forward(self, x):
+        self.calls += self.stride
+        return x * (self.scale if self.calls < 5 else 7.0)
+
+
+def test_a_counter_in_a_module_keeps_counting(xla, caplog):
+    model = torch.nn.Sequential(Counting(1))
+    program = Program(model, [], xla, model)
+    assert [program(torch.ones(1)).cpu().item() for _ in range(7)] == [2] * 4 + [7] * 3
+    assert "changes the attribute model.0.calls" in caplog.text
+
+
+def test_a_setting_that_changes_between_calls_takes_effect(xla, caplog):
+    model = Counting(0)
+    program, found = Program(model, [], xla, model), []
+    for model.scale in (2.0, 2.0, 3.0, 3.0, 3.0, 3.0, 4.0):
+        found.append(program(torch.ones(1)).cpu().item())
+    assert found == [2, 2, 3, 3, 3, 3, 4] and not caplog.text

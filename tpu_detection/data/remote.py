@@ -77,9 +77,12 @@ def _mirror(source: Location, target: Path, journal: Path) -> None:
     if wanted:
         logger.info("Copying %d files (%.1f MiB) from %s to %s.", len(wanted), size / 2**20, source, target)
 
+    # To split a download, gcsfs looks its size up by scanning the folder's whole listing.
+    options = {"concurrency": 1} if source.text.startswith(("gs:", "gcs:")) else {}
+
     def fetch(name: str) -> str:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        store.get_file(f"{root}/{name}", str(target / name))
+        store.get_file(f"{root}/{name}", str(target / name), **options)
         return name
 
     pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)

@@ -1,16 +1,20 @@
 """A user's own torch Dataset, which returns an image and a torchvision-style target."""
 
+import random
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
+from tpu_detection.data.digests import digest_of_arrays
 from tpu_detection.data.examples import Example
 from tpu_detection.data.masks import MaskCrop, mask_area
 from tpu_detection.errors import InputError
@@ -27,6 +31,8 @@ class TorchDataset:
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
         # A Dataset is written for one process at a time, and may share an open file between items.
         self._lock = threading.Lock()
+        self.digests: dict[int, bytes] = {}
+        """Of each item that `outline` or `freeze` has read."""
 
     def example(self, index: int) -> Example:
         image, target, crowd = self._checked(index)
@@ -36,11 +42,11 @@ class TorchDataset:
 
     def outline(self, index: int, folder: Path) -> Record:
         """The item's size and boxes. Its path is only a name in `folder`."""
-        return self._record(index, folder, *self._checked(index))
+        return self._record(index, folder, *self._first_read(index))
 
     def freeze(self, index: int, folder: Path) -> Record:
         """Save the item's image, so that it always agrees with the labels that it is scored against."""
-        image, target, crowd = self._checked(index)
+        image, target, crowd = self._first_read(index)
         record = self._record(index, folder, image, target, crowd)
         to_pil_image(image).save(record.path, compress_level=1)
         annotations = list(record.annotations)
@@ -51,6 +57,17 @@ class TorchDataset:
             if self._num_keypoints:
                 annotations[i] = replace(annotation, keypoints=target["keypoints"][i].nan_to_num().double().numpy())
         return replace(record, annotations=tuple(annotations))
+
+    def repeats(self) -> bool:
+        """Whether reading the items again gives the same digests, which it does not with an unseeded generator."""
+        first = dict(self.digests)
+        return all(self._first_read(index) and self.digests[index] == digest for index, digest in first.items())
+
+    def _first_read(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        with _seeded(index):
+            image, target, crowd = self._checked(index)
+        self.digests[index] = digest_of_arrays([image, crowd, *target.values()])
+        return image, target, crowd
 
     def _record(self, index: int, folder: Path, image: Tensor, target: dict[str, Tensor], crowd: Tensor) -> Record:
         rows = zip(target["labels"].tolist(), target["boxes"].tolist(), crowd.tolist(), strict=True)
@@ -86,6 +103,21 @@ class TorchDataset:
                 raise InputError(f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one a box.")
             crowd = torch.zeros(count, dtype=torch.bool)
         return image, checked, crowd
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Makes a Dataset's random transforms repeat, and leaves the global generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:

@@ -38,6 +38,7 @@ class Manifest(pydantic.BaseModel):
     keypoints: KeypointSchema | None
     config: Config
     data_digest: str = ""
+    content_digest: str = ""
     sha256: dict[str, str] = {}
 
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from tpu_detection.engine.checkpoint import MANIFEST, WEIGHTS, Damaged, remove_checkpoint
+from tpu_detection.engine.checkpoint import MANIFEST, WEIGHTS, Damaged, read_manifest, remove_checkpoint
 from tpu_detection.errors import InputError
 from tpu_detection.storage import Location
+from tpu_detection.versioned import TooNew
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +56,22 @@ def read_latest(folders: Sequence[Location], read: Callable[[Location], Content]
 def prune(run: Location, latest: int, keep: int, also: Collection[int | None]) -> None:
     """Keep the last `keep` up to the step `latest`, and the steps in `also`. Unfinished saves go too.
 
-    Later steps were found damaged. They stay until they are written again.
+    Later steps were found damaged. They stay until they are written again. A newer release's stay too.
     """
     saved = saved_steps(run)
     kept = [step for step in saved if step <= latest][-keep:]
     for step in _begun_steps(run):
-        if step not in saved or (step <= latest and step not in kept and step not in also):
+        is_spare = step <= latest and step not in kept and step not in also
+        if step not in saved or (is_spare and not _is_too_new(checkpoint_at(run, step))):
             remove_checkpoint(checkpoint_at(run, step))
+
+
+def _is_too_new(folder: Location) -> bool:
+    try:
+        read_manifest(folder)
+    except (TooNew, Damaged) as error:
+        return isinstance(error, TooNew)
+    return False
 
 
 def _begun_steps(run: Location) -> list[int]:

@@ -70,9 +70,7 @@ def open_detector(
         data=config.data if config else DataConfig(),
         folder=saved.folder if saved else None,
         hosts=opened.hosts,
-        predictor=lambda: Predictor.of(
-            model, opened, canvases=saved.canvases if saved else None, batch_size=batch_size
-        ),
+        predictor=lambda: Predictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
     )
 
 

@@ -1,6 +1,5 @@
 """`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
 
-import gc
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,10 +18,11 @@ from tpu_detection.engine.build import COCO_KEYPOINTS, build_model, canvases_in_
 from tpu_detection.engine.step import InferenceStep, TrainStep
 from tpu_detection.errors import InputError
 from tpu_detection.padding import pad_images, pad_targets
-from tpu_detection.runtime.device import Device, open_tracing_device
+from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
 from tpu_detection.runtime.offline.costs import Exchange
+from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.structures import ImageBatch, Instances
 
@@ -43,7 +43,7 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)
 
-    device = replace(open_tracing_device(config.train.precision or "bf16"), name="tpu", chips=chips)
+    device = Device("tpu", config.train.precision or "bf16", torch.device("xla"), chips)
     batch = batch or inference_batch(config, device) // chips
     if save_hlo is not None:
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
@@ -82,13 +82,11 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
 
 def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
     """The step for all of the device's chips, and its canvas."""
-    traced = _trace_new_model(config, device, mode, per_chip)
-    # The step lingers in a reference cycle. A sync would run its update on the placeholders, and crash the process.
-    gc.collect()
-    return traced
+    return in_tracing_process(_trace_new_model, config, device, mode, per_chip)
 
 
 def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+    device = replace(device, torch=open_device("xla").torch)
     model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
     canvas = step_canvas(config, model, mode)
     images, targets = pytree.tree_map_only(
@@ -97,12 +95,15 @@ def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -
         blank_batch(config, mode, 1, canvas),
     )
     stages = {model.backbone.fpn: "fpn"}
-    if mode == "infer":
-        inference = InferenceStep(model, device)
-        return trace(lambda: inference.compute(images), [], stages, images), canvas
-    step = TrainStep(model, device, config.optimizer, config.train.micro_batches)
-    controls = torch.zeros(2).to(device.torch)
-    return trace(lambda: step.compute(images, targets, controls), step.state, stages, (images, targets)), canvas
+    with device.products():
+        if mode == "infer":
+            inference = InferenceStep(model, device)
+            traced = trace(lambda: inference.compute(images), [], stages, images)
+        else:
+            step = TrainStep(model, device, config.optimizer, config.train.micro_batches)
+            controls = torch.zeros(2).to(device.torch)
+            traced = trace(lambda: step.compute(images, targets, controls), step.state, stages, (images, targets))
+    return traced._replace(arguments=()), canvas
 
 
 def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[str, Any]:

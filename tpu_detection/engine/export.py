@@ -117,12 +117,14 @@ def _export_int8(
             "that the model trained on, or use a ResNet backbone."
         )
     checked = reference.require_same(runner_predictor(stages.in_float, 0.0))
-    checked |= reference.require_similar(export_predictor(folder, manifest, manifest.score_threshold))
+    checked |= reference.require_similar(export_predictor(folder, manifest, 0.0))
     manifest.verification = checked | {"calibration_images": len(paths), "stage_errors": errors}
 
     files = [each.file for each in manifest.files]
     manifest.edge_tpu = [edge_tpu.check(folder / file) for file in files]
-    notes = [f"In int8 it finds {checked['matched_in_int8']} of the {checked['confident_detections']} confident ones."]
+    notes = [f"In int8 it finds {checked['matched_in_int8']} of the {checked['compared_in_int8']} best ones."]
+    if checked["confident_detections"] < checked["compared_in_int8"]:
+        notes.append("Few of them are confident, so that says little. Score the export with `evaluate`.")
     notes += edge_tpu.describe(manifest.edge_tpu, backbones=len(manifest.canvases))
     command = f"cd {shlex.quote(str(out))} && {shlex.join(edge_tpu.compile_command(files))}"
     compiled = edge_tpu.compile_stages(folder, files)

@@ -19,6 +19,8 @@ from tpu_detection.runtime.device import open_device
 _LEAST_EXACT_SHARE = 0.8
 """Rounding may reorder near ties, and NMS then keeps other boxes. A faulty export matches next to none."""
 _CONFIDENT, _LEAST_CONFIDENT, _LEAST_ROUGH_SHARE = 0.7, 5, 0.6
+_BEST_GUESSES, _LEAST_GUESSED_SHARE = 20, 0.25
+"""Weak scores lie close together, so int8 rightly keeps other boxes. A faulty export still matches next to none."""
 
 
 class Reference:
@@ -48,17 +50,21 @@ class Reference:
         return {"images": len(self._images), "detections": total, "matched": sum(matched.values())}
 
     def require_similar(self, predictor: Predicts) -> dict[str, int]:
-        """For int8, which moves every score a little."""
-        confident = {key: [d for d in each if d.score >= _CONFIDENT] for key, each in self._expected.items()}
+        """For int8, which moves every score a little. With few confident detections, the best ones stand in."""
+        scores = sorted((each.score for found in self._expected.values() for each in found), reverse=True)
+        confident = sum(score >= _CONFIDENT for score in scores)
+        is_sure = confident >= _LEAST_CONFIDENT
+        least = _CONFIDENT if is_sure else scores[:_BEST_GUESSES][-1]
+        best = {key: [each for each in found if each.score >= least] for key, found in self._expected.items()}
         found = dict(predictor.predict(enumerate(self._images)))
-        total = sum(map(len, confident.values()))
-        matched = sum(count_matches(expected, found[key], ROUGH) for key, expected in confident.items())
-        if total >= _LEAST_CONFIDENT and matched < _LEAST_ROUGH_SHARE * total:
+        total = sum(map(len, best.values()))
+        matched = sum(count_matches(expected, found[key], ROUGH) for key, expected in best.items())
+        if matched < (_LEAST_ROUGH_SHARE if is_sure else _LEAST_GUESSED_SHARE) * total:
             raise InputError(
-                f"In int8 the model finds only {matched} of the checkpoint's {total} confident detections, so the "
-                "export was not kept. Give --data like the images that it will see, or use a ResNet backbone."
+                f"In int8 the model finds only {matched} of the checkpoint's {total} best detections, so the export "
+                "was not kept. Give --data like the images that it will see, train longer, or use a ResNet backbone."
             )
-        return {"confident_detections": total, "matched_in_int8": matched}
+        return {"confident_detections": confident, "compared_in_int8": total, "matched_in_int8": matched}
 
 
 def _blotches(canvas: Size) -> Image.Image:

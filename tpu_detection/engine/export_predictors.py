@@ -36,7 +36,7 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
             model.roi_heads.score_thresh = threshold
             return OneAtATime(partial(_stock_detections, model))
         if manifest.format == "litert":
-            return runner_predictor(Detector(folder), threshold)
+            return runner_predictor(Detector(folder, edge_tpu=False), threshold)
         return _graph_predictor(folder, manifest, threshold)
     except InputError:
         raise

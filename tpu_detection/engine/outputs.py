@@ -50,6 +50,7 @@ class Outputs:
             keypoints=data.keypoints,
             config=self._record.config,
             data_digest=self._record.data_digest,
+            content_digest=self._record.content_digest,
         )
         weights, training = _finite(step.result.state_dict(), number), _finite(step.training_state(), number)
         files = snapshot_files(Snapshot(manifest, weights, training, self._progress))

@@ -65,14 +65,16 @@ def make_plan(
     else:
         config = request.config or autoconfig.choose_config(data, device.name, device.chips)
     config, canvases = _fitted(config.updated(**request.overrides), data)
-    record = RunRecord(request=request.digest, data_digest=data.digest, config=config)
+    record = RunRecord(
+        request=request.digest, data_digest=data.digest, content_digest=data.content_digest, config=config
+    )
     order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
     plan = Plan(record, order, earlier is None, snapshot, source)
 
     if earlier:
-        resuming.check_same_run(out, earlier, record)
+        resuming.check_same_run(out, earlier, config, data)
     if snapshot and source:
-        resuming.check_continuation(source, snapshot, record)
+        resuming.check_continuation(source, snapshot, config, data)
         if snapshot.progress.step > plan.total_steps:
             raise InputError(
                 f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps}. "

@@ -11,6 +11,7 @@ from tpu_detection.config import Config
 from tpu_detection.engine.checkpoint import Damaged, Snapshot, read_file, read_manifest, read_snapshot, write_checkpoint
 from tpu_detection.engine.checkpoints import checkpoint_at, find_checkpoints, read_latest, saved_steps
 from tpu_detection.engine.run_folder import RunRecord
+from tpu_detection.engine.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.storage import Location
 
@@ -41,28 +42,31 @@ def foreign_snapshot(place: Location) -> tuple[Location, Snapshot]:
     return read_latest(find_checkpoints(place), read_snapshot)
 
 
-def check_same_run(folder: Location, earlier: RunRecord, now: RunRecord) -> None:
+def check_same_run(folder: Location, earlier: RunRecord, now: Config, data: TrainingData) -> None:
     way_out = "start anew with another --out, or replace the run with --overwrite."
-    if earlier.data_digest != now.data_digest:
-        raise InputError(f"{folder} holds a run on other images, labels or splits. Restore them, {way_out}")
-    if changes := _changes(earlier.config, now.config):
+    if not data.matches(earlier.data_digest, earlier.content_digest):
+        keys = [change for change in _changes(earlier.config, now) if change.startswith("data.")]
+        raise InputError(
+            f"{folder} holds a run on other images, labels or splits.{_listed(keys)} Restore them, {way_out}"
+        )
+    if changes := _changes(earlier.config, now):
         other = f" To go on with the changes, give another --out and --resume-from {folder}."
-        advice = _batch_advice(changes) if _refused(earlier.config, now.config) else other
+        advice = _batch_advice(changes) if _refused(earlier.config, now) else other
         raise InputError(
             f"{folder} holds a run with other settings:{_listed(changes)}\nRestore them to resume it, {way_out}{advice}"
         )
 
 
-def check_continuation(source: Location, snapshot: Snapshot, now: RunRecord) -> None:
+def check_continuation(source: Location, snapshot: Snapshot, now: Config, data: TrainingData) -> None:
     earlier = snapshot.manifest.config
-    if snapshot.manifest.data_digest != now.data_digest:
+    if not data.matches(snapshot.manifest.data_digest, snapshot.manifest.content_digest):
         raise InputError(f"{source} was trained on other images, labels or splits. Give the same data.")
-    if refused := _refused(earlier, now.config):
+    if refused := _refused(earlier, now):
         raise InputError(
             f"A run cannot go on from {source} with these changes:{_listed(refused)}\n"
             f"Restore them, or leave out --resume-from.{_batch_advice(refused)}"
         )
-    if changes := _changes(earlier, now.config):
+    if changes := _changes(earlier, now):
         logger.warning("Going on from %s with other settings:%s", source, _listed(changes))
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from tpu_detection.engine.training_data import TrainingData
 from tpu_detection.padding import with_slots
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.profiler import Profiler
+from tpu_detection.runtime.program_cache import StoredPrograms
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,10 @@ class Run:
         device: Device,
         progress: Progress,
         outputs: Outputs,
+        programs: StoredPrograms,
+        profiler: Profiler | None,
     ) -> None:
+        self._programs, self._profiler = programs, profiler
         self._config, self._data, self._order, self._step = config, data, order, step
         self._device, self._hosts, self._progress, self._outputs = device, device.hosts, progress, outputs
         self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
@@ -70,7 +75,9 @@ class Run:
         if self._device.name in ("tpu", "xla") and self._hosts.is_first:
             logger.info("The first step on each canvas compiles, which can take minutes.")
         bar = progress_bar("Training", total, "step", initial=first, disable=not self._hosts.is_first)
-        with audit(lines=False) as report, self._device.reproducible(), bar:
+        with audit(lines=False) as report, self._device.reproducible(), bar, ExitStack() as stack:
+            if self._profiler:
+                stack.callback(self._profiler.close)
             # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
             for end in (each for each in (*range(period, total, period), total) if each >= first):
                 if progress.step < end:
@@ -80,6 +87,7 @@ class Run:
                         break
                 stop, scores = Stop.NO, self._validate()
                 self._timing.check_fallbacks("Evaluation", report.step())
+                self._programs.store()
 
         metrics = {
             "version": 1,
@@ -95,6 +103,8 @@ class Run:
             "devices": self._device.chips,
             "precision": self._device.precision,
         }
+        if not stop:
+            self._programs.discard()
         return stop, metrics if stop else self._hosts.on_first(lambda: self._outputs.finish(metrics))
 
     def _train_until(self, end: int, watch: StopWatch, report: Audit, bar: tqdm) -> Stop:
@@ -114,6 +124,10 @@ class Run:
                 counted = report.step(wait=False)
                 self._timing.add(step + 1, shape, seconds, counted, overlapped=running is not None)
                 running = launched
+                if counted.compiles:
+                    self._programs.store()
+                if self._profiler:
+                    self._profiler.after_step(compiled=counted.compiles > 0)
 
                 is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
                 if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
@@ -155,6 +169,8 @@ class Run:
         bar.update()
 
     def _save(self) -> None:
+        if self._profiler:
+            self._profiler.interrupt()
         self._losses.flush()
         self._hosts.on_first(lambda: self._outputs.save(self._step))
         self._saved_at = time.monotonic()

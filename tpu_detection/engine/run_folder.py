@@ -15,11 +15,13 @@ from tpu_detection.engine.checkpoints import CHECKPOINTS
 from tpu_detection.engine.held_out import SPLIT_FILE, SavedSplit
 from tpu_detection.engine.logbook import LOG, TENSORBOARD, Logbook
 from tpu_detection.engine.run_lock import RunLock
+from tpu_detection.engine.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.storage import Location
 from tpu_detection.versioned import read_versioned
 
 RECORD, CONFIG, METRICS, RESULTS, REPORT = "run.json", "config.yaml", "metrics.json", "results.json", "report.html"
+PROGRAMS, PROFILE = "compiled-programs", "profile"
 # The record goes last, so that a half-cleared folder is still known as a run's.
 _OUTPUTS = (METRICS, RESULTS, REPORT, CHECKPOINTS, TENSORBOARD, LOG, SPLIT_FILE, CONFIG, RECORD)
 _UPLOAD_SECONDS = 60
@@ -33,10 +35,11 @@ class RunRecord(pydantic.BaseModel):
     request: str
     """A digest of the config and flags as they were given."""
     data_digest: str
+    content_digest: str = ""
     config: Config
 
 
-def default_folder(name: str, request: str, data_digest: str) -> Location:
+def default_folder(name: str, request: str, data: TrainingData) -> Location:
     """runs/NAME, runs/NAME-2 and so on: the unfinished run of the same command, or else a new folder."""
     for number in itertools.count(1):
         folder = Location.of(Path("runs", name if number == 1 else f"{name}-{number}"))
@@ -47,7 +50,7 @@ def default_folder(name: str, request: str, data_digest: str) -> Location:
                 record = _read_record(folder)
             except InputError:
                 continue
-            if (record.request, record.data_digest) == (request, data_digest):
+            if record.request == request and data.matches(record.data_digest, record.content_digest):
                 break
     return folder
 

@@ -11,6 +11,7 @@ from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
 from tpu_detection.engine.optimizer import Average, Optimizer, assign_if
 from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.stages import stage
 from tpu_detection.structures import ImageBatch, Instances
@@ -60,12 +61,14 @@ class TrainStep:
         self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
         models = nn.ModuleList([self.model, self.result])
         self.state = [*models.parameters(), *models.buffers(), *self.optimizer.state.values(), *self._sums.values()]
-        self._program = Program(self.compute, self.state, device.torch)
+        self._program = Program(self.compute, self.state, device.torch, self.model)
 
     def __call__(self, images: ImageBatch, targets: Instances, lr: float, *, last: bool = True) -> Outcome:
         """The batch is this host's rows. last: whether it is the update's last. The result stays on the device."""
         # A Python number or a 0-d tensor would compile again when it reached 0 or 1.
-        return self._program(*self._device.upload((images, targets)), torch.tensor([lr, last], dtype=torch.float32))
+        controls = torch.tensor([lr, last], dtype=torch.float32)
+        with self._device.products():
+            return self._program(*self._device.upload((images, targets)), controls)
 
     def training_state(self) -> dict[str, Tensor]:
         """What resuming needs besides the weights of `result`."""
@@ -105,11 +108,15 @@ class InferenceStep:
     def __init__(self, model: nn.Module, device: Device) -> None:
         self.model = move_model(model, device.torch)
         self._device = device
-        self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch)
+        self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch, model)
 
     def __call__(self, images: ImageBatch) -> Instances:
         """Padded detections for this host's images, on the host."""
-        with torch.inference_mode(False):
+        advice = (
+            f"Inference on {list(images.pixels.shape)} does not fit in the device's memory. Use bf16, smaller images "
+            "or fewer proposals and detections."
+        )
+        with torch.inference_mode(False), self._device.products(), explaining_lack_of_memory(advice):
             return self._device.download(self._program(self._device.upload(images)))
 
     def compute(self, images: ImageBatch) -> Instances:

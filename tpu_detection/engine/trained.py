@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_detection.canvas import Size
 from tpu_detection.config import Config
 from tpu_detection.engine.build import build_model, model_canvases
 from tpu_detection.engine.checkpoint import MANIFEST, WEIGHTS, Manifest, read_manifest, read_tensors
@@ -26,13 +25,12 @@ class Trained:
     config: Config
     classes: tuple[str, ...]
     keypoints: KeypointSchema | None
-    canvases: list[Size]
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """The model of a run folder or one of its checkpoints, on the CPU and in evaluation mode.
 
-    `model.class_names[label]` names a label.
+    `model.class_names[label]` names a label, and `model.canvases` are those of training.
     """
     return read_trained(path).model
 
@@ -50,7 +48,8 @@ def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST) -> Train
             f"{folder / WEIGHTS} does not fit the model in {MANIFEST}. Take both from one run, unedited."
         ) from error
     model.class_names = [BACKGROUND, *manifest.classes]
-    return Trained(folder, model.eval(), config, manifest.classes, keypoints, model_canvases(config, model))
+    model.canvases, model.canvas_fallback = model_canvases(config, model), True
+    return Trained(folder, model.eval(), config, manifest.classes, keypoints)
 
 
 def _read(folder: Location) -> tuple[Manifest, dict[str, Tensor]]:

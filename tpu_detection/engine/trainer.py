@@ -4,13 +4,11 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from tpu_detection.config import Config, load_config
 from tpu_detection.data.options import ReadOptions
@@ -28,6 +26,9 @@ from tpu_detection.engine.stopping import Stop, StopWatch
 from tpu_detection.engine.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.memory import explaining_lack_of_memory
+from tpu_detection.runtime.profiler import Profiler
+from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ def train(
     overwrite: bool = False,
     max_hours: float | None = None,
     resume_from: str | os.PathLike[str] | None = None,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Train on `data`, write a run to the folder `out`, and return what its metrics.json holds.
 
@@ -57,6 +59,7 @@ def train(
     precision, max_steps, seed, options: these override the config.
     max_hours: save and return after that long. The result then has no AP, and `finished` is False.
     resume_from: another run folder or checkpoint to go on from, unless `out` has a checkpoint of its own.
+    profile: save a trace of a few steady steps in the run's `profile` folder.
 
     On SIGTERM it saves and raises SystemExit, and on Ctrl-C it saves and raises KeyboardInterrupt.
     """
@@ -85,18 +88,21 @@ def train(
             splits = training_data.from_files(data, config, options)
         else:
             splits = training_data.from_datasets(data, val_data, config, classes, scratch)
-        if len(set(hosts.gather((request.digest, splits.digest)))) > 1:
+        if len(set(hosts.gather((request.digest, splits.digest, from_files and splits.content_digest)))) > 1:
             raise InputError("The hosts differ in their data, config or flags. Run the same command on all of them.")
 
         name = Path(Location.of(data).name).stem if from_files else type(data).__name__
-        location = location or hosts.on_first(lambda: run_folder.default_folder(name, request.digest, splits.digest))
+        location = location or hosts.on_first(lambda: run_folder.default_folder(name, request.digest, splits))
         folder = RunFolder(location, scratch, overwrite)
         stack.callback(folder.close)
         plan = hosts.on_first(lambda: make_plan(request, splits, opened, folder.location, folder.open(), source))
         if metrics := hosts.on_first(lambda: _finished_metrics(plan, folder)):
             return metrics
-        with _explaining_lack_of_memory(plan.record.config):
-            run = _prepare(plan, splits, opened, folder)
+        with explaining_lack_of_memory(
+            f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
+            "train.batch_size or the image size, raise train.micro_batches, or use bf16."
+        ):
+            run = _prepare(plan, splits, opened, folder, profile)
             plan = replace(plan, snapshot=None)  # Frees a second copy of the weights and the optimiser's state.
             stop, metrics = run.train(watch)
 
@@ -118,7 +124,7 @@ def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     return metrics
 
 
-def _prepare(plan: Plan, data: TrainingData, device: Device, folder: RunFolder) -> Run:
+def _prepare(plan: Plan, data: TrainingData, device: Device, folder: RunFolder, profile: bool) -> Run:
     """The folder is first written to once the model stands."""
     config, snapshot = plan.record.config, plan.snapshot
     images_per_chip(config, device.chips)
@@ -144,17 +150,8 @@ def _prepare(plan: Plan, data: TrainingData, device: Device, folder: RunFolder) 
         logger.info("%s", describe(plan, data, device, folder.location))
 
     device.hosts.on_first(start)
-    return Run(config, data, plan.order, step, device, progress, Outputs(folder, plan.record, data, progress))
-
-
-@contextmanager
-def _explaining_lack_of_memory(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise InputError(
-            f"A batch of {config.train.batch_size} does not fit in the device's memory. Lower train.batch_size or "
-            f"the image size, raise train.micro_batches, or use bf16. ({str(error).splitlines()[0]})"
-        ) from error
+    programs = StoredPrograms(folder.location / f"{run_folder.PROGRAMS}-{device.hosts.index}")
+    programs.restore()
+    profiler = Profiler(device, folder.location / run_folder.PROFILE) if profile and device.hosts.is_first else None
+    outputs = Outputs(folder, plan.record, data, progress)
+    return Run(config, data, plan.order, step, device, progress, outputs, programs, profiler)

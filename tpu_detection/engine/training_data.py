@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from tpu_detection.config import Config, DataConfig, Task
 from tpu_detection.data.dataset import DataSet, read_dataset
+from tpu_detection.data.digests import digest_of_labels
 from tpu_detection.data.examples import Example, load_example, training_objects
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splits import train_val
@@ -35,8 +36,8 @@ class TrainingData:
     val: Split
     load: Callable[[int], Example]
     """The example at an index of `train.records`."""
-    is_fixed: bool = True
-    """False for a Dataset, whose own transforms may change sizes and boxes at every read."""
+    datasets: Sequence[TorchDataset] = ()
+    """Where the data came from, unless from files. Their transforms may change sizes and boxes at every read."""
 
     @property
     def keypoints(self) -> KeypointSchema | None:
@@ -50,10 +51,29 @@ class TrainingData:
     def digest(self) -> str:
         """Of the image names, classes, sizes and boxes. It stays the same when the data set moves."""
         digest = hashlib.sha256(ascii((self.saved_split, self.train.classes)).encode())
-        for record in self.train.records + self.val.records if self.is_fixed else ():
+        for record in () if self.datasets else self.train.records + self.val.records:
             rows = [(each.label, *each.box) for each in record.annotations]
             digest.update(np.array([(record.height, record.width, 0, 0, 0), *rows], np.float32).tobytes())
         return digest.hexdigest()
+
+    @cached_property
+    def content_digest(self) -> str:
+        """Of what `digest` leaves out: masks, keypoints, crowds, and all that a Dataset holds."""
+        heads = {"masks": self.task == "mask", "keypoints": self.task == "keypoint"}
+        parts = [digest for dataset in self.datasets for digest in dataset.digests.values()]
+        parts = parts or [digest_of_labels(split, **heads) for split in (self.train, self.val)]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+    def matches(self, digest: str, content_digest: str) -> bool:
+        """Whether a run with those digests had this data. The first release stored no `content_digest`."""
+        if digest != self.digest or content_digest in ("", self.content_digest):
+            return digest == self.digest
+        if all(dataset.repeats() for dataset in self.datasets):
+            return False
+        logger.warning(
+            "The Dataset gives other items at each read, so a change to it since the last run goes unnoticed."
+        )
+        return True
 
     @property
     def most_objects(self) -> int:
@@ -94,6 +114,8 @@ def from_files(path: str | os.PathLike[str], config: Config | None, options: Rea
             "fasterrcnn model, or fill the boxes with --boxes-as-masks."
         )
     train, val = _split(dataset, settings)
+    if settings.min_visible_keypoints:
+        train = _with_visible_keypoints(train, settings.min_visible_keypoints, path)
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
 
     def load(index: int) -> Example:
@@ -136,7 +158,8 @@ def from_datasets(
     labels = range(1, num_classes or 1 + max(_labels(train.records + val_records)))
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
-    return TrainingData(task, train, val, lambda at: source.example(int(train.records[at].image_id)), is_fixed=False)
+    sources = list(dict.fromkeys([source, val_source]))
+    return TrainingData(task, train, val, lambda at: source.example(int(train.records[at].image_id)), sources)
 
 
 def check_class_names(classes: Sequence[str] | None) -> None:
@@ -156,6 +179,19 @@ def _split(dataset: DataSet, settings: DataConfig) -> tuple[Split, Split]:
     return train_val(
         dataset, val_every=settings.val_every, val_fraction=settings.val_fraction, seed=settings.split_seed
     )
+
+
+def _with_visible_keypoints(split: Split, least: int, path: str | os.PathLike[str]) -> Split:
+    def visible(record: Record) -> int:
+        return sum(int((each.keypoints[:, 2] > 0).sum()) for each in record.annotations if each.keypoints is not None)
+
+    records = tuple(record for record in split.records if visible(record) >= least)
+    if not records:
+        raise InputError(
+            f"No training image of {path} has {least} visible keypoints. Lower data.min_visible_keypoints."
+        )
+    logger.info("%d of %d training images have %d or more visible keypoints.", len(records), len(split.records), least)
+    return replace(split, records=records)
 
 
 def _keypoint_schema(data: Any) -> KeypointSchema:

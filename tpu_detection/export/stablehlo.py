@@ -1,6 +1,5 @@
 """StableHLO's portable bytecode, with the weights inside. It is the graph that a TPU runs, and XLA runs it here."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from tpu_detection.canvas import Size
 from tpu_detection.export.whole import Graph, WholeDetector, example_inputs
-from tpu_detection.runtime.device import open_tracing_device
+from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import trace
 from tpu_detection.runtime.program import move_model
 
@@ -20,10 +20,14 @@ _OLDEST_READER = "1.8.0"
 
 
 def write(model: Any, canvas: Size, path: Path) -> None:
-    device = open_tracing_device("fp32").torch
-    detector = move_model(WholeDetector(copy.deepcopy(model)), device)
-    inputs = [each.to(device) for each in example_inputs(canvas)]
-    with torch.no_grad():
+    in_tracing_process(_write, model, canvas, path)
+
+
+def _write(model: Any, canvas: Size, path: Path) -> None:
+    device = open_device("xla", "fp32")
+    detector = move_model(WholeDetector(model), device.torch)
+    inputs = [each.to(device.torch) for each in example_inputs(canvas)]
+    with torch.no_grad(), device.products():
         traced = trace(lambda: detector(*inputs), [], {}, inputs)
     path.write_bytes(_with_constants(traced.bytecode, traced.arguments, traced.batched))
 

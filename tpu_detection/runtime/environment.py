@@ -19,6 +19,8 @@ VARIABLES = (
     "XLA_USE_BF16",
     "XLA_DOWNCAST_BF16",
 )
+CPU_BACKEND = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
+"""Without chips to set up, libtpu has no reason to query the cloud's metadata server."""
 LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}
 """The libtpu that each release of torch_xla was built for."""
 _TORCHVISION_LEAD = 15

@@ -4,6 +4,8 @@ Lazy tensors trace the whole step in Python every time, which for a detector tak
 to run it. So the traced graph is kept and replayed, through the calls that torch_xla's own dynamo bridge uses.
 """
 
+import logging
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,20 +16,37 @@ from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
 from tpu_detection.input_shapes import note_inputs
+from tpu_detection.runtime import host_state
 from tpu_detection.runtime.audit import device_round_trips
+from tpu_detection.runtime.sharding import is_sharding
+
+logger = logging.getLogger(__name__)
+
+_TRACES_BEFORE_A_WARNING = 3
+_SHARDINGS_AND_NUMBERS = re.compile(r"^.*xla::custom_sharding.*\n|%\d+|, ROOT=\d+", re.M)
 
 
 class Program:
     """function: takes and returns nests of tensors, and may change the tensors of `state` in place.
+    model: the modules that it runs. When an attribute of one changes, the function is traced anew.
 
-    All else that it reads, such as a threshold or a module's mode, is fixed by the first call with those shapes.
+    A function that depends on the host is traced in every call, with a warning. That is noticed at once if it leaves
+    the device, draws from a global generator or changes an attribute. For any other cause, the second, fourth, eighth
+    call and so on are traced again and compared with the first.
     """
 
-    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor], device: torch.device) -> None:
-        self._function = function
-        self._state = list(state)
-        self._device = device
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        state: Sequence[Tensor],
+        device: torch.device,
+        model: nn.Module | None = None,
+    ) -> None:
+        self._function, self._state, self._device, self._model = function, list(state), device, model
         self._graphs: dict[Hashable, _Graph] = {}
+        self._attributes: dict[tuple[str, str], Hashable] = {}
+        self._unreplayable_traces = 0
+        self._varies = False
 
     def __call__(self, *arguments: Any) -> Any:
         """The arguments may be on the host. The result is on the device."""
@@ -40,34 +59,75 @@ class Program:
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         variables = [*tensors_in(arguments), *self._state]
         _materialize(variables)
-        if shapes in self._graphs:
-            graph = self._graphs[shapes]
+        if (attributes := host_state.attributes(self._model)) != self._attributes:
+            self._graphs, self._attributes = {}, attributes
+        if (graph := self._graphs.get(shapes)) and (graph.calls + 1).bit_count() > 1:
             return graph.run(graph.bind(variables, self._device), variables)
+        return self._trace(arguments, shapes, variables)
 
+    def _trace(self, arguments: Any, shapes: Hashable, variables: list[Tensor]) -> Any:
         trips = device_round_trips()  # This also waits for running programs, whose outputs have no handle yet.
-        handles = _xla()._get_tensors_handle(variables)
+        handles, generators = _xla()._get_tensors_handle(variables), host_state.random_states()
+        _xla()._xla_set_rng_seed(_xla()._xla_get_rng_seed(), "")  # Or earlier draws would be part of the graph.
         result = self._function(*arguments)
+        attribute = host_state.first_change(self._attributes, host_state.attributes(self._model))
+        generator = host_state.first_change(generators, host_state.random_states())
+        earlier = self._graphs.pop(shapes, None)
+
         if device_round_trips() != trips:
-            # An op left the device. A replay would reuse what it computed from this batch, so go on tracing.
-            mark_step(self._device)
-            return result
-        self._graphs[shapes], operands = _Graph.capture(result, variables, handles)
-        return self._graphs[shapes].run(operands, variables)
+            return self._run_unreplayed(result, "reads a value from the device, or has an op that falls back")
+        if attribute and self._unreplayable_traces:  # Once, it may only have filled a cache.
+            return self._run_unreplayed(
+                result, f"changes the attribute {'.'.join(('model', *filter(None, attribute)))}"
+            )
+        if self._varies:
+            return self._run_unreplayed(result, "depends on a Python value that changes")
+
+        graph, operands = _Graph.capture(result, variables, handles)
+        if attribute or generator:
+            self._count_unreplayable(f"draws from {generator}")
+        elif earlier and not graph.is_same(earlier):
+            self._varies, self._unreplayable_traces = True, _TRACES_BEFORE_A_WARNING - 1
+            stale = f", which up to {earlier.calls // 2} replayed calls have missed" if earlier.calls > 2 else ""
+            self._count_unreplayable(f"depends on a Python value that changes{stale}")
+        else:
+            self._graphs[shapes], self._unreplayable_traces = earlier or graph, 0
+            if earlier:
+                return earlier.run(operands, variables)
+        _xla()._xla_warm_up_cache([*(variables[index] for index in graph.changed), *tensors_in(result)], [])
+        return graph.run(operands, variables)
+
+    def _run_unreplayed(self, result: Any, reason: str) -> Any:
+        self._count_unreplayable(reason)
+        mark_step(self._device)
+        return result
+
+    def _count_unreplayable(self, reason: str) -> None:
+        self._unreplayable_traces += 1
+        if self._unreplayable_traces == _TRACES_BEFORE_A_WARNING:
+            logger.warning(
+                "The step %s. So it is traced anew in every call, which is slower than a replay. Keep such values in "
+                "buffers, and draw random numbers on the device.",
+                reason,
+            )
 
 
 @dataclass
 class _Graph:
     key: bytes
+    fingerprint: Hashable
+    """Of the ops. Unlike `key` it leaves out the shardings, which weights gain in their first step."""
     operands: list[int | Tensor | None]
     """For each of the program's parameters: a variable's position, a constant, or None for the random seed."""
     changed: list[int]
     """The positions of the variables that the program updates. Its first outputs are their new values."""
     result: Any
     """The result's structure, with `Tensor` where an output goes."""
+    calls: int = 0
 
     @staticmethod
     def capture(result: Any, variables: list[Tensor], handles: list[int]) -> tuple["_Graph", list[Tensor]]:
-        """Compile what was just traced. Also returns the operands that it was traced on."""
+        """What was just traced, and the operands that it was traced on."""
         xla = _xla()
         changed = [index for index, pending in enumerate(xla._check_tensor_need_materialization(variables)) if pending]
         outputs = [*(variables[index] for index in changed), *tensors_in(result)]
@@ -77,9 +137,21 @@ class _Graph:
             None if id == xla._get_seed_info_id() else position.get(handle, value)
             for id, handle, value in zip(ids, xla._get_tensors_handle(values), values, strict=True)
         ]
-        key = xla._get_graph_hash(outputs)
-        xla._xla_warm_up_cache(outputs, [])
-        return _Graph(key, operands, changed, pytree.tree_map_only(Tensor, lambda _: Tensor, result)), values
+        key = fingerprint = xla._get_graph_hash(outputs)
+        if is_sharding():
+            fingerprint = hash(_SHARDINGS_AND_NUMBERS.sub("", xla._get_xla_tensors_text(outputs)))
+        structure = pytree.tree_map_only(Tensor, lambda _: Tensor, result)
+        return _Graph(key, fingerprint, operands, changed, structure), values
+
+    def is_same(self, other: "_Graph") -> bool:
+        def same(own: Any, others: Any) -> bool:
+            if not (isinstance(own, Tensor) and isinstance(others, Tensor)):
+                return type(own) is type(others) and own == others
+            is_shared = len(set(_xla()._get_tensors_handle([own, others]))) == 1
+            return is_shared or torch.allclose(own.cpu(), others.cpu(), rtol=0, atol=0, equal_nan=True)
+
+        has_same_ops = (self.fingerprint, self.changed) == (other.fingerprint, other.changed)
+        return has_same_ops and all(map(same, self.operands, other.operands))
 
     def bind(self, variables: list[Tensor], device: torch.device) -> list[Tensor]:
         return [
@@ -92,6 +164,7 @@ class _Graph:
         ]
 
     def run(self, operands: list[Tensor], variables: list[Tensor]) -> Any:
+        self.calls += 1
         outputs = iter(_xla()._run_cached_graph(self.key, operands))
         for index in self.changed:
             variables[index].data = next(outputs)  # Under SPMD, `copy_` would leave an op to run.

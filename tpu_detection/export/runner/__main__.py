@@ -13,8 +13,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m runner", description=__doc__)
     parser.add_argument("images", nargs="+", metavar="IMAGE")
     parser.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
+    parser.add_argument("--cpu", action="store_true", help="do not load the Edge TPU's library")
     arguments = parser.parse_args()
-    detector, status = Detector(), 0
+    detector, status = Detector(edge_tpu=not arguments.cpu), 0
     print(f"Running on the {'Edge TPU' if detector.uses_edge_tpu else 'CPU'}.", file=sys.stderr)
     for path in arguments.images:
         try:

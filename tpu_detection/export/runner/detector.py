@@ -107,9 +107,16 @@ class Detector(Pipeline):
     """folder: the export, by default the one that holds this copy of the runner.
 
     It uses an Edge TPU if there is one and the stages were compiled for it. `uses_edge_tpu` tells.
+    edge_tpu: False never loads Coral's library, which crashes interpreters that are newer than it.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] = Path(__file__).parents[1], threads: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] = Path(__file__).parents[1],
+        threads: int | None = None,
+        *,
+        edge_tpu: bool = True,
+    ) -> None:
         manifest = json.loads(Path(folder, "export.json").read_bytes())
         if (manifest["format"], manifest["version"]) != ("litert", _VERSION):
             raise ValueError(
@@ -117,6 +124,6 @@ class Detector(Pipeline):
             )
         plain = {each["file"]: Path(folder, each["file"]) for each in manifest["files"]}
         compiled = {name: path.with_name(f"{path.stem}_edgetpu.tflite") for name, path in plain.items()}
-        delegate = edge_tpu_delegate() if all(path.exists() for path in compiled.values()) else None
+        delegate = edge_tpu_delegate() if edge_tpu and all(path.exists() for path in compiled.values()) else None
         self.uses_edge_tpu = delegate is not None
         super().__init__(manifest, lambda name: LiteStage((compiled if delegate else plain)[name], threads, delegate))

@@ -13,18 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_detection.errors import InputError
+from tpu_detection.runtime.environment import CPU_BACKEND
 from tpu_detection.runtime.offline.chips import Chip
 from tpu_detection.runtime.offline.costs import Cost, Exchange, costs_of, exchanges_of
 from tpu_detection.runtime.offline.hlo import parse_module
 from tpu_detection.runtime.offline.tracing import Traced
 
 # libtpu wants to know what machine it is on. These answers keep it from asking the cloud's metadata server.
-_ENVIRONMENT = {
+_ENVIRONMENT = CPU_BACKEND | {
     "JAX_PLATFORMS": "cpu",
-    "PJRT_DEVICE": "CPU",
     "XLA_FLAGS": "",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
     # Compiling needs no chip, so it need not wait for libtpu's lock.

@@ -1,0 +1,30 @@
+"""Digests of labels, by which a rerun tells whether its data has changed."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from tpu_detection.records import Split
+
+
+def digest_of_arrays(arrays: Iterable[object]) -> bytes:
+    digest = hashlib.sha256()
+    for each in arrays:
+        array = np.ascontiguousarray(each)
+        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.digest()
+
+
+def digest_of_labels(split: Split, *, masks: bool, keypoints: bool) -> bytes:
+    """Of what a model with those heads reads besides boxes and classes."""
+    digest = hashlib.sha256(ascii(split.keypoints if keypoints else None).encode())
+    for each in (each for record in split.records for each in record.annotations):
+        digest.update(np.array([each.crowd, each.area], np.float32).tobytes())
+        if masks and isinstance(each.segmentation, dict):
+            digest.update(ascii(each.segmentation["counts"]).encode())
+        elif masks and isinstance(each.segmentation, list):
+            digest.update(digest_of_arrays(each.segmentation))
+        if keypoints and each.keypoints is not None:
+            digest.update(digest_of_arrays([each.keypoints]))
+    return digest.digest()

@@ -1,0 +1,17 @@
+"""Tune glibc's allocator for XLA's CPU backend. That cannot be undone, so only the command's own process does it."""
+
+import ctypes
+import platform
+
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX of malloc.h: never shrink the heap, and serve every thread from it.
+_MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
+
+
+def keep_freed_memory() -> None:
+    """XLA's CPU backend allocates all of a step's scratch memory anew each step, and glibc would unmap it each time.
+
+    In a virtual machine, faulting those pages back in can take as long as the step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,27 @@
+"""Trace in a process of its own, on XLA's CPU backend.
+
+XLA's device type is fixed once it starts, so tracing here would cost a notebook its TPU. A traced step also leaves
+work pending on placeholders, which the next sync would run.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import loky
+
+from tpu_detection.errors import InputError
+from tpu_detection.runtime.environment import CPU_BACKEND
+
+Result = TypeVar("Result")
+_ONE_DEVICE = {"CPU_NUM_DEVICES": "1", "XLA_USE_SPMD": "0", "XLA_PERSISTENT_CACHE_PATH": ""}
+
+
+def in_tracing_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """`function(*arguments)`. Unlike multiprocessing's, loky's processes do not run the user's script again."""
+    pool = loky.ProcessPoolExecutor(1, env=CPU_BACKEND | _ONE_DEVICE)
+    try:
+        return pool.submit(function, *arguments).result()
+    except loky.BrokenProcessPool as error:
+        raise InputError(f"The process that traces the model died. It needs up to 4 GB of memory. ({error})") from error
+    finally:
+        pool.shutdown(kill_workers=True)

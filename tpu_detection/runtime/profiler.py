@@ -1,0 +1,76 @@
+"""Record a few steady training steps with the device's profiler."""
+
+import logging
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from tpu_detection.backend import is_xla
+from tpu_detection.errors import InputError
+from tpu_detection.runtime.device import Device
+from tpu_detection.storage import Location
+
+logger = logging.getLogger(__name__)
+
+_SETTLING_STEPS, _RECORDED_STEPS = 4, 3
+
+
+class Profiler:
+    """Waits for a few steps in a row that did not compile, and records the next. One that compiles starts it over."""
+
+    def __init__(self, device: Device, folder: Location) -> None:
+        self._device, self._folder = device, folder
+        self._recording = ExitStack()
+        self._steady_steps, self._is_saved = 0, False
+
+    def after_step(self, *, compiled: bool) -> None:
+        if self._is_saved:
+            return
+        if compiled:
+            self.interrupt()
+            return
+        self._steady_steps += 1
+        if self._steady_steps == _SETTLING_STEPS:
+            self._start()
+        elif self._steady_steps == _SETTLING_STEPS + _RECORDED_STEPS:
+            self._device.wait()
+            self._is_saved = True
+            self._recording.close()
+
+    def interrupt(self) -> None:
+        """Drop a recording that is under way, before work that is not a steady step."""
+        self._recording.close()
+        self._steady_steps = min(self._steady_steps, _SETTLING_STEPS - 1)
+
+    def close(self) -> None:
+        self.interrupt()
+        if not self._is_saved:
+            steps = _SETTLING_STEPS + _RECORDED_STEPS
+            logger.warning("No profile was saved: it takes %d steps in a row that do not compile.", steps)
+
+    def _start(self) -> None:
+        self._device.wait()
+        scratch = Path(self._recording.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
+        self._recording.callback(self._save, scratch)
+        if is_xla(self._device.torch):
+            from torch_xla.debug import profiler
+
+            profiler.start_trace(scratch)
+            self._recording.callback(profiler.stop_trace)
+        else:
+            save = torch.profiler.tensorboard_trace_handler(str(scratch), "steps")
+            self._recording.enter_context(torch.profiler.profile(on_trace_ready=save))
+
+    def _save(self, scratch: Path) -> None:
+        if not self._is_saved:
+            return
+        try:
+            for path in filter(Path.is_file, scratch.rglob("*")):
+                (self._folder / path.relative_to(scratch).as_posix()).write(path.read_bytes())
+        except InputError as error:
+            logger.warning("The profile was not saved. %s", error)
+            return
+        viewer = "XProf" if is_xla(self._device.torch) else "Perfetto"
+        logger.info("Saved a trace of %d steps in %s. Open it with %s.", _RECORDED_STEPS, self._folder, viewer)
