@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 import tpu_detection
-from tpu_detection.engine.build import build_model
-from tpu_detection.engine.estimate import blank_batch
-from tpu_detection.engine.step import TrainStep
+from tpu_detection.commands.compile import blank_batch
+from tpu_detection.models.build import build_model
 from tpu_detection.runtime.device import open_device
+from tpu_detection.training.step import TrainStep
 
 CONFIG = tpu_detection.load_config(Path(__file__).parents[1] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
 DEVICE = open_device("xla", "bf16")

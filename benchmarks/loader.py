@@ -19,12 +19,12 @@ from torchvision import datasets
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.transforms import v2
 
-from tpu_detection.canvas import default_canvases, resized_size, smallest_canvas
 from tpu_detection.config import AugmentConfig
-from tpu_detection.data.augment import Augmenter
-from tpu_detection.data.batching import BatchOrder, load_batches
+from tpu_detection.core.canvas import default_canvases, resized_size, smallest_canvas
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.examples import Example, load_example
+from tpu_detection.data.loading.augment import Augmenter
+from tpu_detection.data.loading.batching import BatchOrder, load_batches
+from tpu_detection.data.loading.examples import Example, load_example
 
 MIN_SIZE, MAX_SIZE, SLOTS, BATCH = 800, 1333, 128, 2
 ROUNDS, MEMORY_EPOCHS = 7, (5, 30, 100, 200)

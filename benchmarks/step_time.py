@@ -16,14 +16,14 @@ import torch
 from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
+from tpu_detection.core.records import Record
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
-from tpu_detection.engine.build import build_model
-from tpu_detection.engine.step import TrainStep
-from tpu_detection.records import Record
+from tpu_detection.models.build import build_model
 from tpu_detection.runtime.allocator import keep_freed_memory
 from tpu_detection.runtime.device import open_device
+from tpu_detection.training.step import TrainStep
 
 CONFIG = Path(__file__).parents[1] / "configs" / "finetune" / "pennfudan_r18.yaml"
 WARM_UP_STEPS = 3

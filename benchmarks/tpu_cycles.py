@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import tpu_detection
-from tpu_detection.engine.build import build_model
-from tpu_detection.engine.estimate import describe, estimate, summarize
+from tpu_detection.commands.compile import describe, estimate, summarize
+from tpu_detection.models.build import build_model
 from tpu_detection.ops.interpolation import box_bins
 from tpu_detection.ops.plane import pack
 from tpu_detection.ops.pooling import pool

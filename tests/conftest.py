@@ -35,6 +35,13 @@ def tiny_coco():
     return _data_set("tiny_coco")
 
 
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    from tests.tiny_runs import tiny_shapes
+
+    return tiny_shapes(tmp_path_factory.mktemp("shapes"))
+
+
 @pytest.fixture(scope="session")
 def xla():
     pytest.importorskip("torch_xla")

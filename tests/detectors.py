@@ -17,8 +17,9 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tests.conftest import DATA
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.engine.step import InferenceStep, TrainStep
+from tpu_detection.inference.step import InferenceStep
 from tpu_detection.runtime.device import open_device
+from tpu_detection.training.step import TrainStep
 
 CHANNELS = 8
 KEYPOINTS = 4

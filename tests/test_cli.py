@@ -14,8 +14,9 @@ from PIL import Image
 
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection.cli import main
+from tpu_detection.commands import demo
 from tpu_detection.config import load_config
-from tpu_detection.engine import demo, trainer
+from tpu_detection.training import api
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -106,7 +107,7 @@ def test_ctrl_c_leaves_no_traceback(monkeypatch, capsys):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(trainer, "train", interrupt)
+    monkeypatch.setattr(api, "train", interrupt)
     assert cli("train", "--data", "anything") == 130
     assert capsys.readouterr().err.strip() == "Interrupted."
 

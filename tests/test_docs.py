@@ -17,7 +17,7 @@ from tests.detectors import drawn, tiny_model
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
-from tpu_detection.engine import autoconfig
+from tpu_detection.training import autoconfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,17 +6,8 @@ from pathlib import Path
 import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
-LAYERS = {
-    "cli": 5,
-    "testing": 5,
-    "engine": 4,
-    "export": 3,
-    "models": 2,
-    "data": 2,
-    "evaluation": 2,
-    "runtime": 2,
-    "ops": 1,
-}
+LAYERS = {"cli": 9, "testing": 9, "commands": 8, "training": 7, "inference": 6, "runs": 5, "export": 4}
+LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "ops": 2, "core": 1}
 
 
 def imports_of(file):

@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 
 from tpu_detection.config import parse_config
-from tpu_detection.data.shapes import write_shapes
+from tpu_detection.data.synthetic import write_shapes
 
 OPTIONS = {
     "min_size": 64,
@@ -87,7 +87,7 @@ def output_of(process, status=0):
 
 def signal_at_step(step, send):
     """Call `send` as the trainer begins that step, counted from 1. Returns what to set `learning_rate` to."""
-    from tpu_detection.engine import schedule
+    from tpu_detection.training import schedule
 
     def learning_rate(config, number, steps_per_epoch, rate=schedule.learning_rate):
         if number + 1 == step:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpu_detection import ops
     from tpu_detection.config import load_config
-    from tpu_detection.engine.evaluate import evaluate
-    from tpu_detection.engine.trained import load
-    from tpu_detection.engine.trainer import train
+    from tpu_detection.core.structures import ImageBatch, Instances
     from tpu_detection.errors import InputError
-    from tpu_detection.models.builders import (
+    from tpu_detection.inference.evaluate import evaluate
+    from tpu_detection.models.convert import from_torchvision, to_torchvision
+    from tpu_detection.models.rcnn.builders import (
         fasterrcnn_mobilenet_v3_large_320_fpn,
         fasterrcnn_mobilenet_v3_large_fpn,
         fasterrcnn_resnet50_fpn,
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
         maskrcnn_resnet50_fpn,
         maskrcnn_resnet50_fpn_v2,
     )
-    from tpu_detection.models.convert import from_torchvision, to_torchvision
-    from tpu_detection.models.generalized_rcnn import FasterRCNN, KeypointRCNN, MaskRCNN
+    from tpu_detection.models.rcnn.model import FasterRCNN, KeypointRCNN, MaskRCNN
     from tpu_detection.ops.patch import patch_torchvision
+    from tpu_detection.runs.load import load
     from tpu_detection.runtime.audit import audit
-    from tpu_detection.structures import ImageBatch, Instances
+    from tpu_detection.training.api import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,16 +54,16 @@ __all__ = [
 # Names load on first use, since torch takes seconds to import and `--help` should not wait for it.
 _HOMES = {
     "config": ["load_config"],
-    "engine.evaluate": ["evaluate"],
-    "engine.trained": ["load"],
-    "engine.trainer": ["train"],
+    "inference.evaluate": ["evaluate"],
+    "runs.load": ["load"],
+    "training.api": ["train"],
     "ops.patch": ["patch_torchvision"],
     "errors": ["InputError"],
-    "models.builders": [name for name in __all__ if "rcnn_" in name],
+    "models.rcnn.builders": [name for name in __all__ if "rcnn_" in name],
     "models.convert": ["from_torchvision", "to_torchvision"],
-    "models.generalized_rcnn": ["FasterRCNN", "KeypointRCNN", "MaskRCNN"],
+    "models.rcnn.model": ["FasterRCNN", "KeypointRCNN", "MaskRCNN"],
     "runtime.audit": ["audit"],
-    "structures": ["ImageBatch", "Instances"],
+    "core.structures": ["ImageBatch", "Instances"],
 }
 
 

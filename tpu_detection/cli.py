@@ -166,13 +166,13 @@ def _place(text: str) -> str:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import doctor
+    from tpu_detection.commands import doctor
 
     return doctor.run(arguments.device, benchmark=arguments.benchmark, as_json=arguments.json)
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import demo, score_results
+    from tpu_detection.commands import demo, score_results
 
     metrics = demo.run(
         arguments.out, device=arguments.device, precision=arguments.precision, max_steps=arguments.max_steps
@@ -182,7 +182,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _check_data(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import check_data
+    from tpu_detection.commands import check_data
 
     return check_data.run(
         arguments.path,
@@ -194,9 +194,10 @@ def _check_data(arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import score_results, trainer
+    from tpu_detection.commands import score_results
+    from tpu_detection.training import api
 
-    metrics = trainer.train(
+    metrics = api.train(
         arguments.data,
         arguments.out,
         config=arguments.config,
@@ -222,12 +223,12 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     if arguments.max_detections:
         shared["max_detections"] = arguments.max_detections
     with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        from tpu_detection.engine import score_results
+        from tpu_detection.commands import score_results
 
         if arguments.results:
             metrics = score_results.run(arguments.results, arguments.data, **shared)
         else:
-            from tpu_detection.engine.evaluate import evaluate
+            from tpu_detection.inference.evaluate import evaluate
 
             metrics = evaluate(
                 arguments.checkpoint,
@@ -242,7 +243,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import predict
+    from tpu_detection.commands import predict
 
     return predict.run(
         arguments.checkpoint,
@@ -255,7 +256,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    from tpu_detection.engine import export
+    from tpu_detection.commands import export
 
     export.run(
         arguments.checkpoint, arguments.format, arguments.out, data=arguments.data, overwrite=arguments.overwrite
@@ -268,7 +269,7 @@ def _compile(arguments: argparse.Namespace) -> int:
 
     config = load_config(arguments.config)
     with redirect_stdout(sys.stderr):
-        from tpu_detection.engine.estimate import describe, estimate
+        from tpu_detection.commands.compile import describe, estimate
 
         summary = estimate(config, arguments.tpu, arguments.mode, arguments.save_hlo)
     print(json.dumps(summary) if arguments.json else describe(summary))

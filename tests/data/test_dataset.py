@@ -30,10 +30,10 @@ from tests.data.exports import (
     write_labelme,
     write_voc,
 )
-from tpu_detection.data import assembly
+from tpu_detection.core.rle import from_pixels
 from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
-from tpu_detection.rle import from_pixels
+from tpu_detection.data.reading import to_records
 
 every_format = pytest.mark.parametrize("name", WRITERS)
 
@@ -97,7 +97,7 @@ def test_bad_images_are_all_listed_and_skipped_only_on_request(tmp_path, name):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".bmp"])
 def test_truncation_is_found_in_sets_too_large_to_decode(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(assembly, "QUICK_DECODE_COUNT", 0)
+    monkeypatch.setattr(to_records, "QUICK_DECODE_COUNT", 0)
     write_coco(tmp_path, {f"a{suffix}": LABELS["a.jpg"]})
     image = tmp_path / "images" / f"a{suffix}"
     whole = image.read_bytes()
@@ -213,5 +213,7 @@ def test_many_faults_make_a_short_message_without_control_characters(tmp_path):
 
 
 def test_reading_imports_no_torch():
-    code = "import sys, tpu_detection.data.splits, tpu_detection.data.summary; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, tpu_detection.data.splits, tpu_detection.commands.data_summary; sys.exit('torch' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,7 +18,7 @@ from tests.data.exports import (
     write_voc,
     write_yolo,
 )
-from tpu_detection.data import limits
+from tpu_detection.data.reading import limits
 
 UNDER_A_CAP = """
 import os, resource, sys

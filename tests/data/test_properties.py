@@ -27,12 +27,12 @@ from tests.data.exports import (
     shape,
     write,
 )
+from tpu_detection.commands.data_summary import describe, summarise
+from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
 from tpu_detection.data.dataset import survey_dataset
+from tpu_detection.data.formats.coco_writer import write_coco
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.summary import describe, summarise
-from tpu_detection.data.write_coco import write_coco
-from tpu_detection.rle import from_pixels
 
 EFFORT = int(os.environ.get("TPU_DETECTION_TEST_EFFORT", 1))
 

@@ -2,9 +2,9 @@ import uuid
 
 import pytest
 
+from tpu_detection.core.storage import Location
 from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
-from tpu_detection.storage import Location
 
 
 @pytest.fixture

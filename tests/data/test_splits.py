@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.splits import train_val
 from tpu_detection.errors import InputError
-from tpu_detection.records import Annotation, Record, Split
 
 
 def split(numbers, labelled=None):

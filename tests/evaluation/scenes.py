@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tpu_detection import rle
-from tpu_detection.records import Annotation, Detection, Record, Split
+from tpu_detection.core import rle
+from tpu_detection.core.records import Annotation, Detection, Record, Split
 
 HEIGHT, WIDTH = 60, 80
 

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, thing
-from tpu_detection import rle
+from tpu_detection.core import rle
+from tpu_detection.core.records import KeypointSchema
 from tpu_detection.evaluation.drawing import draw
-from tpu_detection.records import KeypointSchema
 
 BLACK = Image.new("RGB", (WIDTH, HEIGHT))
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from tests.evaluation.scenes import found, split_of, thing
+from tpu_detection.core.records import KeypointSchema
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import score
-from tpu_detection.records import KeypointSchema
 
 POSE = np.array([[6.0, 6, 2], [14, 6, 2], [10, 14, 1]])
 POSED = split_of({1: [thing(1, 5, 5, keypoints=POSE)]}, keypoints=KeypointSchema(("a", "b", "c")))

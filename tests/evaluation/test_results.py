@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
+from tpu_detection.core.records import KeypointSchema
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.results import read_results, write_results
-from tpu_detection.records import KeypointSchema
 
 SPLIT = split_of({42: [thing(2, 5, 6)], 0: []}, keypoints=KeypointSchema(("head", "tail")))
 DOG = found(2, 5, 6)

@@ -3,11 +3,11 @@ import safetensors.torch
 import torch
 
 from tests.tiny_runs import add_keypoints, tiny_config, tiny_shapes
-from tpu_detection.engine.build import build_model
-from tpu_detection.engine.checkpoint import WEIGHTS, Manifest, write_checkpoint
-from tpu_detection.engine.held_out import SPLIT_FILE, SavedSplit
-from tpu_detection.records import KeypointSchema
-from tpu_detection.storage import Location
+from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.storage import Location
+from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
+from tpu_detection.models.build import build_model
+from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 
 CLASSES = ("circle", "square", "triangle")
 

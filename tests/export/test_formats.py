@@ -10,7 +10,7 @@ import torch
 
 from tpu_detection import InputError, evaluate
 from tpu_detection.cli import main
-from tpu_detection.export import pt2, stock
+from tpu_detection.export import pt2, torchvision_format
 
 PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
 
@@ -112,7 +112,7 @@ def test_predict_takes_an_export_and_any_shape_of_image(exported, tmp_path, caps
 
 
 def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported, tmp_path, monkeypatch, capsys):
-    def spoilt(model, folder, write=stock.write):
+    def spoilt(model, folder, write=torchvision_format.write):
         with torch.no_grad():
             model.roi_heads.mask_predictor.mask_fcn_logits.weight.neg_()
             model.roi_heads.box_predictor.bbox_pred.bias.add_(1)
@@ -122,7 +122,7 @@ def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported,
     before = (earlier / "weights.pth").read_bytes()
     assert export(mask_run, "torchvision", earlier) == 1 and "--overwrite" in capsys.readouterr().err
     assert export(mask_run, "torchvision", mask_run, "--overwrite") == 1 and "not an export" in capsys.readouterr().err
-    monkeypatch.setattr(stock, "write", spoilt)
+    monkeypatch.setattr(torchvision_format, "write", spoilt)
     assert (
         export(mask_run, "torchvision", tmp_path / "new")
         == export(mask_run, "torchvision", earlier, "--overwrite")

@@ -9,9 +9,9 @@ import tpu_detection
 from tests.detectors import assert_one_program, drawn, inference_step, photos, tiny_model
 from tpu_detection.backend import mark_step
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.engine.step import TrainStep
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.tracing import trace
+from tpu_detection.training.step import TrainStep
 
 
 def random_sampling(model):

@@ -5,9 +5,9 @@ import torch
 import torchvision
 
 from tpu_detection import Instances, ops
-from tpu_detection.models.anchors import AnchorGrid
-from tpu_detection.models.keypoints import keypoint_targets
-from tpu_detection.models.matcher import Matcher, closest_object
+from tpu_detection.models.common.anchors import AnchorGrid
+from tpu_detection.models.common.matcher import Matcher, closest_object
+from tpu_detection.models.rcnn.keypoints import keypoint_targets
 from tpu_detection.ops.division import divide, floor_divide
 from tpu_detection.ops.interpolation import Bins
 from tpu_detection.ops.pyramid import _levels, level_areas

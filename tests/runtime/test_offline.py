@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tpu_detection.backend import computed_once
+from tpu_detection.core.stages import stage
 from tpu_detection.ops.select import take
 from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.runtime.offline import costs
@@ -13,7 +14,6 @@ from tpu_detection.runtime.offline.chips import CHIPS, parse_slice
 from tpu_detection.runtime.offline.compiler import compile_for
 from tpu_detection.runtime.offline.hlo import parse_module
 from tpu_detection.runtime.offline.tracing import trace
-from tpu_detection.stages import stage
 
 pytest.importorskip("libtpu")
 pytest.importorskip("jaxlib")

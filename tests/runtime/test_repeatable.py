@@ -10,8 +10,8 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from tests.detectors import CHANNELS, drawn, tiny_model
 from tests.tiny_runs import in_new_process, output_of
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.engine.step import TrainStep
 from tpu_detection.runtime.device import open_device
+from tpu_detection.training.step import TrainStep
 
 pytest.importorskip("torch_xla")
 

@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpu_detection.collector import collector_paused
-from tpu_detection.data.assembly import ImageCheck, assemble
-from tpu_detection.data.folders import Source
+from tpu_detection.core.garbage import collector_paused
+from tpu_detection.core.records import Split
 from tpu_detection.data.formats import READERS, detect
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.problems import Fault, Problem, Problems, refusal
+from tpu_detection.data.reading.check_dataset import all_have_masks, review
+from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
+from tpu_detection.data.reading.to_records import ImageCheck, assemble
 from tpu_detection.data.remote import local_copy
-from tpu_detection.data.review import all_have_masks, review
-from tpu_detection.records import Split
 
 _DEFAULTS = ReadOptions()
 

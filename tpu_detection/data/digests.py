@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tpu_detection.records import Split
+from tpu_detection.core.records import Split
 
 
 def digest_of_arrays(arrays: Iterable[object]) -> bytes:

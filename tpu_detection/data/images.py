@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tpu_detection.data.parsing import check_pixels, read_json, too_many_pixels
-from tpu_detection.data.problems import Fault, Problems
+from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
+from tpu_detection.data.reading.problems import Fault, Problems
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff"),

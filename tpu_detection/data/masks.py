@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from tpu_detection.data import limits
-from tpu_detection.data.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
-from tpu_detection.data.problems import WRONG_IMAGE, Fault, show, show_size
-from tpu_detection.records import Annotation, Box, Rle
-from tpu_detection.rle import from_counts, from_segmentation
+from tpu_detection.core.records import Annotation, Box, Rle
+from tpu_detection.core.rle import from_counts, from_segmentation
+from tpu_detection.data.reading import limits
+from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
+from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, show, show_size
 
 
 class MaskCrop(NamedTuple):

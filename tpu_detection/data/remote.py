@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
+from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
-from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import replace
 
+from tpu_detection.core.records import Record, Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.errors import InputError
-from tpu_detection.records import Record, Split
 
 
 def train_val(

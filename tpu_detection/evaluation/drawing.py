@@ -8,8 +8,8 @@ import numpy as np
 from faster_coco_eval import mask as coco_mask
 from PIL import Image, ImageDraw, ImageFont
 
-from tpu_detection import rle
-from tpu_detection.records import Annotation, Detection, KeypointSchema, Rle
+from tpu_detection.core import rle
+from tpu_detection.core.records import Annotation, Detection, KeypointSchema, Rle
 
 Colour = tuple[int, int, int]
 

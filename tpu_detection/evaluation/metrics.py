@@ -11,11 +11,11 @@ import numpy as np
 from faster_coco_eval import COCO
 from pycocotools import mask as coco_mask
 
-from tpu_detection import rle
-from tpu_detection.collector import collector_paused
+from tpu_detection.core import rle
+from tpu_detection.core.garbage import collector_paused
+from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.evaluator import Evaluator
-from tpu_detection.records import Annotation, Box, Detection, Record, Split
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from tpu_detection.core.records import Detection, Record, Split
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
-from tpu_detection.records import Detection, Record, Split
 
 MATCH_IOU = 0.5
 THRESHOLDS = np.arange(1, 100) / 100

@@ -12,13 +12,13 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import Chart, line_chart
 from tpu_detection.evaluation.drawing import draw
-from tpu_detection.evaluation.files import replacing
 from tpu_detection.evaluation.metrics import Detections, Scores
 from tpu_detection.evaluation.mistakes import BACKGROUND, THRESHOLDS, ImageMistakes, Mistakes, find_mistakes
-from tpu_detection.records import Record, Split
 
 History = Sequence[Mapping[str, Any]]
 

@@ -11,12 +11,12 @@ import numpy as np
 from pycocotools import mask as coco_mask
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
-from tpu_detection import rle
-from tpu_detection.collector import collector_paused
+from tpu_detection.core import rle
+from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.garbage import collector_paused
+from tpu_detection.core.records import Box, Detection, Record, Rle, Split
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.files import replacing
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
-from tpu_detection.records import Box, Detection, Record, Rle, Split
 
 logger = logging.getLogger(__name__)
 

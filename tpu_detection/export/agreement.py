@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from tpu_detection.records import Detection
+from tpu_detection.core.records import Detection
 
 
 class Tolerance(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from tpu_detection.canvas import Size
 from tpu_detection.config import DataConfig, Task
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.storage import Location
+from tpu_detection.core.versioned import read_versioned
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
-from tpu_detection.records import KeypointSchema
-from tpu_detection.storage import Location
-from tpu_detection.versioned import read_versioned
 
 MANIFEST = "export.json"
 VERSION = 1

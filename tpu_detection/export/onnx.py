@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.canvas import Size
-from tpu_detection.export.whole import INPUTS, Graph, WholeDetector, example_inputs
+from tpu_detection.core.canvas import Size
+from tpu_detection.export.graph import INPUTS, Graph, WholeDetector, example_inputs
 
 SUFFIX = "onnx"
 _OPSET = 18

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpu_detection.canvas import Size
+from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
-from tpu_detection.export.whole import Graph, WholeDetector, example_inputs
+from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
 from tpu_detection.ops.boxes import iou, pairwise_iou
 from tpu_detection.ops.select import positions
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_detection.canvas import Size
-from tpu_detection.export.whole import Graph, WholeDetector, example_inputs
+from tpu_detection.core.canvas import Size
+from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import trace

@@ -9,10 +9,10 @@ from torchvision.models.detection import generalized_rcnn
 from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.errors import InputError
-from tpu_detection.models.generalized_rcnn import FasterRCNN, GeneralizedRCNN, KeypointRCNN, MaskRCNN
-from tpu_detection.models.parts import check_parts, require_stock
+from tpu_detection.models.rcnn.model import FasterRCNN, GeneralizedRCNN, KeypointRCNN, MaskRCNN
+from tpu_detection.models.rcnn.part_checks import check_parts, require_stock
+from tpu_detection.models.rcnn.part_conversion import make_stock, with_class
 from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
-from tpu_detection.models.stock_parts import make_stock, with_class
 
 # torchvision's class and ours, the most specific first.
 _TWINS: list[tuple[type[nn.Module], type[nn.Module]]] = [

@@ -6,8 +6,8 @@ from torch import Tensor
 from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
 from torchvision.models.detection.transform import resize_boxes, resize_keypoints
 
-from tpu_detection.canvas import Size
-from tpu_detection.structures import Instances
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.structures import Instances
 
 
 def unpad(detections: Instances, sizes: Sequence[Size], original_sizes: Sequence[Size]) -> list[dict[str, Tensor]]:

@@ -6,7 +6,7 @@ from torchvision.models import segmentation
 
 from tpu_detection.backend import constant, is_xla
 from tpu_detection.errors import InputError
-from tpu_detection.models.losses import class_loss
+from tpu_detection.models.common.losses import class_loss
 from tpu_detection.ops.rewrites import xla_rewrites
 
 

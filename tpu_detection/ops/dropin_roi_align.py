@@ -8,7 +8,7 @@ import torchvision
 from torch import Tensor
 
 from tpu_detection.backend import constant, is_xla
-from tpu_detection.canvas import Size
+from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.ops.plane import pack
 from tpu_detection.ops.pooling import pool

@@ -129,7 +129,7 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, columns = ctx.axes
         if _is_for_tpu(gradient):
-            from tpu_detection.backend.fused_products import spread_rows
+            from tpu_detection.backend.xla.fused_products import spread_rows
 
             # These lines never reach memory, which saves half the cycles and any need for chunks.
             lines = spread_rows(rows.weights(ctx.shape[1], gradient.dtype), gradient.permute(0, 1, 3, 4, 2))
@@ -153,7 +153,7 @@ def _is_for_tpu(values: Tensor) -> bool:
 
 def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
     """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles."""
-    from tpu_detection.backend.row_loop import map_rows
+    from tpu_detection.backend.xla.row_loop import map_rows
 
     batch, height, width, channels = values.shape
     down, across = rows.weights(height, values.dtype), columns.weights(width, values.dtype)

@@ -17,7 +17,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     Not `torch.gather`, which moves single elements and which torch_xla lowers differently on a TPU.
     """
     if is_xla(values.device):
-        from tpu_detection.backend.row_gather import RowGather
+        from tpu_detection.backend.xla.row_gather import RowGather
 
         return RowGather.apply(values, index)
     return values[torch.arange(len(values), device=index.device)[:, None], index.long()]

@@ -59,14 +59,14 @@ def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: f
 
 @nms_keep.register_kernel("xla")
 def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    from tpu_detection.backend.nms_loops import keep_mask
+    from tpu_detection.backend.xla.nms_loops import keep_mask
 
     return keep_mask(boxes, valid, groups, threshold=_round_down(threshold, boxes.dtype))
 
 
 @nms_top.register_kernel("xla")
 def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    from tpu_detection.backend.nms_loops import top_indices
+    from tpu_detection.backend.xla.nms_loops import top_indices
 
     return top_indices(boxes, scores, valid, groups, threshold=_round_down(threshold, torch.float32), limit=limit)
 

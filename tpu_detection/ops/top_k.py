@@ -77,6 +77,6 @@ def _(values: Tensor, k: int) -> Tensor:
 
 @_top_mask.register_kernel("xla")
 def _(values: Tensor, k: int) -> Tensor:
-    from tpu_detection.backend.selection_loops import top_mask
+    from tpu_detection.backend.xla.selection_loops import top_mask
 
     return top_mask(values, k=k)

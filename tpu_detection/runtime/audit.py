@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tpu_detection.input_shapes import listeners
+from tpu_detection.core.input_listeners import listeners
 
 # A user's own .item() raises this counter. It is a read, not an op without a lowering.
 _READ = "aten::_local_scalar_dense"

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from tpu_detection.backend import is_xla
+from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
-from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
-from tpu_detection.input_shapes import note_inputs
+from tpu_detection.core.input_listeners import note_inputs
 from tpu_detection.runtime import host_state
 from tpu_detection.runtime.audit import device_round_trips
 from tpu_detection.runtime.sharding import is_sharding

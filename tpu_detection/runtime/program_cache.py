@@ -15,9 +15,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.environment import version_of
-from tpu_detection.storage import Location
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from tests.data.exports import (
     write,
     write_coco,
 )
+from tpu_detection.core.rle import from_pixels
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.masks import decode_mask
-from tpu_detection.rle import from_pixels
 
 
 def with_first(folder, **changes):

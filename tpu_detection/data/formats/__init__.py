@@ -3,11 +3,11 @@
 from pathlib import Path
 from types import ModuleType
 
-from tpu_detection.data.folders import Source
 from tpu_detection.data.formats import coco, labelme, png_masks, voc, yolo
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.parsing import read_json, read_xml, read_yaml
-from tpu_detection.data.problems import Fault, Problems, show
+from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.parsing import read_json, read_xml, read_yaml
+from tpu_detection.data.reading.problems import Fault, Problems, show
 
 READERS: dict[str, ModuleType] = {
     "coco": coco,

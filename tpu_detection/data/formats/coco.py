@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tpu_detection.data import parsing
-from tpu_detection.data.drafts import Draft, DraftImage, DraftObject
-from tpu_detection.data.folders import SPLIT_WORDS, UNSPLIT, Source, split_in, words
+from tpu_detection.core.records import Box, KeypointSchema, Rle
 from tpu_detection.data.formats import coco_categories
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.parsing import EXPORT_AGAIN, as_dict, as_list
-from tpu_detection.data.problems import Fault, Problems, show
-from tpu_detection.records import Box, KeypointSchema, Rle
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, split_in, words
+from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
+from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 _SIGNATURE = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|file_name)"\s*:')
 _OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")

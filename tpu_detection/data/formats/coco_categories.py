@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tpu_detection.data import parsing
-from tpu_detection.data.drafts import DEFAULT_CLASS
-from tpu_detection.data.keypoints import keypoint_schema
-from tpu_detection.data.parsing import EXPORT_AGAIN, as_dict, as_list
-from tpu_detection.data.problems import Fault, Problems, show
-from tpu_detection.records import KeypointSchema
+from tpu_detection.core.records import KeypointSchema
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.keypoints import keypoint_schema
+from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
+from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS
 
 
 def by_id(content: dict, file: Path, problems: Problems) -> dict[int | str, dict]:

@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_detection.data import masks, parsing
-from tpu_detection.data.drafts import Draft, DraftImage, DraftObject, image_names
-from tpu_detection.data.folders import Source, label_files
+from tpu_detection.core.records import Rle
+from tpu_detection.core.rle import from_pixels, from_segmentation
+from tpu_detection.data import masks
 from tpu_detection.data.images import open_image
-from tpu_detection.data.keypoints import keypoint_schema
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.parsing import EXPORT_AGAIN
-from tpu_detection.data.problems import Fault, Problems, show
-from tpu_detection.records import Rle
-from tpu_detection.rle import from_pixels, from_segmentation
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.discovery import Source, label_files
+from tpu_detection.data.reading.keypoints import keypoint_schema
+from tpu_detection.data.reading.parsing import EXPORT_AGAIN
+from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject, image_names
 
 CIRCLE_POINTS = 64
 _SIGNATURE = re.compile(r'"(shapes|shape_type|imagePath|imageData)"\s*:')

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tpu_detection.core.records import Rle
 from tpu_detection.data import masks
-from tpu_detection.data.drafts import DEFAULT_CLASS, Draft, DraftImage, DraftObject
-from tpu_detection.data.folders import LABEL_WORDS, FileIndex, Source, words
 from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.problems import Fault, Problems
-from tpu_detection.records import Rle
+from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
+from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
 
 MAX_INSTANCES = 65_535
 _SUFFIX = re.compile(r"[-_. ](masks?|seg|instances?|instanceids|labels?|gt)$", re.IGNORECASE)

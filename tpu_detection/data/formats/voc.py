@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from tpu_detection.data import parsing
-from tpu_detection.data.drafts import Draft, DraftImage, DraftObject, image_names
-from tpu_detection.data.folders import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.problems import Fault, Problems
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
+from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject, image_names
 
 _SIGNATURE = re.compile(r"<(\w+:)?annotation[\s>]")
 

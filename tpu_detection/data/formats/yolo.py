@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tpu_detection.data import parsing
-from tpu_detection.data.drafts import Draft, DraftImage, DraftObject
-from tpu_detection.data.folders import Source, fold
+from tpu_detection.core.records import KeypointSchema
 from tpu_detection.data.formats.yolo_layout import NAME_FILES, Layout
-from tpu_detection.data.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
-from tpu_detection.data.limits import CLASSES
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.parsing import EXPORT_AGAIN
-from tpu_detection.data.problems import Fault, Problems, show
-from tpu_detection.records import KeypointSchema
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.discovery import Source, fold
+from tpu_detection.data.reading.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
+from tpu_detection.data.reading.limits import CLASSES
+from tpu_detection.data.reading.parsing import EXPORT_AGAIN
+from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 _CONFIG_SIGNATURE = re.compile(r"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpu_detection.data import parsing
-from tpu_detection.data.drafts import DraftImage
-from tpu_detection.data.folders import SPLIT_WORDS, Source, fold, is_image_folder, path_parts, split_in, walk
 from tpu_detection.data.images import IMAGE_SUFFIXES
-from tpu_detection.data.problems import Fault, Problems, show
+from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, Source, fold, is_image_folder, path_parts, split_in, walk
+from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.raw_labels import DraftImage
 
 NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
-from tpu_detection.canvas import Size
+from tpu_detection.core.canvas import Size
 from tpu_detection.export.litert.lowering import RELU, convolution, doubling_convolution, lower
 from tpu_detection.export.litert.network import Layer, Network
-from tpu_detection.models.roi_heads import LEAST_DETECTION_SIDE
+from tpu_detection.models.rcnn.roi_heads import LEAST_DETECTION_SIDE
 from tpu_detection.ops.pyramid import level_areas
 
 _MOST_ROIS_AT_ONCE = 128

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tpu_detection.canvas import Size
+from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.export import runner
 from tpu_detection.export.litert import flatbuffer, splitting

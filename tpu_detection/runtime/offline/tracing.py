@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tpu_detection.core.stages import observe_stages, stage
 from tpu_detection.runtime.program import changed_by_trace, tensors_in
-from tpu_detection.stages import observe_stages, stage
 
 SCOPE_PREFIX = "stage_"
 

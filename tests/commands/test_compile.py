@@ -1,0 +1,108 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.tiny_runs import tiny_config, tiny_shapes
+from tpu_detection import InputError, load_config, train
+from tpu_detection.cli import main
+from tpu_detection.commands.compile import blank_batch, describe, estimate, step_canvas, summarize
+from tpu_detection.inference.step import InferenceStep
+from tpu_detection.models.build import build_model
+from tpu_detection.runtime.offline.chips import CHIPS
+from tpu_detection.runtime.offline.compiler import Compiled
+from tpu_detection.training.step import TrainStep
+
+
+@pytest.mark.slow
+def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
+    pytest.importorskip("libtpu")
+    pytest.importorskip("jaxlib")
+    # A frozen backbone halves the compiler's time.
+    model = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
+    config = tiny_config(model=model, train={"batch_size": 128}, data={"object_slots": 8})
+    (tmp_path / "config.yaml").write_text(config.to_yaml())
+    hlo = tmp_path / "new" / "step.mlir"
+    arguments = ["--config", str(tmp_path / "config.yaml"), "--tpu", "v5e-64", "--json", "--save-hlo", str(hlo)]
+    assert main(["compile", *arguments]) == 0
+
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["batch_per_chip"] == 2 and 0 < summary["hbm_gib"] < 1
+    parts = summary["estimated_mcycles_per_image"], summary["charged_mcycles_per_image"]
+    assert min(parts) > 0 and sum(parts) == pytest.approx(summary["mcycles_per_image"])
+    stages = {name: sum(row.values()) for name, row in summary["stages"].items()}
+    assert sum(stages.values()) == pytest.approx(summary["mcycles_per_image"])
+    assert stages.pop("other", 0) < 0.1 * summary["mcycles_per_image"]
+    assert set(stages) == {
+        "backbone",
+        "fpn",
+        "rpn",
+        "proposals",
+        "nms",
+        "matching",
+        "pooling",
+        "heads",
+        "losses",
+        "optimizer",
+    }
+    assert {"gather", "scatter", "loop"} <= summary["charges"].keys()
+    assert summary["collectives"].keys() == {"all-reduce"} and "all-reduce" in describe(summary)
+    assert "estimates, not timings" in describe(summary)
+    assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()
+
+
+def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
+    def shapes(batch):
+        return pytree.tree_map_only(torch.Tensor, lambda each: (each.shape, each.dtype), batch)
+
+    fed = {}
+    for cls in (TrainStep, InferenceStep):
+
+        def spy(self, *arguments, call=cls.__call__, **options):
+            fed[type(self)] = shapes(arguments[:2])
+            return call(self, *arguments, **options)
+
+        monkeypatch.setattr(cls, "__call__", spy)
+    train(tiny_shapes(tmp_path / "data"), tmp_path / "run", config=tiny_config(), device="cpu")
+    config = load_config(tmp_path / "run" / "config.yaml")
+    canvas = step_canvas(config, build_model(config, 4), "train")
+    assert fed[TrainStep] == shapes(blank_batch(config, "train", 2, canvas))
+    assert fed[InferenceStep] == shapes(blank_batch(config, "infer", 2, canvas)[:1])
+
+
+@pytest.mark.parametrize(
+    ("batch", "gib", "advice"), [(32, 27, "batch_size: 128 (16 a chip)"), (1, 20, "smaller image")]
+)
+def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
+    summary = summarize(Compiled(gib * 2**30, None, 0.0, 1.0), CHIPS["v5e"], 8, batch)
+    settings = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344]}
+    settings["micro_batches"] = 1
+    assert not summary["fits"] and advice in describe(settings | summary)
+
+
+@pytest.mark.parametrize(
+    ("tpu", "message"),
+    [
+        (None, "Name the TPU"),
+        ("v3-8", "no TPU 'v3-8'"),
+        ("v5e-3", "no TPU"),
+        ("v4-1", "no TPU"),
+        ("v5e-8", "does not divide among the 8"),
+    ],
+)
+def test_a_wrong_target_is_named(tpu, message):
+    with pytest.raises(InputError, match=message):
+        estimate(tiny_config(), tpu, "train")
+
+
+def test_the_standard_config_is_the_standard_model():
+    config = load_config(Path(__file__).parents[2] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
+    with torch.device("meta"):
+        model = build_model(config, config.model.num_classes, load_weights=False)
+    sampler = model.roi_heads.fg_bg_sampler
+    assert (model.rpn.post_nms_top_n(), sampler.batch_size_per_image, sampler.most_positives) == (2000, 512, 128)
+    assert (config.model.num_classes, step_canvas(config, model, "train")) == (91, (800, 1344))
+    trained = {name.split(".")[0] for name, each in model.backbone.body.named_parameters() if each.requires_grad}
+    assert trained == {"layer2", "layer3", "layer4"}

@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from tpu_detection.commands import score_results
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.errors import InputError
+
+SIZED = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5, "ar": 8}
+POSES = {"ap": 0, "ap50": 1, "ap75": 2, "ap_medium": 3, "ap_large": 4, "ar": 5}
+TASKS = {"box": ("bbox", SIZED), "mask": ("segm", SIZED), "keypoint": ("keypoints", POSES)}
+HIT = {"image_id": 0, "category_id": 0, "score": 1, "bbox": [5, 5, 20, 20]}
+
+
+def noisy_results(truth, task):
+    """Near misses, duplicates, wrong classes, parts of crowds, tied scores, and one image over the limit."""
+    random = np.random.default_rng(0)
+    results = []
+    for number, each in enumerate(truth.dataset["annotations"]):
+        image = truth.imgs[each["image_id"]]
+        for _ in range(130 if number == 0 else 6 if each["iscrowd"] else random.integers(0, 4)):
+            x, y, width, height = each["bbox"]
+            spread = random.uniform(0, 0.15) * np.array([width, height])
+            label = each["category_id"] if random.random() < 0.9 else int(random.choice(list(truth.cats)))
+            result = {"image_id": image["id"], "category_id": label, "score": round(random.random(), 1)}
+            x, y = (x, y) + spread * random.normal(size=2)
+            width, height = np.array([width, height]) * (0.4 if each["iscrowd"] else random.uniform(0.9, 1.1))
+            if task == "box":
+                result["bbox"] = [x, y, width, height]
+            elif task == "mask":
+                part = [[x, y, x + width, y, x + width, y + height]]
+                polygons = part if each["iscrowd"] else each["segmentation"]
+                shift = spread * random.normal(size=2)
+                moved = [(np.reshape(polygon, (-1, 2)) + shift).ravel().tolist() for polygon in polygons]
+                mask = coco_mask.merge(coco_mask.frPyObjects(moved, image["height"], image["width"]))
+                result["segmentation"] = mask | {"counts": mask["counts"].decode()}
+            else:
+                points = np.reshape(each["keypoints"], (-1, 3)).astype(float)
+                points[points[:, 2] == 0, :2] = x, y
+                points[:, :2] += spread * random.normal(size=(len(points), 2)) / 2
+                result["keypoints"] = points.ravel().tolist()
+            results.append(result)
+    return [results[index] for index in random.permutation(len(results))]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(results, data, split=None):
+        (tmp_path / "results.json").write_text(json.dumps(results))
+        return score_results.run(tmp_path / "results.json", data, split=split, options=ReadOptions())
+
+    return run
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("task", TASKS)
+def test_metrics_equal_pycocotools_on_coco_without_its_images(run, tiny_coco, tmp_path, task, split):
+    folder = shutil.copytree(tiny_coco / "annotations", tmp_path / "coco" / "annotations")
+    truth = COCO(folder / f"{'person_keypoints' if task == 'keypoint' else 'instances'}_{split}2017.json")
+    results = noisy_results(truth, task)
+    summary = run(results, folder.parent, None if split == "val" else split)
+
+    iou_type, positions = TASKS[task]
+    reference = COCOeval(truth, truth.loadRes(results), iou_type)
+    reference.evaluate()
+    reference.accumulate()
+    reference.summarize()
+    expected = {f"{task}_{name}": 100 * reference.stats[index] for name, index in positions.items()}
+    assert 5 < expected[f"{task}_ap"] < 95
+    ours = {key: value for key, value in summary.items() if key.startswith(task)}
+    assert ours == pytest.approx(expected, abs=1e-6, rel=0)
+
+
+@pytest.fixture
+def annotations(tmp_path):
+    """As makesense writes them: the first object has id 0, which pycocotools never counts as found."""
+    outline = [[5, 5, 25, 5, 25, 25, 5, 25]]
+    content = {
+        "images": [{"id": 0, "file_name": "absent.jpg", "height": 40, "width": 50}],
+        "categories": [{"id": 0, "name": "cat"}],
+        "annotations": [{"id": 0, "image_id": 0, "category_id": 0, "bbox": [5, 5, 20, 20], "segmentation": outline}],
+    }
+    path = tmp_path / "labels.json"
+    path.write_text(json.dumps(content))
+    return path
+
+
+def test_ids_of_zero_are_scored_like_any_other(run, annotations):
+    summary = run([HIT], annotations)
+    assert [line.split() for line in score_results.table(summary).splitlines()] == [
+        ["AP", "AP50", "AP75", "small", "medium", "large", "AR"],
+        ["box", "100.0", "100.0", "100.0", "100.0", "-", "-", "100.0"],
+    ]
+
+
+def test_an_empty_file_scores_zero_on_all_that_is_labelled(run, annotations, caplog):
+    summary = run([], annotations)
+    assert summary["box_ap"] == summary["mask_ap"] == 0
+    assert "1 of 1 images have objects but no detections" in caplog.text
+
+
+def test_a_runs_own_results_are_scored_on_the_images_that_it_held_out(run, annotations):
+    content = json.loads(annotations.read_text())
+    content["images"].append(content["images"][0] | {"id": 1, "file_name": "trained.jpg"})
+    content["annotations"].append(content["annotations"][0] | {"id": 1, "image_id": 1})
+    annotations.write_text(json.dumps(content))
+    annotations.with_name("split.json").write_text(SavedSplit(["trained.jpg"], ["absent.jpg"]).to_json())
+    assert run([HIT], annotations)["box_ar"] == 100
+    assert run([HIT], annotations, "all")["box_ar"] == 50
+
+
+def test_an_unknown_split_is_named(run, annotations):
+    with pytest.raises(InputError, match=r"no split 'dev'.*: all"):
+        run([], annotations, "dev")

@@ -1,0 +1,73 @@
+import math
+
+import pytest
+
+from tpu_detection.errors import InputError
+from tpu_detection.runs.checkpoint import Progress
+from tpu_detection.runtime.audit import Fallback, StepRecord
+from tpu_detection.training.monitors import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult
+
+
+def record(compiles=0, fallbacks=()):
+    return StepRecord(1, compiles, 1, fallbacks, ())
+
+
+def test_step_seconds_is_the_median_steady_step(caplog):
+    monitor = StepMonitor()
+    steps = [("wide", 60, 1), ("wide", 1, 0), ("tall", 50, 1), ("tall", 2, 0), ("wide", 9, 0)]
+    for step, (shape, seconds, compiles) in enumerate(steps, 1):
+        monitor.add(step, shape, seconds, record(compiles), overlapped=step > 1)
+    assert monitor.step_seconds == 2
+    assert caplog.text == ""
+
+
+def test_a_steady_compile_and_a_fallback_each_warn_once(caplog):
+    monitor = StepMonitor()
+    for step in (1, 2, 3):
+        monitor.add(step, "wide", 1, record(1, (Fallback("aten::nonzero", 1, "here"),)), overlapped=True)
+    fallback, compiled = caplog.messages
+    assert "Step 1 fell back" in fallback and "aten::nonzero" in fallback
+    assert "Step 2 compiled again" in compiled
+
+
+def test_two_reads_in_a_row_give_the_same_pace(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    pace = Pace()
+    for _ in range(30):
+        pace.count_step()
+        now[0] += 2
+        assert pace.seconds() == pace.seconds() == 2
+
+
+def result(step, loss=1.0, norm=1.0, waiting=0.0):
+    return StepResult(step, 0.1, {"loss_mask": loss, "loss_box_reg": 1.0}, norm, 0.5, waiting)
+
+
+def test_a_lone_bad_step_is_counted_and_kept_out_of_the_log():
+    rows, progress = [], Progress()
+    monitor = LossMonitor(4, 8, progress, rows.append)
+    for each in (result(1, 2.0, waiting=0.25), result(2, math.nan), result(3, norm=math.inf), result(4)):
+        monitor.add(each)
+    logged = [(row["step"], row["loss"], row["images_per_second"], row["waiting_share"]) for row in rows]
+    assert logged == [(1, 3.0, 16, 0.5), (4, 2.0, 16, 0)]
+    assert progress.nonfinite_steps == 2
+
+
+@pytest.mark.parametrize(
+    ("loss", "norm", "cause"),
+    [(math.nan, 1, "loss_mask is nan"), (1e20, 1, "loss_mask is 1e"), (1, math.inf, "the gradient is not finite")],
+)
+def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
+    monitor = LossMonitor(100, 2, Progress(), lambda row: None)
+    with pytest.raises(InputError, match=rf"diverged by step 10: {cause}.*optimizer\.lr"):
+        for step in range(1, 101):
+            monitor.add(result(step, loss, norm))
+
+
+@pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.3, 1)])
+def test_waiting_for_input_warns_once(caplog, waiting, warnings):
+    monitor = InputMonitor()
+    for step in range(200):
+        monitor.add(result(step, waiting=waiting))
+    assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) == warnings

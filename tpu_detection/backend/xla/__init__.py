@@ -1,0 +1,1 @@
+"""Kernels written in XLA's graph builder."""

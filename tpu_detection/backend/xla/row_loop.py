@@ -1,0 +1,57 @@
+"""Apply a function to one image of each chip at a time, in an XLA while loop.
+
+The compiler then keeps that image's data in on-chip memory, and compiles the function once.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla.core import xla_builder, xla_op_registry
+from torch_xla.core.xla_builder import Op
+
+from tpu_detection.backend import rows_per_chip
+from tpu_detection.backend.xla.builder import integer, repeat
+
+
+def map_rows(function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
+    """`function(*tensors, **settings)`, for a function that treats rows apart, reads every tensor and makes none.
+
+    The tensors share one type. The function must stand at the top of a module, as it is part of a cache's key.
+    """
+    rounds = rows_per_chip(len(tensors[0]))
+    return _loop_op(*tensors, function=partial(function, **settings), rounds=rounds, dtype=tensors[0].dtype)
+
+
+def _loop(*operands: Op, function: Callable[..., Tensor], rounds: int, dtype: torch.dtype) -> Op:
+    shapes = [each.shape().sizes[1:] for each in operands]
+    chips = operands[0].shape().sizes[0] // rounds
+    samples = [xla_builder.create_placeholder_tensor((chips, *shape), dtype) for shape in shapes]
+    sample_result = function(*samples)
+    context = torch_xla._XLAC.lowering.LoweringContext("row")
+    context.build([sample_result])
+    order = sorted(range(len(samples)), key=lambda index: context.tensor_parameter_id(samples[index]))
+    body = xla_builder.computation_from_module_proto("row", context.hlo())
+    row_shape = list(sample_result.shape[1:])
+
+    def one_round(number: Op, results: Op, *operands: Op) -> Sequence[Op]:
+        def start(operand: Op) -> list[Op]:
+            return [integer(number, 0), number, *[integer(number, 0)] * (len(operand.shape().sizes) - 2)]
+
+        def row(operand: Op) -> Op:
+            rest = operand.shape().sizes[2:]
+            return operand.dynamic_slice(start(operand), [chips, 1, *rest]).reshape([chips, *rest])
+
+        result = Op.call(body, [row(operands[index]) for index in order]).get_tuple_element(0)
+        return [results.dynamic_update_slice(result.reshape([chips, 1, *row_shape]), start(results)), *operands]
+
+    by_chip = [each.reshape([chips, rounds, *shape]) for each, shape in zip(operands, shapes, strict=True)]
+    zero = Op.scalar(operands[0].builder(), 0, dtype=operands[0].shape().dtype)
+    results = repeat(rounds, [zero.broadcast([chips, rounds, *row_shape]), *by_chip], one_round)
+    return results.reshape([chips * rounds, *row_shape])
+
+
+_loop_op = xla_op_registry.register("map_rows", _loop)

@@ -1,0 +1,92 @@
+"""The check-data command."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_detection.commands.data_summary import describe, summarise
+from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.records import Record, Split
+from tpu_detection.data.dataset import DataSet, survey_dataset
+from tpu_detection.data.formats import coco_writer as coco_writer
+from tpu_detection.data.images import load_image
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.discovery import Source
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.drawing import draw
+
+PREVIEWS_A_SPLIT = 12
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    path: str | Path,
+    *,
+    as_json: bool = False,
+    write_coco: str | Path | None = None,
+    preview: str | Path | None = None,
+    options: ReadOptions,
+) -> int:
+    """Print what the data set holds and all that is wrong with it. Returns 1 if that would stop training."""
+    dataset = survey_dataset(path, options, "decode")
+    report = json.dumps(summarise(dataset), indent=2) if as_json else describe(dataset)
+    encoding = sys.stdout.encoding or "utf-8"  # The terminal may lack the letters of a class's name.
+    print(report.encode(encoding, "backslashreplace").decode(encoding))
+    if preview is not None and dataset.splits:
+        _write_previews(dataset, Path(preview))
+    if any(problem.fatal for problem in dataset.problems):
+        if write_coco is not None:
+            log.warning("%s was not written: it would lack the records that have errors.", write_coco)
+        return 1
+    if write_coco is not None:
+        _write_coco(dataset, Path(write_coco))
+    return 0
+
+
+def _write_coco(dataset: DataSet, path: Path) -> None:
+    source = Source(dataset.path)
+    is_input = path.exists() and (
+        path.samefile(source.path) if source.is_file else source.root.resolve() in path.resolve().parents
+    )
+    if is_input:
+        raise InputError(f"{path} belongs to the data set, and is never overwritten. Give --write-coco a new file.")
+    if any(record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records):
+        log.warning(
+            "Some images exist only inside labelme files. %s names those, which other tools cannot open.",
+            path,
+        )
+    with replacing(path) as file:
+        coco_writer.write_coco(dataset, file, path.parent.resolve())
+    log.info("Wrote %s", path)
+
+
+def _write_previews(dataset: DataSet, folder: Path) -> None:
+    image_folders = {record.path.parent for split in dataset.splits.values() for record in split.records}
+    if folder.resolve() in map(Path.resolve, image_folders):
+        raise InputError(f"{folder} holds the data set's images. Give --preview a folder of its own.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, split in dataset.splits.items():
+            for number, record in enumerate(_samples(split), 1):
+                picture = draw(load_image(record.path), record.annotations, split.classes, split.keypoints)
+                stem = re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
+                picture.save(folder / f"{name}_{number:02}_{stem}.jpg", quality=90)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror or error}. Choose another place.") from error
+    log.info("Drew samples in %s", folder)
+
+
+def _samples(split: Split) -> Iterator[Record]:
+    """Images from all over the split, each with the most classes that no earlier one showed."""
+    labelled = [record for record in split.records if record.annotations] or split.records
+    count = min(PREVIEWS_A_SPLIT, len(labelled))
+    shown: set[int] = set()
+    for index in range(count):
+        stretch = labelled[index * len(labelled) // count : (index + 1) * len(labelled) // count]
+        record = max(stretch, key=lambda record: len({item.label for item in record.annotations} - shown))
+        shown.update(item.label for item in record.annotations)
+        yield record

@@ -1,0 +1,199 @@
+"""`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tpu_detection.config import Config
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.padding import pad_images, pad_targets
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.data.loading.mask_rasters import RASTER
+from tpu_detection.errors import InputError
+from tpu_detection.inference.step import InferenceStep
+from tpu_detection.models.build import COCO_KEYPOINTS, build_model, canvases_in_use
+from tpu_detection.runtime.batch_layout import images_per_chip, inference_batch
+from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.offline.chips import Chip, parse_slice
+from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
+from tpu_detection.runtime.offline.costs import Exchange
+from tpu_detection.runtime.offline.isolation import in_tracing_process
+from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
+from tpu_detection.training.step import TrainStep
+
+logger = logging.getLogger(__name__)
+
+# What the trainer would take from the data, for a config that leaves it open.
+_ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
+
+
+def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None = None) -> dict[str, Any]:
+    """mode: train or infer. Returns what `--json` prints."""
+    name = tpu or config.tpu
+    if name is None:
+        raise InputError("Name the TPU to compile for, as in --tpu v5e-8, or set `tpu` in the config.")
+    chip, chips = parse_slice(name)
+    batch = images_per_chip(config, chips) if mode == "train" else None
+    require_compiler()
+    if save_hlo is not None:
+        save_hlo.parent.mkdir(parents=True, exist_ok=True)
+
+    device = Device("tpu", config.train.precision or "bf16", torch.device("xla"), chips)
+    batch = batch or inference_batch(config, device) // chips
+    if save_hlo is not None:
+        save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
+    traced, canvas = trace_step(config, device, mode, batch)
+    logger.info("Compiling for a %s. That takes from half a minute to 20, depending on the model.", name)
+    settings = {
+        "tpu": name,
+        "chips": chips,
+        "mode": mode,
+        "precision": device.precision,
+        "canvas": list(canvas),
+        "micro_batches": config.train.micro_batches,
+    }
+    return settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
+
+
+def step_canvas(config: Config, model: Any, mode: str) -> Size:
+    """The largest canvas that the step runs on."""
+    if mode == "train" and (side := config.augment.large_scale_jitter):
+        return side, side
+    return max(canvases_in_use(config, model), key=lambda size: size[0] * size[1])
+
+
+def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
+    """The shapes and types that the trainer's loader and the predictor produce."""
+    image = torch.zeros(3, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
+    target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
+    if config.model.task == "mask":
+        target |= {"masks": torch.zeros(0, RASTER, RASTER), "mask_windows": torch.zeros(0, 4)}
+    if config.model.task == "keypoint":
+        target["keypoints"] = torch.zeros(0, COCO_KEYPOINTS, 3)
+    return pad_images([image] * batch, canvas), pad_targets(
+        [target] * batch, config.data.object_slots or _ASSUMED_SLOTS
+    )
+
+
+def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+    """The step for all of the device's chips, and its canvas."""
+    return in_tracing_process(_trace_new_model, config, device, mode, per_chip)
+
+
+def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+    device = replace(device, torch=open_device("xla").torch)
+    model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
+    canvas = step_canvas(config, model, mode)
+    images, targets = pytree.tree_map_only(
+        torch.Tensor,
+        lambda row: placeholder((per_chip * device.chips, *row.shape[1:]), row.dtype),
+        blank_batch(config, mode, 1, canvas),
+    )
+    stages = {model.backbone.fpn: "fpn"}
+    with device.products():
+        if mode == "infer":
+            inference = InferenceStep(model, device)
+            traced = trace(lambda: inference.compute(images), [], stages, images)
+        else:
+            step = TrainStep(model, device, config.optimizer, config.train.micro_batches)
+            controls = torch.zeros(2).to(device.torch)
+            traced = trace(lambda: step.compute(images, targets, controls), step.state, stages, (images, targets))
+    return traced._replace(arguments=()), canvas
+
+
+def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[str, Any]:
+    needed = compiled.memory_bytes / 2**30
+    summary: dict[str, Any] = {
+        "batch_per_chip": batch,
+        "fits": compiled.costs is not None and needed <= chip.hbm_gib,
+        "hbm_gib": needed,
+        "hbm_available_gib": chip.hbm_gib,
+        "compile_seconds": compiled.seconds,
+    }
+    if not summary["fits"]:
+        summary["batch_per_chip_to_try"] = _batch_to_try(batch, needed, chip.hbm_gib)
+    if compiled.costs is None:
+        return summary | dict.fromkeys(
+            ["estimated_mcycles_per_image", "charged_mcycles_per_image", "mcycles_per_image"]
+        )
+
+    stages: dict[str, dict[str, float]] = {}
+    kinds: dict[str, float] = defaultdict(float)
+    for cost in compiled.costs:
+        mcycles = cost.cycles / batch / 1e6
+        row = stages.setdefault(cost.stage, {"estimated": 0.0, "charged": 0.0})
+        row["estimated" if cost.kind == "estimate" else "charged"] += mcycles
+        kinds[cost.kind] += mcycles
+    estimated = kinds.pop("estimate", 0.0)
+    charged = sum(kinds.values())
+    cycles = (estimated + charged) * 1e6
+    return summary | {
+        "estimated_mcycles_per_image": estimated,
+        "charged_mcycles_per_image": charged,
+        "mcycles_per_image": estimated + charged,
+        "estimated_images_per_second": chips * chip.hertz / cycles,
+        "estimated_share_of_peak": compiled.flops / batch / (cycles * chip.flops_per_cycle),
+        "stages": dict(sorted(stages.items(), key=lambda item: -sum(item[1].values()))),
+        "charges": dict(sorted(kinds.items(), key=lambda item: -item[1])),
+        "collectives": _collectives(compiled.exchanges),
+    }
+
+
+def _collectives(exchanges: Sequence[Exchange]) -> dict[str, dict[str, float]]:
+    sizes = defaultdict(list)
+    for each in exchanges:
+        sizes[each.kind].append(each.bytes / 2**20)
+    return {kind: {"count": len(mib), "mib": sum(mib)} for kind, mib in sorted(sizes.items())}
+
+
+def _batch_to_try(batch: int, needed: float, available: float) -> int:
+    """The largest power of two that leaves a tenth spare, if memory is in proportion to the batch. 0 if none."""
+    most = min(int(batch * 0.9 * available / needed), batch - 1)
+    return 2 ** (most.bit_length() - 1) if most else 0
+
+
+def describe(summary: Mapping[str, Any]) -> str:
+    height, width = summary["canvas"]
+    memory = f"{summary['hbm_gib']:.1f} of {summary['hbm_available_gib']:g} GiB a chip"
+    step = "training" if summary["mode"] == "train" else "inference"
+    lines = [
+        f"One {step} step on a {summary['tpu']}: a batch of {summary['batch_per_chip']} a chip at "
+        f"{height}x{width} in {summary['precision']}, compiled in {summary['compile_seconds']:.0f} s."
+    ]
+    if not summary["fits"]:
+        batch = summary["batch_per_chip_to_try"]
+        size = batch * summary["chips"] * summary["micro_batches"]
+        advice = f"train.batch_size: {size} ({batch} a chip), or more train.micro_batches"
+        advice = advice if batch else "a smaller image size"
+        return "\n".join([*lines, f"It does not fit: it needs {memory}. Try {advice}."])
+
+    lines += [
+        f"It fits: {memory}.",
+        "",
+        "These are the compiler's estimates, not timings. They leave out input, and waiting for other chips.",
+        f"  {summary['mcycles_per_image']:.2f} million cycles an image",
+        f"  {summary['estimated_images_per_second']:.0f} images a second on the whole slice",
+        f"  {summary['estimated_share_of_peak']:.1%} of a chip's peak",
+        "",
+        f"{'Mcycles an image':<18}{'estimated':>10}{'charged':>10}",
+    ]
+    total = {
+        "estimated": summary["estimated_mcycles_per_image"],
+        "charged": summary["charged_mcycles_per_image"],
+    }
+    for name, row in (*summary["stages"].items(), ("total", total)):
+        lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
+    lines += ["", "Charged by rule, where the compiler gives no estimate:"]
+    lines += [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
+    if summary["collectives"]:
+        lines += ["", "Exchanged between chips:"]
+    lines += [
+        f"  {kind:<16}{row['count']:>6} of them, {row['mib']:.1f} MiB" for kind, row in summary["collectives"].items()
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""Train a small Mask R-CNN from scratch on generated shapes, with nothing to download."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from tpu_detection.config import load_config, parse_config
+from tpu_detection.core.canvas import round_up
+from tpu_detection.data.dataset import read_dataset
+from tpu_detection.data.images import load_image
+from tpu_detection.data.splits import train_val
+from tpu_detection.data.synthetic import CLASSES, write_shapes
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.drawing import draw
+from tpu_detection.evaluation.results import read_results
+from tpu_detection.runs import run_folder
+from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.pci import count_tpu_chips
+from tpu_detection.training.api import train
+
+logger = logging.getLogger(__name__)
+
+_IMAGES, _SIDE, _EPOCHS, _PICTURES = 240, 128, 5, 8
+CONFIG = parse_config(
+    {
+        "model": {
+            "name": "maskrcnn",
+            "backbone": "resnet18",
+            "channels": 48,
+            "num_classes": len(CLASSES) + 1,
+            "options": {
+                "min_size": _SIDE,
+                "max_size": _SIDE,
+                "rpn_pre_nms_top_n_train": 100,
+                "rpn_post_nms_top_n_train": 64,
+                "rpn_pre_nms_top_n_test": 100,
+                "rpn_post_nms_top_n_test": 32,
+                "rpn_batch_size_per_image": 64,
+                "box_batch_size_per_image": 32,
+                "box_detections_per_img": 10,
+            },
+        },
+        "augment": {"vertical_flip": 0.5},
+        "train": {"batch_size": 4, "epochs": _EPOCHS},
+        "optimizer": {"lr": 0.02, "clip_norm": 10},
+        "schedule": {"warmup_steps": 20},
+    },
+    "The demo's settings",
+)
+
+
+def run(out: Path, *, device: str | None, precision: str | None, max_steps: int | None) -> dict[str, Any]:
+    shapes, saved_config = out / "shapes", out / run_folder.CONFIG
+    earlier = load_config(saved_config) if shapes.is_dir() and saved_config.exists() else None
+    is_rerun = earlier is not None and earlier.model == CONFIG.model
+    if not is_rerun and out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
+        raise InputError(f"{out} holds files that are not from a demo. Choose another --out.")
+    device = device or ("tpu" if count_tpu_chips() else "xla")
+    # More chips take larger batches, and the same number of steps.
+    batch_size = round_up(CONFIG.train.batch_size, open_device(device, precision).chips)
+    epochs = _EPOCHS * batch_size // CONFIG.train.batch_size
+    length = {"batch_size": batch_size, "epochs": epochs, "eval_every": epochs // _EPOCHS, "max_steps": max_steps}
+    config = CONFIG.updated(train=length | {"precision": precision})
+    was_stopped = earlier is not None and earlier.train == config.train and not (out / run_folder.METRICS).exists()
+    if overwrite := is_rerun and not was_stopped:
+        logger.info("Replacing the earlier demo in %s.", out)
+    write_shapes(shapes, _IMAGES, size=(_SIDE, _SIDE))
+    metrics = train(shapes, out, config=config, device=device, overwrite=overwrite)
+    _draw_pictures(out, shapes)
+    return metrics
+
+
+def _is_foreign(shapes: Path) -> bool:
+    """False for what a demo leaves when it is stopped before it trains."""
+    return not (shapes / "shapes_0001.png").exists()
+
+
+def _draw_pictures(out: Path, shapes: Path) -> None:
+    _, split = train_val(read_dataset(shapes), val_fraction=CONFIG.data.val_fraction, seed=CONFIG.data.split_seed)
+    detections = read_results(out / run_folder.RESULTS, split)
+    folder = out / "pictures"
+    folder.mkdir(exist_ok=True)
+    for record in split.records[:_PICTURES]:
+        confident = [each for each in detections[record.image_id] if each.score >= 0.5]
+        draw(load_image(record.path), confident, split.classes).save(folder / record.path.name)
+    logger.info("Pictures of the predictions are in %s.", folder)

@@ -1,0 +1,149 @@
+"""Check torchvision-style images and targets on the host. On XLA a bad value raises nothing and trains garbage."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import host_of
+from tpu_detection.core.canvas import Size
+from tpu_detection.errors import InputError
+
+# Jitter and resizing overshoot 1 a little; an image in 0..255 overshoots it by far.
+_BRIGHTEST_PLAUSIBLE = 16.0
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A plain tensor (no tv_tensor) that can be read without compiling anything."""
+    return tensor.to(host_of(tensor.device)).as_subclass(Tensor)
+
+
+def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:
+    """unit_range: whether float pixels should lie in 0..1."""
+    if not isinstance(image, Tensor):
+        raise InputError(
+            f"{name} is a {type(image).__name__}, not a tensor. Convert it with torchvision.transforms.v2.ToImage()."
+        )
+    if image.dim() != 3 or 0 in image.shape or (image.shape[2] <= 4 < image.shape[0]):
+        raise InputError(
+            f"{name} has shape {list(image.shape)}. Pass a list of images, each [channels, height, width]."
+        )
+    if image.dtype == torch.uint8:
+        return
+    if not image.is_floating_point():
+        raise InputError(f"{name} is {image.dtype}. Pass floats in 0..1, or uint8 in 0..255.")
+    brightest = on_host(image).detach().abs().max()
+    if not brightest.isfinite():
+        raise InputError(f"{name} has NaN or infinite pixels. Check the transforms that produced it.")
+    if unit_range and brightest > _BRIGHTEST_PLAUSIBLE:
+        warnings.warn("Float images should lie in 0..1, but some look like 0..255. Divide them by 255.", stacklevel=2)
+
+
+def check_target(
+    target: Any, *, image: str, size: Size, num_classes: int | None, masks: bool, num_keypoints: int | None
+) -> dict[str, Tensor]:
+    """The fields that the model trains on, as plain host tensors. Other keys are left out.
+
+    image: how errors name the image. num_keypoints: None for a model without keypoints, 0 for any number.
+    """
+    if not isinstance(target, Mapping):
+        raise InputError(f"The target of {image} is a {type(target).__name__}. Pass a dict with 'boxes' and 'labels'.")
+    boxes = _field(target, "boxes", image, None, (4,)).float()
+    box_format = getattr(getattr(target["boxes"], "format", None), "name", "XYXY")
+    if box_format != "XYXY":
+        raise InputError(f"The boxes of {image} are {box_format}. Add v2.ConvertBoundingBoxFormat('XYXY').")
+    _check_boxes(boxes, image)
+
+    checked = {"boxes": boxes, "labels": _field(target, "labels", image, len(boxes), ())}
+    _check_labels(checked["labels"], image, num_classes)
+    if masks:
+        checked["masks"] = _field(target, "masks", image, len(boxes), size)
+        _check_masks(checked["masks"], image)
+    if num_keypoints is not None:
+        checked["keypoints"] = _field(target, "keypoints", image, len(boxes), (num_keypoints or None, 3)).float()
+        _check_keypoints(checked["keypoints"], image)
+    return checked
+
+
+def check_some_foreground(labels: Sequence[Tensor], where: str) -> None:
+    """Objects labelled 0 train as background, which is what classes counted from 0 do by mistake."""
+    zeros, total = sum(int((each == 0).sum()) for each in labels), sum(map(len, labels))
+    advice = "0 is the background: number classes from 1, and give an image without objects empty tensors."
+    if zeros and zeros == total:
+        raise InputError(f"Every label in {where} is 0. {advice}")
+    if zeros:
+        warnings.warn(f"Some objects have the label 0, and train as background. {advice}", stacklevel=2)
+
+
+def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, each: Sequence[int | None]) -> Tensor:
+    """target[key], which must be [count, *each]. None stands for any length."""
+    if key not in target:
+        raise InputError(f"The target of {image} has no '{key}', which this model trains on. It has {list(target)}.")
+    if not isinstance(target[key], Tensor):
+        raise InputError(f"'{key}' of {image} is a {type(target[key]).__name__}. Convert it with torch.as_tensor.")
+    value = on_host(target[key]).detach()
+    if value.numel() == 0 and not count:
+        return value.new_zeros(0, *(length or 0 for length in each))
+    wanted = (count, *each)
+    if value.dim() != len(wanted) or any(
+        want not in (None, has) for want, has in zip(wanted, value.shape, strict=True)
+    ):
+        shape = ", ".join("N" if length is None else str(length) for length in wanted)
+        meaning = {
+            "boxes": "x1, y1, x2, y2 for each object",
+            "labels": "one for each box",
+            "masks": "one for each box, of the image's own height and width",
+            "keypoints": "x, y and visibility for each box and each of the model's keypoints",
+        }[key]
+        raise InputError(f"'{key}' of {image} has shape {list(value.shape)}, but must be [{shape}]: {meaning}.")
+    return value
+
+
+def _check_boxes(boxes: Tensor, image: str) -> None:
+    if (bad := _first(~boxes.isfinite().all(1))) is not None:
+        raise InputError(
+            f"Box {bad} of {image} is {boxes[bad].tolist()}, with a NaN or infinite value. Mend or drop it."
+        )
+    if (bad := _first((boxes[:, 2:] <= boxes[:, :2]).any(1))) is not None:
+        inverted = bool((boxes[bad, 2:] < boxes[bad, :2]).any())
+        advice = "Drop it, for instance with torchvision.transforms.v2.SanitizeBoundingBoxes."
+        if inverted and (boxes[:, 2:] > 0).all():
+            advice = "If boxes are xywh, convert them with torchvision.ops.box_convert(boxes, 'xywh', 'xyxy')."
+        raise InputError(
+            f"Box {bad} of {image} is {boxes[bad].tolist()}, which is {'inverted' if inverted else 'empty'}: a box "
+            f"is (x1, y1, x2, y2) with positive width and height. {advice}"
+        )
+
+
+def _check_labels(labels: Tensor, image: str, num_classes: int | None) -> None:
+    if labels.numel() and (labels.is_floating_point() or labels.dtype == torch.bool):
+        raise InputError(f"The labels of {image} are {labels.dtype}. Pass integers, as torch.int64.")
+    limit = num_classes or torch.iinfo(torch.int32).max
+    if (bad := _first((labels.long() < 0) | (labels.long() >= limit))) is not None:
+        raise InputError(
+            f"Object {bad} of {image} has the label {int(labels[bad])}, but with num_classes={limit} labels run from "
+            f"1 to {limit - 1}. Mend the label, or raise num_classes, which counts the background too."
+        )
+
+
+def _check_masks(masks: Tensor, image: str) -> None:
+    if masks.dtype == torch.bool or masks.numel() == 0:
+        return
+    low, high = masks.aminmax()
+    if not (low >= 0 and high <= 1):
+        raise InputError(
+            f"The masks of {image} hold values from {low.item()} to {high.item()}. Pass one mask of 0 and 1 for each "
+            "object, for instance masks > 0."
+        )
+
+
+def _check_keypoints(keypoints: Tensor, image: str) -> None:
+    broken = (keypoints[..., 2] != 0) & ~keypoints.isfinite().all(2)
+    if (bad := _first(broken.any(1))) is not None:
+        raise InputError(f"Object {bad} of {image} has a NaN or infinite keypoint. Give unknown ones visibility 0.")
+
+
+def _first(flags: Tensor) -> int | None:
+    return int(flags.nonzero()[0]) if flags.any() else None

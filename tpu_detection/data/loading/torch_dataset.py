@@ -1,0 +1,149 @@
+"""A user's own torch Dataset, which returns an image and a torchvision-style target."""
+
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+
+from tpu_detection.core.input_checks import check_image, check_target
+from tpu_detection.core.records import Annotation, Record
+from tpu_detection.core.rle import from_pixels
+from tpu_detection.data.digests import digest_of_arrays
+from tpu_detection.data.loading.examples import Example
+from tpu_detection.data.masks import MaskCrop, mask_area
+from tpu_detection.errors import InputError
+
+
+class TorchDataset:
+    """Checks every item as it is fetched, since the Dataset's own transforms may be random."""
+
+    def __init__(self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None) -> None:
+        self._dataset, self._name = dataset, name
+        self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
+        # A Dataset is written for one process at a time, and may share an open file between items.
+        self._lock = threading.Lock()
+        self.digests: dict[int, bytes] = {}
+        """Of each item that `outline` or `freeze` has read."""
+
+    def example(self, index: int) -> Example:
+        image, target, crowd = self._checked(index)
+        target = {key: value[~crowd] for key, value in target.items()}
+        masks = map(MaskCrop.of, target["masks"].numpy()) if self._masks else None
+        return Example(image, target["boxes"], target["labels"], masks, target.get("keypoints"))
+
+    def outline(self, index: int, folder: Path) -> Record:
+        """The item's size and boxes. Its path is only a name in `folder`."""
+        return self._record(index, folder, *self._first_read(index))
+
+    def freeze(self, index: int, folder: Path) -> Record:
+        """Save the item's image, so that it always agrees with the labels that it is scored against."""
+        image, target, crowd = self._first_read(index)
+        record = self._record(index, folder, image, target, crowd)
+        to_pil_image(image).save(record.path, compress_level=1)
+        annotations = list(record.annotations)
+        for i, annotation in enumerate(annotations):
+            if self._masks:
+                mask = from_pixels(target["masks"][i].numpy() != 0)
+                annotations[i] = replace(annotation, segmentation=mask, area=mask_area(mask, *image.shape[1:]))
+            if self._num_keypoints:
+                annotations[i] = replace(annotation, keypoints=target["keypoints"][i].nan_to_num().double().numpy())
+        return replace(record, annotations=tuple(annotations))
+
+    def repeats(self) -> bool:
+        """Whether reading the items again gives the same digests, which it does not with an unseeded generator."""
+        first = dict(self.digests)
+        return all(self._first_read(index) and self.digests[index] == digest for index, digest in first.items())
+
+    def _first_read(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        with _seeded(index):
+            image, target, crowd = self._checked(index)
+        self.digests[index] = digest_of_arrays([image, crowd, *target.values()])
+        return image, target, crowd
+
+    def _record(self, index: int, folder: Path, image: Tensor, target: dict[str, Tensor], crowd: Tensor) -> Record:
+        rows = zip(target["labels"].tolist(), target["boxes"].tolist(), crowd.tolist(), strict=True)
+        annotations = tuple(
+            Annotation(label, (x1, y1, x2, y2), (x2 - x1) * (y2 - y1), crowd=is_crowd)
+            for label, (x1, y1, x2, y2), is_crowd in rows
+        )
+        return Record(index, folder / f"{self._name}_{index:08d}.png", image.shape[1], image.shape[2], annotations)
+
+    def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        name = f"{self._name}[{index}]"
+        with self._lock:
+            image, target = fetch(self._dataset, index, self._name)
+        image = _to_rgb_bytes(image, name)
+        checked = check_target(
+            target,
+            image=name,
+            size=(image.shape[1], image.shape[2]),
+            num_classes=self._num_classes,
+            masks=self._masks,
+            num_keypoints=self._num_keypoints,
+        )
+        if (checked["labels"] == 0).any():
+            raise InputError(
+                f"{name} has an object with the label 0, which is the background. Number the classes from 1, "
+                "and give an image without objects empty tensors."
+            )
+        count = len(checked["boxes"])
+        crowd = torch.as_tensor(target.get("iscrowd", [0] * count)).bool()
+        if crowd.shape != (count,):
+            # torchvision's transforms drop boxes and leave `iscrowd` as it was.
+            if crowd.any():
+                raise InputError(f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one a box.")
+            crowd = torch.zeros(count, dtype=torch.bool)
+        return image, checked, crowd
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Makes a Dataset's random transforms repeat, and leaves the global generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+        raise InputError(f"{name} is a {type(dataset).__name__}. Give a path, or a Dataset that can be indexed.")
+    if not hasattr(dataset, "__len__") or len(dataset) == 0:
+        raise InputError(f"{name} has no items. Check its __len__, and the folder that it reads.")
+    item = dataset[index]
+    if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping)):
+        raise InputError(f"{name}[{index}] is not (image, target). Return a dict of boxes and labels as the target.")
+    return item[0], item[1]
+
+
+def _to_rgb_bytes(image: Any, name: str) -> Tensor:
+    if isinstance(image, Image.Image):
+        return pil_to_tensor(image.convert("RGB"))
+    check_image(image, name)
+    image = image.as_subclass(Tensor).detach().cpu()
+    if len(image) not in (1, 3):
+        raise InputError(f"{name} has {len(image)} channels. Return a grey or RGB image, as [channels, h, w].")
+    if image.is_floating_point():
+        if image.min() < -0.5:
+            raise InputError(
+                f"{name} has pixels down to {image.min():.2f}, but the range is 0 to 1. "
+                "Remove Normalize from the transforms: the model normalises."
+            )
+        # check_image has warned of floats in 0..255. Clipping them would turn the image white.
+        image = (image if image.max() > 2 else image * 255).round().clamp(0, 255).to(torch.uint8)
+    return image.expand(3, -1, -1)

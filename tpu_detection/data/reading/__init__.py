@@ -1,0 +1,1 @@
+"""What all readers share: finding files, parsing them and checking the labels."""

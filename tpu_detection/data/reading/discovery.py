@@ -1,0 +1,217 @@
+"""The files of a data set: which there are, which split each is in, and which one a label means."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from pathlib import Path
+from urllib.parse import unquote
+
+from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.reading import limits
+from tpu_detection.data.reading.parsing import peek
+from tpu_detection.data.reading.problems import Fault
+
+NEARBY_DEPTH = 4
+UNSPLIT = "all"
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+LABEL_WORDS = {"ann", "anns", "annotation", "annotations", "label", "labels", "json", "jsons", "xml", "xmls"}
+# What else a split's folder may be called: `obj_train_data` is a split, and `test_tubes` is not.
+_FILLER_WORDS = LABEL_WORDS | {
+    "image",
+    "images",
+    "img",
+    "imgs",
+    "mask",
+    "masks",
+    "set",
+    "data",
+    "obj",
+    "coco",
+}
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "node_modules", "site-packages"}
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def split_in(name: str) -> str:
+    """The split that a name such as `instances_val2017` mentions."""
+    splits = {SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else UNSPLIT
+
+
+@lru_cache(maxsize=4096)
+def _split_of_folder(name: str) -> str:
+    return split_in(name) if set(words(name)) <= _FILLER_WORDS | SPLIT_WORDS.keys() else UNSPLIT
+
+
+def fold(name: str) -> str:
+    """A file name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def path_parts(name: str) -> list[str]:
+    """The parts of a path that was written on any system."""
+    return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
+
+
+class Source:
+    """The path that the user gave, and the files around it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.is_file = self.path.is_file()
+        folder = self.path.parent if self.is_file else self.path
+        self.root = folder.parent if _holds_only_labels(folder) else folder
+
+    @cached_property
+    def _by_suffix(self) -> dict[str, list[Path]]:
+        groups = defaultdict(list)
+        # A root that the user did not name may be as large as a home folder.
+        for file in walk(self.root, None if self.root == self.path else NEARBY_DEPTH):
+            groups[file.suffix.lower()].append(file)
+        return groups
+
+    def nearby(self, *suffixes: str) -> list[Path]:
+        return [file for suffix in suffixes for file in self._by_suffix.get(suffix, ())]
+
+    def given(self, *suffixes: str) -> list[Path]:
+        """The files at or under the user's path."""
+        if self.is_file:
+            return [self.path] if self.path.suffix.lower() in suffixes else []
+        if self.root == self.path:
+            return self.nearby(*suffixes)
+        return [file for file in walk(self.path) if file.suffix.lower() in suffixes]
+
+    @cached_property
+    def images(self) -> "FileIndex":
+        return FileIndex(self, self.nearby(*IMAGE_SUFFIXES))
+
+    def split_of(self, file: Path) -> str:
+        """The split that the nearest folder above the file, within the data set, is named after."""
+        splits = map(_split_of_folder, reversed(file.parts[len(self.root.parts) : -1]))
+        return next((split for split in splits if split != UNSPLIT), UNSPLIT)
+
+
+class FileIndex:
+    """Finds files by the names that labels give them, which may be paths on another machine."""
+
+    def __init__(self, source: Source, files: Iterable[Path]) -> None:
+        self.source = source
+        self.files = list(files)
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        for file in self.files:
+            self._by_stem[fold(file.stem)].append(file)
+
+    def with_stem(self, stem: str) -> Sequence[Path]:
+        return self._by_stem.get(fold(stem), ())
+
+    def find(self, name: str, label_file: Path, split: str = UNSPLIT) -> Path | None:
+        """The file that `name` means in `label_file`. Its suffix may be missing, or have changed."""
+        for spelling in dict.fromkeys([name, unquote(name), unquote(name.partition("?")[0])]):
+            if not (parts := path_parts(spelling)):
+                continue
+            files = self._named(parts[-1], label_file)
+            if len(files) == 1 and fold(files[0].name) == fold(parts[-1]) and len(parts) == 1:
+                return files[0]
+            for base in (label_file.parent, self.source.root):
+                if os.path.isfile(exact := os.path.normpath(base.joinpath(*parts))):
+                    return Path(exact)
+            if os.path.isabs(spelling) and os.path.isfile(spelling) and not files:
+                return Path(spelling)
+            if files:
+                return self._likeliest(files, parts, label_file, split)
+        return None
+
+    def _named(self, name: str, label_file: Path) -> list[Path]:
+        files = self.with_stem(os.path.splitext(name)[0])
+        files = [file for file in files if fold(file.name) == fold(name)] or [
+            *(self.with_stem(name) or (files if name.lower().endswith(IMAGE_SUFFIXES) else ()))
+        ]
+        # valid/1.jpg is no stand-in for a missing train/1.jpg.
+        if (home := self.source.split_of(label_file)) == UNSPLIT:
+            return files
+        return [file for file in files if self.source.split_of(file) in (home, UNSPLIT)]
+
+    def _likeliest(self, files: list[Path], parts: list[str], label_file: Path, split: str) -> Path:
+        def likelihood(file: Path) -> tuple[int, ...]:
+            return (
+                _shared(map(fold, reversed(file.parts[:-1])), map(fold, reversed(parts[:-1]))),
+                self.source.split_of(file) == split,
+                _shared(file.parts, label_file.parts),
+                _shared(reversed(file.parts[:-1]), reversed(label_file.parts[:-1])),
+                file.parent == label_file.parent,
+                is_image_folder(file.parent.name),
+                parts[-1] in (file.name, file.stem),
+            )
+
+        best = max(map(likelihood, files))
+        tied = [file for file in files if likelihood(file) == best]
+        if len(tied) > 1:
+            raise Fault("Several files fit one name", "Remove or rename the wrong one", f"{tied[0]} and {tied[1]}")
+        return tied[0]
+
+
+def label_files(source: Source, suffix: str, signature: re.Pattern[str]) -> list[Path]:
+    """The files of a format that has one an image, with those too damaged to show its signature."""
+    candidates = source.given(suffix)
+    found = {file for file in candidates if signature.search(peek(file))}
+    folders = {file.parent for file in found}
+    return [
+        file for file in candidates if file in found or (file.parent in folders and source.images.with_stem(file.stem))
+    ]
+
+
+def is_image_folder(name: str) -> bool:
+    return not {"image", "images", "img", "imgs", "data"}.isdisjoint(words(name))
+
+
+def _shared(first: Iterable[str], second: Iterable[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
+
+
+def _holds_only_labels(folder: Path) -> bool:
+    """Whether the images are to be looked for beside the folder. A PNG in it may be a mask."""
+    if not words(folder.name) or not set(words(folder.name)) <= LABEL_WORDS | {"mask", "masks"}:
+        return False
+    images = (file for file in walk(folder, NEARBY_DEPTH) if file.suffix.lower() in IMAGE_SUFFIXES)
+    return all(file.suffix.lower() == ".png" and not is_image_folder(file.parent.name) for file in images)
+
+
+def walk(root: Path, depth: int | None = None) -> list[Path]:
+    """Every visible file under `root`, in a fixed order. Follows links, except those that lead back up."""
+    files: list[Path] = []
+    pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
+    visited = 0
+    while pending:
+        folder, above = pending.popleft()
+        real = os.path.join(os.path.realpath(folder), "")
+        if len(above) - 1 == depth or any(ancestor.startswith(real) for ancestor in above):
+            continue
+        try:
+            with os.scandir(folder) as scan:
+                entries = sorted(scan, key=lambda entry: entry.name)
+        except OSError:
+            continue  # Such as lost+found. An image that it hides is reported as missing.
+        visited += len(entries)
+        if len(above) > limits.FOLDER_DEPTH or visited > limits.FILES:
+            cause = f"The folder is over the limit of {limits.FOLDER_DEPTH} levels or {limits.FILES:,} files"
+            raise Fault(cause, "Give the data set's own folder", f"at {folder}")
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in _CLUTTER:
+                continue
+            is_link = entry.is_symlink()
+            if os.path.isdir(entry) if is_link else entry.is_dir():
+                pending.append((folder / entry.name, (*above, real)))
+            elif os.path.isfile(entry) if is_link else entry.is_file():
+                files.append(folder / entry.name)
+    return files

@@ -1,0 +1,66 @@
+"""Labels as a file states them. Each reader returns a `Draft`, and one set of checks makes records of it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tpu_detection.core.records import Box, KeypointSchema, Rle
+from tpu_detection.data.reading.discovery import FileIndex, fold, path_parts
+from tpu_detection.data.reading.problems import Fault
+
+DEFAULT_CLASS = "object"
+"""For files that name no class."""
+
+
+@dataclass(slots=True)
+class DraftObject:
+    record: str
+    """Where in the file it stands, for messages."""
+    name: str
+    box: Box | None = None
+    segmentation: list[np.ndarray] | Rle | None = None
+    keypoints: np.ndarray | None = None
+    area: float | None = None
+    crowd: bool = False
+
+
+@dataclass(slots=True)
+class DraftImage:
+    label_file: Path
+    split: str
+    names: tuple[str, ...]
+    """What the image file may be called, the likeliest first."""
+    path: Path | None = None
+    """The image file, once it is known."""
+    size: tuple[int, int] | None = None
+    """(height, width) as annotated."""
+    objects: list[DraftObject] = field(default_factory=list)
+    image_id: int | str | None = None
+    in_fractions: bool = False
+    """Whether coordinates are fractions of the image's sides."""
+    fault: Fault | None = None
+    """Why the reader already knows it to be a bad image."""
+
+    @property
+    def record(self) -> str:
+        return f"image {self.names[0]}"
+
+
+@dataclass
+class Draft:
+    images: list[DraftImage] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    """The declared classes, in order. Any other name that an object has is added."""
+    category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By split and class, where the files have ids."""
+    keypoints: KeypointSchema | None = None
+    images_among: FileIndex | None = None
+    """Where each image should have a label file: the images to search, and to report if they have none."""
+
+
+def image_names(label_file: Path, *stated: object) -> tuple[str, ...]:
+    """What a label file's image may be called. Pairs get renamed, so its own name beats one inside it."""
+    names = [name for name in stated if isinstance(name, str) and path_parts(name)]
+    agreeing = [name for name in names if fold(Path(path_parts(name)[-1]).stem) == fold(label_file.stem)]
+    return tuple(dict.fromkeys([*agreeing, label_file.stem, *names]))

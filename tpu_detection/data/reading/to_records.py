@@ -1,0 +1,161 @@
+"""From a reader's draft to splits of records: find and inspect the images, and number the classes."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from tqdm import tqdm
+
+from tpu_detection.core.records import Record, Split
+from tpu_detection.data.images import ImageInfo, inspect_image
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
+from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts
+from tpu_detection.data.reading.problems import Fault, Problems, show_size
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
+
+ImageCheck = Literal["optional", "quick", "decode"]
+"""optional: an image matters only where its label gives no size. quick: large sets are not decoded whole."""
+QUICK_DECODE_COUNT = 2000
+
+
+def assemble(
+    draft: Draft, source: Source, options: ReadOptions, image_check: ImageCheck, problems: Problems
+) -> dict[str, Split]:
+    images = _settle_splits(draft, problems)
+    used = {item.name for item in _objects(images)}
+    classes = (*dict.fromkeys(draft.classes), *sorted(used.difference(draft.classes)))
+    has_keypoints = any(item.keypoints is not None and item.keypoints[:, 2].any() for item in _objects(images))
+    schema = draft.keypoints if has_keypoints and options.keypoints is not False else None
+    checker = ObjectChecker(
+        labels={name: label for label, name in enumerate(classes, 1)},
+        keypoint_count=len(schema.names) if schema else 0,
+        set_has_masks=any(map(_has_mask, _objects(images))),
+        options=options,
+        problems=problems,
+    )
+    records: dict[str, list[Record]] = defaultdict(list)
+    owners: dict[tuple[str, Path], DraftImage] = {}
+    infos = _inspect(images, draft.images_among or source.images, image_check)
+    for number, (image, info) in enumerate(zip(images, infos, strict=True), 1):
+        if isinstance(info, Fault) and image_check == "optional" and image.size:
+            info = ImageInfo(image.size, 1)
+        if isinstance(info, Fault):
+            _bad_image(info, image, options, problems)
+            if image.size and not options.skip_bad_images:
+                checker.annotations(image, image.size)  # Its labels' faults belong in the same report.
+            continue
+        record = _record(image, info, number, checker)
+        if image.path and (owner := owners.setdefault((image.split, image.path), image)) is not image:
+            detail = f"{image.path} is also {owner.record} of {owner.label_file}"
+            fault = Fault("Two sets of labels lead to one image", "Merge them, or restore the other image", detail)
+            problems.error(fault, image.label_file, image.record)
+        records[image.split].append(record)
+    if draft.images_among and not source.is_file:
+        _note_unlabelled(draft.images_among, draft.images, problems)
+    return {
+        name: Split(tuple(records[name]), classes, _ids(classes, draft.category_ids.get(name, {})), schema)
+        for name in ("train", "val", "test", UNSPLIT)
+        if name in records
+    }
+
+
+def _objects(images: list[DraftImage]) -> Iterator[DraftObject]:
+    return (item for image in images for item in image.objects)
+
+
+def _has_mask(item: DraftObject) -> bool:
+    return isinstance(item.segmentation, dict) or any(len(polygon) >= 6 for polygon in item.segmentation or ())
+
+
+def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
+    """Beside named splits, images in none are the training set if there is no other, and else left out."""
+    names = {image.split for image in draft.images}
+    if names == {UNSPLIT} or UNSPLIT not in names:
+        return draft.images
+    if "train" in names and len(names) > 2:
+        for image in draft.images:
+            if image.split == UNSPLIT:
+                fault = Fault("An image that is in none of the splits was left out", "Add it to one to use it")
+                problems.warn(fault, image.label_file, image.record)
+        return [image for image in draft.images if image.split != UNSPLIT]
+    for image in draft.images:
+        image.split = "train" if image.split == UNSPLIT else image.split
+    draft.category_ids.setdefault("train", draft.category_ids.get(UNSPLIT, {}))
+    return draft.images
+
+
+def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> list[ImageInfo | Fault]:
+    decode = check == "decode" or (check == "quick" and len(images) <= QUICK_DECODE_COUNT)
+
+    def inspect(image: DraftImage) -> ImageInfo | Fault:
+        if image.fault:
+            return image.fault
+        try:
+            found = (index.find(name, image.label_file, image.split) for name in image.names)
+            image.path = image.path or next(filter(None, found), None)
+            if image.path is None:
+                return Fault("The image is missing", "Restore it", f"no such file under {index.source.root}")
+            return _matching(inspect_image(image.path, decode=decode), image.size)
+        except Fault as fault:
+            return Fault(fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail]))))
+
+    # Decoding releases the interpreter's lock. Parsing headers does not, and threads would slow it.
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        results = pool.map(inspect, images) if decode else map(inspect, images)
+        return list(tqdm(results, "Checking images", len(images), leave=False, disable=None, delay=2))
+
+
+def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
+    if annotated is None or annotated == info.size or (info.orientation >= 5 and annotated == info.size[::-1]):
+        return info
+    raise Fault(
+        "The image's size is not that of its labels or mask",
+        "Use the image that was labelled",
+        f"it is {show_size(info.size)}, and the labels are for {show_size(annotated)}",
+    )
+
+
+def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: Problems) -> None:
+    if options.skip_bad_images:
+        skipped = Fault(f"{fault.cause}, so it was skipped", fault.remedy, fault.detail)
+        problems.warn(skipped, image.label_file, image.record)
+    else:
+        remedy = f"{fault.remedy}, or leave such images out with --skip-bad-images"
+        problems.error(Fault(fault.cause, remedy, fault.detail), image.label_file, image.record)
+
+
+def _note_unlabelled(index: FileIndex, images: list[DraftImage], problems: Problems) -> None:
+    paths = {image.path for image in images if image.path}
+    folders = {path.parent for path in paths}
+    stems = {image.label_file.stem for image in images}
+    for file in index.files:
+        if file.parent in folders and file not in paths and file.stem not in stems:
+            remedy = "To learn from it as background, give it one without objects"
+            problems.warn(Fault("An image without a label file was left out", remedy), file)
+
+
+def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChecker) -> Record:
+    size = image.size or info.size
+    annotations = checker.annotations(image, size)
+    if size != info.size:
+        annotations = [turn_upright(item, size, info.orientation) for item in annotations]
+        fault = Fault("Labels made before the image's EXIF rotation were rotated with it", "See check-data --preview")
+        checker.problems.warn(fault, image.label_file, image.record)
+    return Record(
+        image_id=number if image.image_id is None else image.image_id,
+        path=image.path or image.label_file.parent.joinpath(*path_parts(image.names[0])),
+        height=info.size[0],
+        width=info.size[1],
+        annotations=tuple(annotations),
+    )
+
+
+def _ids(classes: tuple[str, ...], own: dict[str, int]) -> tuple[int, ...]:
+    """The split's own category ids, and unused ones for the classes that its file lacks."""
+    spare = itertools.count(max(own.values(), default=0) + 1)
+    return tuple(own[name] if name in own else next(spare) for name in classes)

@@ -1,0 +1,81 @@
+"""Remember which images a run trained on, and find its validation images again."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tpu_detection.core.records import Record, Split
+from tpu_detection.core.storage import Location
+from tpu_detection.data.dataset import DataSet
+from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SPLIT_FILE = "split.json"
+
+
+@dataclass(frozen=True)
+class SavedSplit:
+    """Paths below the images' common folder, which stay the same when the data set moves."""
+
+    train: Sequence[str]
+    val: Sequence[str]
+
+    @classmethod
+    def of(cls, train: Split, val: Split) -> "SavedSplit":
+        names = _names(train.records + val.records)
+        return cls(names[: len(train.records)], names[len(train.records) :])
+
+    @classmethod
+    def read(cls, folder: Location) -> "SavedSplit":
+        try:
+            content = json.loads((folder / SPLIT_FILE).read())
+            return cls([str(name) for name in content["train"]], [str(name) for name in content["val"]])
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{folder / SPLIT_FILE} is missing or damaged ({error}). Copy it again, or name a --split."
+            ) from error
+
+    def to_json(self) -> str:
+        return json.dumps({"version": 1, "train": self.train, "val": self.val}, indent=1)
+
+
+def named_split(dataset: DataSet, name: str) -> Split:
+    if name not in dataset.splits:
+        raise InputError(f"{dataset.path} has no split {name!r}. Use one of: {', '.join(dataset.splits)}.")
+    return dataset.splits[name]
+
+
+def validation_split(dataset: DataSet, saved: SavedSplit | None) -> Split:
+    """The data set's own validation split, else what the run held out, else all that it never saw."""
+    labelled = [split for split in dataset.splits.values() if any(r.annotations for r in split.records)]
+    if len(labelled) > 1 or saved is None:
+        return labelled[:2][-1]
+    pool = labelled[0]
+    named = list(zip(_names(pool.records), pool.records, strict=True))
+    held_out, trained = set(saved.val), set(saved.train)
+    if held_out <= {name for name, _ in named}:
+        logger.info("Scoring the images that the run held out. `--split %s` scores all.", next(iter(dataset.splits)))
+        return replace(pool, records=tuple(record for name, record in named if name in held_out))
+    unseen = tuple(record for name, record in named if name not in trained)
+    way_out = f"`--split {next(iter(dataset.splits))}` scores them all the same."
+    if not unseen:
+        raise InputError(f"By their names, the run trained on every image in {dataset.path}. {way_out}")
+    if len(unseen) < len(named):
+        logger.warning("Leaving out %d images named as in training. %s", len(named) - len(unseen), way_out)
+    return replace(pool, records=unseen)
+
+
+def training_records(dataset: DataSet, saved: SavedSplit) -> list[Record]:
+    """The data set's first split, without what the run held out of it, unless that leaves nothing."""
+    records, held_out = next(iter(dataset.splits.values())).records, set(saved.val)
+    rest = [record for name, record in zip(_names(records), records, strict=True) if name not in held_out]
+    return rest or list(records)
+
+
+def _names(records: Sequence[Record]) -> list[str]:
+    paths = [os.path.abspath(record.path) for record in records]
+    root = os.path.commonpath({os.path.dirname(path) for path in paths})
+    return [path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths]

@@ -1,0 +1,83 @@
+"""The whole detector as a function of two tensors, which pt2, StableHLO and ONNX all export."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.export.manifest import ModelFile, TensorSpec
+
+Graph = Callable[[Tensor, Tensor], Sequence[Tensor]]
+"""A loaded export of one canvas."""
+
+_MEANINGS = {
+    "pixels": "RGB in 0..1, resized and padded",
+    "sizes": "the image's height and width before padding",
+    "boxes": "x1, y1, x2, y2 in the resized image",
+    "scores": "best first, with no threshold applied; 0 in an empty slot",
+    "labels": "1 is the first of the classes",
+    "masks": "probabilities, stretched over the box",
+    "keypoints": "a heatmap of logits for each keypoint, stretched over the box",
+}
+INPUTS = ("pixels", "sizes")
+
+
+class WholeDetector(nn.Module):
+    """One image in, a fixed number of detections out.
+
+    replacements: other implementations of torch functions, for a format that lacks them.
+    """
+
+    def __init__(self, model: Any, replacements: Mapping[Any, Callable[..., Any]] | None = None) -> None:
+        super().__init__()
+        self.model, self._replacements = model, replacements or {}
+        heads = model.roi_heads
+        self.output_names = ["boxes", "scores", "labels"] + ["masks"] * heads.has_mask()
+        self.output_names += ["keypoints"] * heads.has_keypoint()
+        self.eval()
+
+    def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
+        with _Replacing(self._replacements):
+            found = self.model(ImageBatch(pixels, sizes))
+        return tuple(getattr(found, name) for name in self.output_names)
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.replacements.get(func, func)(*args, **(kwargs or {}))
+
+
+def example_inputs(canvas: Size) -> tuple[Tensor, Tensor]:
+    return torch.zeros(1, 3, *canvas), torch.tensor([canvas], dtype=torch.int32)
+
+
+def describe_file(model: Any, canvas: Size, suffix: str) -> ModelFile:
+    detector, inputs = WholeDetector(model), example_inputs(canvas)
+    with torch.no_grad():
+        outputs = detector(*inputs)
+
+    def specs(names: Sequence[str], tensors: Sequence[Tensor]) -> list[TensorSpec]:
+        return [
+            TensorSpec(
+                name=name, dtype=str(each.dtype).removeprefix("torch."), shape=each.shape, meaning=_MEANINGS[name]
+            )
+            for name, each in zip(names, tensors, strict=True)
+        ]
+
+    name = f"detector_{canvas[0]}x{canvas[1]}.{suffix}"
+    return ModelFile(
+        file=name, canvas=canvas, inputs=specs(INPUTS, inputs), outputs=specs(detector.output_names, outputs)
+    )
+
+
+def as_instances(file: ModelFile, outputs: Sequence[Tensor], score_threshold: float) -> Instances:
+    fields = {spec.name: each for spec, each in zip(file.outputs, outputs, strict=True)}
+    return Instances(valid=fields["scores"] > score_threshold, **fields)

@@ -1,0 +1,1 @@
+"""Run a model, a checkpoint or an export on images, and score it."""

@@ -1,0 +1,141 @@
+"""Run a model over images of any size, in batches of a few fixed shapes."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
+from torchvision.transforms.functional import pil_to_tensor
+
+from tpu_detection.core import rle
+from tpu_detection.core.canvas import Size, canvases_holding, resized_size, smallest_canvas
+from tpu_detection.core.padding import pad_images
+from tpu_detection.core.records import Detection, Rle
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.inference.step import InferenceStep
+from tpu_detection.models.common.transform import canvas_for
+from tpu_detection.models.postprocess import unpad
+from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+
+Key = TypeVar("Key")
+
+
+class _Resized(NamedTuple):
+    key: Any
+    pixels: Tensor
+    original_size: Size
+
+
+class Predicts(Protocol):
+    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]: ...
+
+
+class Predictor:
+    """step: runs a padded batch of `batch_size`. layout: gives an image's resized size and its canvas."""
+
+    def __init__(
+        self,
+        step: Callable[[ImageBatch], Instances],
+        layout: Callable[[Size], tuple[Size, Size]],
+        batch_size: int = 1,
+        hosts: Hosts = ONE_HOST,
+    ) -> None:
+        self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
+
+    @staticmethod
+    def of(model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "Predictor":
+        """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
+
+        batch_size: for all chips together.
+        """
+        layout = partial(_model_layout, model.transform, [(height, width) for height, width in canvases or ()])
+        return Predictor(InferenceStep(model, device), layout, batch_size // device.hosts.count, device.hosts)
+
+    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
+        """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
+
+        Images wait for others of their own canvas, so the order can change, but no result depends on it.
+        """
+        batches = self._batches(items)
+        own = next(batches, None)
+        # All hosts must run the same program. One that has nothing for it runs a blank batch.
+        while wanted := [canvas for canvas in self._hosts.gather(own and own[0]) if canvas]:
+            canvas = statistics.mode(wanted)
+            if own and own[0] == canvas:
+                yield from self._run(own[1], canvas)
+                own = next(batches, None)
+            else:
+                self._step(pad_images([torch.zeros(3, *canvas)] * self._batch_size, canvas))
+
+    def _batches(self, items: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Size, list[_Resized]]]:
+        waiting: dict[Size, list[_Resized]] = defaultdict(list)
+        for key, image in items:
+            original_size = (image.height, image.width)
+            size, canvas = self._layout(original_size)
+            waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
+            if len(waiting[canvas]) == self._batch_size:
+                yield canvas, waiting.pop(canvas)
+        yield from waiting.items()
+
+    def _run(self, batch: list[_Resized], canvas: Size) -> Iterator[tuple[Any, list[Detection]]]:
+        # A smaller batch would compile again.
+        filled = batch + batch[-1:] * (self._batch_size - len(batch))
+        padded = self._step(pad_images([each.pixels for each in filled], canvas))
+        sizes = [(each.pixels.shape[1], each.pixels.shape[2]) for each in filled]
+        outputs = unpad(padded, sizes, [each.original_size for each in filled])
+        for each, output in zip(batch, outputs, strict=False):
+            yield each.key, _detections(output, each.original_size)
+
+
+def _model_layout(transform: Any, canvases: Sequence[Size], original: Size) -> tuple[Size, Size]:
+    if transform.fixed_size is not None:
+        size = transform.fixed_size[1], transform.fixed_size[0]
+    else:
+        size = resized_size(original, transform.min_size[-1], transform.max_size)
+    fitting = canvases_holding(size, canvases)
+    return size, smallest_canvas([size], fitting) if fitting else canvas_for(transform, [size])
+
+
+def _resize(image: Image.Image, size: Size) -> Tensor:
+    """As torchvision does, but a channel at a time: a large photograph is a gigabyte of floats."""
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    channels = (pil_to_tensor(rgb.getchannel(name))[None].float().div_(255) for name in "RGB")
+    return torch.cat([interpolate(channel, size, mode="bilinear")[0] for channel in channels])
+
+
+def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:
+    boxes = output["boxes"]
+    masks, keypoints = output.get("masks"), output.get("keypoints")
+    if keypoints is not None:
+        keypoints = torch.cat([keypoints[..., :2], output["keypoints_scores"][..., None]], dim=-1).double()
+    rows = zip(output["labels"].tolist(), boxes.tolist(), output["scores"].tolist(), strict=True)
+    return [
+        Detection(
+            label=label,
+            box=tuple(box),
+            score=score,
+            mask=None if masks is None else _encode_mask(masks[i], boxes[i], size),
+            keypoints=None if keypoints is None else keypoints[i].numpy(),
+        )
+        for i, (label, box, score) in enumerate(rows)
+    ]
+
+
+def _encode_mask(probabilities: Tensor, box: Tensor, size: Size) -> Rle:
+    """The pixels that torchvision's `paste_masks_in_image` puts above 0.5, at the cost of the box alone.
+
+    probabilities: [1, h, w] in the box.
+    """
+    bordered, scale = expand_masks(probabilities[None].float(), padding=1)
+    x1, y1, x2, y2 = expand_boxes(box[None], scale)[0].long().tolist()
+    inside = interpolate(bordered, (max(y2 - y1 + 1, 1), max(x2 - x1 + 1, 1)), mode="bilinear")[0, 0] > 0.5
+    left, top = max(x1, 0), max(y1, 0)
+    crop = inside[top - y1 : max(size[0] - y1, 0), left - x1 : max(size[1] - x1, 0)]
+    return rle.from_crop(crop.numpy(), left, top, *size)

@@ -1,0 +1,152 @@
+"""The box, mask and keypoint heads, on a fixed number of RoIs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import roi_heads
+from torchvision.ops import MultiScaleRoIAlign
+
+from tpu_detection.backend import constant
+from tpu_detection.core.stages import stage
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.models.common.box_coder import BoxCoder
+from tpu_detection.models.common.losses import binary_loss, box_loss, class_loss
+from tpu_detection.models.common.matcher import Matcher, closest_object
+from tpu_detection.models.rcnn.keypoints import keypoint_targets
+from tpu_detection.models.rcnn.masked_norm import run_head
+from tpu_detection.models.rcnn.masks import class_mask_logits, mask_targets
+from tpu_detection.models.rcnn.sampler import Sampler
+from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
+from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
+from tpu_detection.ops.select import pick, positions, take
+from tpu_detection.ops.suppression import nms_top
+
+LEAST_DETECTION_SIDE = 1e-2
+
+
+class _Scene(NamedTuple):
+    images: ImageBatch
+    features: Pyramid
+
+    def describe(self, rois: Instances, pooler: MultiScaleRoIAlign, head: nn.Module) -> Tensor:
+        """Pool the RoIs and run a head on them: [B * R, ...]."""
+        with stage("pooling"):
+            pooled = pool_pyramid(pooler, self.features, rois.boxes, self.images.pixels.shape[2])
+        with stage("heads"):
+            return run_head(head, pooled.flatten(0, 1), rois.valid.flatten())
+
+
+class RoIHeads(roi_heads.RoIHeads):
+    """torchvision's settings and weights, with a static forward pass."""
+
+    box_coder: BoxCoder
+    proposal_matcher: Matcher
+    fg_bg_sampler: Sampler
+
+    def forward(
+        self,
+        images: ImageBatch,
+        features: Pyramid,
+        proposals: Instances,
+        gt: Instances | None = None,
+    ) -> dict[str, Tensor] | Instances:
+        """The losses if there is ground truth, and otherwise the detections."""
+        scene = _Scene(images, features)
+        proposals = proposals._replace(boxes=fill_padding(proposals.boxes, proposals.valid))
+        return self._detect(scene, proposals) if gt is None else self._losses(scene, proposals, gt)
+
+    def _detect(self, scene: _Scene, proposals: Instances) -> Instances:
+        logits, deltas = self._box_predictions(scene, proposals)
+        with stage("nms"):
+            found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
+        masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
+        heatmaps = self._heatmaps(scene, found).float() if self.has_keypoint() else None
+        return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
+
+    def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
+        """Every proposal is a candidate for every class but the background."""
+        scores = logits.float().softmax(-1)[:, :, 1:].transpose(1, 2)  # [B, classes - 1, R]
+        boxes = self.box_coder.decode(deltas[:, :, 1:].transpose(1, 2), proposals.boxes[:, None])
+        boxes = clip_boxes(boxes.flatten(1, 2), sizes)
+        likely = proposals.valid[:, None] & (scores > constant(self.score_thresh, scores))
+        valid = likely.flatten(1) & has_sides(boxes, LEAST_DETECTION_SIDE)
+        labels = (positions(scores.shape[1], scores) + 1)[:, None].expand_as(scores).flatten(1)
+        scores = scores.flatten(1)
+
+        index = nms_top(boxes.detach(), scores.detach(), valid, labels, self.nms_thresh, self.detections_per_img)
+        valid = index < constant(scores.shape[1], index)
+        index = torch.where(valid, index, 0)
+        scores = torch.where(valid, take(scores, index), 0)
+        return Instances(fill_padding(take(boxes, index), valid), valid, take(labels, index), scores)
+
+    def _losses(self, scene: _Scene, proposals: Instances, gt: Instances) -> dict[str, Tensor]:
+        with stage("matching"):
+            rois, positive, matches = self._sample(proposals, gt)
+        assert rois.labels is not None
+        logits, deltas = self._box_predictions(scene, rois)
+        with stage("losses"):
+            targets = self.box_coder.encode(take(gt.boxes, matches), rois.boxes)
+            own_deltas = pick(deltas.transpose(2, 3), rois.labels[..., None])
+            losses = {
+                "loss_classifier": class_loss(logits, rois.labels, rois.valid),
+                "loss_box_reg": box_loss(own_deltas, targets, positive, rois.valid),
+            }
+
+        # The sampler puts positives first, so these slots hold them all.
+        first = slice(max(self.fg_bg_sampler.most_positives, 1))
+        objects = Instances(rois.boxes[:, first], positive[:, first], rois.labels[:, first])
+        if self.has_mask():
+            losses["loss_mask"] = self._mask_loss(scene, objects, gt, matches[:, first])
+        if self.has_keypoint():
+            losses["loss_keypoint"] = self._keypoint_loss(scene, objects, gt, matches[:, first])
+        return losses
+
+    def _sample(self, proposals: Instances, gt: Instances) -> tuple[Instances, Tensor, Tensor]:
+        """The RoIs to train on, which of them are positive, and the slot of each one's object."""
+        assert gt.labels is not None
+        boxes, valid = torch.cat([proposals.boxes, gt.boxes], 1), torch.cat([proposals.valid, gt.valid], 1)
+        matched, negative = self.proposal_matcher(gt, [boxes[:, None].unbind(-1)])
+        matches = closest_object(gt, boxes)
+        labels = pick(gt.labels[:, None], matches)
+        background = labels == constant(0, labels)
+        samples = self.fg_bg_sampler(valid & matched & ~background, valid & (negative | matched & background))
+
+        matches, labels = take(torch.stack([matches, labels], -1), samples.index).unbind(-1)
+        boxes = fill_padding(take(boxes, samples.index), samples.valid)
+        return (
+            Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0)),
+            samples.positive,
+            matches,
+        )
+
+    def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
+        logits = self._mask_logits(scene, objects)
+        with stage("losses"):
+            targets = mask_targets(scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3]))
+            return binary_loss(logits, torch.where(objects.valid[..., None, None], targets, 0), objects.valid)
+
+    def _keypoint_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
+        assert gt.keypoints is not None
+        heatmaps = self._heatmaps(scene, objects)
+        with stage("losses"):
+            size = (heatmaps.shape[3], heatmaps.shape[4])
+            cells, visible = keypoint_targets(take(gt.keypoints, matches), objects.boxes, size)
+            return class_loss(heatmaps.flatten(3), cells, visible & objects.valid[..., None])
+
+    def _box_predictions(self, scene: _Scene, rois: Instances) -> tuple[Tensor, Tensor]:
+        """Logits [B, R, classes] and deltas [B, R, classes, 4]."""
+        features = scene.describe(rois, self.box_roi_pool, self.box_head)
+        with stage("heads"):
+            logits, deltas = self.box_predictor(features)
+        return logits.reshape(*rois.valid.shape, -1), deltas.reshape(*rois.valid.shape, -1, 4)
+
+    def _mask_logits(self, scene: _Scene, rois: Instances) -> Tensor:
+        features = scene.describe(rois, self.mask_roi_pool, self.mask_head)
+        with stage("heads"):
+            return class_mask_logits(self.mask_predictor, features, rois)
+
+    def _heatmaps(self, scene: _Scene, rois: Instances) -> Tensor:
+        features = scene.describe(rois, self.keypoint_roi_pool, self.keypoint_head)
+        with stage("heads"):
+            return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(0, rois.valid.shape)

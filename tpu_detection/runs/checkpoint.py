@@ -1,0 +1,115 @@
+"""One checkpoint: a folder of safetensors and JSON, so that loading it runs no code.
+
+The manifest is written last and holds the other files' digests. So a checkpoint counts only once it is whole, also
+in a store that cannot rename.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+import safetensors.torch
+from torch import Tensor
+
+from tpu_detection.config import Config
+from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.storage import Location
+from tpu_detection.core.versioned import read_versioned
+from tpu_detection.errors import InputError
+
+VERSION = 1
+MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", "training.safetensors", "progress.json"
+
+
+class Damaged(InputError):
+    """A checkpoint's files are wrong, as opposed to out of reach or too new."""
+
+
+class Manifest(pydantic.BaseModel):
+    """What checkpoint.json holds. Unknown keys are ignored, so adding one needs no new version."""
+
+    version: int = VERSION
+    step: int
+    classes: tuple[str, ...] = pydantic.Field(min_length=1)
+    keypoints: KeypointSchema | None
+    config: Config
+    data_digest: str = ""
+    content_digest: str = ""
+    sha256: dict[str, str] = {}
+
+
+class Progress(pydantic.BaseModel):
+    """What progress.json holds. The rate, the data's position and the random numbers follow from the step."""
+
+    step: int = 0
+    nonfinite_steps: int = 0
+    wild_streak: int = 0
+    history: list[dict[str, Any]] = []
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a run needs to go on."""
+
+    manifest: Manifest
+    weights: dict[str, Tensor]
+    training: dict[str, Tensor]
+    progress: Progress
+
+
+def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
+    return {
+        WEIGHTS: safetensors.torch.save(snapshot.weights),
+        TRAINING: safetensors.torch.save(snapshot.training),
+        PROGRESS: snapshot.progress.model_dump_json().encode(),
+    }
+
+
+def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    settings = manifest.model_copy(update={"sha256": digests}).model_dump(mode="json")
+    remove_checkpoint(folder)
+    try:
+        for name, content in files.items():
+            (folder / name).write(content)
+        (folder / MANIFEST).write(json.dumps(settings, indent=2).encode())
+    except InputError:
+        with suppress(InputError):
+            remove_checkpoint(folder)
+        raise
+
+
+def remove_checkpoint(folder: Location) -> None:
+    (folder / MANIFEST).remove()  # First, so that a half-removed checkpoint does not count.
+    folder.remove()
+
+
+def read_manifest(folder: Location) -> Manifest:
+    return read_versioned(folder / MANIFEST, Manifest, Damaged)
+
+
+def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:
+    try:
+        content = (folder / name).read()
+    except FileNotFoundError as error:
+        raise Damaged(f"{folder / name} is missing.") from error
+    if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
+        raise Damaged(f"{folder / name} is damaged: its content is not what was saved.")
+    return content
+
+
+def read_tensors(folder: Location, manifest: Manifest, name: str) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(read_file(folder, manifest, name))
+    except safetensors.SafetensorError as error:
+        raise Damaged(f"{folder / name} is damaged ({error}).") from error
+
+
+def read_snapshot(folder: Location) -> Snapshot:
+    manifest = read_manifest(folder)
+    weights, training = (read_tensors(folder, manifest, name) for name in (WEIGHTS, TRAINING))
+    return Snapshot(manifest, weights, training, Progress.model_validate_json(read_file(folder, manifest, PROGRESS)))

@@ -1,0 +1,1 @@
+"""The trainer: planning a run, its step and its loop."""

@@ -1,0 +1,103 @@
+"""A training step, as one program for each canvas."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tpu_detection.backend import constant
+from tpu_detection.config import OptimizerConfig
+from tpu_detection.core.stages import stage
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.program import Program, move_model
+from tpu_detection.training.optimizer import Average, Optimizer, assign_if
+
+_UNAVERAGED = "unaveraged/"
+
+
+class Outcome(NamedTuple):
+    losses: Tensor
+    """In the order of `TrainStep.loss_names`."""
+    gradient_norm: Tensor
+    """Before clipping. The step was skipped if this is not finite."""
+
+
+class TrainStep:
+    """Forward, backward and update. A step whose gradient is not finite changes nothing.
+
+    micro_batches: the calls whose gradients are averaged into one update.
+    saved: an earlier step's `training_state`. `model` then holds the weights of that step's `result`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: Device,
+        settings: OptimizerConfig,
+        micro_batches: int = 1,
+        saved: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self._average = None if settings.ema is None else Average(model, settings.ema)
+        if saved and self._average:
+            model.load_state_dict({key: saved[_UNAVERAGED + key] for key in model.state_dict()})
+        self.model = move_model(model, device.torch)
+        self.result = move_model(self._average.model, device.torch) if self._average else model
+        """The model to score and to keep."""
+        self.loss_names: list[str] = []
+        self._device, self._micro_batches = device, micro_batches
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._statistics = {
+            name: buffer
+            for prefix, module in model.named_modules()
+            if isinstance(module, _BatchNorm)
+            for name, buffer in module.named_buffers(prefix)
+        }
+        self.optimizer = Optimizer(self._weights, settings, saved)
+        accumulated = self._weights if micro_batches > 1 else {}
+        self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
+        models = nn.ModuleList([self.model, self.result])
+        self.state = [*models.parameters(), *models.buffers(), *self.optimizer.state.values(), *self._sums.values()]
+        self._program = Program(self.compute, self.state, device.torch, self.model)
+
+    def __call__(self, images: ImageBatch, targets: Instances, lr: float, *, last: bool = True) -> Outcome:
+        """The batch is this host's rows. last: whether it is the update's last. The result stays on the device."""
+        # A Python number or a 0-d tensor would compile again when it reached 0 or 1.
+        controls = torch.tensor([lr, last], dtype=torch.float32)
+        with self._device.products():
+            return self._program(*self._device.upload((images, targets)), controls)
+
+    def training_state(self) -> dict[str, Tensor]:
+        """What resuming needs besides the weights of `result`."""
+        unaveraged = self.model.state_dict() if self._average else {}
+        return self.optimizer.state | {_UNAVERAGED + key: value for key, value in unaveraged.items()}
+
+    def compute(self, images: ImageBatch, targets: Instances, controls: Tensor) -> Outcome:
+        self.model.train()
+        statistics = {name: buffer.clone() for name, buffer in self._statistics.items()}
+        with self._device.computing():
+            losses = self.model(images, targets)
+        self.loss_names = list(losses)
+        values = torch.stack(list(losses.values()))
+        found = torch.autograd.grad(values.sum(), list(self._weights.values()), allow_unused=True)
+        gradients = {name: each for name, each in zip(self._weights, found, strict=True) if each is not None}
+        with stage("optimizer"), torch.no_grad():
+            lr, last = controls[0], controls[1].bool()
+            if self._sums:
+                gradients = self._accumulate(gradients, last)
+            norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()
+            finite = norm < constant(torch.inf, norm)
+            for name, buffer in self._statistics.items():
+                assign_if(~finite, buffer, statistics[name])
+            self.optimizer.update(gradients, norm, lr, finite & last)
+            if self._average:
+                self._average.update(self._weights | self._statistics, self.optimizer.updates, finite & last)
+        return Outcome(values.detach(), norm)
+
+    def _accumulate(self, gradients: dict[str, Tensor], last: Tensor) -> dict[str, Tensor]:
+        totals = {name: self._sums[name] + each / self._micro_batches for name, each in gradients.items()}
+        for name, total in totals.items():
+            self._sums[name].copy_(torch.where(last, constant(0, total), total))
+        return totals
