@@ -20,7 +20,7 @@ from tpu_detection.models.build import build_model
 from tpu_detection.ops.interpolation import box_bins
 from tpu_detection.ops.plane import pack
 from tpu_detection.ops.pooling import pool
-from tpu_detection.ops.rewrites import xla_rewrites
+from tpu_detection.ops.rewrites import tpu_rewrites
 from tpu_detection.ops.select import pick, positions, take
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.chips import CHIPS
@@ -57,7 +57,7 @@ def dense_layers() -> dict[str, Any]:
 
     def step() -> tuple[Tensor, ...]:
         # Only the FPN's resizing is rewritten, since the CPU backend cannot trace its gradient.
-        with DEVICE.computing(), xla_rewrites(torch.nn.Identity(), DEVICE.torch):
+        with DEVICE.computing(), tpu_rewrites(torch.nn.Identity(), DEVICE.torch):
             logits, deltas = model.rpn.head(list(model.backbone(images).values()))
             outputs = [*logits, *deltas, *heads.box_predictor(heads.box_head(box_rois))]
             outputs.append(heads.mask_predictor(heads.mask_head(mask_rois)))

@@ -3,6 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/setup.sh compile,onnx,stablehlo,litert,dev
+scripts/setup.sh compile,onnx,stablehlo,litert,timm,transformers,dev
 # Compiling uses one core, so processes gain more than threads. Each needs up to 6 GB.
 OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 2 --dist loadfile "$@"

@@ -193,7 +193,7 @@ def assert_same_training(ours, expected):
     assert expected[1]
     floor = max(gradient.norm() for gradient in expected[1].values()) * 1e-3
     for name, gradient in expected[1].items():
-        error = ((ours[1][name] - gradient).norm() / max(gradient.norm(), floor)).item()
+        error = ((ours[1][name] - gradient).norm() / max(gradient.norm(), floor, 1e-30)).item()
         assert error <= 1e-3, name
 
 

@@ -1,25 +1,40 @@
-"""torchvision's R-CNN detectors with static shapes, so that they compile once on a TPU."""
+"""torchvision's detectors with static shapes, so that they compile once on a TPU."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from tpu_detection.moved import MovedModules
 
 if TYPE_CHECKING:
     from tpu_detection import ops
     from tpu_detection.config import load_config
+    from tpu_detection.core.input_checks import to_host
+    from tpu_detection.core.specs import InputSpec, OutputSpec
     from tpu_detection.core.structures import ImageBatch, Instances
     from tpu_detection.errors import InputError
     from tpu_detection.inference.evaluate import evaluate
-    from tpu_detection.models.convert import from_torchvision, to_torchvision
-    from tpu_detection.models.rcnn.builders import (
+    from tpu_detection.inference.predict import predict
+    from tpu_detection.models.builders import (
         fasterrcnn_mobilenet_v3_large_320_fpn,
         fasterrcnn_mobilenet_v3_large_fpn,
         fasterrcnn_resnet50_fpn,
         fasterrcnn_resnet50_fpn_v2,
+        fcos_resnet50_fpn,
         keypointrcnn_resnet50_fpn,
         maskrcnn_resnet50_fpn,
         maskrcnn_resnet50_fpn_v2,
+        retinanet_resnet50_fpn,
+        retinanet_resnet50_fpn_v2,
+        ssd300_vgg16,
+        ssdlite320_mobilenet_v3_large,
     )
+    from tpu_detection.models.convert import from_torchvision, to_torchvision
+    from tpu_detection.models.dense.fcos import FCOS
+    from tpu_detection.models.dense.retinanet import RetinaNet
+    from tpu_detection.models.detector import Detector
     from tpu_detection.models.rcnn.model import FasterRCNN, KeypointRCNN, MaskRCNN
+    from tpu_detection.models.ssd.model import SSD
     from tpu_detection.ops.patch import patch_torchvision
     from tpu_detection.runs.load import load
     from tpu_detection.runtime.audit import audit
@@ -27,18 +42,25 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "FCOS",
+    "SSD",
+    "Detector",
     "FasterRCNN",
     "ImageBatch",
     "InputError",
+    "InputSpec",
     "Instances",
     "KeypointRCNN",
     "MaskRCNN",
+    "OutputSpec",
+    "RetinaNet",
     "audit",
     "evaluate",
     "fasterrcnn_mobilenet_v3_large_320_fpn",
     "fasterrcnn_mobilenet_v3_large_fpn",
     "fasterrcnn_resnet50_fpn",
     "fasterrcnn_resnet50_fpn_v2",
+    "fcos_resnet50_fpn",
     "from_torchvision",
     "keypointrcnn_resnet50_fpn",
     "load",
@@ -47,24 +69,37 @@ __all__ = [
     "maskrcnn_resnet50_fpn_v2",
     "ops",
     "patch_torchvision",
+    "predict",
+    "retinanet_resnet50_fpn",
+    "retinanet_resnet50_fpn_v2",
+    "ssd300_vgg16",
+    "ssdlite320_mobilenet_v3_large",
+    "to_host",
     "to_torchvision",
     "train",
 ]
 
 # Names load on first use, since torch takes seconds to import and `--help` should not wait for it.
 _HOMES = {
+    "core.input_checks": ["to_host"],
+    "core.specs": ["InputSpec", "OutputSpec"],
+    "inference.predict": ["predict"],
+    "models.dense.fcos": ["FCOS"],
+    "models.dense.retinanet": ["RetinaNet"],
+    "models.detector": ["Detector"],
+    "models.ssd.model": ["SSD"],
     "config": ["load_config"],
     "inference.evaluate": ["evaluate"],
     "runs.load": ["load"],
     "training.api": ["train"],
     "ops.patch": ["patch_torchvision"],
     "errors": ["InputError"],
-    "models.rcnn.builders": [name for name in __all__ if "rcnn_" in name],
     "models.convert": ["from_torchvision", "to_torchvision"],
     "models.rcnn.model": ["FasterRCNN", "KeypointRCNN", "MaskRCNN"],
     "runtime.audit": ["audit"],
     "core.structures": ["ImageBatch", "Instances"],
 }
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:
@@ -73,6 +108,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.models.builders"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -47,9 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tpu-detection", description="Train and run torchvision's R-CNN detectors on TPUs."
-    )
+    parser = argparse.ArgumentParser(prog="tpu-detection", description="Train and run torchvision's detectors on TPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

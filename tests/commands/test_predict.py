@@ -8,10 +8,10 @@ from PIL import ExifTags, Image
 
 from tests.tiny_runs import tiny_config
 from tpu_detection.commands import predict
-from tpu_detection.commands.predict_files import find_images, picture_paths
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.inference.image_files import find_images, picture_paths
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 

@@ -5,7 +5,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
-from tpu_detection.ops.rewrites import xla_rewrites
+from tpu_detection.ops.rewrites import tpu_rewrites
 
 CALLS = {
     "nearest doubling": lambda x: F.interpolate(x, size=(20, 28)),
@@ -22,7 +22,7 @@ def test_rewritten_layers_keep_values_and_gradients_on_the_device(xla, name):
     def run(device):
         torch.manual_seed(0)
         x = torch.randn(2, 3, 10, 14).to(device).requires_grad_()
-        with xla_rewrites(nn.Identity(), device):
+        with tpu_rewrites(nn.Identity(), device):
             y = CALLS[name](x)
         y.backward(torch.randn(y.shape).to(device))
         return y.detach().cpu(), x.grad.cpu()
@@ -34,7 +34,7 @@ def test_rewritten_layers_keep_values_and_gradients_on_the_device(xla, name):
 
 def test_doubling_in_bf16_is_exact(xla):
     x = torch.randn(2, 3, 5, 7).bfloat16()
-    with xla_rewrites(nn.Identity(), xla):
+    with tpu_rewrites(nn.Identity(), xla):
         doubled = F.interpolate(x.to(xla), scale_factor=2)
     assert torch.equal(doubled.cpu(), F.interpolate(x, scale_factor=2))
 
@@ -52,12 +52,12 @@ def test_frozen_norm_is_folded_only_where_that_changes_nothing(xla):
     x = torch.randn(2, 3, 12, 12)
 
     def run(device):
-        with xla_rewrites(model.to(device), device):
+        with tpu_rewrites(model.to(device), device):
             y = model(x.to(device))
         return [each.detach().cpu() for each in (y, *torch.autograd.grad(y.mean(), list(model.parameters())))]
 
     torch.testing.assert_close(run(torch.device("cpu")), run(xla))
-    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(model, xla):
+    with torch.autocast("xla", dtype=torch.bfloat16), tpu_rewrites(model, xla):
         assert model[:2](x.to(xla)).dtype == torch.bfloat16
     assert not model[1]._forward_hooks
 
@@ -69,7 +69,7 @@ def test_a_stem_on_blocks_of_pixels(xla, side):
     stem, x = nn.Conv2d(3, 4, side, 2, side // 2), torch.randint(-1, 2, (2, 3, 10, 14)).float()
     stem.load_state_dict({key: torch.randint_like(value, -1, 2) for key, value in stem.state_dict().items()})
     expected = stem(x)
-    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(stem.to(xla), xla):
+    with torch.autocast("xla", dtype=torch.bfloat16), tpu_rewrites(stem.to(xla), xla):
         assert torch.equal(stem(x.to(xla)).cpu().float(), expected)
 
 
@@ -80,7 +80,7 @@ def test_a_resnets_stem_and_pool_as_one(xla):
     x = torch.randint(-1, 2, (2, 3, 12, 20)).float()
     expected = layers(x)
     (expected_gradient,) = torch.autograd.grad(expected.sum(), layers[0].bias)
-    with torch.autocast("xla", dtype=torch.bfloat16), xla_rewrites(layers.to(xla), xla):
+    with torch.autocast("xla", dtype=torch.bfloat16), tpu_rewrites(layers.to(xla), xla):
         found = layers(x.to(xla))
     assert "reduce_window" not in pytest.importorskip("torch_xla.core.xla_model").get_stablehlo([found])
     assert torch.equal(found.cpu().float(), expected)
@@ -91,7 +91,7 @@ def test_a_resnets_stem_and_pool_as_one(xla):
 def test_the_relu_of_the_roi_heads(xla, inplace):
     def run(device):
         x = torch.arange(-196.0, 196).view(1, 2, 14, 14).bfloat16().to(device).requires_grad_()
-        with xla_rewrites(nn.Identity(), device):
+        with tpu_rewrites(nn.Identity(), device):
             doubled = 2 * x
             y = F.relu(doubled, inplace)
         return [each.detach().cpu() for each in (doubled, y, *torch.autograd.grad(y, x, x.detach()))]
@@ -107,7 +107,7 @@ def test_batch_norm_has_the_cpus_type_values_and_gradients(xla, settings, traini
         torch.manual_seed(0)
         norm, x = nn.BatchNorm2d(3, **settings).train(training), (3 * torch.randn(4, 3, 5, 7) + 1).to(dtype).to(device)
         norm.load_state_dict({key: torch.rand(each.shape) + 0.5 for key, each in norm.state_dict().items()})
-        with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16), xla_rewrites(norm, device):
+        with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16), tpu_rewrites(norm, device):
             y = norm.to(device)(x.requires_grad_())
         gradients = torch.autograd.grad(y, [x, *norm.parameters()], torch.randn(y.shape).to(dtype).to(device))
         return [each.detach().cpu() for each in (y, *gradients, *norm.buffers())]

@@ -6,7 +6,7 @@ from torch import nn
 
 import tpu_detection
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.ops.rewrites import xla_rewrites
+from tpu_detection.ops.rewrites import tpu_rewrites
 from tpu_detection.runtime.device import open_device
 from tpu_detection.training.step import TrainStep
 
@@ -15,7 +15,7 @@ RATES = [0.0, 0.1, 1.0, 0.01, 0.05, 0.05]
 
 class Regression(nn.Sequential):
     def forward(self, inputs, targets):
-        with xla_rewrites(self, inputs.device):
+        with tpu_rewrites(self, inputs.device):
             return {"loss": (super().forward(inputs) - targets).square().mean()}
 
 

@@ -1,4 +1,4 @@
-"""The little that ops and the list wrapper need to know about XLA. torch_xla is imported on first use."""
+"""What ops and models need to know about the device. torch_xla is imported on first use."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,16 +6,26 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from tpu_detection.backend.xla import private
+
+STATIC_DEVICE_TYPES = {"xla", "tpu"}
+"""torch_xla's and TorchTPU's. Only the first has a graph builder; the other gets plain ATen."""
 _shard_counts = [1]
 
 
 def is_xla(device: torch.device) -> bool:
+    """Whether torch_xla runs the device, with its lazy tensors, graph builder and quirks."""
     return device.type == "xla"
+
+
+def is_static(device: torch.device) -> bool:
+    """Whether the device compiles for fixed shapes, and wants kernels shaped for a TPU."""
+    return device.type in STATIC_DEVICE_TYPES
 
 
 def host_of(device: torch.device) -> torch.device:
     """Where work with data-dependent shapes runs: on the device itself, unless that would recompile."""
-    return torch.device("cpu") if is_xla(device) else device
+    return torch.device("cpu") if is_static(device) else device
 
 
 def mark_step(device: torch.device) -> None:
@@ -46,8 +56,10 @@ def rows_per_chip(batch: int) -> int:
     return max(batch // _shard_counts[-1], 1)
 
 
-def is_bf16_on_xla(device: torch.device) -> bool:
-    return is_xla(device) and torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla") == torch.bfloat16
+def is_static_bf16(device: torch.device) -> bool:
+    """Whether autocast to bf16 is on, on a device that wants a TPU's kernels."""
+    kind = device.type
+    return is_static(device) and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -64,10 +76,8 @@ def computed_together(*tensors: Tensor) -> Sequence[Tensor]:
     """XLA finishes all of these before it reads any of the results."""
     if not is_xla(tensors[0].device):
         return tensors
-    import torch_xla
-
     copies = [tensor.clone() for tensor in tensors]
-    torch_xla._XLAC._xla_optimization_barrier_(copies)
+    private.optimization_barrier(copies)
     return copies
 
 

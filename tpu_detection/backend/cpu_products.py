@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpu_detection.backend.xla import private
+
 FLAG = "--xla_cpu_use_xnnpack=false"
 """The cure, which XLA reads only as it starts."""
 is_cured = False
@@ -16,9 +18,8 @@ is_cured = False
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a runtime that someone else started. Doubled, the weight is no argument, and nothing rounds."""
-    import torch_xla
 
     is_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("xla")
-    if is_cured or not is_float32 or not torch_xla._XLAC._xla_get_runtime_devices()[0].startswith("CPU"):
+    if is_cured or not is_float32 or not private.runtime_devices()[0].startswith("CPU"):
         return F.linear(input, weight, bias)
     return F.linear(input * 0.5, weight * 2, bias)

@@ -66,12 +66,12 @@ def describe(result: dict[str, Any]) -> str:
 def _time_steps(config: Config, device: Device, per_chip: int) -> tuple[float, float, int]:
     """The first step's seconds, a steady one's, and the fallbacks. Sending the batch counts; loading it does not."""
     model = build_model(config, config.model.num_classes or 3, load_weights=False)
-    for name, buffer in model.backbone.named_buffers():
+    for name, buffer in model.named_buffers():
         if name.endswith("bn3.weight"):  # Or random weights overflow, and NMS has nothing to do.
             buffer.fill_(0.1)
     rows = per_chip * device.chips // device.hosts.count
     batch, step = (
-        _generated(config, rows, step_canvas(config, model, "train")),
+        _generated(config, rows, step_canvas(config, "train")),
         TrainStep(model, device, config.optimizer),
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torchvision.ops import FeaturePyramidNetwork
 
 from tpu_detection.config import Config
 from tpu_detection.core.canvas import Size
@@ -61,16 +62,16 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
     return settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
 
 
-def step_canvas(config: Config, model: Any, mode: str) -> Size:
+def step_canvas(config: Config, mode: str) -> Size:
     """The largest canvas that the step runs on."""
     if mode == "train" and (side := config.augment.large_scale_jitter):
         return side, side
-    return max(canvases_in_use(config, model), key=lambda size: size[0] * size[1])
+    return max(canvases_in_use(config), key=lambda size: size[0] * size[1])
 
 
 def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
     """The shapes and types that the trainer's loader and the predictor produce."""
-    image = torch.zeros(3, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
+    image = torch.zeros(config.model.inputs.channels, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
     target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
     if config.model.task == "mask":
         target |= {"masks": torch.zeros(0, RASTER, RASTER), "mask_windows": torch.zeros(0, 4)}
@@ -89,13 +90,15 @@ def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tupl
 def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
     device = replace(device, torch=open_device("xla").torch)
     model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
-    canvas = step_canvas(config, model, mode)
+    canvas = step_canvas(config, mode)
     images, targets = pytree.tree_map_only(
         torch.Tensor,
         lambda row: placeholder((per_chip * device.chips, *row.shape[1:]), row.dtype),
         blank_batch(config, mode, 1, canvas),
     )
-    stages = {model.backbone.fpn: "fpn"}
+    stages: dict[torch.nn.Module, str] = {
+        each: "fpn" for each in model.modules() if isinstance(each, FeaturePyramidNetwork)
+    }
     with device.products():
         if mode == "infer":
             inference = InferenceStep(model, device)

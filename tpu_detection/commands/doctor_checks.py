@@ -1,7 +1,7 @@
 """The doctor's checks: the ops and a small Mask R-CNN on the device, beside the same on the CPU."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +18,9 @@ from tpu_detection.errors import InputError
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.models.common.anchors import AnchorGrid
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
-from tpu_detection.ops.select import positions
 from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.program import Program
@@ -162,32 +163,15 @@ def _random_boxes(generator: torch.Generator, shape: tuple[int, ...], spread: fl
     return torch.cat([corners, corners + longest * (1 + 3 * torch.rand(*shape, 2, generator=generator)) / 4], -1)
 
 
-def _model() -> Any:
+def _model() -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = build_model(SMALL_CONFIG, 3, load_weights=False)
-        # Untrained scores nearly tie, and rounding would then reorder them.
-        torch.nn.init.normal_(model.rpn.head.cls_logits.weight, std=0.1)
-    for sampler in (model.rpn.fg_bg_sampler, model.roi_heads.fg_bg_sampler):
-        sampler.draw_keys = _fixed_keys
-    model.rpn.register_forward_hook(_fixed_proposals)
+        make_repeatable(model)
     return model
 
 
-def _fixed_keys(like: Tensor) -> Tensor:
-    """Devices draw different random numbers."""
-    return (positions(like.shape[1], like).float() * (1 / like.shape[1])).expand(like.shape)
-
-
-def _fixed_proposals(_: Any, inputs: tuple[Any, ...], outputs: tuple[Instances, Mapping[str, Tensor]]) -> Any:
-    """In training, boxes around the object. bf16 would rank the RPN's own differently."""
-    if (gt := inputs[2]) is None:
-        return outputs
-    boxes = gt.boxes[:, :1] + positions(8, gt.boxes)[:, None] * 3.0
-    return Instances(boxes, gt.valid[:, :1].expand(-1, 8)), outputs[1]
-
-
-def _batch(model: Any, rows: int, seed: int) -> tuple[ImageBatch, Instances]:
+def _batch(model: Detector, rows: int, seed: int) -> tuple[ImageBatch, Instances]:
     generator = torch.Generator().manual_seed(seed)
     images, targets = torch.rand(rows, 3, _SIDE, _SIDE, generator=generator), []
     for box in _random_boxes(generator, (rows,), 30, 64).round():
@@ -195,7 +179,9 @@ def _batch(model: Any, rows: int, seed: int) -> tuple[ImageBatch, Instances]:
         masks = torch.zeros(1, _SIDE, _SIDE, dtype=torch.uint8)
         masks[0, y1:y2, x1:x2] = 1
         targets.append({"boxes": box[None], "labels": torch.tensor([1]), "masks": masks})
-    return model.train().pad(list(images), targets)
+    batch, padded = model.train().pad(list(images), targets)
+    assert padded is not None
+    return batch, padded
 
 
 def _gradient(step: TrainStep) -> Tensor:

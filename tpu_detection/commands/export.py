@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.commands.export_checks import Reference
-from tpu_detection.commands.predict_files import find_images
+from tpu_detection.config import ModelConfig
 from tpu_detection.core.progress import progress_bar
+from tpu_detection.core.storage import Location
 from tpu_detection.data import training_data
 from tpu_detection.data.dataset import survey_dataset
-from tpu_detection.data.images import load_image
+from tpu_detection.data.images import load_image, load_pixels
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, training_records
 from tpu_detection.errors import InputError
 from tpu_detection.export import torchvision_format
@@ -25,7 +26,14 @@ from tpu_detection.export.formats import ExportFormat, require_packages
 from tpu_detection.export.graph import describe_file
 from tpu_detection.export.manifest import MANIFEST, ExportManifest, Preprocessing
 from tpu_detection.inference.exported import export_predictor, runner_predictor
-from tpu_detection.models.build import architecture_of, canvases_in_use
+from tpu_detection.inference.image_files import find_images
+from tpu_detection.models.build import COCO_KEYPOINTS, canvases_in_use
+from tpu_detection.models.common.building import architecture_of
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.family import LabelSpace
+from tpu_detection.models.registry import family_of
+from tpu_detection.runs.checkpoint import read_manifest
+from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.load import Trained, read_trained
 
 logger = logging.getLogger(__name__)
@@ -35,6 +43,7 @@ _MOST_STAGE_ERROR = 0.5
 
 
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
+    _check_format(read_latest(find_checkpoints(Location.of(checkpoint)), read_manifest)[1].config.model, format)
     require_packages(format, to_write=True)
     if format == "litert" and data is None:
         raise InputError("int8 is calibrated on images. Give --data: the training set, or a folder of similar images.")
@@ -43,8 +52,10 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     saved = read_trained(checkpoint)
     paths = [] if data is None else _image_paths(data, saved)
     manifest = _describe(saved, format)
-    saved.model.roi_heads.score_thresh = 0.0  # The reader applies it, and so can choose another.
-    reference = Reference(saved.model, manifest, [load_image(path) for path in _spread(paths, _CHECKED_IMAGES)])
+    saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.
+    reference = Reference(
+        saved.model, manifest, [load_pixels(path, manifest.inputs.channels) for path in _spread(paths, _CHECKED_IMAGES)]
+    )
 
     with _appearing_whole(out) as folder:
         (folder / SPLIT_FILE).write_text(SavedSplit.read(saved.folder).to_json())
@@ -65,32 +76,53 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     print(f" on {checked['images']} image(s).", *notes, sep="\n")
 
 
+def _check_format(settings: ModelConfig, format: ExportFormat) -> None:
+    subject, formats = settings.name, list(family_of(settings.name).exports)
+    if format in formats and settings.backbone_library != "torchvision":
+        subject, formats = (
+            f"A model on {settings.backbone}",
+            [each for each in formats if each not in ("torchvision", "litert")],
+        )
+    if format in formats and settings.inputs.channels != 3:
+        subject, formats = "A model for other images than RGB", [each for each in formats if each != "litert"]
+    if not formats:
+        raise InputError(
+            "This run's model was built in Python, and a run stores no code to export. tpu_detection.load(run, "
+            "model=my_model) gives it its weights, and tpu_detection.to_torchvision converts one of our classes."
+        )
+    if format not in formats:
+        raise InputError(f"{subject} has no {format} export. Use one of: {', '.join(formats)}.")
+
+
 def _describe(saved: Trained, format: ExportFormat) -> ExportManifest:
-    transform, heads = saved.model.transform, saved.model.roi_heads
+    inputs = saved.model.inputs
+    stretched: dict[str, Any] = {"fixed_size": inputs.fixed_size, "resize": "to fixed_size; bilinear, no antialiasing"}
     return ExportManifest(
         format=format,
         task=saved.config.model.task,
         classes=saved.classes,
         keypoints=saved.keypoints,
-        canvases=canvases_in_use(saved.config, saved.model),
+        canvases=canvases_in_use(saved.config),
         preprocessing=Preprocessing(
-            min_size=transform.min_size[-1],
-            max_size=transform.max_size,
-            mean=transform.image_mean,
-            std=transform.image_std,
+            color="RGB" if inputs.channels == 3 else "grey" if inputs.channels == 1 else "bands",
+            min_size=inputs.min_sizes[-1],
+            max_size=inputs.max_size,
+            mean=inputs.mean,
+            std=inputs.std,
+            **(stretched if inputs.fixed_size else {}),
             normalized_by="runner" if format == "litert" else "model",
         ),
-        score_threshold=heads.score_thresh,
-        max_detections=heads.detections_per_img,
+        score_threshold=saved.model.score_threshold,
+        max_detections=saved.model.outputs.max_detections,
         data=saved.config.data,
     )
 
 
 def _write_float(saved: Trained, manifest: ExportManifest, folder: Path) -> None:
     if manifest.format == "torchvision":
-        keypoints = len(saved.keypoints.names) if saved.keypoints else None
-        manifest.architecture = architecture_of(saved.config.model, len(saved.classes) + 1, keypoints)
-        manifest.files = [torchvision_format.write(saved.model, folder)]
+        keypoints = len(saved.keypoints.names) if saved.keypoints else COCO_KEYPOINTS
+        manifest.architecture = architecture_of(saved.config.model, LabelSpace(len(saved.classes) + 1, keypoints))
+        manifest.files = [torchvision_format.write(saved.model, saved.config.model.name, folder)]
         return
     writer = importlib.import_module(f"tpu_detection.export.{manifest.format}")
     manifest.files = [describe_file(saved.model, canvas, writer.SUFFIX) for canvas in manifest.canvases]
@@ -100,7 +132,7 @@ def _write_float(saved: Trained, manifest: ExportManifest, folder: Path) -> None
 
 
 def _export_int8(
-    model: Any, manifest: ExportManifest, folder: Path, paths: Sequence[Path], reference: Reference, out: Path
+    model: Detector, manifest: ExportManifest, folder: Path, paths: Sequence[Path], reference: Reference, out: Path
 ) -> list[str]:
     """Returns what to tell the user."""
     from tpu_detection.export.litert import edge_tpu

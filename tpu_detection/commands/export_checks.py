@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tpu_detection.core.canvas import Size
+from tpu_detection.data.bands import Pixels
 from tpu_detection.errors import InputError
 from tpu_detection.export.agreement import EXACT, ROUGH, count_matches
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.inference.exported import export_layout
 from tpu_detection.inference.predictor import Predictor, Predicts
 from tpu_detection.inference.step import InferenceStep
+from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
 
 _LEAST_EXACT_SHARE = 0.8
@@ -26,9 +27,12 @@ _BEST_GUESSES, _LEAST_GUESSED_SHARE = 20, 0.25
 class Reference:
     """The checkpoint's detections at a threshold of 0, so that there are some whatever the images show."""
 
-    def __init__(self, model: Any, manifest: ExportManifest, images: Sequence[Image.Image]) -> None:
-        self._images = list(images) + [_blotches(canvas) for canvas in manifest.canvases]
-        predictor = Predictor(InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest))
+    def __init__(self, model: Detector, manifest: ExportManifest, images: Sequence[Pixels]) -> None:
+        channels = manifest.inputs.channels
+        self._images = list(images) + [_blotches(canvas, channels) for canvas in manifest.canvases]
+        predictor = Predictor(
+            InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest), channels=channels
+        )
         self._expected = dict(predictor.predict(enumerate(self._images)))
 
     def require_same(self, predictor: Predicts) -> dict[str, int]:
@@ -67,7 +71,8 @@ class Reference:
         return {"confident_detections": confident, "compared_in_int8": total, "matched_in_int8": matched}
 
 
-def _blotches(canvas: Size) -> Image.Image:
+def _blotches(canvas: Size, channels: int) -> np.ndarray:
     """A picture in the canvas's proportions. It has no flat part, where scores would tie."""
-    coarse = np.random.default_rng(0).integers(256, size=(canvas[0] // 16, canvas[1] // 16, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize(canvas[::-1], Image.Resampling.BICUBIC)
+    coarse = np.random.default_rng(0).integers(256, size=(canvas[0] // 16, canvas[1] // 16, channels), dtype=np.uint8)
+    bands = (Image.fromarray(band) for band in coarse.transpose(2, 0, 1))
+    return np.dstack([np.asarray(band.resize(canvas[::-1], Image.Resampling.BICUBIC)) for band in bands])

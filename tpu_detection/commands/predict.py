@@ -8,13 +8,14 @@ from typing import Any
 
 from PIL import Image
 
-from tpu_detection.commands.predict_files import RESULTS_NAME, find_images, picture_paths
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection
-from tpu_detection.data.images import load_image
+from tpu_detection.data.bands import Pixels, to_picture
+from tpu_detection.data.images import load_image, load_pixels
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
+from tpu_detection.inference.image_files import RESULTS_NAME, find_images, picture_paths
 from tpu_detection.inference.sources import open_detector
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,9 @@ def run(
     )
     hosts, predictor = saved.hosts, saved.predictor()
     own = hosts.share(images)
-    found = predictor.predict(_read(progress_bar("Predicting", len(own), "image", iterable=own), unreadable))
+    found = predictor.predict(
+        _read(progress_bar("Predicting", len(own), "image", iterable=own), saved.channels, unreadable)
+    )
     if hosts.count > 1:
         shares = hosts.gather(([(path, detections) for (path, _), detections in found], unreadable))
         unreadable = {path: error for _, faults in shares for path, error in faults.items()}
@@ -80,14 +83,16 @@ def run(
     return 1 if unreadable else 0
 
 
-def _read(paths: Iterable[Path], unreadable: dict[str, str]) -> Iterator[tuple[tuple[Path, Image.Image], Image.Image]]:
+def _read(
+    paths: Iterable[Path], channels: int, unreadable: dict[str, str]
+) -> Iterator[tuple[tuple[Path, Image.Image], Pixels]]:
     for path in paths:
         try:
-            image = load_image(path)
+            pixels = load_pixels(path, channels)
         except InputError as error:
             unreadable[str(path)] = str(error)
         else:
-            yield (path, image), image
+            yield (path, to_picture(pixels)), pixels
 
 
 def _as_json(detection: Detection, classes: Sequence[str]) -> dict[str, Any]:

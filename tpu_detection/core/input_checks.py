@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import host_of
 from tpu_detection.core.canvas import Size
@@ -18,6 +19,14 @@ _BRIGHTEST_PLAUSIBLE = 16.0
 def on_host(tensor: Tensor) -> Tensor:
     """A plain tensor (no tv_tensor) that can be read without compiling anything."""
     return tensor.to(host_of(tensor.device)).as_subclass(Tensor)
+
+
+def to_host(values: Any) -> Any:
+    """Targets, or any other nest of tensors, where the model's detections are: off a TPU, and otherwise unmoved.
+
+    It compiles nothing. `metric.update(model(images), to_host(targets))` works on every device.
+    """
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(host_of(tensor.device)), values)
 
 
 def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:

@@ -13,6 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+INSIDE = 255
+"""A ground-truth mask's value inside the object."""
+
 
 class ImageBatch(NamedTuple):
     """Resized images, each in the top left corner of a shared canvas."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from tpu_detection.data.bands import Pixels, has_many_bands, read_bands, to_array, to_bytes, to_picture
 from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
 from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.errors import InputError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff"),
@@ -34,8 +37,10 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# limits.PIXELS stands in for Pillow's lower warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_OPENING = threading.Lock()
+"""Warning filters belong to the process, so only one thread may change them at a time."""
+_BANDS = "tpu_detection.bands"
+"""Set in `info` of a picture that stands for a TIFF with more bands than Pillow reads."""
 
 
 class ImageInfo(NamedTuple):
@@ -51,6 +56,23 @@ def load_image(path: str | Path) -> Image.Image:
         with open_image(Path(path)) as image:
             orientation = orientation_of(image)
             return upright(_to_rgb(image), orientation)
+    except Fault as fault:
+        raise fault.about(Path(path)) from None
+
+
+def load_pixels(path: str | Path, channels: int = 3) -> Pixels:
+    """An image for a model with that many channels: RGB for 1 or 3, and otherwise all the bands of the file."""
+    if channels in (1, 3):
+        if bands := (image := load_image(path)).info.get(_BANDS):
+            raise InputError(
+                f"{path} has {bands} bands, but the model takes {channels}. Set model.in_channels to {bands}."
+            )
+        return image
+    try:
+        with open_image(Path(path)) as image:
+            is_tiff = image.format == "TIFF" or _BANDS in image.info
+            pixels = read_bands(Path(path)) if is_tiff else upright(image, orientation_of(image))
+            return to_array(pixels, channels, str(path))
     except Fault as fault:
         raise fault.about(Path(path)) from None
 
@@ -75,10 +97,10 @@ def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
     try:
         if isinstance(file, Path) and file.suffix.lower() == ".json":
             file = _embedded_image(file)
-        with Image.open(file, formats=_FORMATS) as image:
+        with _open(file) as image:
             check_pixels((image.height, image.width))
             yield image
-    except Fault:
+    except (Fault, InputError):
         raise
     except FileNotFoundError:
         raise Fault("The image is missing", "Check the path") from None
@@ -88,6 +110,20 @@ def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
         raise Fault(cause, remedy, f"it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many types.
         raise Fault(cause, remedy, str(error) or type(error).__name__) from None
+
+
+def _open(file: Path | io.BytesIO) -> Image.Image:
+    try:
+        with _OPENING, warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # limits.PIXELS stands in for it.
+            return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not (isinstance(file, Path) and has_many_bands(file)):
+            raise
+    bands = read_bands(file)
+    picture = to_picture(bands)
+    picture.info[_BANDS] = bands.shape[2]
+    return picture
 
 
 def _embedded_image(path: Path) -> io.BytesIO:
@@ -120,9 +156,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        values *= 255 if image.mode == "F" and values.max() <= 1 else 1 if image.mode == "F" else 1 / 257
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(to_bytes(np.asarray(image)))
     elif "transparency" in image.info:
         image = image.convert("RGBA")
     return image.convert("RGB")

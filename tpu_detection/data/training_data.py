@@ -118,8 +118,10 @@ def from_files(path: str | os.PathLike[str], config: Config | None, options: Rea
         train = _with_visible_keypoints(train, settings.min_visible_keypoints, path)
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
 
+    channels = config.model.inputs.channels if config else 3
+
     def load(index: int) -> Example:
-        return load_example(train.records[index], masks=task == "mask", num_keypoints=num_keypoints)
+        return load_example(train.records[index], masks=task == "mask", num_keypoints=num_keypoints, channels=channels)
 
     return TrainingData(task, train, val, load)
 
@@ -141,6 +143,7 @@ def from_datasets(
             num_classes=num_classes or _MOST_UNNAMED_CLASSES,
             masks=task == "mask",
             num_keypoints=len(schema.names) if schema else None,
+            channels=config.model.inputs.channels if config else 3,
         )
 
     source = checked(data, "data")

@@ -10,12 +10,14 @@ from torch.overrides import TorchFunctionMode
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.export.manifest import ModelFile, TensorSpec
+from tpu_detection.models.common.detections import detect_objects
+from tpu_detection.models.detector import Detector
 
 Graph = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """A loaded export of one canvas."""
 
 _MEANINGS = {
-    "pixels": "RGB in 0..1, resized and padded",
+    "pixels": "in 0..1, resized and padded",
     "sizes": "the image's height and width before padding",
     "boxes": "x1, y1, x2, y2 in the resized image",
     "scores": "best first, with no threshold applied; 0 in an empty slot",
@@ -32,17 +34,16 @@ class WholeDetector(nn.Module):
     replacements: other implementations of torch functions, for a format that lacks them.
     """
 
-    def __init__(self, model: Any, replacements: Mapping[Any, Callable[..., Any]] | None = None) -> None:
+    def __init__(self, model: Detector, replacements: Mapping[Any, Callable[..., Any]] | None = None) -> None:
         super().__init__()
         self.model, self._replacements = model, replacements or {}
-        heads = model.roi_heads
-        self.output_names = ["boxes", "scores", "labels"] + ["masks"] * heads.has_mask()
-        self.output_names += ["keypoints"] * heads.has_keypoint()
+        self.output_names = ["boxes", "scores", "labels"] + ["masks"] * model.outputs.masks
+        self.output_names += ["keypoints"] * (model.outputs.num_keypoints is not None)
         self.eval()
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         with _Replacing(self._replacements):
-            found = self.model(ImageBatch(pixels, sizes))
+            found = detect_objects(self.model, ImageBatch(pixels, sizes))
         return tuple(getattr(found, name) for name in self.output_names)
 
 
@@ -55,12 +56,12 @@ class _Replacing(TorchFunctionMode):
         return self.replacements.get(func, func)(*args, **(kwargs or {}))
 
 
-def example_inputs(canvas: Size) -> tuple[Tensor, Tensor]:
-    return torch.zeros(1, 3, *canvas), torch.tensor([canvas], dtype=torch.int32)
+def example_inputs(model: Detector, canvas: Size) -> tuple[Tensor, Tensor]:
+    return torch.zeros(1, model.inputs.channels, *canvas), torch.tensor([canvas], dtype=torch.int32)
 
 
-def describe_file(model: Any, canvas: Size, suffix: str) -> ModelFile:
-    detector, inputs = WholeDetector(model), example_inputs(canvas)
+def describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
+    detector, inputs = WholeDetector(model), example_inputs(model, canvas)
     with torch.no_grad():
         outputs = detector(*inputs)
 

@@ -9,6 +9,7 @@ import pydantic
 from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.errors import InputError
@@ -34,9 +35,10 @@ class ModelFile(pydantic.BaseModel):
 
 
 class Preprocessing(pydantic.BaseModel):
-    color: Literal["RGB"] = "RGB"
+    color: Literal["RGB", "grey", "bands"] = "RGB"
     min_size: int = pydantic.Field(gt=0)
     max_size: int = pydantic.Field(gt=0)
+    fixed_size: Size | None = None
     resize: str = "by min(min_size / short side, max_size / long side), rounded down; bilinear, no antialiasing"
     pad: str = "at the bottom and right, to the smallest canvas that holds the image"
     mean: tuple[float, ...]
@@ -62,6 +64,11 @@ class ExportManifest(pydantic.BaseModel):
     edge_tpu: list[dict[str, Any]] | None = None
     data: DataConfig
     verification: dict[str, Any] = {}
+
+    @property
+    def inputs(self) -> InputSpec:
+        stated = self.preprocessing
+        return InputSpec(stated.min_size, stated.max_size, stated.fixed_size, mean=stated.mean, std=stated.std)
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(self.model_dump(mode="json"), indent=1) + "\n")

@@ -14,19 +14,20 @@ from torch import Tensor
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.export.graph import INPUTS, Graph, WholeDetector, example_inputs
+from tpu_detection.models.detector import Detector
 
 SUFFIX = "onnx"
 _OPSET = 18
 
 
-def write(model: Any, canvas: Size, path: Path) -> None:
+def write(model: Detector, canvas: Size, path: Path) -> None:
     from tpu_detection.export.onnx_ops import TRANSLATIONS
 
     detector = WholeDetector(model, {F.embedding_bag: _weighted_sums})
     with torch.no_grad(), _quiet():
         program = torch.onnx.export(
             detector,
-            example_inputs(canvas),
+            example_inputs(model, canvas),
             input_names=INPUTS,
             output_names=detector.output_names,
             opset_version=_OPSET,

@@ -5,17 +5,17 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
-from tpu_detection.ops.boxes import iou, pairwise_iou
-from tpu_detection.ops.select import positions
+from tpu_detection.models.detector import Detector
+from tpu_detection.ops import nms_rounds
 
 SUFFIX = "pt2"
 _PLAIN_ENTRY = re.compile(
@@ -28,11 +28,15 @@ _PLAIN_TREE = re.compile(r'(?:[][{}:,\d ]|null|"(?:type|context|children_spec|nu
 _EXPRESSIONS = ("as_expr", "expr_str", "guards_code", "range_constraints", "use_pickle", "as_custom_obj", "as_operator")
 
 
-def write(model: Any, canvas: Size, path: Path) -> None:
+def write(model: Detector, canvas: Size, path: Path) -> None:
     ops = torch.ops.tpu_detection
-    detector = WholeDetector(model, {ops.nms_keep.default: _nms_keep, ops.nms_top.default: _nms_top})
+    loops = {
+        ops.nms_keep.default: partial(nms_rounds.keep_mask, torch.while_loop),
+        ops.nms_top.default: partial(nms_rounds.top_indices, torch.while_loop),
+    }
+    detector = WholeDetector(model, loops)
     with torch.no_grad():
-        program = torch.export.export(detector, example_inputs(canvas))
+        program = torch.export.export(detector, example_inputs(model, canvas))
     # The example would be pickled, and the nodes' notes hold this machine's paths.
     program.example_inputs = None
     program._guards_code = []
@@ -49,40 +53,6 @@ def load(path: Path) -> Graph:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return torch.export.load(path).module()
-
-
-def _nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """The fixed point of "a box is kept if no kept box before it overlaps it"."""
-    place = positions(boxes.shape[1], boxes)
-    rivals = (
-        (pairwise_iou(boxes, boxes) > threshold) & (place[:, None] < place) & (groups[:, :, None] == groups[:, None])
-    )
-
-    def refine(kept: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        return valid & ~(kept[:, :, None] & rivals).any(1), kept.clone()
-
-    return torch.while_loop(
-        lambda kept, before: (kept != before).any(), refine, (valid.clone(), torch.zeros_like(valid))
-    )[0]
-
-
-def _nms_top(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    """Take the best box and drop those that it suppresses, `limit` times. For one image."""
-    count = boxes.shape[1]
-    corners, groups, place = boxes[0].T.clone(), groups[0].clone(), positions(count, boxes)
-
-    def take_best(done: Tensor, left: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        score, best = left.max(0, keepdim=True)
-        overlaps = iou(corners.index_select(1, best).unbind(), corners.unbind()) > threshold
-        dropped = (overlaps & (groups == groups.index_select(0, best))) | (place == best)
-        return (
-            done + 1,
-            left.masked_fill(dropped, -1),
-            torch.cat([chosen[1:], best.masked_fill(score < 0, count).int()]),
-        )
-
-    start = torch.zeros((), dtype=torch.int32), torch.where(valid, scores, -1)[0].clone(), positions(limit, boxes)
-    return torch.while_loop(lambda done, *_: done < limit, take_best, start)[2][None]
 
 
 def _faults(path: Path) -> Iterator[str]:

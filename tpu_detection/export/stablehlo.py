@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
+from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import trace
@@ -19,14 +20,14 @@ SUFFIX = "mlirbc"
 _OLDEST_READER = "1.8.0"
 
 
-def write(model: Any, canvas: Size, path: Path) -> None:
+def write(model: Detector, canvas: Size, path: Path) -> None:
     in_tracing_process(_write, model, canvas, path)
 
 
-def _write(model: Any, canvas: Size, path: Path) -> None:
+def _write(model: Detector, canvas: Size, path: Path) -> None:
     device = open_device("xla", "fp32")
     detector = move_model(WholeDetector(model), device.torch)
-    inputs = [each.to(device.torch) for each in example_inputs(canvas)]
+    inputs = [each.to(device.torch) for each in example_inputs(model, canvas)]
     with torch.no_grad(), device.products():
         traced = trace(lambda: detector(*inputs), [], {}, inputs)
     path.write_bytes(_with_constants(traced.bytecode, traced.arguments, traced.batched))

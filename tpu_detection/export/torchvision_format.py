@@ -1,27 +1,41 @@
 """The `torchvision` format: a state dict, and the file that builds torchvision's own model for it."""
 
-import shutil
+import ast
+import inspect
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 
 from tpu_detection.export.manifest import ModelFile, TensorSpec
-from tpu_detection.models.rcnn import standalone
+from tpu_detection.models.common import standalone
+from tpu_detection.models.common.building import standalone_module
+from tpu_detection.models.detector import Detector
 
 
-def write(model: Any, folder: Path) -> ModelFile:
+def write(model: Detector, name: str, folder: Path) -> ModelFile:
     torch.save(dict(model.state_dict()), folder / "weights.pth")
-    shutil.copyfile(standalone.__file__, folder / "model.py")
+    (folder / "model.py").write_text(_joined_source(standalone_module(name)), encoding="utf-8")
     rows: list[tuple[str, str, tuple[int | str, ...], str]] = [
         ("boxes", "float32", ("n", 4), "x1, y1, x2, y2 in the image"),
         ("scores", "float32", ("n",), "best first"),
         ("labels", "int64", ("n",), "1 is the first of the classes"),
     ]
-    if model.roi_heads.has_mask():
+    if model.outputs.masks:
         rows.append(("masks", "float32", ("n", 1, "height", "width"), "probabilities"))
-    if model.roi_heads.has_keypoint():
+    if model.outputs.num_keypoints is not None:
         rows.append(("keypoints", "float32", ("n", "keypoints", 3), "x, y and 1"))
-    image = TensorSpec(name="image", dtype="float32", shape=(3, "height", "width"), meaning="RGB in 0..1, of any size")
+    image = TensorSpec(
+        name="image", dtype="float32", shape=(model.inputs.channels, "height", "width"), meaning="in 0..1, of any size"
+    )
     outputs = [TensorSpec(name=name, dtype=dtype, shape=shape, meaning=meaning) for name, dtype, shape, meaning in rows]
     return ModelFile(file="weights.pth", canvas=None, inputs=[image], outputs=outputs)
+
+
+def _joined_source(family: ModuleType) -> str:
+    """The shared module and then the family's, without its import of the shared one."""
+    lines = inspect.getsource(family).splitlines(keepends=True)
+    for node in ast.parse("".join(lines)).body:
+        if isinstance(node, ast.ImportFrom) and node.module == standalone.__name__:
+            del lines[node.lineno - 1 : node.end_lineno]
+    return f"{inspect.getsource(standalone)}\n\n{''.join(lines)}"

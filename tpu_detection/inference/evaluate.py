@@ -5,14 +5,15 @@ import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+
+from torch import nn
 
 from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Split
 from tpu_detection.data import training_data
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.images import load_image
+from tpu_detection.data.images import load_pixels
 from tpu_detection.data.loading.batching import prefetch
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SavedSplit, named_split, validation_split
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    model: Any,
+    model: nn.Module | str | os.PathLike[str],
     data: str | os.PathLike[str],
     *,
     classes: Sequence[str] | None = None,
@@ -40,8 +41,8 @@ def evaluate(
 ) -> dict[str, float]:
     """COCO's metrics on the data set at the path `data`, from 0 to 100. Classes are matched by name.
 
-    model: a run folder, an export, or a model, which is moved to the device. One that `load` did not return needs
-        `classes`, the names of labels 1, 2 and so on.
+    model: a run folder, an export, or a model, which is moved to the device. One that has not been through `train`
+        or `load` needs `classes`, the names of labels 1, 2 and so on.
     split: by default the validation split, or else the images that the run held out.
     """
     training_data.check_class_names(classes)
@@ -66,7 +67,7 @@ def evaluate(
     logger.info("Scoring %d images.", len(truth.records))
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
-        for image, found in detect(predictor, truth, hosts).items()
+        for image, found in detect(predictor, truth, hosts, detector.channels).items()
     }
     if save_results is not None and hosts.is_first:
         write_results(os.fspath(save_results), truth, detections)
@@ -74,10 +75,10 @@ def evaluate(
     return score(truth, detections, scored_tasks(task), limit).summary
 
 
-def detect(predictor: Predicts, split: Split, hosts: Hosts) -> Detections:
+def detect(predictor: Predicts, split: Split, hosts: Hosts, channels: int = 3) -> Detections:
     """Each image is run on one host, and every host gets all the detections."""
     own, records = {}, hosts.share(split.records)
-    images = prefetch(lambda record: (record.image_id, load_image(record.path)), records)
+    images = prefetch(lambda record: (record.image_id, load_pixels(record.path, channels)), records)
     with closing(images), progress_bar("Evaluating", len(records), "image", leave=False, delay=2) as bar:
         for image_id, found in predictor.predict(images):
             own[image_id] = found

@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from PIL import Image
+from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 from tpu_detection.core import rle
-from tpu_detection.core.canvas import Size, canvases_holding, resized_size, smallest_canvas
+from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.core.records import Detection
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.data.bands import Pixels, to_array, to_picture
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import require_packages
 from tpu_detection.export.graph import as_instances
@@ -22,7 +22,7 @@ from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.export.runner import Detector, paste_mask
 from tpu_detection.export.runner.detector import Pipeline
 from tpu_detection.inference.predictor import Key, Predictor, Predicts
-from tpu_detection.models.rcnn import standalone
+from tpu_detection.models.common.building import standalone_module
 
 
 def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -> Predicts:
@@ -32,9 +32,9 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
         raise InputError(f"{folder / missing[0]} is missing. Copy the whole export again.")
     try:
         if manifest.format == "torchvision":
-            model = standalone.load(folder)
-            model.roi_heads.score_thresh = threshold
-            return OneAtATime(partial(_stock_detections, model))
+            code = standalone_module((manifest.architecture or {})["name"])
+            code.set_score_threshold(model := code.load(folder), threshold)
+            return OneAtATime(partial(_stock_detections, model, manifest.inputs.channels))
         if manifest.format == "litert":
             return runner_predictor(Detector(folder, edge_tpu=False), threshold)
         return _graph_predictor(folder, manifest, threshold)
@@ -46,7 +46,8 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
 
 
 def runner_predictor(pipeline: Pipeline, threshold: float) -> Predicts:
-    def detect(image: Image.Image) -> list[Detection]:
+    def detect(pixels: Pixels) -> list[Detection]:
+        image = to_picture(to_array(pixels, 3))
         return [
             Detection(
                 each.label,
@@ -62,10 +63,10 @@ def runner_predictor(pipeline: Pipeline, threshold: float) -> Predicts:
 
 
 class OneAtATime:
-    def __init__(self, detect: Callable[[Image.Image], list[Detection]]) -> None:
+    def __init__(self, detect: Callable[[Pixels], list[Detection]]) -> None:
         self._detect = detect
 
-    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
+    def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         return ((key, self._detect(image)) for key, image in items)
 
 
@@ -78,21 +79,21 @@ def _graph_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
         with torch.no_grad():
             return as_instances(file, graph(*images), threshold)
 
-    return Predictor(step, partial(export_layout, manifest))
+    return Predictor(step, partial(export_layout, manifest), channels=manifest.inputs.channels)
 
 
 def export_layout(manifest: ExportManifest, original: Size) -> tuple[Size, Size]:
     """An export has no other canvases, so an image that fits none is shrunk to the one that suits it best."""
-    size = resized_size(original, manifest.preprocessing.min_size, manifest.preprocessing.max_size)
+    size = manifest.inputs.resized(original)
     if not canvases_holding(size, manifest.canvases):
         room = max(min(height / original[0], width / original[1]) for height, width in manifest.canvases)
         size = max(math.floor(original[0] * room), 1), max(math.floor(original[1] * room), 1)
     return size, smallest_canvas([size], manifest.canvases)
 
 
-def _stock_detections(model: Any, image: Image.Image) -> list[Detection]:
+def _stock_detections(model: nn.Module, channels: int, image: Pixels) -> list[Detection]:
     with torch.no_grad():
-        (found,) = model([to_tensor(image)])
+        (found,) = model([to_tensor(to_array(image, channels).copy()).float()])
     if "keypoints" in found:
         found["keypoints"][:, :, 2] = found["keypoints_scores"]
     return [
@@ -104,4 +105,5 @@ def _stock_detections(model: Any, image: Image.Image) -> list[Detection]:
             found["keypoints"][i].double().numpy() if "keypoints" in found else None,
         )
         for i in range(len(found["boxes"]))
+        if found["labels"][i] > 0
     ]

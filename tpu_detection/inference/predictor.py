@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
-from torchvision.transforms.functional import pil_to_tensor
 
 from tpu_detection.core import rle
-from tpu_detection.core.canvas import Size, canvases_holding, resized_size, smallest_canvas
+from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.data.bands import Pixels, to_array
 from tpu_detection.inference.step import InferenceStep
-from tpu_detection.models.common.transform import canvas_for
+from tpu_detection.models.detector import Detector
 from tpu_detection.models.postprocess import unpad
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
@@ -34,7 +34,7 @@ class _Resized(NamedTuple):
 
 
 class Predicts(Protocol):
-    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]: ...
+    def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]: ...
 
 
 class Predictor:
@@ -46,19 +46,22 @@ class Predictor:
         layout: Callable[[Size], tuple[Size, Size]],
         batch_size: int = 1,
         hosts: Hosts = ONE_HOST,
+        channels: int = 3,
     ) -> None:
+        self._channels = channels
         self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
 
     @staticmethod
-    def of(model: Any, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "Predictor":
+    def of(model: Detector, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "Predictor":
         """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
 
         batch_size: for all chips together.
         """
-        layout = partial(_model_layout, model.transform, [(height, width) for height, width in canvases or ()])
-        return Predictor(InferenceStep(model, device), layout, batch_size // device.hosts.count, device.hosts)
+        inputs, hosts = model.inputs, device.hosts
+        layout = partial(inputs.layout, canvases=canvases or ())
+        return Predictor(InferenceStep(model, device), layout, batch_size // hosts.count, hosts, inputs.channels)
 
-    def predict(self, items: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, list[Detection]]]:
+    def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
 
         Images wait for others of their own canvas, so the order can change, but no result depends on it.
@@ -72,12 +75,13 @@ class Predictor:
                 yield from self._run(own[1], canvas)
                 own = next(batches, None)
             else:
-                self._step(pad_images([torch.zeros(3, *canvas)] * self._batch_size, canvas))
+                self._step(pad_images([torch.zeros(self._channels, *canvas)] * self._batch_size, canvas))
 
-    def _batches(self, items: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Size, list[_Resized]]]:
+    def _batches(self, items: Iterable[tuple[Any, Pixels]]) -> Iterator[tuple[Size, list[_Resized]]]:
         waiting: dict[Size, list[_Resized]] = defaultdict(list)
         for key, image in items:
-            original_size = (image.height, image.width)
+            image = to_array(image, self._channels)
+            original_size = (image.shape[0], image.shape[1])
             size, canvas = self._layout(original_size)
             waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
             if len(waiting[canvas]) == self._batch_size:
@@ -94,20 +98,11 @@ class Predictor:
             yield each.key, _detections(output, each.original_size)
 
 
-def _model_layout(transform: Any, canvases: Sequence[Size], original: Size) -> tuple[Size, Size]:
-    if transform.fixed_size is not None:
-        size = transform.fixed_size[1], transform.fixed_size[0]
-    else:
-        size = resized_size(original, transform.min_size[-1], transform.max_size)
-    fitting = canvases_holding(size, canvases)
-    return size, smallest_canvas([size], fitting) if fitting else canvas_for(transform, [size])
-
-
-def _resize(image: Image.Image, size: Size) -> Tensor:
+def _resize(image: np.ndarray, size: Size) -> Tensor:
     """As torchvision does, but a channel at a time: a large photograph is a gigabyte of floats."""
-    rgb = image if image.mode == "RGB" else image.convert("RGB")
-    channels = (pil_to_tensor(rgb.getchannel(name))[None].float().div_(255) for name in "RGB")
-    return torch.cat([interpolate(channel, size, mode="bilinear")[0] for channel in channels])
+    brightest = 255 if image.dtype == np.uint8 else 1
+    channels = (torch.from_numpy(each.astype(np.float32)).div_(brightest) for each in image.transpose(2, 0, 1))
+    return torch.cat([interpolate(channel[None, None], size, mode="bilinear")[0] for channel in channels])
 
 
 def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:

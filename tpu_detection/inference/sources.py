@@ -1,11 +1,13 @@
 """What `evaluate` and `predict` run: a model, a checkpoint or an export, behind one face."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tpu_detection.config import DataConfig, Task
+from torch import nn
+
+from tpu_detection.config import Config, DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
 from tpu_detection.data.remote import local_copy
@@ -13,6 +15,10 @@ from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
 from tpu_detection.inference.exported import export_predictor
 from tpu_detection.inference.predictor import Predictor, Predicts
+from tpu_detection.models.convert import as_detector
+from tpu_detection.models.detector import Detector
+from tpu_detection.runs import checkpoint
+from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import read_trained
 from tpu_detection.runtime.batch_layout import inference_batch
 from tpu_detection.runtime.device import open_device
@@ -25,6 +31,7 @@ class ReadyDetector:
     classes: Sequence[str]
     keypoints: KeypointSchema | None
     max_detections: int
+    channels: int
     data: DataConfig
     """How the run read its labels."""
     folder: Location | None
@@ -35,16 +42,16 @@ class ReadyDetector:
 
 
 def open_detector(
-    source: Any,
+    source: nn.Module | str | os.PathLike[str],
     *,
     device: str | None,
     precision: str | None,
     classes: Sequence[str] | None = None,
     score_threshold: float | None = None,
     one_image_a_chip: bool = False,
+    names_optional: bool = False,
 ) -> ReadyDetector:
-    is_path = isinstance(source, str | os.PathLike)
-    if is_path and (folder := _export_folder(Location.of(source))):
+    if isinstance(source, str | os.PathLike) and (folder := _export_folder(Location.of(source))):
         if device not in (None, "cpu") or precision not in (None, "fp32"):
             raise InputError(
                 f"{source} is an export, which runs in its own runtime. Leave out --device and --precision."
@@ -52,26 +59,39 @@ def open_detector(
         return _from_export(folder, classes, score_threshold)
 
     opened = open_device(device, precision)
-    saved = read_trained(source, opened.hosts) if is_path else None
-    model, config = (saved.model, saved.config) if saved else (source, None)
+    if isinstance(source, str | os.PathLike):
+        saved = read_trained(source, opened.hosts)
+        model = saved.model
+        config: Config | None = saved.config
+    else:
+        # A twin that shared torchvision's layers would leave them on another device than their model.
+        model, config = as_detector(source if isinstance(source, Detector) else copy.deepcopy(source)), None
     opened = opened.at_precision(precision or (config and config.train.precision) or opened.precision)
-    heads = model.roi_heads
     if score_threshold is not None:
-        heads.score_thresh = score_threshold
-    task: Task = "keypoint" if heads.has_keypoint() else "mask" if heads.has_mask() else "box"
-    unnamed = KeypointSchema(("",) * heads.keypoint_predictor.out_channels) if task == "keypoint" else None
+        model.score_threshold = score_threshold
+    outputs, (folder, run) = model.outputs, opened.hosts.on_first(lambda: _origin(model))
+    unnamed = KeypointSchema(("",) * outputs.num_keypoints) if outputs.num_keypoints else None
     batch_size = opened.chips if one_image_a_chip else inference_batch(config, opened)
-    count = heads.box_predictor.cls_score.out_features - 1
+    names = classes or model.class_names[1:]
+    if names_optional and not names and outputs.num_classes:
+        names = [str(label) for label in range(1, outputs.num_classes)]
     return ReadyDetector(
-        task=task,
-        classes=_checked_names(classes or getattr(model, "class_names", [])[1:], count),
-        keypoints=saved.keypoints if saved else unnamed,
-        max_detections=heads.detections_per_img,
-        data=config.data if config else DataConfig(),
-        folder=saved.folder if saved else None,
+        task=outputs.task,
+        classes=_checked_names(names, outputs.num_classes - 1 if outputs.num_classes else len(names) or 1),
+        keypoints=(run and run.keypoints) or unnamed,
+        max_detections=outputs.max_detections,
+        channels=model.inputs.channels,
+        data=run.config.data if run else DataConfig(),
+        folder=folder,
         hosts=opened.hosts,
         predictor=lambda: Predictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
     )
+
+
+def _origin(model: Detector) -> tuple[Location, Manifest] | tuple[None, None]:
+    """The checkpoint that the model was loaded from, while that is still there."""
+    folder = Location.of(model.trained_checkpoint) if model.trained_checkpoint else None
+    return (folder, read_manifest(folder)) if folder and checkpoint.MANIFEST in folder.names() else (None, None)
 
 
 def _export_folder(place: Location) -> Location | None:
@@ -87,6 +107,7 @@ def _from_export(folder: Location, classes: Sequence[str] | None, score_threshol
         classes=_checked_names(classes or manifest.classes, len(manifest.classes)),
         keypoints=manifest.keypoints,
         max_detections=manifest.max_detections,
+        channels=manifest.inputs.channels,
         data=manifest.data,
         folder=folder,
         hosts=ONE_HOST,

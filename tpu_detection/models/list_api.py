@@ -10,27 +10,26 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from tpu_detection.backend import host_of, is_xla, mark_step
 from tpu_detection.backend.autograd import allow_backward
+from tpu_detection.backend.xla import private
 from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.core.input_checks import check_image, check_some_foreground, check_target, on_host
 from tpu_detection.core.input_listeners import note_inputs
 from tpu_detection.core.padding import pad_images, pad_targets
-from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.transform import canvas_for
 from tpu_detection.models.postprocess import unpad
-from tpu_detection.models.rcnn.masks import INSIDE
-from tpu_detection.models.rcnn.part_checks import output_count
 
 if TYPE_CHECKING:
-    from tpu_detection.models.rcnn.model import GeneralizedRCNN
+    from tpu_detection.models.detector import Detector
 
 logger = logging.getLogger(__name__)
 
 
 def run_on_lists(
-    model: "GeneralizedRCNN", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None
+    model: "Detector", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None
 ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
     device = next(model.parameters()).device
+    _require_host_work(device)
     if is_xla(device):
         allow_backward(device)  # Leaving the block below would undo it.
     # torch_xla fails under inference_mode, and no_grad does the same job.
@@ -47,8 +46,22 @@ def run_on_lists(
         return _to_lists(result, batch, [_size(image) for image in images])
 
 
+def _require_host_work(device: torch.device) -> None:
+    """Lists are checked, resized and padded on the host, which no single graph can hold."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise InputError(
+            "A call on lists cannot be traced or exported. Pass tpu_detection.to_torchvision(model) to "
+            "torch.onnx.export or torch.jit.trace. `tpu-detection export` writes a trained run as ONNX or pt2."
+        )
+    if is_xla(device) and not private.execution_is_allowed():
+        raise InputError(
+            "With full_graph=True the model takes only padded batches. Call images, targets = model.pad(images, "
+            "targets) outside the compiled function, and pass both on the device."
+        )
+
+
 def pad_inputs(
-    model: "GeneralizedRCNN", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None
+    model: "Detector", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None
 ) -> tuple[ImageBatch, Instances | None]:
     """Check, resize and pad on the host."""
     if len(images) == 0:
@@ -59,7 +72,7 @@ def pad_inputs(
 
     pixels = _checked_images(model, images)
     checked = [None] * len(pixels) if targets is None else _checked_targets(model, pixels, targets)
-    resized, resized_targets = zip(*map(model.transform.resize, pixels, checked), strict=True)
+    resized, resized_targets = zip(*map(model.resize, pixels, checked), strict=True)
     sizes = [_size(image) for image in resized]
     canvas = _canvas(model, sizes)
     batch = pad_images(resized, canvas)
@@ -73,54 +86,49 @@ def pad_inputs(
     return batch, gt
 
 
-def _canvas(model: "GeneralizedRCNN", sizes: Sequence[Size]) -> Size:
+def _canvas(model: "Detector", sizes: Sequence[Size]) -> Size:
     height, width = map(max, zip(*sizes, strict=True))
     if model.canvases and (canvases_holding((height, width), model.canvases) or not model.canvas_fallback):
         return smallest_canvas(sizes, model.canvases)
-    return canvas_for(model.transform, sizes)
+    return model.inputs.canvas((height, width))
 
 
-def _checked_images(model: "GeneralizedRCNN", images: Sequence[Tensor]) -> list[Tensor]:
+def _checked_images(model: "Detector", images: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(images, Tensor):
         images = list(on_host(images))
     pixels: list[Tensor] = []
     for index, image in enumerate(images):
         image = on_host(image) if isinstance(image, Tensor) else image
-        check_image(image, f"image {index}", unit_range=max(model.transform.image_mean) <= 1)
-        if pixels and len(image) != len(pixels[0]):
-            raise InputError(
-                f"Image {index} has {len(image)} channels and image 0 has {len(pixels[0])}. Convert all to RGB."
-            )
+        check_image(image, f"image {index}", unit_range=max(model.inputs.mean) <= 1)
         pixels.append(image / 255 if image.dtype == torch.uint8 else image)
-    return pixels
+    channels = max(map(len, pixels))
+    for index, image in enumerate(pixels):
+        if len(image) not in (1, channels):
+            raise InputError(f"Image {index} has {len(image)} channels and another has {channels}. Convert all to RGB.")
+    return [image.expand(channels, -1, -1) for image in pixels]
 
 
 def _checked_targets(
-    model: "GeneralizedRCNN", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]]
+    model: "Detector", images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]]
 ) -> Sequence[dict[str, Tensor] | None]:
-    heads = model.roi_heads
-    class_counts = [
-        output_count(heads.box_predictor, "cls_score"),
-        output_count(heads.mask_predictor, "mask_fcn_logits"),
-    ]
-    num_classes = min(filter(None, class_counts), default=None)
-    keypoints = (output_count(heads.keypoint_predictor, "kps_score_lowres") or 0) if heads.has_keypoint() else None
+    spec = model.outputs
     checked = [
         check_target(
             target,
             image=f"image {index}",
             size=_size(image),
-            num_classes=num_classes,
-            masks=heads.has_mask(),
-            num_keypoints=keypoints,
+            num_classes=spec.num_classes,
+            masks=spec.masks,
+            num_keypoints=spec.num_keypoints,
         )
         for index, (image, target) in enumerate(zip(images, targets, strict=True))
     ]
-    check_some_foreground([target["labels"] for target in checked], "this batch")
+    if not spec.predicts_label_zero:
+        check_some_foreground([target["labels"] for target in checked], "this batch")
     return checked
 
 
-def _make_room(model: "GeneralizedRCNN", objects: int) -> None:
+def _make_room(model: "Detector", objects: int) -> None:
     slots = max(model.object_slots, 1)
     while slots < objects:
         slots *= 2

@@ -13,26 +13,23 @@ from torchvision.models import WeightsEnum
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.errors import InputError
+from tpu_detection.models.common.standalone import for_channels
 
 logger = logging.getLogger(__name__)
 
-_PREDICTORS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.", "roi_heads.keypoint_predictor.")
 _WAY_OUT = (
     "Check the name and the connection. Offline, set model.weights_backbone in a config to a local .safetensors file."
 )
 
 
-def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
-    if settings.weights:
-        _load_detector(model, download(detector_weights(settings)), f"{settings.name} {settings.weights}")
-    elif settings.weights_backbone:
-        backbone = settings.backbone or ("mobilenet_v3_large" if "mobilenet" in settings.name else "resnet50")
-        state = _backbone_state(settings.weights_backbone, backbone)
-        unused = ("fc.", "classifier.", *(["layer4."] if settings.stages == 3 else []))
-        body_state = {
-            key.removeprefix("features."): value for key, value in state.items() if not key.startswith(unused)
-        }
-        _load(model.get_submodule("backbone.body"), body_state, settings.weights_backbone, backbone)
+def load_detector(model: nn.Module, settings: ModelConfig, predictors: tuple[str, ...]) -> None:
+    """Load `settings.weights`. predictors: the layers that keep their random weights if their shapes differ."""
+    state, own, source = download(detector_weights(settings)), model.state_dict(), f"{settings.name} {settings.weights}"
+    resized = [key for key in state if key.startswith(predictors) and key in own and state[key].shape != own[key].shape]
+    if resized:
+        layers = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in resized))
+        logger.info("%s was trained for other classes or anchors, so these predictors are replaced: %s", source, layers)
+    load_state(model, state | {key: own[key] for key in resized}, source, "the model")
 
 
 def detector_weights(settings: ModelConfig) -> WeightsEnum:
@@ -61,7 +58,7 @@ def _named_weights(architecture: str, name: str, key: str, alternatives: str) ->
     return known[member]
 
 
-def _backbone_state(source: str, backbone: str) -> dict[str, Tensor]:
+def classifier_state(source: str, backbone: str) -> dict[str, Tensor]:
     if source.endswith(".safetensors"):
         return read_safetensors(Path(source).expanduser())
     if re.fullmatch(r"timm/[\w.-]+", source):
@@ -79,20 +76,12 @@ def _from_hub(repository: str) -> Path:
         raise InputError(f"Cannot download {repository} from the Hugging Face Hub: {error}\n{_WAY_OUT}") from error
 
 
-def _load_detector(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
-    own = model.state_dict()
-    resized = [key for key in state if key.startswith(_PREDICTORS) and state[key].shape != own[key].shape]
-    if resized:
-        layers = dict.fromkeys(key.rpartition(".")[0] for key in resized)
-        logger.info(
-            "%s was trained for other classes, so these predictors are replaced: %s",
-            source,
-            ", ".join(layers),
-        )
-    _load(model, state | {key: own[key] for key in resized}, source, "the model")
-
-
-def _load(module: nn.Module, state: dict[str, Any], source: str, target: str) -> None:
+def load_state(module: nn.Module, state: dict[str, Any], source: str, target: str) -> None:
+    """Weights for RGB are adapted to a first convolution with other channels."""
+    name, first = next((name, each) for name, each in module.named_modules() if isinstance(each, nn.Conv2d))
+    given = state.get(key := f"{name}.weight")
+    if given is not None and given.dim() == 4 and given.shape[1] == 3 != first.in_channels:
+        state = state | {key: for_channels(given, first.in_channels)}
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

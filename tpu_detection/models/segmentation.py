@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import segmentation
 
-from tpu_detection.backend import constant, is_xla
+from tpu_detection.backend import constant, is_static
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.losses import class_loss
-from tpu_detection.ops.rewrites import xla_rewrites
+from tpu_detection.ops.rewrites import tpu_rewrites
 
 
 class Segmenter(nn.Module):
@@ -16,7 +16,7 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         """torchvision's dict of logits or, given labels [B, H, W], each one's cross-entropy as `loss_<key>`."""
-        with xla_rewrites(self, images.device):
+        with tpu_rewrites(self, images.device):
             outputs = super().forward(images)
         if labels is None:
             return outputs
@@ -31,7 +31,7 @@ class Segmenter(nn.Module):
         labels = labels.int()
         counted = labels != constant(self.ignore_index, labels)
         unknown = counted & ((labels < constant(0, labels)) | (labels >= constant(classes, labels)))
-        if not is_xla(labels.device) and not torch.compiler.is_compiling() and unknown.any():
+        if not is_static(labels.device) and not torch.compiler.is_compiling() and unknown.any():
             raise InputError(
                 f"Image {int(unknown.nonzero()[0, 0])} has the label {int(labels[unknown][0])}, but the model has "
                 f"{classes} classes and ignores only {self.ignore_index}. Mend the label, or set model.ignore_index."

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import is_bf16_on_xla
+from tpu_detection.backend import is_static_bf16
 
 
 def with_bias(layer: Callable[[Tensor | None], Tensor], bias: Tensor | None, axis: int) -> Tensor:
     """`layer(bias)`. axis: that of the output's channels."""
-    if bias is None or not (bias.requires_grad and is_bf16_on_xla(bias.device)):
+    if bias is None or not (bias.requires_grad and is_static_bf16(bias.device)):
         return layer(bias)
     return _AddBias.apply(layer(None), bias, axis)
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import constant, is_xla
+from tpu_detection.backend import constant, is_static
 from tpu_detection.backend.quotient import SPLIT, corrected_quotient
 
 
 def divide(numerator: Tensor, divisor: Tensor) -> Tensor:
     """`numerator / divisor`. On XLA a divisor of 0 gives NaN, not infinity."""
-    if not is_xla(numerator.device) or numerator.dtype != torch.float32:
+    if not is_static(numerator.device) or numerator.dtype != torch.float32:
         return numerator / divisor
     return corrected_quotient(numerator, divisor, divisor.reciprocal(), SPLIT)
 

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import Tensor
 
 from tpu_detection.backend import constant, fetch
@@ -11,19 +12,40 @@ from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.ops.top_k import top_k
 
 
+class BadShape(InputError, RuntimeError):
+    """Also the class that torchvision raises, which callers may catch."""
+
+
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The int64 indices of the boxes [N, 4] that survive, best first, as `torchvision.ops.nms` gives them.
 
     Their number depends on the data, so on XLA this ends the graph. `padded_nms` does not.
     """
-    return batched_nms(boxes, scores, torch.zeros_like(scores, dtype=torch.bool), iou_threshold)
+    if torch.jit.is_scripting():
+        return torchvision.ops.nms(boxes, scores, iou_threshold)
+    else:
+        return _nms(boxes, scores, None, iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` within each category of `idxs`, as `torchvision.ops.batched_nms`."""
-    _check_shapes(boxes, "N", scores=scores, idxs=idxs)
-    if len(boxes) == 0:
+    if torch.jit.is_scripting():
+        return torchvision.ops.batched_nms(boxes, scores, idxs, iou_threshold)
+    else:
+        return _nms(boxes, scores, idxs, iou_threshold)
+
+
+@torch.fx.wrap
+def _nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float) -> Tensor:
+    if torch.jit.is_tracing():  # ONNX has an op for torchvision's.
+        if idxs is None:
+            return torchvision.ops.nms(boxes, scores, iou_threshold)
+        return torchvision.ops.batched_nms(boxes, scores, idxs, iou_threshold)
+    if boxes.numel() == scores.numel() == 0:
         return torch.empty(0, dtype=torch.int64).to(boxes.device)
+    boxes, scores = (each.dequantize() if each.is_quantized else each for each in (boxes, scores))
+    idxs = torch.zeros_like(scores, dtype=torch.bool) if idxs is None else idxs
+    _check_shapes(boxes, "N", scores=scores, idxs=idxs)
     valid = torch.ones_like(scores, dtype=torch.bool)
     order, keep = fetch(_survivors(boxes[None], scores[None], valid[None], idxs[None], iou_threshold))
     return order[keep].long().to(boxes.device)
@@ -70,7 +92,7 @@ def _survivors(boxes: Tensor, scores: Tensor, valid: Tensor, idxs: Tensor, thres
 
 def _check_shapes(boxes: Tensor, axes: str, **per_box: Tensor) -> None:
     if boxes.dim() != axes.count(",") + 2 or boxes.shape[-1] != 4:
-        raise InputError(f"boxes has shape {list(boxes.shape)}, but must be [{axes}, 4], of x1, y1, x2, y2.")
+        raise BadShape(f"boxes has shape {list(boxes.shape)}, but must be [{axes}, 4], of x1, y1, x2, y2.")
     for name, values in per_box.items():
         if values.shape != boxes.shape[:-1]:
-            raise InputError(f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one a box.")
+            raise BadShape(f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one a box.")

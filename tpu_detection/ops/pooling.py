@@ -14,7 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, computed_together, constant, is_xla, rows_per_chip, without_autocast
+from tpu_detection.backend import (
+    computed_once,
+    computed_together,
+    constant,
+    is_static,
+    is_xla,
+    rows_per_chip,
+    without_autocast,
+)
 from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
@@ -78,7 +86,7 @@ def pool(
             (output_size[1], output_size[0]),
         )
     rows, columns = box_bins(boxes, height.to(boxes.dtype), width.to(boxes.dtype), output_size, samples, aligned)
-    kernel = pool_by_products if is_xla(boxes.device) or samples <= 0 else pool_by_taps
+    kernel = pool_by_products if is_static(boxes.device) or samples <= 0 else pool_by_taps
     with without_autocast(boxes.device):
         pooled = kernel(plane.values, Axis(rows, top), Axis(columns, left))
     return pooled.transpose(3, 4) if plane.transposed else pooled
@@ -116,7 +124,7 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Axis, columns: Axis) -> Tensor:
         ctx.shape, ctx.axes = values.shape, (rows, columns)
-        if _is_for_tpu(values):
+        if _is_xla_bf16(values):
             return _pool_in_tiles(values, rows, columns)
         pooled: list[Tensor] = []
         for chunk in _chunks(values.shape, values.dtype, rows, columns):
@@ -128,7 +136,7 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, columns = ctx.axes
-        if _is_for_tpu(gradient):
+        if _is_xla_bf16(gradient):
             from tpu_detection.backend.xla.fused_products import spread_rows
 
             # These lines never reach memory, which saves half the cycles and any need for chunks.
@@ -147,7 +155,7 @@ class _Products(torch.autograd.Function):
         return total, None, None
 
 
-def _is_for_tpu(values: Tensor) -> bool:
+def _is_xla_bf16(values: Tensor) -> bool:
     return is_xla(values.device) and values.dtype == torch.bfloat16
 
 

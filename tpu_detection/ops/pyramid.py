@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
 
-from tpu_detection.backend import is_bf16_on_xla
+from tpu_detection.backend import is_static_bf16
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import area
 from tpu_detection.ops.plane import Plane, pack
@@ -17,6 +17,19 @@ from tpu_detection.ops.pooling import pool
 
 # torchvision adds this to a box's log2 size before rounding it down to a level.
 _LEVEL_EPSILON = 1e-6
+
+
+class PoolerSettings(NamedTuple):
+    """The attributes of a `MultiScaleRoIAlign` that pooling reads."""
+
+    featmap_names: Sequence[str]
+    output_size: Sequence[int]
+    sampling_ratio: int
+    canonical_scale: int
+    canonical_level: int
+
+
+Pooler: TypeAlias = MultiScaleRoIAlign | PoolerSettings
 
 
 class Pyramid(NamedTuple):
@@ -32,11 +45,11 @@ class Pyramid(NamedTuple):
     def for_heads(maps: Mapping[str, Tensor]) -> "Pyramid":
         """Under autocast the heads round to bf16 anyway, and on a TPU float32 takes three times the cycles to pool."""
         return Pyramid.of(
-            {name: each.bfloat16() if is_bf16_on_xla(each.device) else each for name, each in maps.items()}
+            {name: each.bfloat16() if is_static_bf16(each.device) else each for name, each in maps.items()}
         )
 
 
-def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
+def pool_pyramid(pooler: Pooler, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
     """Pool boxes [B, R, 4] with `pooler`'s settings. Returns [B, R, C, h, w].
 
     height: that of the image that the features came from, which gives each level's scale.
@@ -50,7 +63,7 @@ def pool_pyramid(pooler: MultiScaleRoIAlign, pyramid: Pyramid, boxes: Tensor, he
     return pool(replace(pyramid.plane, places=places), scales, boxes, level, size, pooler.sampling_ratio)
 
 
-def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def pyramid_levels(pooler: Pooler, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
     levels = {name: each for name, each in maps.items() if name in pooler.featmap_names}
     if not levels:
         raise InputError(
@@ -60,7 +73,7 @@ def pyramid_levels(pooler: MultiScaleRoIAlign, maps: Mapping[str, Tensor]) -> di
     return levels
 
 
-def level_areas(pooler: MultiScaleRoIAlign, depths: Sequence[int]) -> list[float]:
+def level_areas(pooler: Pooler, depths: Sequence[int]) -> list[float]:
     """The areas at which a box moves up a level. depths: log2 of each level's stride."""
     upper = range(depths[0] + 1, depths[-1] + 1)
     return [(pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON)) ** 2 for depth in upper]

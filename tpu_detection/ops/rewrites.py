@@ -3,7 +3,8 @@
 This reaches torchvision's backbones and users' own without changing their classes or state dicts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,26 +14,31 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import cpu_products, is_xla, without_autocast
+from tpu_detection.backend import cpu_products, is_static, is_xla
 from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.ops import stem
 from tpu_detection.ops.bias import with_bias
+from tpu_detection.ops.norms import batch_norm
+from tpu_detection.ops.resize import interpolate
 
-_RESNET_POOL = ((3,), {"stride": 2, "padding": 1, "dilation": 1, "ceil_mode": False, "return_indices": False})
+_RESNET_POOL = ((3, 3), (2, 2), (1, 1), (1, 1), False, False)
 _MASK_ROI = (14, 14)
 
+applied: Counter[str] = Counter()
+"""How often each rewrite has matched. Tests hold these counts, so that one cannot stop matching unnoticed."""
 
-def xla_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
-    if not is_xla(device):
-        return nullcontext()
-    allow_backward(device)
-    return _rewriting(model)
+
+def tpu_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
+    """Apply the rewrites to all that runs in the `with` block, if the device wants them."""
+    if is_xla(device):
+        allow_backward(device)
+    return _rewriting(model, device) if is_static(device) else nullcontext()
 
 
 @contextmanager
-def _rewriting(model: nn.Module) -> Iterator[None]:
+def _rewriting(model: nn.Module, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
-        rewrites = stack.enter_context(_Rewrites())
+        rewrites = stack.enter_context(_Rewrites(_FOR_TPUS | (_FOR_TORCH_XLA if is_xla(device) else {})))
         for module in model.modules():
             if type(module) is FrozenBatchNorm2d:
                 stack.enter_context(module.register_forward_hook(rewrites.fold_norm, prepend=True))
@@ -50,7 +56,10 @@ class _Convolution(NamedTuple):
 class _Rewrites(TorchFunctionMode):
     """A rewrite of several layers returns a new result for the last one. XLA drops the old, which nothing uses."""
 
-    _latest: _Convolution | None = None
+    def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]]) -> None:
+        super().__init__()
+        self._replacements = replacements
+        self._latest: _Convolution | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -60,7 +69,7 @@ class _Rewrites(TorchFunctionMode):
             return self._rectify(*args, **kwargs)
         if func is F.max_pool2d and (pooled := self._pool_stem(*args, **kwargs)) is not None:
             return pooled
-        return _REPLACEMENTS.get(func, func)(*args, **kwargs)
+        return self._replacements.get(func, func)(*args, **kwargs)
 
     def fold_norm(self, norm: FrozenBatchNorm2d, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor | None:
         """Replace a convolution and its frozen norm with one convolution.
@@ -70,6 +79,7 @@ class _Rewrites(TorchFunctionMode):
         source = self._source_of(inputs[0])
         if source is None or source.rectified:
             return None
+        applied["folded norm"] += 1
         features, weight, bias, *settings = source.arguments
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         shift = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
@@ -81,6 +91,7 @@ class _Rewrites(TorchFunctionMode):
 
     def _convolve(self, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         if stem.is_stem(images, weight, settings):
+            applied["stem"] += 1
             output = with_bias(lambda bias: stem.convolve_blocks(images, weight, bias), bias, -3)
         else:
             output = with_bias(lambda bias: F.conv2d(images, weight, bias, *settings), bias, -3)
@@ -90,6 +101,7 @@ class _Rewrites(TorchFunctionMode):
     def _rectify(self, input: Tensor, inplace: bool = False) -> Tensor:
         source = self._source_of(input)
         is_roi = input.dtype == torch.bfloat16 and input.shape[2:] == _MASK_ROI and input.requires_grad
+        applied["maskless ReLU"] += is_roi
         output = _ReluWithoutMask.apply(input, inplace) if is_roi else F.relu(input, inplace)
         if source:
             self._latest = _Convolution(source.arguments, output, output._version, rectified=True)
@@ -97,10 +109,11 @@ class _Rewrites(TorchFunctionMode):
 
     def _pool_stem(self, input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
         source = self._source_of(input)
-        if source is None or not source.rectified or (arguments, options) != _RESNET_POOL:
+        if source is None or not source.rectified or _pool_settings(*arguments, **options) != _RESNET_POOL:
             return None
         images, weight, bias, *settings = source.arguments
         fits = stem.is_stem(images, weight, settings) and stem.can_pool(images, weight)
+        applied["pooled stem"] += fits
         return stem.convolve_and_pool(images, weight, bias) if fits else None
 
 
@@ -114,6 +127,18 @@ def _conv_arguments(
     groups: int = 1,
 ) -> tuple[Any, ...]:
     return input, weight, bias, stride, padding, dilation, groups
+
+
+def _pool_settings(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> tuple[Any, ...]:
+    sizes = (kernel_size, stride or kernel_size, padding, dilation)
+    return *(tuple(each) if isinstance(each, Sequence) else (each, each) for each in sizes), ceil_mode, return_indices
 
 
 def _transposed(input: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any, **options: Any) -> Tensor:
@@ -141,85 +166,14 @@ class _ReluWithoutMask(torch.autograd.Function):
         return gradient * (ctx.saved_tensors[0] * 2.0**126).clamp(max=1), None
 
 
-def _batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
-    """Keeps the input's type, as on other devices. torch_xla's autocast widens it, and with it all that follows."""
-    if running_mean is None or running_var is None:
-        output = F.batch_norm(input, running_mean, running_var, **options)
-    elif options["training"]:
-        output = _norm_by_batch(input, running_mean, running_var, **options)
-    else:
-        output = _norm_by_running(input, running_mean, running_var, **options)
-    return output.to(input.dtype)
+def _resize(*arguments: Any, **options: Any) -> Tensor:
+    applied["resize"] += 1
+    return interpolate(*arguments, **options)
 
 
-def _norm_by_batch(input: Tensor, running_mean: Tensor, running_var: Tensor, **options: Any) -> Tensor:
-    """torch_xla adds the batch's biased variance to the running one, where PyTorch adds the unbiased."""
-    updated, momentum = running_var.clone(), options["momentum"]
-    output = F.batch_norm(input, running_mean, updated, **options)
-    added = updated.detach() - running_var * (1 - momentum)
-    running_var.copy_(updated.detach() + added / (input.numel() // input.shape[1] - 1))
-    return output
-
-
-def _norm_by_running(
-    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any
-) -> Tensor:
-    """torch_xla's own fails in the backward pass, which people run who freeze a norm with `eval()`."""
-    per_channel = [-1, *[1] * (input.dim() - 2)]
-    scale = (variance + eps).rsqrt()
-    output = (input - mean.view(per_channel)) * (scale if weight is None else scale * weight).view(per_channel)
-    return output if bias is None else output + bias.view(per_channel)
-
-
-def _interpolate(
-    input: Tensor,
-    size: int | Sequence[int] | None = None,
-    scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
-    **options: Any,
-) -> Tensor:
-    """torch_xla's own resize leaves the CPU backend for its gradient, and is an opaque call on a TPU."""
-    if input.dim() != 4 or not input.is_floating_point():
-        return F.interpolate(input, size, scale_factor, mode, **options)
-
-    def matrix(axis: int) -> Tensor:
-        """Resizing is linear and separable, so resizing the identity gives one axis's exact weights: [old, new]."""
-        length = input.shape[2 + axis]
-        new_size = None if size is None else (length, _along(size, axis))
-        factor = None if scale_factor is None else (1.0, _along(scale_factor, axis))
-        return F.interpolate(torch.eye(length)[None, None], new_size, factor, mode, **options)[0, 0]
-
-    rows, columns = matrix(0), matrix(1)
-    if _repeats(rows) and _repeats(columns):
-        return _repeat_cells(input, rows.shape[1] // len(rows), columns.shape[1] // len(columns))
-    with without_autocast(input.device):
-        wide = input @ columns.to(input.dtype).to(input.device)
-        return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3)
-
-
-def _repeat_cells(input: Tensor, down: int, across: int) -> Tensor:
-    batch, channels, height, width = input.shape
-    if input.dtype == torch.bfloat16 and (down, across) == (2, 2):
-        # The TPU compiler fuses a convolution, and its gradient, with the sum around it. It writes a broadcast out.
-        kernel = torch.eye(channels, dtype=input.dtype, device=input.device)[:, :, None, None].expand(-1, -1, 2, 2)
-        return F.conv_transpose2d(input, kernel, stride=2)
-    copies = input[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
-    return copies.reshape(batch, channels, height * down, width * across)
-
-
-def _along(value: Any, axis: int) -> Any:
-    return value[axis] if isinstance(value, Sequence) else value
-
-
-def _repeats(matrix: Tensor) -> bool:
-    """Whether resizing by `matrix` only repeats each cell a whole number of times."""
-    old, new = matrix.shape
-    return torch.equal(matrix, torch.eye(old).repeat_interleave(new // old, dim=1))
-
-
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
-    F.interpolate: _interpolate,
-    F.batch_norm: _batch_norm,
+_FOR_TPUS: dict[Any, Callable[..., Tensor]] = {F.interpolate: _resize}
+_FOR_TORCH_XLA: dict[Any, Callable[..., Tensor]] = {
+    F.batch_norm: batch_norm,
     F.linear: _linear,
     F.conv_transpose2d: _transposed,
 }

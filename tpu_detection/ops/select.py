@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import constant, is_xla
+from tpu_detection.backend import constant, is_static, is_xla
 
 
 def positions(count: int, like: Tensor) -> Tensor:
@@ -21,6 +21,11 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
         return RowGather.apply(values, index)
     return values[torch.arange(len(values), device=index.device)[:, None], index.long()]
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """`take` for a short table [B, G] and many indices [B, N]. A TPU compares far faster than it gathers."""
+    return pick(table[:, None], index) if is_static(table.device) else take(table, index)
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import computed_once, is_bf16_on_xla
+from tpu_detection.backend import computed_once, is_static_bf16
 from tpu_detection.ops.select import positions
 
 
@@ -17,7 +17,7 @@ def is_stem(images: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
     half = weight.shape[2] // 2
     is_narrow = weight.shape[1] <= 4 and weight.shape[2:] == (2 * half + 1,) * 2
     halves = tuple(settings) == ((2, 2), (half, half), (1, 1), 1) and [side % 2 for side in images.shape[2:]] == [0, 0]
-    return is_narrow and halves and is_bf16_on_xla(images.device)
+    return is_narrow and halves and is_static_bf16(images.device)
 
 
 def convolve_blocks(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

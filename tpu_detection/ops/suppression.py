@@ -1,12 +1,15 @@
 """Exact greedy NMS on padded boxes.
 
 Both forms are custom ops, since their number of rounds depends on the data. On XLA that is a while loop in the
-graph. On other devices it is torchvision's kernel, called a row at a time.
+graph, and on TorchTPU a loop in Python. On other devices it is torchvision's kernel, called a row at a time.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from tpu_detection.backend import is_static
+from tpu_detection.ops import nms_rounds
 
 
 @torch.library.custom_op("tpu_detection::nms_keep", mutates_args=())
@@ -15,6 +18,9 @@ def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> 
 
     Boxes suppress one another only within a group.
     """
+    if is_static(boxes.device):
+        threshold = _round_down(threshold, boxes.dtype)
+        return nms_rounds.keep_mask(nms_rounds.python_loop, boxes, valid, groups, threshold)
     keep = torch.zeros_like(valid)
     for row in range(len(boxes)):
         keep[row] = _keep_row(boxes[row], valid[row], groups[row], threshold)
@@ -28,6 +34,9 @@ def nms_top(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, thresh
     boxes: [M, N, 4], in any order. Returns [M, limit] int32 indices, best first, and N after the last survivor.
     Group ids must lie below 2**24.
     """
+    if is_static(boxes.device):
+        threshold = _round_down(threshold, torch.float32)
+        return nms_rounds.top_indices(nms_rounds.python_loop, boxes, scores, valid, groups, threshold, limit)
     chosen = torch.full((len(boxes), limit), boxes.shape[1], dtype=torch.int32, device=boxes.device)
     for row in range(len(boxes)):
         order = valid[row].nonzero()[:, 0]

@@ -1,6 +1,6 @@
 """Exact top-k that breaks ties alike on every device, which `torch.topk` does not.
 
-On XLA it selects by counting. A TPU sorts slowly, and its compiler spends many seconds on every sort.
+For a TPU it selects by counting. A TPU sorts slowly, and its compiler spends many seconds on every sort.
 """
 
 import math
@@ -9,18 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import is_xla
-from tpu_detection.ops.select import pick, positions, take
+from tpu_detection.backend import is_static
+from tpu_detection.ops.division import floor_divide
+from tpu_detection.ops.select import look_up, pick, positions, take
+from tpu_detection.ops.top_mask import top_mask
 
 _MOST_RANKED = 2560
 """Up to this many values are ordered by comparing every pair."""
 _BLOCK = 128
+_MOST_COUNTED = _MOST_RANKED * _BLOCK
+"""Up to this many are selected in one go, at a cost that grows with the square of their blocks."""
 
 
 def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The min(k, N) largest of values [B, N], best first, and their int32 indices. Ties go to the lower index."""
     k = min(k, values.shape[1])
-    if is_xla(values.device) and values.dtype == torch.float32 and 0 < k <= _MOST_RANKED:
+    if is_static(values.device) and values.dtype == torch.float32 and 0 < k <= _MOST_RANKED:
         return top_k_by_counting(values, k)
     return _top_k_by_sorting(values, k)
 
@@ -30,7 +34,20 @@ def top_k_by_counting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values = torch.where(values == values, values, math.inf)
     if values.shape[1] <= _MOST_RANKED:
         return _ordered(values, positions(values.shape[1], values)[None], k)
-    return _ordered(*_compacted(torch.where(_top_mask(values, k), values, math.nan), k), k)
+    if values.shape[1] > max(_MOST_COUNTED, 2 * k * _BLOCK):
+        return _from_best_blocks(values, k)
+    chosen = top_mask(values, values.new_full((len(values),), k, dtype=torch.int32))
+    return _ordered(*_compacted(torch.where(chosen, values, math.nan), k), k)
+
+
+def _from_best_blocks(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest values lie in the k blocks with the largest maxima."""
+    blocks = F.pad(values, (0, -values.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
+    best = top_k_by_counting(blocks.amax(2), k)[1]
+    best = _ordered(-best.float(), best, k)[1]  # In their first order again, which decides ties.
+    found, index = top_k_by_counting(take(blocks, best).flatten(1), k)
+    block = floor_divide(index, _BLOCK)
+    return found, look_up(best, block) * _BLOCK + index - block * _BLOCK
 
 
 def _top_k_by_sorting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -63,20 +80,3 @@ def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _running_totals(counts: Tensor) -> Tensor:
     place = positions(counts.shape[1], counts)
     return torch.where(place[:, None] <= place, counts[:, :, None], 0).sum(1, dtype=torch.int32)
-
-
-@torch.library.custom_op("tpu_detection::top_mask", mutates_args=())
-def _top_mask(values: Tensor, k: int) -> Tensor:
-    return torch.zeros_like(values, dtype=torch.bool).scatter(1, _top_k_by_sorting(values, k)[1].long(), True)
-
-
-@_top_mask.register_fake
-def _(values: Tensor, k: int) -> Tensor:
-    return torch.empty_like(values, dtype=torch.bool)
-
-
-@_top_mask.register_kernel("xla")
-def _(values: Tensor, k: int) -> Tensor:
-    from tpu_detection.backend.xla.selection_loops import top_mask
-
-    return top_mask(values, k=k)

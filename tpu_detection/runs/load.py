@@ -1,19 +1,25 @@
 """A trained model, rebuilt from its checkpoint."""
 
+import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
+from tpu_detection.models.convert import as_detector
+from tpu_detection.models.detector import Detector
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Manifest, read_manifest, read_tensors
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+
+logger = logging.getLogger(__name__)
 
 BACKGROUND = "__background__"
 
@@ -21,35 +27,67 @@ BACKGROUND = "__background__"
 @dataclass(frozen=True)
 class Trained:
     folder: Location
-    model: Any
+    model: Detector
     config: Config
     classes: tuple[str, ...]
     keypoints: KeypointSchema | None
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The model of a run folder or one of its checkpoints, on the CPU and in evaluation mode.
+def load(path: str | os.PathLike[str], *, model: nn.Module | None = None) -> Any:
+    """The model of a run folder or one of its checkpoints, in evaluation mode.
 
     `model.class_names[label]` names a label, and `model.canvases` are those of training.
+
+    model: for a run of `train(model=...)`, a model built as that one was. It gets the weights. Without it, the model
+        is built from the run's config, on the CPU.
     """
-    return read_trained(path).model
+    return read_trained(path, model=model).model
 
 
-def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST) -> Trained:
+def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST, model: nn.Module | None = None) -> Trained:
+    saved = with_saved_weights(path, hosts, model)
+    if model is not None:
+        model.eval()
+    saved.model.eval()
+    return saved
+
+
+def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Module | None) -> Trained:
     """Only the first host needs to see the folder."""
     folder, (manifest, weights) = hosts.on_first(lambda: read_latest(find_checkpoints(Location.of(path)), _read))
     config, keypoints = manifest.config, manifest.keypoints
-    num_keypoints = len(keypoints.names) if keypoints else None
-    model = build_model(config, len(manifest.classes) + 1, num_keypoints=num_keypoints, load_weights=False)
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
+    if given is None:
+        num_keypoints = len(keypoints.names) if keypoints else None
+        model = build_model(config, len(manifest.classes) + 1, num_keypoints=num_keypoints, load_weights=False)
+    else:
+        model = as_detector(given)
+    if misfit := _first_misfit(model.state_dict(), weights):
+        if given is not None:
+            raise InputError(f"The weights in {folder} do not fit this model: {misfit}. Build it as for training.")
         raise InputError(
-            f"{folder / WEIGHTS} does not fit the model in {MANIFEST}. Take both from one run, unedited."
-        ) from error
-    model.class_names = [BACKGROUND, *manifest.classes]
-    model.canvases, model.canvas_fallback = model_canvases(config, model), True
-    return Trained(folder, model.eval(), config, manifest.classes, keypoints)
+            f"{folder / WEIGHTS} does not fit the model in {MANIFEST}: {misfit}. Take both from one run, unedited."
+        )
+    model.load_state_dict(weights)
+    if given is not None and model.inputs != (trained := config.model.inputs):
+        logger.warning("This model resizes or normalises images otherwise than in training, which had %s.", trained)
+    notes = {
+        "class_names": [BACKGROUND, *manifest.classes],
+        "canvases": model_canvases(config),
+        "canvas_fallback": True,
+        "trained_checkpoint": folder.text if folder.is_remote else str(folder.path.resolve()),
+    }
+    for each in [model] if given is None else [model, given]:
+        vars(each).update(notes)
+    return Trained(folder, model, config, manifest.classes, keypoints)
+
+
+def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:
+    for key in [*own, *saved]:
+        if key not in own or key not in saved:
+            return f"{key} is only in the {'model' if key in own else 'checkpoint'}"
+        if own[key].shape != saved[key].shape:
+            return f"{key} was {list(saved[key].shape)} and is now {list(own[key].shape)}"
+    return None
 
 
 def _read(folder: Location) -> tuple[Manifest, dict[str, Tensor]]:

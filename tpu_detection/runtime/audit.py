@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tpu_detection.backend.xla import private
 from tpu_detection.core.input_listeners import listeners
 
 # A user's own .item() raises this counter. It is a read, not an op without a lowering.
@@ -167,10 +168,8 @@ def device_round_trips() -> int:
 
 
 def _wait_for_device() -> None:
-    xla = sys.modules.get("torch_xla")
-    # Asking an idle torch_xla would start its runtime, and claim the TPU.
-    if xla is not None and xla._XLAC._xla_runtime_is_initialized():
-        xla._XLAC._xla_wait_device_ops([])
+    if private.is_running():
+        private.wait_for_devices([])
 
 
 def _executions() -> int:
@@ -182,17 +181,15 @@ def _compiles() -> int:
 
 
 def _samples(metric: str) -> int:
-    xla = sys.modules.get("torch_xla")
-    data = xla and xla._XLAC._xla_metric_data(metric)
+    data = private.is_imported() and private.metric(metric)
     return data[0] if data else 0
 
 
 def _fallback_counters() -> Counter[str]:
-    xla = sys.modules.get("torch_xla")
-    if xla is None:
+    if not private.is_imported():
         return Counter()
-    ops = xla._XLAC._get_executed_fallback_ops()
-    return Counter({op: xla._XLAC._xla_counter_value(op) for op in ops if op != _READ})
+    ops = private.fallback_ops()
+    return Counter({op: private.counter(op) for op in ops if op != _READ})
 
 
 def _describe(tensor: Tensor) -> str:

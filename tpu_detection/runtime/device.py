@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, sharded_among
+from tpu_detection.backend.xla import private
 from tpu_detection.errors import InputError
 from tpu_detection.runtime import sharding
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
@@ -37,15 +38,14 @@ class Device:
         if not is_xla(self.torch):
             yield
             return
-        import torch_xla
 
         # The public setter logs a warning about benchmarking on every call.
-        earlier = torch_xla._XLAC._xla_get_mat_mul_precision()
-        torch_xla._XLAC._xla_set_mat_mul_precision("highest" if self.precision == "fp32" else "default")
+        earlier = private.matmul_precision()
+        private.set_matmul_precision("highest" if self.precision == "fp32" else "default")
         try:
             yield
         finally:
-            torch_xla._XLAC._xla_set_mat_mul_precision(earlier)
+            private.set_matmul_precision(earlier)
 
     @contextmanager
     def computing(self) -> Iterator[None]:

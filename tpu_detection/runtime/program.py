@@ -5,22 +5,27 @@ to run it. So the traced graph is kept and replayed, through the calls that torc
 """
 
 import logging
+import os
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import is_xla, mark_step
+from tpu_detection.backend.xla import private
 from tpu_detection.core.input_listeners import note_inputs
 from tpu_detection.runtime import host_state
 from tpu_detection.runtime.audit import device_round_trips
 from tpu_detection.runtime.sharding import is_sharding
 
 logger = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=nn.Module)
 
 _TRACES_BEFORE_A_WARNING = 3
 _SHARDINGS_AND_NUMBERS = re.compile(r"^.*xla::custom_sharding.*\n|%\d+|, ROOT=\d+", re.M)
@@ -54,6 +59,10 @@ class Program:
         arguments = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), arguments)
         if not is_xla(self._device):
             return self._function(*arguments)
+        if not _replays():
+            result = self._function(*arguments)
+            mark_step(self._device)
+            return result
 
         leaves = pytree.tree_leaves(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
@@ -67,8 +76,8 @@ class Program:
 
     def _trace(self, arguments: Any, shapes: Hashable, variables: list[Tensor]) -> Any:
         trips = device_round_trips()  # This also waits for running programs, whose outputs have no handle yet.
-        handles, generators = _xla()._get_tensors_handle(variables), host_state.random_states()
-        _xla()._xla_set_rng_seed(_xla()._xla_get_rng_seed(), "")  # Or earlier draws would be part of the graph.
+        handles, generators = private.tensor_handles(variables), host_state.random_states()
+        private.set_rng_seed(private.rng_seed(), "")  # Or earlier draws would be part of the graph.
         result = self._function(*arguments)
         attribute = host_state.first_change(self._attributes, host_state.attributes(self._model))
         generator = host_state.first_change(generators, host_state.random_states())
@@ -94,7 +103,7 @@ class Program:
             self._graphs[shapes], self._unreplayable_traces = earlier or graph, 0
             if earlier:
                 return earlier.run(operands, variables)
-        _xla()._xla_warm_up_cache([*(variables[index] for index in graph.changed), *tensors_in(result)], [])
+        private.compile_graph([*(variables[index] for index in graph.changed), *tensors_in(result)], [])
         return graph.run(operands, variables)
 
     def _run_unreplayed(self, result: Any, reason: str) -> Any:
@@ -128,18 +137,17 @@ class _Graph:
     @staticmethod
     def capture(result: Any, variables: list[Tensor], handles: list[int]) -> tuple["_Graph", list[Tensor]]:
         """What was just traced, and the operands that it was traced on."""
-        xla = _xla()
-        changed = [index for index, pending in enumerate(xla._check_tensor_need_materialization(variables)) if pending]
+        changed = [index for index, pending in enumerate(private.are_pending(variables)) if pending]
         outputs = [*(variables[index] for index in changed), *tensors_in(result)]
-        ids, values = xla._get_tensors_xla_device_data_node(outputs)
+        ids, values = private.graph_inputs(outputs)
         position = {handle: index for index, handle in enumerate(handles)}
         operands = [
-            None if id == xla._get_seed_info_id() else position.get(handle, value)
-            for id, handle, value in zip(ids, xla._get_tensors_handle(values), values, strict=True)
+            None if id == private.seed_input_id() else position.get(handle, value)
+            for id, handle, value in zip(ids, private.tensor_handles(values), values, strict=True)
         ]
-        key = fingerprint = xla._get_graph_hash(outputs)
+        key = fingerprint = private.graph_hash(outputs)
         if is_sharding():
-            fingerprint = hash(_SHARDINGS_AND_NUMBERS.sub("", xla._get_xla_tensors_text(outputs)))
+            fingerprint = hash(_SHARDINGS_AND_NUMBERS.sub("", private.graph_text(outputs)))
         structure = pytree.tree_map_only(Tensor, lambda _: Tensor, result)
         return _Graph(key, fingerprint, operands, changed, structure), values
 
@@ -147,7 +155,7 @@ class _Graph:
         def same(own: Any, others: Any) -> bool:
             if not (isinstance(own, Tensor) and isinstance(others, Tensor)):
                 return type(own) is type(others) and own == others
-            is_shared = len(set(_xla()._get_tensors_handle([own, others]))) == 1
+            is_shared = len(set(private.tensor_handles([own, others]))) == 1
             return is_shared or torch.allclose(own.cpu(), others.cpu(), rtol=0, atol=0, equal_nan=True)
 
         has_same_ops = (self.fingerprint, self.changed) == (other.fingerprint, other.changed)
@@ -155,7 +163,7 @@ class _Graph:
 
     def bind(self, variables: list[Tensor], device: torch.device) -> list[Tensor]:
         return [
-            _xla()._get_base_seed_as_tensor(str(device))
+            private.seed_tensor(str(device))
             if operand is None
             else variables[operand]
             if isinstance(operand, int)
@@ -165,7 +173,7 @@ class _Graph:
 
     def run(self, operands: list[Tensor], variables: list[Tensor]) -> Any:
         self.calls += 1
-        outputs = iter(_xla()._run_cached_graph(self.key, operands))
+        outputs = iter(private.run_graph(self.key, operands))
         for index in self.changed:
             variables[index].data = next(outputs)  # Under SPMD, `copy_` would leave an op to run.
         if any(operand is None for operand in self.operands):
@@ -173,20 +181,34 @@ class _Graph:
         return pytree.tree_map(lambda leaf: next(outputs) if leaf is Tensor else leaf, self.result)
 
 
+def _replays() -> bool:
+    """Setting TPU_DETECTION_REPLAY=0 traces every step, as plain torch_xla does."""
+    if missing := private.missing_for_replay():
+        warnings.warn(f"This torch_xla has no {missing[0]}, so every step is traced, which is slower.", stacklevel=1)
+    return not missing and os.environ.get("TPU_DETECTION_REPLAY") != "0"
+
+
 def _advance_seed() -> None:
     """Marking a step would do this. Any full-period generator serves, since XLA hashes the seed."""
-    _xla()._xla_set_rng_seed((_xla()._xla_get_rng_seed() * 5 + 1) % 2**63, "")
+    private.set_rng_seed((private.rng_seed() * 5 + 1) % 2**63, "")
 
 
-def move_model(model: nn.Module, device: torch.device) -> nn.Module:
+def move_model(model: Module, device: torch.device) -> Module:
     """`model.to(device)`, but scalars such as batch norm's counters arrive as data too.
 
     torch_xla turns them into constants of the trace, and computing those would be a program of its own.
     """
     scalars = {name: buffer for name, buffer in model.named_buffers() if buffer.dim() == 0 and buffer.is_cpu}
+    first_names: dict[int, str] = {}
+    owners = {
+        name: first_names.setdefault(id(each), name) for name, each in model.named_parameters(remove_duplicate=False)
+    }
     model.to(device)
+    for name, owner in owners.items():  # Moving to XLA gives each user of a shared weight a copy of its own.
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, model.get_parameter(owner))
     if is_xla(device) and scalars:
-        uploaded = _xla()._xla_tensors_from_aten(list(scalars.values()), [str(device)] * len(scalars))
+        uploaded = private.upload(list(scalars.values()), [str(device)] * len(scalars))
         for name, value in zip(scalars, uploaded, strict=True):
             model.get_buffer(name).data = value
     return model
@@ -194,20 +216,14 @@ def move_model(model: nn.Module, device: torch.device) -> nn.Module:
 
 def changed_by_trace(tensors: Sequence[Tensor]) -> list[int]:
     """The positions of the tensors whose values are traced and not yet computed."""
-    pending = _xla()._check_tensor_need_materialization(list(tensors))
+    pending = private.are_pending(list(tensors))
     return [index for index, is_pending in enumerate(pending) if is_pending]
 
 
 def _materialize(tensors: list[Tensor]) -> None:
     if waiting := [tensors[index] for index in changed_by_trace(tensors)]:
-        _xla()._xla_sync_multi(waiting, devices=[], wait=True, sync_xla_data=True)
+        private.compute(waiting, devices=[], wait=True, sync_xla_data=True)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
-
-
-def _xla() -> Any:
-    import torch_xla
-
-    return torch_xla._XLAC

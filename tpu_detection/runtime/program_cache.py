@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tpu_detection.backend.xla import private
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.environment import version_of
@@ -28,9 +29,8 @@ _folders: list[Path] = []
 @cache
 def start() -> None:
     """Call it before the first compile. A cache that the user has set up is left alone."""
-    import torch_xla
 
-    if _VARIABLE in os.environ or torch_xla._XLAC._xla_computation_cache_is_initialized():
+    if _VARIABLE in os.environ or private.program_cache_exists():
         return
     try:
         folder = Path(tempfile.mkdtemp(prefix="tpu-detection-programs-"))
@@ -39,7 +39,7 @@ def start() -> None:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ[_VARIABLE] = str(folder)
     try:
-        torch_xla._XLAC._xla_get_num_cached_compilation_graph()  # This makes the cache, which reads the variable once.
+        private.count_cached_programs()  # This makes the cache, which reads the variable once.
     finally:
         del os.environ[_VARIABLE]
     _folders.append(folder)

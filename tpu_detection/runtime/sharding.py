@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpu_detection.backend.xla import private
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 
@@ -29,7 +30,6 @@ def is_sharding() -> bool:
 
 def scatter_rows(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Send each chip its rows of this host's tensors. The results have the rows of all hosts."""
-    import torch_xla
     from torch_xla import runtime
     from torch_xla.distributed import spmd
 
@@ -38,15 +38,14 @@ def scatter_rows(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     specs = [
         spmd.ShardingSpec(mesh, (0, *[None] * (each.dim() - 1)), minibatch=True).xla_spec(each) for each in tensors
     ]
-    return torch_xla._XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), specs)
+    return private.upload(tensors, [str(device)] * len(tensors), specs)
 
 
 def own_rows(tensor: Tensor) -> Tensor:
     """The rows that this host's chips hold. `.cpu()` would compile a program each time, and involve every host."""
-    import torch_xla
 
-    torch_xla._XLAC._xla_wait_device_ops([])
-    (shards,) = torch_xla._XLAC._get_local_shards([tensor])
+    private.wait_for_devices([])
+    (shards,) = private.local_shards([tensor])
     if len(shards[0][0]) == len(tensor):
         raise RuntimeError("An output was not split by rows, so it cannot be matched with this host's images.")
     return torch.cat([shard for shard, _ in shards])

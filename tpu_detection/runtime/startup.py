@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -10,6 +9,7 @@ import torch
 
 from tpu_detection.backend import cpu_products
 from tpu_detection.backend.autograd import allow_backward
+from tpu_detection.backend.xla import private
 from tpu_detection.errors import InputError
 from tpu_detection.runtime import program_cache, sharding
 from tpu_detection.runtime.environment import CPU_BACKEND, variable_faults
@@ -51,10 +51,9 @@ def start_xla(wanted: str) -> tuple[str, torch.device, int, Hosts]:
 
 def running_backend() -> str | None:
     """tpu or xla, or None while the runtime has not started. It cannot change afterwards."""
-    xla = sys.modules.get("torch_xla")
-    if xla is None or not xla._XLAC._xla_runtime_is_initialized():
+    if not private.is_running():
         return None
-    return "tpu" if xla._XLAC._xla_get_runtime_devices()[0].startswith("TPU") else "xla"
+    return "tpu" if private.runtime_devices()[0].startswith("TPU") else "xla"
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from tpu_detection.runs.checkpoint import Manifest, Progress, Snapshot, snapshot
 from tpu_detection.runs.checkpoint_store import checkpoint_at, prune
 from tpu_detection.runs.run_folder import RunFolder, RunRecord
 from tpu_detection.training.monitors import diverged
-from tpu_detection.training.step import TrainStep
+from tpu_detection.training.step import UNAVERAGED, TrainStep
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ class Outputs:
             data_digest=self._record.data_digest,
             content_digest=self._record.content_digest,
         )
-        weights, training = _finite(step.result.state_dict(), number), _finite(step.training_state(), number)
+        weights, training = (
+            _finite(each, number, step.constants) for each in (step.result.state_dict(), step.training_state())
+        )
         files = snapshot_files(Snapshot(manifest, weights, training, self._progress))
         self._folder.confirm_lock()
         target = checkpoint_at(self._folder.location, number)
@@ -104,10 +106,10 @@ class Outputs:
         prune(self._folder.location, self._progress.step, self._record.config.checkpoint.keep, [best])
 
 
-def _finite(state: Mapping[str, Tensor], step: int) -> dict[str, Tensor]:
+def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:
     """A copy on the host. A checkpoint of a diverged run would push the sound ones out."""
-    copies = {key: value.detach().cpu().contiguous() for key, value in state.items()}
+    copies = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()}
     for key, value in copies.items():
-        if not torch.isfinite(value).all():
+        if key.removeprefix(UNAVERAGED) not in constants and not torch.isfinite(value).all():
             raise diverged(step, f"{key} is no longer finite")
     return copies

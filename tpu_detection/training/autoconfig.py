@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tpu_detection.config import Config, parse_config
-from tpu_detection.core.canvas import Size, default_canvases, resized_size, round_up, smallest_canvas
-from tpu_detection.core.records import Record
+from tpu_detection.config import Config, ModelConfig, parse_config
+from tpu_detection.core.canvas import round_up, smallest_canvas
 from tpu_detection.data.loading.examples import training_objects
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models import pretrained
 from tpu_detection.models.build import model_canvases
+from tpu_detection.models.rcnn import presets
 
 logger = logging.getLogger(__name__)
 
-_DETECTORS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn"}
 _SMALL_OBJECT = 32
 """Pixels a side: the smallest anchor."""
 _STEPS_AN_EPOCH = 16
@@ -25,10 +23,11 @@ _SHORT_RUN = 2000
 """Steps. Below this, compiling a second canvas for a TPU is not expected to pay."""
 
 
-def choose_config(data: TrainingData, device: str, chips: int = 1) -> Config:
+def choose_config(data: TrainingData, device: str, chips: int = 1, own: ModelConfig | None = None) -> Config:
+    """own: describes a model that the user passed."""
     count = len(data.train.records)
     if device in ("tpu", "cuda"):
-        model = _large_model(data)
+        model = own or presets.large_model(data.task, data.most_objects, _sizes(data, (800,)))
         # More images a chip would leave a small set only a few steps an epoch.
         per_chip = max(each for each in (1, 2, 4) if each == 1 or count >= _STEPS_AN_EPOCH * each * chips)
         batch_size = max(per_chip * chips, 2)
@@ -36,7 +35,7 @@ def choose_config(data: TrainingData, device: str, chips: int = 1) -> Config:
         rate = min(0.0025 * batch_size, 0.005 * math.sqrt(batch_size))
         epochs, least_steps, most_steps = 12, 500, 90_000
     else:
-        model = _small_model(data)
+        model = own or presets.small_model(data.task, data.most_objects, _sizes(data, (256, 384, 512)))
         batch_size = max(chips, 2)
         rate, epochs, least_steps, most_steps = 0.01, 6, 300, 3000
     steps_per_epoch = math.ceil(count / batch_size)
@@ -48,11 +47,12 @@ def choose_config(data: TrainingData, device: str, chips: int = 1) -> Config:
         "optimizer": {"lr": round(rate, 4), "clip_norm": 10},
         "schedule": {"warmup_steps": min(max(steps // 20, 50), 1000)},
     }
-    if device == "tpu" and steps < _SHORT_RUN:
-        sizes = model["options"]["min_size"], model["options"]["max_size"]
-        resized = [resized_size((r.height, r.width), *sizes) for r in data.train.records + data.val.records]
-        settings["data"] = {"canvases": [smallest_canvas(resized, default_canvases(*sizes))]}
-    return parse_config(settings, "The chosen settings")
+    config = parse_config(settings, "The chosen settings")
+    if device == "tpu" and steps < _SHORT_RUN and own is None:
+        inputs = config.model.inputs
+        resized = [inputs.resized((each.height, each.width)) for each in data.train.records + data.val.records]
+        return config.updated(data={"canvases": [smallest_canvas(resized, inputs.default_canvases())]})
+    return config
 
 
 def count_classes(config: Config, data: TrainingData) -> int:
@@ -75,7 +75,7 @@ def count_classes(config: Config, data: TrainingData) -> int:
     return needed
 
 
-def fit_to_data(config: Config, model: Any, data: TrainingData) -> Config:
+def fit_to_data(config: Config, data: TrainingData) -> Config:
     """The config with its classes, canvases and slots filled in."""
     slots = config.data.object_slots
     if slots is None or slots < data.most_objects:
@@ -85,58 +85,9 @@ def fit_to_data(config: Config, model: Any, data: TrainingData) -> Config:
             )
         slots = round_up(data.most_objects, 8)
     return config.updated(
-        model={"num_classes": len(data.train.classes) + 1},
-        data={"canvases": model_canvases(config, model), "object_slots": slots},
+        model={"num_classes": count_classes(config, data)},
+        data={"canvases": model_canvases(config), "object_slots": slots},
     )
-
-
-def own_canvas(record: Record, config: Config, model: Any) -> Size:
-    size = resized_size((record.height, record.width), max(model.transform.min_size), model.transform.max_size)
-    try:
-        return smallest_canvas([size], model_canvases(config, model))
-    except InputError as error:
-        raise InputError(f"{record.path} does not fit data.canvases. {error}") from None
-
-
-def _small_model(data: TrainingData) -> dict[str, Any]:
-    """A ResNet-18 with few proposals, which a CPU can train."""
-    crowding = round_up(data.most_objects + data.most_objects // 4, 20)
-    proposals = max(100, 3 * crowding)
-    return {
-        "name": _DETECTORS[data.task],
-        "backbone": "resnet18",
-        # At full width the keypoint head costs seven times the mask head.
-        "channels": 96 if data.task == "keypoint" else None,
-        "weights_backbone": "timm/resnet18.a1_in1k",
-        "options": {
-            **_sizes(data, (256, 384, 512)),
-            "rpn_pre_nms_top_n_train": proposals + 400,
-            "rpn_post_nms_top_n_train": proposals + 200,
-            "rpn_pre_nms_top_n_test": proposals + 200,
-            "rpn_post_nms_top_n_test": proposals,
-            "box_batch_size_per_image": 64,
-            "box_detections_per_img": crowding,
-        },
-    }
-
-
-def _large_model(data: TrainingData) -> dict[str, Any]:
-    """torchvision's ResNet-50 detector with its COCO weights."""
-    options = _sizes(data, (800,))
-    if data.most_objects > 100:
-        detections = round_up(data.most_objects, 100)
-        options |= {
-            "box_detections_per_img": detections,
-            "rpn_post_nms_top_n_test": max(1000, 2 * detections),
-        }
-    model = {"name": f"{_DETECTORS[data.task]}_resnet50_fpn", "options": options}
-    from_coco = model | {"weights": "COCO_V1"}
-    try:
-        pretrained.download(pretrained.detector_weights(parse_config({"model": from_coco}, "The model").model))
-    except InputError as error:
-        logger.warning("Starting from an ImageNet backbone, as COCO weights are out of reach: %s", error.__cause__)
-        return model | {"weights_backbone": "timm/resnet50.a1_in1k"}
-    return from_coco
 
 
 def _sizes(data: TrainingData, candidates: tuple[int, ...]) -> dict[str, int]:

@@ -26,7 +26,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.monitors import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult
-from tpu_detection.training.signals import Stop, StopWatch
+from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.step import Outcome, TrainStep
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _Launched(NamedTuple):
     waiting: float
 
 
-class Run:
+class Trainer:
     """Every host has one, and all go through it in step. `outputs` is used on the first alone."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Run:
         self._slots = config.data.object_slots or 0
         self._saved_at = time.monotonic()
 
-    def train(self, watch: StopWatch) -> tuple[Stop, dict[str, Any]]:
+    def train(self, watch: StopRequest) -> tuple[Stop, dict[str, Any]]:
         """Why the run ended early, if it did, and its metrics so far."""
         progress, total, first = self._progress, self._total_steps, self._progress.step
         period = self._config.train.eval_every * self._order.steps_per_epoch
@@ -108,7 +108,7 @@ class Run:
             self._programs.discard()
         return stop, metrics if stop else self._hosts.on_first(lambda: self._outputs.finish(metrics))
 
-    def _train_until(self, end: int, watch: StopWatch, report: Audit, bar: tqdm) -> Stop:
+    def _train_until(self, end: int, watch: StopRequest, report: Audit, bar: tqdm) -> Stop:
         """Always ends with a checkpoint."""
         steps, running = range(self._progress.step, end), None
         pace = Pace()
@@ -143,8 +143,7 @@ class Run:
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
         flip_order = self._data.keypoints.flip_order if self._data.keypoints else None
-        transform: Any = self._step.model.transform
-        augment = Augmenter(self._config.augment, tuple(transform.min_size), transform.max_size, flip_order)
+        augment = Augmenter(self._config.augment, self._config.model.inputs, flip_order)
         positions = host_positions(self._config, self._device)
         return load_batches(self._data.load, augment, self._order, steps, self._slots, positions)
 
@@ -177,6 +176,8 @@ class Run:
         self._saved_at = time.monotonic()
 
     def _validate(self) -> dict[str, float]:
-        detections = detect(self._predictor, self._data.val, self._hosts)
-        heads: Any = self._step.model.roi_heads
-        return self._hosts.on_first(lambda: self._outputs.score(detections, detection_limit(heads.detections_per_img)))
+        model = self._step.model
+        detections = detect(self._predictor, self._data.val, self._hosts, model.inputs.channels)
+        return self._hosts.on_first(
+            lambda: self._outputs.score(detections, detection_limit(model.outputs.max_detections))
+        )

@@ -1,27 +1,59 @@
-"""SGD, AdamW and the average of the weights, written so that the device itself can skip a step.
+"""SGD, AdamW and the EMA of the weights, written so that the device itself can skip a step.
 
 torch.optim keeps its step count and rate on the host, which compiles again, and cannot skip without a read.
 """
 
 import copy
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
+from tpu_detection.errors import InputError
+from tpu_detection.models.detector import Detector
 
 _ADAM_EPSILON = 1e-8
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+class Group(NamedTuple):
+    lr_scale: float
+    weight_decay: float
+
+
+def parameter_groups(model: Detector, settings: OptimizerConfig) -> dict[str, Group]:
+    """Each weight's rate and decay. A vector that is no bias, such as a layer scale, counts as a norm's weight."""
+    backbone = set(model.backbone_parameters())
+    if settings.backbone_lr_scale != 1 and not backbone:
+        raise InputError(
+            "optimizer.backbone_lr_scale is set, but the model has no `backbone`. Override backbone_parameters."
+        )
+    groups = {}
+    for name, weight in model.named_parameters():
+        path, _, own_name = name.rpartition(".")
+        is_bias = own_name.endswith("bias") and weight.dim() == 1
+        is_norm = isinstance(model.get_submodule(path), _NORMS) or (weight.dim() <= 1 and not is_bias)
+        decays = settings.norm_weight_decay if is_norm else None, settings.bias_weight_decay if is_bias else None
+        decay = next((each for each in decays if each is not None), settings.weight_decay)
+        groups[name] = Group(settings.backbone_lr_scale if weight in backbone else 1, decay)
+    return groups
 
 
 class Optimizer:
-    """saved: the `state` of an earlier one."""
+    """saved: the `state` from a checkpoint, to resume from. groups: for the weights that differ from `settings`."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], settings: OptimizerConfig, saved: Mapping[str, Tensor] | None = None
+        self,
+        weights: Mapping[str, Tensor],
+        settings: OptimizerConfig,
+        saved: Mapping[str, Tensor] | None = None,
+        groups: Mapping[str, Group] | None = None,
     ) -> None:
         self._weights, self._settings = weights, settings
+        self._groups = dict.fromkeys(weights, Group(1, settings.weight_decay)) | dict(groups or {})
         moments = ("momentum", "square") if settings.name == "adamw" else ("momentum",)
         shapes = {f"{moment}/{name}": each.shape for moment in moments for name, each in weights.items()}
         device = next(iter(weights.values())).device
@@ -42,16 +74,16 @@ class Optimizer:
         scale = None if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
         rule = self._adamw if self._settings.name == "adamw" else self._sgd
         for name, gradient in gradients.items():
-            weight = self._weights[name]
+            weight, lr_scale = self._weights[name], self._groups[name].lr_scale
             direction, moments = rule(name, weight, gradient if scale is None else gradient * scale)
             for key, value in moments.items():
                 assign_if(allowed, self.state[key], value)
-            assign_if(allowed, weight, weight - lr * direction)
+            assign_if(allowed, weight, weight - (lr if lr_scale == 1 else lr * lr_scale) * direction)
         self.state["updates"].add_(allowed.float())
 
     def _sgd(self, name: str, weight: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         key, settings = f"momentum/{name}", self._settings
-        velocity = settings.momentum * self.state[key] + (gradient + settings.weight_decay * weight)
+        velocity = settings.momentum * self.state[key] + (gradient + self._groups[name].weight_decay * weight)
         return velocity, {key: velocity}
 
     def _adamw(self, name: str, weight: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -63,13 +95,13 @@ class Optimizer:
 
         mean = unbiased(f"momentum/{name}", settings.momentum, gradient)
         square = unbiased(f"square/{name}", settings.beta2, gradient * gradient)
-        return mean / (square.sqrt() + _ADAM_EPSILON) + settings.weight_decay * weight, moments
+        return mean / (square.sqrt() + _ADAM_EPSILON) + self._groups[name].weight_decay * weight, moments
 
 
-class Average:
+class WeightEma:
     """An exponential moving average of a model's weights and statistics, held in a copy of the model."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: Detector, decay: float) -> None:
         self.model = copy.deepcopy(model)
         self._decay = decay
 

@@ -1,21 +1,27 @@
 """Settle what a `train` command will do: its settings, and the state that it starts from. Nothing is written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-
 from tpu_detection.config import Config
-from tpu_detection.core.canvas import Size
+from tpu_detection.core.canvas import Size, smallest_canvas
+from tpu_detection.core.records import Record
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
 from tpu_detection.data.loading.batching import BatchOrder
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models.build import build_model
+from tpu_detection.models import custom
+from tpu_detection.models.backbones import with_backbone_shape
+from tpu_detection.models.build import model_canvases
+from tpu_detection.models.detector import Detector
 from tpu_detection.runs.checkpoint import Snapshot
 from tpu_detection.runs.run_folder import CONFIG, RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import autoconfig, resuming, schedule
+from tpu_detection.training.own_model import read_config, with_model_canvases
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,17 @@ class Request:
 
     config: Config | None
     overrides: dict[str, dict[str, Any]]
+    model: Detector | None = None
+    """One that was passed in Python."""
 
     @property
     def digest(self) -> str:
-        return resuming.digest(self.config and self.config.model_dump(exclude_defaults=True), self.overrides)
+        """It names the default run folder, so a later release must compute the same."""
+        settings = self.config.model_dump(exclude_defaults=True) if self.config else None
+        if settings and not settings["model"].get("options"):
+            settings["model"].pop("options", None)
+        own = [] if self.model is None else [read_config({}, self.model).model.model_dump(exclude_defaults=True)]
+        return resuming.digest(settings, self.overrides, *own)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,11 @@ def make_plan(
     if earlier and earlier.request == request.digest:
         config = earlier.config
     else:
-        config = request.config or autoconfig.choose_config(data, device.name, device.chips)
+        own = None if request.model is None else read_config({}, request.model).model
+        config = request.config or autoconfig.choose_config(data, device.name, device.chips, own)
+    if request.model is not None:
+        config = with_model_canvases(config, request.model)
+    config = config.model_copy(update={"model": with_backbone_shape(config.model)})
     config, canvases = _fitted(config.updated(**request.overrides), data)
     record = RunRecord(
         request=request.digest, data_digest=data.digest, content_digest=data.content_digest, config=config
@@ -87,7 +104,7 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
     canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
-    start = model.weights or model.weights_backbone or "scratch"
+    start = model.pretrained or ("the weights that it was passed with" if model.name == custom.NAME else "scratch")
     chips = f"{device.chips} {device.name} chips" if device.chips > 1 else device.name
     parts = f" in {config.train.micro_batches} parts" if config.train.micro_batches > 1 else ""
     unfinished = " (longer than the run)" if config.schedule.warmup_steps > steps else ""
@@ -108,10 +125,16 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
 
 def _fitted(config: Config, data: TrainingData) -> tuple[Config, list[Size]]:
     """The config with what it left open filled in, and each training image's canvas."""
-    with torch.device("meta"):
-        model = build_model(config, autoconfig.count_classes(config, data), load_weights=False)
-    config = autoconfig.fit_to_data(config, model, data)
+    config = autoconfig.fit_to_data(config, data)
+    own_canvas = partial(_own_canvas, config.model.inputs, model_canvases(config))
     for record in data.val.records:
-        autoconfig.own_canvas(record, config, model)
+        own_canvas(record)
     side = config.augment.large_scale_jitter
-    return config, [(side, side) if side else autoconfig.own_canvas(each, config, model) for each in data.train.records]
+    return config, [(side, side) if side else own_canvas(each) for each in data.train.records]
+
+
+def _own_canvas(inputs: InputSpec, canvases: Sequence[Size], record: Record) -> Size:
+    try:
+        return smallest_canvas([inputs.resized((record.height, record.width), max(inputs.min_sizes))], canvases)
+    except InputError as error:
+        raise InputError(f"{record.path} does not fit data.canvases. {error}") from None

@@ -21,7 +21,7 @@ class Stop(enum.IntEnum):
     TERMINATED = 3
 
 
-class StopWatch:
+class StopRequest:
     def __init__(self, max_hours: float | None) -> None:
         if max_hours is not None and not max_hours > 0:
             raise InputError(f"--max-hours is {max_hours}. Give a number above 0, such as 8.5.")

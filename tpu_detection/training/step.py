@@ -11,11 +11,13 @@ from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.errors import InputError
+from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
-from tpu_detection.training.optimizer import Average, Optimizer, assign_if
+from tpu_detection.training.optimizer import Optimizer, WeightEma, assign_if, parameter_groups
 
-_UNAVERAGED = "unaveraged/"
+UNAVERAGED = "unaveraged/"
 
 
 class Outcome(NamedTuple):
@@ -29,20 +31,22 @@ class TrainStep:
     """Forward, backward and update. A step whose gradient is not finite changes nothing.
 
     micro_batches: the calls whose gradients are averaged into one update.
-    saved: an earlier step's `training_state`. `model` then holds the weights of that step's `result`.
+    saved: the `training_state` from a checkpoint, to resume from. `model` then holds that checkpoint's weights.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Detector,
         device: Device,
         settings: OptimizerConfig,
         micro_batches: int = 1,
         saved: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._average = None if settings.ema is None else Average(model, settings.ema)
+        # A part that the user put in eval mode stays so, unless the whole model is.
+        self._kept_in_eval = [each for each in model.modules() if model.training and not each.training]
+        self._average = None if settings.ema is None else WeightEma(model, settings.ema)
         if saved and self._average:
-            model.load_state_dict({key: saved[_UNAVERAGED + key] for key in model.state_dict()})
+            model.load_state_dict({key: saved[UNAVERAGED + key] for key in model.state_dict()})
         self.model = move_model(model, device.torch)
         self.result = move_model(self._average.model, device.torch) if self._average else model
         """The model to score and to keep."""
@@ -55,7 +59,9 @@ class TrainStep:
             if isinstance(module, _BatchNorm)
             for name, buffer in module.named_buffers(prefix)
         }
-        self.optimizer = Optimizer(self._weights, settings, saved)
+        self.constants = dict(model.named_buffers()).keys() - self._statistics.keys()
+        """The buffers that training does not change. They may hold infinity, as an attention mask does."""
+        self.optimizer = Optimizer(self._weights, settings, saved, parameter_groups(model, settings))
         accumulated = self._weights if micro_batches > 1 else {}
         self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
         models = nn.ModuleList([self.model, self.result])
@@ -72,13 +78,21 @@ class TrainStep:
     def training_state(self) -> dict[str, Tensor]:
         """What resuming needs besides the weights of `result`."""
         unaveraged = self.model.state_dict() if self._average else {}
-        return self.optimizer.state | {_UNAVERAGED + key: value for key, value in unaveraged.items()}
+        return self.optimizer.state | {UNAVERAGED + key: value for key, value in unaveraged.items()}
 
     def compute(self, images: ImageBatch, targets: Instances, controls: Tensor) -> Outcome:
         self.model.train()
+        for module in self._kept_in_eval:
+            module.training = False
         statistics = {name: buffer.clone() for name, buffer in self._statistics.items()}
         with self._device.computing():
             losses = self.model(images, targets)
+        if not (
+            isinstance(losses, Mapping)
+            and losses
+            and all(isinstance(each, Tensor) and each.dim() == 0 for each in losses.values())
+        ):
+            raise InputError(f"{type(self.model).__name__}.losses must return a dict of scalar tensors, one a loss.")
         self.loss_names = list(losses)
         values = torch.stack(list(losses.values()))
         found = torch.autograd.grad(values.sum(), list(self._weights.values()), allow_unused=True)

@@ -1,1 +1,1 @@
-"""Kernels written in XLA's graph builder."""
+"""What is particular to torch_xla: its private names, and kernels written in its graph builder."""

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch_xla
 from torch import Tensor
 from torch_xla.core import xla_builder, xla_op_registry
 from torch_xla.core.xla_builder import Op
 
 from tpu_detection.backend import rows_per_chip
+from tpu_detection.backend.xla import private
 from tpu_detection.backend.xla.builder import integer, repeat
 
 
@@ -31,7 +31,7 @@ def _loop(*operands: Op, function: Callable[..., Tensor], rounds: int, dtype: to
     chips = operands[0].shape().sizes[0] // rounds
     samples = [xla_builder.create_placeholder_tensor((chips, *shape), dtype) for shape in shapes]
     sample_result = function(*samples)
-    context = torch_xla._XLAC.lowering.LoweringContext("row")
+    context = private.lowering_context("row")
     context.build([sample_result])
     order = sorted(range(len(samples)), key=lambda index: context.tensor_parameter_id(samples[index]))
     body = xla_builder.computation_from_module_proto("row", context.hlo())

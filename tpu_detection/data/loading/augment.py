@@ -14,9 +14,11 @@ from torchvision.transforms.v2 import InterpolationMode, functional
 from torchvision.tv_tensors import BoundingBoxFormat
 
 from tpu_detection.config import AugmentConfig
-from tpu_detection.core.canvas import Size, resized_size
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
+from tpu_detection.data.loading.ssd_crops import iou_crop, zoom_out
 
 LARGE_SCALE_RANGE = (0.1, 2.0)
 
@@ -35,13 +37,16 @@ class Placement(NamedTuple):
 @dataclass(frozen=True)
 class Augmenter:
     settings: AugmentConfig
-    min_sizes: tuple[int, ...]
-    max_size: int
+    inputs: InputSpec
     flip_order: tuple[int, ...] | None = None
     """Without it, an example with keypoints is never flipped."""
 
     def __call__(self, example: Example, canvas: Size, rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor]]:
         """The image, and its target as `padding.pad_targets` takes it."""
+        if self.settings.zoom_out and rng.random() < self.settings.zoom_out:
+            example = zoom_out(example, self.inputs.mean, rng)
+        if self.settings.iou_crop:
+            example = iou_crop(example, rng)
         placement = self._draw_placement(example, canvas, rng)
         image = _jitter_color(_place_image(example.image, placement), self.settings.color_jitter, rng)
         original = (example.image.shape[1], example.image.shape[2])
@@ -72,7 +77,7 @@ class Augmenter:
         if settings.large_scale_jitter:
             size = _scaled((height, width), fitted * rng.uniform(*LARGE_SCALE_RANGE))
         else:
-            size = resized_size((height, width), int(rng.choice(self.min_sizes)), self.max_size)
+            size = self.inputs.resized((height, width), int(rng.choice(self.inputs.min_sizes)))
             if size[0] > canvas[0] or size[1] > canvas[1]:  # A Dataset's own transforms changed its shape.
                 size = _scaled((height, width), fitted)
             if settings.scale_jitter:

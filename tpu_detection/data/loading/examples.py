@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from tpu_detection.core.records import Annotation, Record
-from tpu_detection.data.images import load_image
+from tpu_detection.data.bands import to_array
+from tpu_detection.data.images import load_pixels
 from tpu_detection.data.masks import MaskCrop, decode_crop
 
 
 class Example(NamedTuple):
     image: Tensor
-    """[3, h, w] uint8."""
+    """[C, h, w] uint8."""
     boxes: Tensor
     labels: Tensor
     masks: Iterable[MaskCrop] | None = None
@@ -27,7 +27,7 @@ def training_objects(record: Record) -> list[Annotation]:
     return [each for each in record.annotations if not each.crowd]
 
 
-def load_example(record: Record, *, masks: bool, num_keypoints: int | None) -> Example:
+def load_example(record: Record, *, masks: bool, num_keypoints: int | None, channels: int = 3) -> Example:
     objects = training_objects(record)
     keypoints = None
     if num_keypoints:
@@ -36,7 +36,7 @@ def load_example(record: Record, *, masks: bool, num_keypoints: int | None) -> E
             if each.keypoints is not None:
                 row.copy_(torch.tensor(each.keypoints))
     return Example(
-        image=pil_to_tensor(load_image(record.path)),
+        image=torch.tensor(to_array(load_pixels(record.path, channels), channels)).permute(2, 0, 1),
         boxes=torch.tensor([each.box for each in objects], dtype=torch.float32).reshape(-1, 4),
         labels=torch.tensor([each.label for each in objects], dtype=torch.int64),
         masks=(decode_crop(each, record.height, record.width) for each in objects) if masks else None,

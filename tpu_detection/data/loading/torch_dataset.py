@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+from torchvision.transforms.v2.functional import to_pil_image
 
 from tpu_detection.core.input_checks import check_image, check_target
 from tpu_detection.core.records import Annotation, Record
 from tpu_detection.core.rle import from_pixels
+from tpu_detection.data.bands import Pixels, to_array, write_bands
 from tpu_detection.data.digests import digest_of_arrays
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.masks import MaskCrop, mask_area
@@ -26,8 +27,10 @@ from tpu_detection.errors import InputError
 class TorchDataset:
     """Checks every item as it is fetched, since the Dataset's own transforms may be random."""
 
-    def __init__(self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None) -> None:
-        self._dataset, self._name = dataset, name
+    def __init__(
+        self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None, channels: int = 3
+    ) -> None:
+        self._dataset, self._name, self._channels = dataset, name, channels
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
         # A Dataset is written for one process at a time, and may share an open file between items.
         self._lock = threading.Lock()
@@ -48,7 +51,10 @@ class TorchDataset:
         """Save the item's image, so that it always agrees with the labels that it is scored against."""
         image, target, crowd = self._first_read(index)
         record = self._record(index, folder, image, target, crowd)
-        to_pil_image(image).save(record.path, compress_level=1)
+        if len(image) in (1, 3):
+            to_pil_image(image).save(record.path, compress_level=1)
+        else:
+            write_bands(record.path, image.permute(1, 2, 0).numpy())
         annotations = list(record.annotations)
         for i, annotation in enumerate(annotations):
             if self._masks:
@@ -75,13 +81,14 @@ class TorchDataset:
             Annotation(label, (x1, y1, x2, y2), (x2 - x1) * (y2 - y1), crowd=is_crowd)
             for label, (x1, y1, x2, y2), is_crowd in rows
         )
-        return Record(index, folder / f"{self._name}_{index:08d}.png", image.shape[1], image.shape[2], annotations)
+        suffix = "png" if len(image) in (1, 3) else "tif"
+        return Record(index, folder / f"{self._name}_{index:08d}.{suffix}", image.shape[1], image.shape[2], annotations)
 
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"
         with self._lock:
             image, target = fetch(self._dataset, index, self._name)
-        image = _to_rgb_bytes(image, name)
+        image = torch.tensor(to_array(_to_bytes(image, name), self._channels, name)).permute(2, 0, 1)
         checked = check_target(
             target,
             image=name,
@@ -131,13 +138,11 @@ def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:
     return item[0], item[1]
 
 
-def _to_rgb_bytes(image: Any, name: str) -> Tensor:
+def _to_bytes(image: Any, name: str) -> Pixels:
     if isinstance(image, Image.Image):
-        return pil_to_tensor(image.convert("RGB"))
+        return image
     check_image(image, name)
     image = image.as_subclass(Tensor).detach().cpu()
-    if len(image) not in (1, 3):
-        raise InputError(f"{name} has {len(image)} channels. Return a grey or RGB image, as [channels, h, w].")
     if image.is_floating_point():
         if image.min() < -0.5:
             raise InputError(
@@ -146,4 +151,4 @@ def _to_rgb_bytes(image: Any, name: str) -> Tensor:
             )
         # check_image has warned of floats in 0..255. Clipping them would turn the image white.
         image = (image if image.max() > 2 else image * 255).round().clamp(0, 255).to(torch.uint8)
-    return image.expand(3, -1, -1)
+    return image.permute(1, 2, 0).numpy()

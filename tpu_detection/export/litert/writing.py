@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -17,6 +16,8 @@ from tpu_detection.export.litert.network import Layer, Network
 from tpu_detection.export.manifest import ExportManifest, ModelFile, TensorSpec
 from tpu_detection.export.runner.detector import Pipeline
 from tpu_detection.export.runner.stages import LiteStage
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.rcnn.staged import StagedRcnn
 
 _LEAST_SCORE = 0.05
 """Calibrate the last head on detections above this, which are those that it will see."""
@@ -25,7 +26,8 @@ _LEAST_SCORE = 0.05
 class Stages:
     """A detector's stages, in float until `write`. It completes the manifest."""
 
-    def __init__(self, model: Any, manifest: ExportManifest) -> None:
+    def __init__(self, detector: Detector, manifest: ExportManifest) -> None:
+        model = StagedRcnn(detector)
         backbones = {canvas: splitting.backbone_stage(model, canvas) for canvas in manifest.canvases}
         files = [(_describe("backbone", canvas, each), each) for canvas, each in backbones.items()]
         files += [(_describe(name, None, each), each) for name, each in splitting.head_stages(model).items()]

@@ -39,6 +39,11 @@ class AnchorGrid:
         x = positions(self.width, x1) * self.stride[1]
         return x1 + x, y1 + y, x2 + x, y2 + y
 
+    def table(self) -> Tensor:
+        """Every anchor, as [H * W * A, 4], in the order of a one-stage head's output."""
+        corners = torch.broadcast_tensors(*(each[0, 0].permute(1, 2, 0) for each in self.corners()))
+        return torch.stack(corners, -1).flatten(0, 2)
+
     def locate(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The shape, row and column of the anchors at `index`."""
         line = floor_divide(index, self.width)
@@ -55,7 +60,7 @@ class AnchorGrid:
 def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Size) -> list[AnchorGrid]:
     if len(generator.cell_anchors) != len(maps):
         raise InputError(
-            f"rpn.anchor_generator has sizes for {len(generator.cell_anchors)} feature maps, but the backbone "
+            f"The anchor_generator has sizes for {len(generator.cell_anchors)} feature maps, but the backbone "
             f"returns {len(maps)}. Give AnchorGenerator one tuple of sizes and one of aspect ratios for each map."
         )
     grids = []

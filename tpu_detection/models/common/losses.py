@@ -1,13 +1,17 @@
-"""Losses over padded samples. Each is a mean over the real samples of the whole batch, and 0 without any."""
+"""Losses in float32. Those that take `valid` are means over the real samples of the batch, and 0 without any."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant
-from tpu_detection.ops.select import pick
+from tpu_detection.ops.select import pick, positions
 
 _SMOOTH_L1_BETA = 1 / 9
+_FOCAL_ALPHA = 0.25
+_EPSILON = 1e-7
 
 
 def binary_loss(logits: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
@@ -23,10 +27,48 @@ def class_loss(logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
 
 def box_loss(deltas: Tensor, targets: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
     """Smooth L1, summed over the positives and divided by all samples. deltas, targets: [B, R, 4]."""
-    error = (deltas.float() - torch.where(positive[..., None], targets, 0)).abs()
-    beta = constant(_SMOOTH_L1_BETA, error)
-    losses = torch.where(error < beta, 0.5 * error * error / beta, error - 0.5 * beta)
+    losses = smooth_l1(deltas.float() - torch.where(positive[..., None], targets, 0), _SMOOTH_L1_BETA)
     return _total(losses.sum(-1), positive) / _count(valid)
+
+
+def smooth_l1(difference: Tensor, beta: float) -> Tensor:
+    error, limit = difference.abs(), constant(beta, difference)
+    return torch.where(error < limit, 0.5 * error * error / limit, error - 0.5 * limit)
+
+
+def focal_loss(logits: Tensor, labels: Tensor, positive: Tensor) -> Tensor:
+    """Each anchor's sigmoid focal loss, summed over the classes. logits: [B, N, classes]. labels, positive: [B, N]."""
+    is_target = positions(logits.shape[2], labels) == torch.where(positive, labels, -1)[..., None]
+    logits = logits.float()
+    wrong = torch.where(is_target, -logits, logits)  # The logit of the wrong answer.
+    weight, chance = (
+        torch.where(is_target, constant(_FOCAL_ALPHA, wrong), constant(1 - _FOCAL_ALPHA, wrong)),
+        wrong.sigmoid(),
+    )
+    return (weight * chance * chance * F.softplus(wrong)).sum(2)
+
+
+def iou_loss(boxes: Tensor, targets: Tensor, kind: str) -> Tensor:
+    """boxes, targets: [..., 4]. kind: giou, diou or ciou. Returns [...]."""
+    (low, high), (target_low, target_high) = boxes.split(2, -1), targets.split(2, -1)
+    size, target_size = high - low, target_high - target_low
+    shared = _area((torch.minimum(high, target_high) - torch.maximum(low, target_low)).relu())
+    union = _area(size) + _area(target_size) - shared
+    hull = torch.maximum(high, target_high) - torch.minimum(low, target_low)
+    overlap = shared / (union + _EPSILON)
+    if kind == "giou":
+        return 1 - overlap + (_area(hull) - union) / (_area(hull) + _EPSILON)
+    offset = (low + high - target_low - target_high) * 0.5
+    loss = 1 - overlap + (offset * offset).sum(-1) / ((hull * hull).sum(-1) + _EPSILON)
+    if kind == "diou":
+        return loss
+    angle = (target_size[..., 0] / target_size[..., 1]).atan() - (size[..., 0] / size[..., 1]).atan()
+    mismatch = 4 / math.pi**2 * angle * angle
+    return loss + (mismatch / (1 - overlap + mismatch + _EPSILON)).detach() * mismatch
+
+
+def _area(size: Tensor) -> Tensor:
+    return size[..., 0] * size[..., 1]
 
 
 def _total(losses: Tensor, valid: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpu_detection.backend import constant
 from tpu_detection.core.structures import Instances
 from tpu_detection.ops.boxes import Corners, iou, pairwise_iou
-from tpu_detection.ops.select import pick
+from tpu_detection.ops.select import look_up, pick
 
 
 @dataclass
@@ -38,6 +38,12 @@ class Matcher:
 def closest_object(gt: Instances, boxes: Tensor) -> Tensor:
     """The slot of the object that each of boxes [B, N, 4] overlaps most: [B, N] int32."""
     return torch.where(gt.valid[:, :, None], pairwise_iou(gt.boxes, boxes), -1.0).argmax(1).int()
+
+
+def matched_objects(gt: Instances, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """The boxes [B, N, 4] and labels [B, N] of the objects in `slots` [B, N]."""
+    assert gt.labels is not None
+    return torch.stack([look_up(edge, slots) for edge in gt.boxes.unbind(-1)], -1), look_up(gt.labels, slots)
 
 
 def _peak(gt: Instances, corners: Corners) -> Tensor:

@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from tpu_detection.backend import without_autocast
-from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
 from tpu_detection.models.rcnn.masked_norm import run_head
 from tpu_detection.ops.division import divide
 from tpu_detection.ops.interpolation import box_bins
 from tpu_detection.ops.select import pick, positions, take
 
-INSIDE = 255
-"""A ground-truth mask's value inside the object."""
 _STOCK_LAYERS = [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
 
 

@@ -1,25 +1,47 @@
 """What the detector needs to know about parts that users may swap: whether they can be static, and their sizes."""
 
+from collections.abc import Iterator, Mapping
+
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torchvision.models.detection import _utils, generalized_rcnn, roi_heads, rpn, transform
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+from tpu_detection.core.structures import ImageBatch
 from tpu_detection.errors import InputError
+from tpu_detection.models.common.stock_checks import patched_functions, require_stock, skipped_code
 from tpu_detection.models.rcnn.masked_norm import uses_batch_statistics
 
 _HEADS = ("box_head", "mask_head", "mask_predictor", "keypoint_head", "keypoint_predictor")
-_TRANSFORM_STEPS = ("forward", "normalize", "batch_images", "postprocess")
+_POOLERS = ("box_roi_pool", "mask_roi_pool", "keypoint_roi_pool")
+_RPN_STEPS = ("forward", "assign_targets_to_anchors", "filter_proposals", "_get_top_n_idx", "compute_loss")
+_ROI_STEPS = (
+    "forward",
+    "assign_targets_to_proposals",
+    "subsample",
+    "add_gt_proposals",
+    "select_training_samples",
+    "postprocess_detections",
+)
+_ROI_FUNCTIONS = (
+    "fastrcnn_loss",
+    "maskrcnn_loss",
+    "maskrcnn_inference",
+    "project_masks_on_boxes",
+    "keypointrcnn_loss",
+    "keypointrcnn_inference",
+    "keypoints_to_heatmap",
+    "heatmaps_to_keypoints",
+)
 
 
 def check_parts(model: nn.Module) -> None:
     """Refuse, by name, a part whose own code would be skipped or would see padding."""
     heads = model.get_submodule("roi_heads")
-    require_stock("transform", model.transform, GeneralizedRCNNTransform, _TRANSFORM_STEPS)
     generator = model.get_submodule("rpn").anchor_generator
     require_stock("rpn.anchor_generator", generator, AnchorGenerator, ("forward", "grid_anchors"))
-    for name in ("box_roi_pool", "mask_roi_pool", "keypoint_roi_pool"):
+    for name in _POOLERS:
         if (pooler := getattr(heads, name)) is not None:
             require_stock(f"roi_heads.{name}", pooler, MultiScaleRoIAlign, ("forward",))
     for name in _HEADS:
@@ -29,23 +51,27 @@ def check_parts(model: nn.Module) -> None:
         raise InputError("roi_heads.box_predictor has batch norm, which would see padded RoIs. Move it to box_head.")
 
 
-def require_stock(name: str, part: object, stock: type, methods: tuple[str, ...]) -> None:
-    if not isinstance(part, stock):
-        fault = f"is a {type(part).__name__}"
-    elif changed := [method for method in methods if _is_custom(part, stock, method)]:
-        fault = f"is a {type(part).__name__} with its own {', '.join(changed)}"
-    else:
-        return
-    raise InputError(
-        f"{name} {fault}, which cannot be made static: tpu_detection reads this part's settings and runs its own "
-        f"code in its place. Use torchvision's {stock.__name__} there."
+def ignored_changes(model: nn.Module) -> Iterator[str]:
+    proposer, heads = model.get_submodule("rpn"), model.get_submodule("roi_heads")
+    yield from skipped_code("model", model, generalized_rcnn.GeneralizedRCNN, ("forward", "eager_outputs"))
+    yield from skipped_code("rpn", proposer, rpn.RegionProposalNetwork, _RPN_STEPS)
+    yield from skipped_code("roi_heads", heads, roi_heads.RoIHeads, _ROI_STEPS)
+    generator = proposer.anchor_generator
+    yield from skipped_code(
+        "rpn.anchor_generator", generator, AnchorGenerator, ("forward", "grid_anchors"), is_called=False
     )
-
-
-def _is_custom(part: object, stock: type, method: str) -> bool:
-    function = getattr(getattr(part, method), "__func__", None)
-    is_ours = getattr(function, "__module__", "").startswith("tpu_detection.")
-    return function is not getattr(stock, method) and not is_ours
+    for name in _POOLERS:
+        yield from skipped_code(
+            f"roi_heads.{name}", getattr(heads, name), MultiScaleRoIAlign, ("forward",), is_called=False
+        )
+    yield from skipped_code("", None, _utils.BalancedPositiveNegativeSampler, ("__call__",))
+    yield from patched_functions(roi_heads, *_ROI_FUNCTIONS)
+    yield from patched_functions(transform, "paste_masks_in_image")
+    for name, part in ("rpn", proposer), ("roi_heads", heads):
+        if getattr(part.box_similarity, "__name__", None) != "box_iou":
+            yield f"the replaced {name}.box_similarity"
+        if part.training and not model.training:
+            yield f"the training mode of {name}, in a model that is in eval mode"
 
 
 def _check_batch_norm(name: str, module: nn.Module) -> None:
@@ -64,3 +90,12 @@ def output_count(predictor: nn.Module, layer: str) -> int | None:
     """The outputs of a stock predictor's last layer. None for a predictor of the user's own."""
     last = getattr(predictor, layer, None)
     return getattr(last, "out_features", None) or getattr(last, "out_channels", None)
+
+
+def require_padded(name: str, images: object, stock_arguments: Mapping[str, object]) -> None:
+    if stock_arguments or not isinstance(images, ImageBatch):
+        raise InputError(
+            f"model.{name} takes padded batches here, not torchvision's arguments. To call the stages one by one, use "
+            "tpu_detection.to_torchvision(model). For a validation loss, call the whole model in training mode under "
+            "torch.no_grad()."
+        )

@@ -1,8 +1,7 @@
 """Swap torchvision's RPN and RoI heads for ours and back. Weights and settings carry over by name."""
 
-import copy
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torchvision.models.detection import _utils, roi_heads, rpn
@@ -11,12 +10,11 @@ from torchvision.ops import box_iou
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.matcher import Matcher
-from tpu_detection.models.rcnn.part_checks import require_stock
+from tpu_detection.models.common.reclass import with_class
+from tpu_detection.models.common.stock_checks import require_stock
 from tpu_detection.models.rcnn.roi_heads import RoIHeads
 from tpu_detection.models.rcnn.rpn import RegionProposalNetwork
 from tpu_detection.models.rcnn.sampler import Sampler
-
-Module = TypeVar("Module", bound=nn.Module)
 
 # For each attribute: torchvision's class, then ours.
 _MODULES: dict[str, tuple[type, type]] = {
@@ -39,11 +37,16 @@ def make_static(name: str, module: Any) -> nn.Module:
     if module.box_similarity is not box_iou:
         raise InputError(f"{name}.box_similarity is not box_iou, the only overlap that the static matcher has.")
     static: nn.Module = with_class(module, ours)
-    for attribute, (stock_helper, our_helper) in _HELPERS.items():
-        helper = getattr(module, attribute)
-        require_stock(f"{name}.{attribute}", helper, stock_helper, _methods(stock_helper))
-        setattr(static, attribute, our_helper(**_settings(helper, our_helper)))
+    convert_helpers(name, static)
     return static
+
+
+def convert_helpers(name: str, part: nn.Module) -> None:
+    """Replace torchvision's box coder, matcher and sampler in `part` by ours, with the same settings."""
+    for attribute, (stock_helper, our_helper) in _HELPERS.items():
+        if not isinstance(helper := getattr(part, attribute), our_helper):
+            require_stock(f"{name}.{attribute}", helper, stock_helper, _methods(stock_helper))
+            setattr(part, attribute, our_helper(**_settings(helper, our_helper)))
 
 
 def make_stock(name: str, module: nn.Module) -> nn.Module:
@@ -54,15 +57,6 @@ def make_stock(name: str, module: nn.Module) -> nn.Module:
     for attribute, (stock_helper, our_helper) in _HELPERS.items():
         setattr(restored, attribute, stock_helper(**_settings(getattr(module, attribute), our_helper)))
     return restored
-
-
-def with_class(module: nn.Module, cls: type[Module]) -> Module:
-    """A module of another class with the same attributes and children."""
-    twin = cls.__new__(cls)
-    vars(twin).update(
-        {key: copy.copy(value) if isinstance(value, dict) else value for key, value in vars(module).items()}
-    )
-    return twin
 
 
 def _methods(cls: type) -> tuple[str, ...]:

@@ -11,16 +11,17 @@ from tpu_detection.backend import constant
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.box_coder import BoxCoder
+from tpu_detection.models.common.detections import best_detections
 from tpu_detection.models.common.losses import binary_loss, box_loss, class_loss
 from tpu_detection.models.common.matcher import Matcher, closest_object
 from tpu_detection.models.rcnn.keypoints import keypoint_targets
 from tpu_detection.models.rcnn.masked_norm import run_head
 from tpu_detection.models.rcnn.masks import class_mask_logits, mask_targets
+from tpu_detection.models.rcnn.part_checks import require_padded
 from tpu_detection.models.rcnn.sampler import Sampler
 from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
 from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
 from tpu_detection.ops.select import pick, positions, take
-from tpu_detection.ops.suppression import nms_top
 
 LEAST_DETECTION_SIDE = 1e-2
 
@@ -46,12 +47,15 @@ class RoIHeads(roi_heads.RoIHeads):
 
     def forward(
         self,
-        images: ImageBatch,
-        features: Pyramid,
-        proposals: Instances,
+        images: ImageBatch | None = None,
+        features: Pyramid | None = None,
+        proposals: Instances | None = None,
         gt: Instances | None = None,
+        **stock: object,
     ) -> dict[str, Tensor] | Instances:
         """The losses if there is ground truth, and otherwise the detections."""
+        require_padded("roi_heads", images, stock)
+        assert images is not None and features is not None and proposals is not None
         scene = _Scene(images, features)
         proposals = proposals._replace(boxes=fill_padding(proposals.boxes, proposals.valid))
         return self._detect(scene, proposals) if gt is None else self._losses(scene, proposals, gt)
@@ -72,13 +76,8 @@ class RoIHeads(roi_heads.RoIHeads):
         likely = proposals.valid[:, None] & (scores > constant(self.score_thresh, scores))
         valid = likely.flatten(1) & has_sides(boxes, LEAST_DETECTION_SIDE)
         labels = (positions(scores.shape[1], scores) + 1)[:, None].expand_as(scores).flatten(1)
-        scores = scores.flatten(1)
-
-        index = nms_top(boxes.detach(), scores.detach(), valid, labels, self.nms_thresh, self.detections_per_img)
-        valid = index < constant(scores.shape[1], index)
-        index = torch.where(valid, index, 0)
-        scores = torch.where(valid, take(scores, index), 0)
-        return Instances(fill_padding(take(boxes, index), valid), valid, take(labels, index), scores)
+        candidates = Instances(boxes, valid, labels, scores.flatten(1))
+        return best_detections(candidates, self.nms_thresh, self.detections_per_img)
 
     def _losses(self, scene: _Scene, proposals: Instances, gt: Instances) -> dict[str, Tensor]:
         with stage("matching"):

@@ -16,6 +16,7 @@ from tpu_detection.models.common.anchors import AnchorGrid, anchor_grids, on_own
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.losses import binary_loss, box_loss
 from tpu_detection.models.common.matcher import Matcher, closest_object
+from tpu_detection.models.rcnn.part_checks import require_padded
 from tpu_detection.models.rcnn.rpn_patches import (
     dense_predictions,
     gather_predictions,
@@ -40,8 +41,9 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
     fg_bg_sampler: Sampler
 
     def forward(
-        self, images: ImageBatch, features: Pyramid, gt: Instances | None = None
+        self, images: ImageBatch, features: Pyramid, gt: Instances | None = None, **stock: object
     ) -> tuple[Instances, dict[str, Tensor]]:
+        require_padded("rpn", images, stock)
         maps = list(features.maps.values())
         grids = anchor_grids(self.anchor_generator, maps, (images.pixels.shape[2], images.pixels.shape[3]))
         with stage("rpn"):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tpu_detection.backend.xla import private
 from tpu_detection.core.stages import observe_stages, stage
 from tpu_detection.runtime.program import changed_by_trace, tensors_in
 
@@ -39,13 +40,12 @@ def trace(
     module_stages: stages to mark around modules whose code is not ours.
     batch: a nest of the inputs that a slice splits by rows.
     """
-    import torch_xla
     from torch_xla.core import xla_model
 
     scopes = _Scopes()
     with ExitStack() as stack:
-        torch_xla._XLAC._set_ir_debug(True)
-        stack.callback(torch_xla._XLAC._set_ir_debug, False)
+        private.set_ir_debug(True)
+        stack.callback(private.set_ir_debug, False)
         stack.enter_context(observe_stages(scopes.forward))
         for module, name in module_stages.items():
             _mark_module(module, name, stack)
@@ -53,8 +53,8 @@ def trace(
             result = function()
         outputs: Any = [state[index] for index in changed_by_trace(state)]
         outputs += tensors_in(result)
-        handles = torch_xla._XLAC._get_tensors_handle
-        arguments = torch_xla._XLAC._get_tensors_xla_device_data_node(outputs)[1]
+        handles = private.tensor_handles
+        arguments = private.graph_inputs(outputs)[1]
         numbers = {handle: number for number, handle in enumerate(handles(arguments))}
         batched = [numbers[handle] for handle in handles(tensors_in(batch)) if handle in numbers]
         return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs), arguments, batched)
@@ -114,10 +114,9 @@ def _mark_node(node: Any, name: str) -> None:
 
 @contextmanager
 def _scope(name: str) -> Iterator[None]:
-    import torch_xla
 
     # The scope is open for as long as this object lives.
-    scope = torch_xla._XLAC.profiler.scope_pusher(SCOPE_PREFIX + name)
+    scope = private.push_scope(SCOPE_PREFIX + name)
     try:
         yield
     finally:

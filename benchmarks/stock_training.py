@@ -1,0 +1,85 @@
+"""Train stock torchvision on a config's recipe, on the CPU, to compare its AP with that of `tpu-detection train`.
+
+    python benchmarks/stock_training.py pennfudan_retinanet_r18 PennFudanPed
+
+It starts from the same weights and sees the same images. The model, its padding, the optimiser and the EMA are
+torchvision's and PyTorch's. For models with boxes only.
+"""
+
+import argparse
+import json
+
+import torch
+from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
+from torchvision.transforms.functional import to_tensor
+
+import tpu_detection
+from tpu_detection.config import Config
+from tpu_detection.core.records import Detection
+from tpu_detection.data import training_data
+from tpu_detection.data.images import load_image
+from tpu_detection.data.loading.augment import Augmenter
+from tpu_detection.data.loading.batching import BatchOrder, load_batches
+from tpu_detection.evaluation.metrics import score
+from tpu_detection.models.build import build_model
+from tpu_detection.training import schedule
+from tpu_detection.training.optimizer import parameter_groups
+from tpu_detection.training.plan import _fitted
+
+
+def train(config: Config, data: training_data.TrainingData) -> torch.nn.Module:
+    config, canvases = _fitted(config, data)
+    settings, size = config.optimizer, config.train.batch_size
+    torch.manual_seed(config.train.seed)
+    ours = build_model(config, len(data.train.classes) + 1)
+    model, groups = tpu_detection.to_torchvision(ours).train(), parameter_groups(ours, settings)
+    weights = [{"params": [each], **groups[name]._asdict()} for name, each in model.named_parameters()]
+    if settings.name == "adamw":
+        optimizer: torch.optim.Optimizer = torch.optim.AdamW(weights, betas=(settings.momentum, settings.beta2))
+    else:
+        optimizer = torch.optim.SGD(weights, momentum=settings.momentum)
+
+    def follow(mean: Tensor, latest: Tensor, count: Tensor) -> Tensor:
+        return mean.lerp(latest, 1 - min(settings.ema or 0, float((count + 1) / (count + 10))))
+
+    average = AveragedModel(model, avg_fn=follow)
+    order = BatchOrder(canvases, size, config.train.seed)
+    steps = range(schedule.total_steps(config, order.steps_per_epoch))
+    augment = Augmenter(config.augment, config.model.inputs)
+    batches = load_batches(data.load, augment, order, steps, config.data.object_slots, [range(size)])
+    for step, ((batch, objects),) in zip(steps, batches, strict=True):
+        images = [each[:, :height, :width] / 255 for each, (height, width) in zip(*batch, strict=True)]
+        targets = [
+            {"boxes": boxes[valid], "labels": labels[valid].long()}
+            for boxes, valid, labels in zip(*objects[:3], strict=True)
+        ]
+        for group in optimizer.param_groups:
+            group["lr"] = schedule.learning_rate(config, step, order.steps_per_epoch) * group["lr_scale"]
+        optimizer.zero_grad()
+        sum(model(images, targets).values()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or torch.inf)
+        optimizer.step()
+        average.update_parameters(model)
+    return average.module.eval()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("data")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    config = tpu_detection.load_config(arguments.config).updated(train={"seed": arguments.seed})
+    data = training_data.from_files(arguments.data, config, None)
+    model, detections = train(config, data), {}
+    for record in data.val.records:
+        with torch.no_grad():
+            (found,) = model([to_tensor(load_image(record.path))])
+        rows = zip(*(found[key].tolist() for key in ("labels", "boxes", "scores")), strict=True)
+        detections[record.image_id] = [Detection(label, tuple(box), value) for label, box, value in rows if label]
+    print(json.dumps(score(data.val, detections, ["box"], 100).summary))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""What every family's model must do."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tpu_detection
+from tests.detectors import (
+    assert_one_program,
+    assert_same_detections,
+    assert_same_training,
+    drawn,
+    gradients_of,
+    inference_step,
+    losses_and_gradients,
+    train_step,
+)
+from tests.families import SMALL_MODELS, stock_twin
+from tests.models.rcnn.test_bf16 import errors_of, faults
+from tpu_detection import backend
+from tpu_detection.models.rcnn.repeatable import make_repeatable
+from tpu_detection.models.registry import FAMILIES
+from tpu_detection.runtime.device import open_device
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=SMALL_MODELS)
+def new_model(request):
+    return SMALL_MODELS[request.param]
+
+
+def batch(counts=(3, 0), seed=0):
+    return drawn([(100, 125), (120, 200)], counts, seed=seed)
+
+
+def training(model, device, images, targets, precision="fp32"):
+    step = train_step(model, device, precision)
+    losses = step(images, targets, 0.0).losses.cpu()
+    return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
+
+
+def test_every_family_that_a_config_can_build_is_here():
+    assert all(family.models.keys() & SMALL_MODELS.keys() for family in FAMILIES if family.exports)
+
+
+def assert_parity(model, device, counts=(3, 0)):
+    images, targets = batch(counts)
+    stock = stock_twin(model, images)
+    model.to(device)
+    with torch.no_grad():
+        assert_same_detections(model.eval()(images), stock.eval()(images))
+    ours, expected = (losses_and_gradients(each, images, targets) for each in (model, stock))
+    assert list(ours[0]) == list(expected[0])
+    assert_same_training(ours, expected)
+
+
+def test_parity_with_torchvision(new_model, device):
+    assert_parity(new_model(), device)
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (6, 8)])
+def test_parity_without_objects_and_with_many(new_model, counts):
+    assert_parity(new_model(), CPU, counts)
+
+
+class ShapeWatcher(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_integer_index = func is torch.ops.aten.index.Tensor and all(
+            each is None or each.dtype != torch.bool for each in args[1]
+        )
+        assert is_integer_index or torch.Tag.dynamic_output_shape not in func.tags, func
+        assert func.namespace != "torchvision", func
+        if func.namespace == "tpu_detection":
+            with self:  # Watch inside our custom ops too.
+                return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
+    """The path of TorchTPU's device type, which cannot run without a chip. The CPU takes its place."""
+    model = new_model()
+    images, targets = model.pad(*batch())
+    with ShapeWatcher(), pytest.raises(AssertionError):
+        model.eval()(images)
+    monkeypatch.setattr(backend, "STATIC_DEVICE_TYPES", {"cpu"})
+    with ShapeWatcher():
+        model.eval()(images)
+        sum(model.train()(images, targets).values()).backward()
+    assert_parity(model, CPU)
+
+
+def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla):
+    model = new_model()
+    batches = [model.pad(*batch(counts, seed)) for seed, counts in enumerate([(3, 0), (0, 0), (6, 8)])]
+    images, targets = batches[0]
+    outside = model.normalize(images._replace(pixels=torch.full_like(images.pixels, 2))) == 0
+    boxes, labels = targets.boxes.clone(), targets.labels.clone()
+    boxes[~targets.valid], labels[~targets.valid] = math.nan, 2**30
+    batches.append(
+        (
+            images._replace(pixels=images.pixels.masked_fill(outside, math.nan)),
+            targets._replace(boxes=boxes, labels=labels),
+        )
+    )
+
+    step, outcomes = train_step(model, xla), []
+    with tpu_detection.audit(lines=False) as report:
+        for each in batches:
+            outcomes.append([value.cpu() for value in step(*each, 0.0)])
+            report.step()
+    assert_one_program(report, 4)
+    assert all(value.isfinite().all() for each in outcomes for value in each)
+    torch.testing.assert_close(outcomes[3], outcomes[0], rtol=0, atol=0)
+
+    step, found = inference_step(model, xla), []
+    with tpu_detection.audit(lines=False) as report:
+        for each, _ in batches:
+            found.append(step(each))
+            report.step()
+    assert_one_program(report, 4)
+    torch.testing.assert_close(found[3], found[0], rtol=0, atol=0)
+    assert found[0].valid.any() and (found[0].labels[found[0].valid] >= 1).all()
+
+
+def test_a_tpus_arithmetic_decides_alike(new_model, xla):
+    pytest.importorskip("jaxlib")
+    from tpu_detection.testing.programs import trace_call
+    from tpu_detection.testing.quotients import fragile_uses
+    from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
+
+    model = new_model()
+    images, targets = model.pad(*batch((4, 2)))
+
+    def results(device):
+        with torch.no_grad():
+            found = model.eval()(images.to(device))
+            return found.boxes, found.valid, found.labels, model.train()(images.to(device), targets.to(device))
+
+    boxes, *exact, losses = results(CPU)
+    model.to(xla)
+    with open_device("xla", "fp32").products():
+        assert fragile_uses(trace_call(lambda: results(xla)).bytecode) == []
+        outcomes = with_tpu_arithmetic(lambda: results(xla))
+    for outcome in outcomes:
+        torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-2)
+        torch.testing.assert_close(list(outcome[1:3]), exact)
+        torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
+
+
+def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla):
+    def model():
+        built = new_model()
+        if isinstance(built, tpu_detection.FasterRCNN):
+            make_repeatable(built)
+        return built
+
+    inputs = model().pad(*batch((4, 2)))
+    exact, plain, ours = (
+        training(model(), device, *inputs, precision)
+        for device, precision in [(CPU, "fp32"), (CPU, "bf16"), (xla, "bf16")]
+    )
+    assert faults(ours, exact, plain) == []
+    assert max(error for name, error in errors_of(ours, exact).items() if name in exact[0]) < 0.02
+
+    exact, ours = (inference_step(new_model(), *each)(inputs[0]) for each in [(CPU, "fp32"), (xla, "bf16")])
+    distances = (exact.boxes[:, :, None] - ours.boxes[:, None]).abs().amax(3).amin(2)
+    assert (distances[exact.valid] < 2).float().mean() >= 0.6  # Near ties change places.

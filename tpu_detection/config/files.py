@@ -1,0 +1,44 @@
+"""Find and read config files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tpu_detection.config.schema import Config, parse_config
+from tpu_detection.config.yaml_dialect import Loader
+from tpu_detection.core.storage import Location
+from tpu_detection.errors import InputError
+
+
+def shipped_configs() -> dict[str, Path]:
+    """An installed package holds them, and a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*/*.yaml"))}
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """Read and check a YAML config, given by its path, its URL or the name of one that ships with the package.
+
+    Every fault is reported at once.
+    """
+    return parse_config(read_settings(path), str(path))
+
+
+def read_settings(path: str | os.PathLike[str]) -> Any:
+    """What the file holds, unchecked."""
+    source, shipped = Location.of(path), shipped_configs()
+    if (name := source.text.removesuffix(".yaml")) in shipped and not source.path.is_file():
+        source = Location.of(shipped[name])
+    try:
+        content = source.read()
+    except FileNotFoundError as error:
+        raise InputError(
+            f"Cannot read the config {path}: there is no such file. Give a file, or one of: {', '.join(shipped)}."
+        ) from error
+    try:
+        return yaml.load(content, Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from error

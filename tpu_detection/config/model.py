@@ -1,0 +1,116 @@
+"""The `model` section of a config."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from tpu_detection.core.settings import Count, Integer, Positive, Section
+from tpu_detection.core.specs import InputSpec, Task
+from tpu_detection.models.family import ModelType, Options
+from tpu_detection.models.registry import MODELS
+
+_RESNETS = ("resnet18", "resnet34", "resnet50")
+_TIMM, _HUB = "timm/", "hf://"
+RANDOM = "random"
+
+
+class VitShape(Section):
+    """The sizes of a transformers ViT, kept with the run so that loading it needs no download."""
+
+    model_type: Literal["vit", "dinov2", "dinov2_with_registers"]
+    hidden_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    patch_size: Count
+    image_size: Count
+    layer_norm_eps: Positive
+    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu"]
+    qkv_bias: bool
+    intermediate_size: Count | None = None
+    mlp_ratio: Count | None = None
+    use_swiglu_ffn: bool | None = None
+    num_register_tokens: Integer | None = None
+
+
+class ModelConfig(Section):
+    name: Literal[tuple(MODELS)]  # type: ignore[valid-type]
+    backbone: str | None = None
+    channels: Count | None = None
+    stages: Literal[3, 4] | None = None
+    in_channels: Count | None = None
+    vit: VitShape | None = None
+    weights: str | None = None
+    weights_backbone: str | None = None
+    trainable_backbone_layers: Annotated[Integer, Field(ge=0, le=6)] | None = None
+    num_classes: Annotated[Integer, Field(ge=2)] | None = None
+    options: SerializeAsAny[Options] = Field(default=None, validate_default=True)
+
+    @property
+    def type(self) -> ModelType:
+        return MODELS[self.name]
+
+    @property
+    def task(self) -> Task:
+        return self.options.fixed_task() or self.type.task
+
+    @property
+    def inputs(self) -> InputSpec:
+        """Those of the model that these settings build."""
+        return self.options.inputs(self.type.inputs, self.in_channels)
+
+    @property
+    def backbone_library(self) -> Literal["torchvision", "timm", "transformers"]:
+        named = self.backbone or ""
+        return "timm" if named.startswith(_TIMM) else "transformers" if named.startswith(_HUB) else "torchvision"
+
+    @property
+    def backbone_name(self) -> str:
+        """Within its library."""
+        return (self.backbone or self.type.backbone or "").removeprefix(_TIMM).removeprefix(_HUB)
+
+    @property
+    def pretrained(self) -> str | None:
+        """Where the first weights come from. A backbone of timm or transformers brings its own."""
+        own = None if self.backbone_library == "torchvision" else self.backbone
+        return None if self.weights_backbone == RANDOM else self.weights or self.weights_backbone or own
+
+    @field_validator("options", mode="plain")
+    @classmethod
+    def _read_options(cls, given: Any, info: ValidationInfo) -> Options:
+        if "name" not in info.data:  # The wrong name is reported instead.
+            return Options()
+        return MODELS[info.data["name"]].options.model_validate({} if given is None else given)
+
+    @model_validator(mode="after")
+    def _check_backbone(self) -> "ModelConfig":
+        choices = f"{', '.join(_RESNETS)}, {_TIMM}NAME or {_HUB}OWNER/NAME"
+        if not self.type.takes_backbone:
+            if self.backbone or self.channels or self.stages:
+                open_ones = tuple(name for name, each in MODELS.items() if each.takes_backbone)
+                raise ValueError(f"{self.name} fixes backbone, channels and stages. Use one of {open_ones}")
+        elif self.backbone is None:
+            raise ValueError(f"{self.name} needs a backbone: {choices}")
+        elif self.backbone not in _RESNETS and not re.fullmatch(rf"{_TIMM}[\w.-]+|{_HUB}[\w./-]+", self.backbone):
+            raise ValueError(f"there is no backbone {self.backbone!r}. Use {choices}")
+        elif self.weights:
+            raise ValueError(f"there are no weights for a whole {self.name}. Use weights_backbone")
+        if self.stages and self.backbone_library != "torchvision":
+            raise ValueError(f"stages shortens a ResNet, and {self.backbone} is used whole. Remove it")
+        if self.vit and self.backbone_library != "transformers":
+            raise ValueError(f"vit describes a backbone {_HUB}OWNER/NAME. Remove it")
+        if (self.channels or 256) % self.type.channel_multiple:
+            raise ValueError(f"channels must be a multiple of {self.type.channel_multiple} for {self.name}")
+        self.options.check_levels(self.type.levels + (self.stages or 4) - 4)
+        self.options.inputs(self.type.inputs, self.in_channels)
+        return self
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> "ModelConfig":
+        if self.weights and self.weights_backbone:
+            raise ValueError("weights already holds a backbone. Remove it or weights_backbone")
+        if self.trainable_backbone_layers is not None and not self.pretrained:
+            raise ValueError("a backbone without weights has to train whole. Remove trainable_backbone_layers")
+        if (self.trainable_backbone_layers or 0) > self.type.backbone_stages:
+            raise ValueError(f"trainable_backbone_layers is at most {self.type.backbone_stages} for this backbone")
+        return self

@@ -1,0 +1,133 @@
+"""A whole config, and the messages for its faults."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import pydantic
+import yaml
+from pydantic import model_validator
+
+from tpu_detection.config.model import ModelConfig
+from tpu_detection.config.sections import (
+    AugmentConfig,
+    CheckpointConfig,
+    DataConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    TrainConfig,
+)
+from tpu_detection.config.yaml_dialect import Dumper
+from tpu_detection.core.settings import Section
+from tpu_detection.errors import InputError
+from tpu_detection.models.family import Options
+from tpu_detection.models.registry import MODELS
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    tpu: str | None = None
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _check_sections_together(self) -> "Config":
+        inputs, jitter = self.model.inputs, self.augment.large_scale_jitter
+        for key, sides in (
+            ("data.canvases", sum(self.data.canvases or (), ())),
+            ("augment.large_scale_jitter", [jitter]),
+        ):
+            if odd := [side for side in sides if side and side % inputs.multiple]:
+                raise ValueError(f"{key}: each side should be a multiple of {inputs.multiple} (found {odd[0]})")
+        if inputs.fixed_size and (jitter or set(self.data.canvases or ()) - set(inputs.default_canvases())):
+            raise ValueError(
+                f"this model takes only {inputs.fixed_size[0]}x{inputs.fixed_size[1]} images. Remove data.canvases "
+                "and augment.large_scale_jitter"
+            )
+        if (self.augment.zoom_out or self.augment.iou_crop) and self.model.task != "box":
+            raise ValueError("augment.zoom_out and iou_crop move only boxes. Use large_scale_jitter with this model")
+        if self.augment.color_jitter and inputs.channels not in (1, 3):
+            raise ValueError("augment.color_jitter needs grey or RGB images, and these are not. Remove it")
+        return self
+
+    def updated(self, **sections: Any) -> "Config":
+        """A checked copy with some keys replaced, at any depth: `config.updated(train={"epochs": 3})`.
+
+        Another optimiser gets its own default rate, unless one is given with it.
+        """
+        settings = self.model_dump()
+        settings["model"]["options"] = self.model.options.model_dump(exclude_none=True)
+        optimizer = sections.get("optimizer")
+        if isinstance(optimizer, Mapping) and optimizer.get("name", self.optimizer.name) != self.optimizer.name:
+            del settings["optimizer"]["lr"]
+        return parse_config(_merged(settings, sections), "The settings")
+
+    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+        """Each key that differs, such as `train.seed`, with its value here and in `other`."""
+        own, others = (dict(_flattened(each.model_dump())) for each in (self, other))
+        return {key: (own.get(key), others.get(key)) for key in own | others if own.get(key) != others.get(key)}
+
+    def to_yaml(self) -> str:
+        settings = self.model_dump(mode="json", exclude_none=True)
+        return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _merged(settings: Any, changes: Any) -> Any:
+    if not (isinstance(settings, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**settings, **{key: _merged(settings.get(key), value) for key, value in changes.items()}}
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+
+
+def parse_config(settings: Any, source: str) -> Config:
+    if not isinstance(settings, dict):
+        raise InputError(f"{source} should hold sections such as `model:`. See docs/configuration.md.")
+    try:
+        # A section whose keys are all commented out reads as null.
+        return Config.model_validate({k: v for k, v in settings.items() if v is not None or k not in _SECTIONS})
+    except pydantic.ValidationError as error:
+        faults = dict.fromkeys(f"\n  {_describe(fault)}" for fault in error.errors())
+        raise InputError(f"{source} cannot be used:{''.join(faults)}") from None
+
+
+def _keys(section: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if field.annotation is Options:
+            keys += [key for each in MODELS.values() for key in _keys(each.options, f"{prefix}{name}.")]
+        elif isinstance(field.default, Section) or field.annotation is ModelConfig:
+            keys += _keys(field.annotation, f"{prefix}{name}.")  # type: ignore[arg-type]
+    return list(dict.fromkeys(keys))
+
+
+KEYS = _keys(Config)
+_OTHER_NAMES = {"learning_rate": "lr", "accumulation_steps": "micro_batches", "gradient_accumulation": "micro_batches"}
+"""What other trainers call a key, for the hint."""
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    path = ".".join(map(str, fault["loc"]))
+    if not path:
+        return f"{fault['msg'].removeprefix('Value error, ')}."
+    if fault["type"] == "extra_forbidden" and path in KEYS:
+        owners = [name for name, each in MODELS.items() if fault["loc"][-1] in each.options.model_fields]
+        return f"{path}: not an option of this model, but of {owners[0]}. docs/configuration.md lists each model's."
+    if fault["type"] == "extra_forbidden":
+        name = _OTHER_NAMES.get(fault["loc"][-1], fault["loc"][-1])
+        elsewhere = [key for key in KEYS if key.rpartition(".")[2] == name]
+        close = elsewhere or difflib.get_close_matches(path, KEYS, n=1, cutoff=0.75)
+        return f"{path}: unknown key. " + (f"Did you mean {close[0]}?" if close else "See docs/configuration.md.")
+    key = max((key for key in KEYS if f"{path}.".startswith(f"{key}.")), key=len, default=path)
+    found = f" (found {fault['input']!r})" if isinstance(fault["input"], str | int | float) else ""
+    return f"{key}: {fault['msg'].removeprefix('Value error, ')}{found}."

@@ -1,0 +1,87 @@
+"""The sections of a config, other than `model`. docs/configuration.md explains each key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tpu_detection.core.settings import Count, Decay, Fraction, Integer, NotNegative, Number, Positive, Section, ordered
+
+
+class DataConfig(Section):
+    val_every: Annotated[Integer, Field(ge=2)] | None = None
+    val_fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    split_seed: Annotated[Integer, Field(ge=0)] = 0
+    canvases: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] | None = None
+    object_slots: Count | None = None
+    min_visible_keypoints: Count | None = None
+    crowds_as_objects: bool = False
+    skip_bad_images: bool = False
+    boxes_as_masks: bool = False
+    format: Literal["coco", "yolo", "voc", "labelme", "masks"] | None = None
+
+
+class AugmentConfig(Section):
+    horizontal_flip: Fraction = 0.5
+    vertical_flip: Fraction = 0.0
+    scale_jitter: Annotated[tuple[Positive, Positive], AfterValidator(ordered)] | None = None
+    large_scale_jitter: Count | None = None
+    color_jitter: Fraction = 0.0
+    zoom_out: Fraction = 0.0
+    iou_crop: bool = False
+
+    @model_validator(mode="after")
+    def _check_one_jitter(self) -> "AugmentConfig":
+        if self.scale_jitter and self.large_scale_jitter:
+            raise ValueError("choose one of scale_jitter and large_scale_jitter")
+        return self
+
+
+class TrainConfig(Section):
+    batch_size: Count = 2
+    micro_batches: Count = 1
+    epochs: Count = 12
+    max_steps: Count | None = None
+    eval_every: Count = 1
+    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
+    precision: Literal["fp32", "bf16"] | None = None
+
+    @model_validator(mode="after")
+    def _check_micro_batches(self) -> "TrainConfig":
+        if self.batch_size % self.micro_batches:
+            raise ValueError(f"batch_size ({self.batch_size}) does not divide into {self.micro_batches} micro_batches")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["sgd", "adamw"] = "sgd"
+    lr: Positive = 0.01
+    momentum: Decay = 0.9
+    beta2: Decay = 0.999
+    weight_decay: NotNegative = 1e-4
+    norm_weight_decay: NotNegative | None = None
+    bias_weight_decay: NotNegative | None = None
+    backbone_lr_scale: Positive = 1.0
+    clip_norm: Positive | None = None
+    ema: Annotated[Decay, Field(gt=0)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_adamws_rate(cls, settings: Any) -> Any:
+        return {"lr": 1e-4} | settings if isinstance(settings, dict) and settings.get("name") == "adamw" else settings
+
+
+class CheckpointConfig(Section):
+    every_minutes: Positive = 10
+    keep: Count = 3
+
+
+class ScheduleConfig(Section):
+    warmup_steps: Annotated[Integer, Field(ge=0)] = 50
+    decay: Literal["cosine", "step"] = "cosine"
+    milestones: tuple[Count, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_milestones(self) -> "ScheduleConfig":
+        if self.milestones and self.decay != "step":
+            raise ValueError("milestones need `decay: step`")
+        return self

@@ -1,0 +1,97 @@
+"""What a detector takes and what it gives. The trainer, the predictor and the exports know no more of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tpu_detection.core.canvas import Size, canvases_holding, default_canvases, resized_size, round_up, smallest_canvas
+from tpu_detection.errors import InputError
+
+Task = Literal["box", "mask", "keypoint"]
+
+_UNRESIZED_CANVAS_STEP = 128
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How images are resized, padded and normalised. The defaults are torchvision's.
+
+    min_size: the short side. Of several, training draws one for each image, and inference takes the last.
+    max_size: the limit of the long side.
+    fixed_size: a (height, width) that every image is stretched to instead.
+    multiple: what a canvas's sides must divide by.
+    mean, std: a value for each channel of the images, for pixels in 0..1.
+    """
+
+    min_size: int | tuple[int, ...] = 800
+    max_size: int = 1333
+    fixed_size: Size | None = None
+    multiple: int = 32
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    @property
+    def min_sizes(self) -> tuple[int, ...]:
+        return (self.min_size,) if isinstance(self.min_size, int) else tuple(self.min_size)
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def resized(self, original: Size, min_size: int | None = None) -> Size:
+        """The size that an image is resized to, for inference unless a `min_size` is given."""
+        return self.fixed_size or resized_size(original, min_size or self.min_sizes[-1], self.max_size)
+
+    def default_canvases(self) -> list[Size]:
+        """Landscape, portrait, and a square for batches that mix both. A fixed size needs only one."""
+        if self.fixed_size:
+            return [_rounded(self.fixed_size, self.multiple)]
+        return default_canvases(self.min_sizes, self.max_size, self.multiple)
+
+    def canvas(self, size: Size, canvases: Sequence[Size] = ()) -> Size:
+        """The smallest of `canvases` that holds a resized image, or else a default one."""
+        for choices in (canvases, self.default_canvases()):
+            if canvases_holding(size, choices):
+                return smallest_canvas([size], choices)
+        # Where the user skips resizing, an image can exceed them all. Coarse steps keep the compiles few.
+        return _rounded(size, round_up(_UNRESIZED_CANVAS_STEP, self.multiple))
+
+    def layout(self, original: Size, canvases: Sequence[Size] = ()) -> tuple[Size, Size]:
+        """An image's size and canvas in inference."""
+        size = self.resized(original)
+        return size, self.canvas(size, canvases)
+
+    def __post_init__(self) -> None:
+        # Lists become tuples, and one min_size a number, so that equal specs compare equal.
+        sizes = self.min_sizes
+        object.__setattr__(self, "min_size", sizes if len(sizes) > 1 else sizes[0])
+        for name in ("fixed_size", "mean", "std"):
+            object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
+        if len(self.mean) != len(self.std):
+            raise InputError(f"mean has {len(self.mean)} values and std has {len(self.std)}. Give one a channel.")
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What a detector predicts.
+
+    num_classes: the labels, counting 0. None if the model cannot tell.
+    max_detections: the detection slots of an image.
+    masks: whether it trains on masks and predicts them.
+    num_keypoints: None for a model without keypoints, and 0 if it cannot tell how many.
+    predicts_label_zero: whether 0 is a class like any other, as in RetinaNet, and not the background.
+    """
+
+    num_classes: int | None
+    max_detections: int = 100
+    masks: bool = False
+    num_keypoints: int | None = None
+    predicts_label_zero: bool = False
+
+    @property
+    def task(self) -> Task:
+        return "keypoint" if self.num_keypoints is not None else "mask" if self.masks else "box"
+
+
+def _rounded(size: Size, multiple: int) -> Size:
+    return round_up(size[0], multiple), round_up(size[1], multiple)

@@ -1,0 +1,44 @@
+"""The backbones that a config can name: torchvision's classifiers, timm's models and transformers' ViTs."""
+
+import importlib.util
+
+from torch import nn
+
+from tpu_detection.config import ModelConfig
+from tpu_detection.errors import InputError
+
+
+def other_backbone(
+    settings: ModelConfig, width: int, first_stage: int, top: nn.Module, load_weights: bool
+) -> nn.Module:
+    """A backbone of timm or transformers, under a feature pyramid with `width` channels.
+
+    first_stage: 1 for a pyramid from stride 4, and 2 from stride 8. top: makes the levels above stride 32.
+    """
+    _require_library(settings)
+    strides = [2 << stage for stage in range(first_stage, 5)]
+    if settings.backbone_library == "timm":
+        from tpu_detection.models.backbones.timm_models import timm_backbone
+
+        return timm_backbone(settings, width, strides, top, load_weights)
+    from tpu_detection.models.backbones.vit import vit_backbone
+
+    return vit_backbone(settings, width, strides, top, load_weights)
+
+
+def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
+    """The settings, with what would otherwise need a download at every load."""
+    if settings.backbone_library != "transformers" or settings.vit:
+        return settings
+    _require_library(settings)
+    from tpu_detection.models.backbones.vit import read_shape
+
+    return settings.model_copy(update={"vit": read_shape(settings)})
+
+
+def _require_library(settings: ModelConfig) -> None:
+    library = settings.backbone_library
+    if importlib.util.find_spec(library) is None:
+        raise InputError(
+            f'The backbone {settings.backbone} needs {library}. In the checkout: pip install -e ".[{library}]"'
+        )

@@ -1,0 +1,88 @@
+"""Build a detector from torchvision's own classes. This file needs only torch and torchvision.
+
+A `torchvision` export holds it as model.py, joined with its family's: `load(folder)` returns that export's model.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FrozenBatchNorm2d
+
+
+def restore(build: Callable[..., Any], folder: str | os.PathLike[str], pad_as_trained: bool) -> Any:
+    manifest = json.loads(Path(folder, "export.json").read_bytes())
+    model = build(**manifest["architecture"]).eval()
+    model.load_state_dict(torch.load(Path(folder, "weights.pth"), weights_only=True))
+    if pad_as_trained and model.transform.fixed_size is None:
+        model.transform = CanvasTransform(model.transform, manifest["canvases"])
+    return model
+
+
+class CanvasTransform(GeneralizedRCNNTransform):
+    """Pads a batch to the smallest canvas that holds it, if one does."""
+
+    def __init__(self, stock: GeneralizedRCNNTransform, canvases: list[list[int]]) -> None:
+        super().__init__(stock.min_size, stock.max_size, stock.image_mean, stock.image_std)
+        self.canvases = sorted(canvases, key=lambda canvas: canvas[0] * canvas[1])
+        self.train(stock.training)
+
+    def batch_images(self, images: list[Tensor], size_divisible: int = 32) -> Tensor:
+        batch = super().batch_images(images, size_divisible)
+        for height, width in self.canvases:
+            if height >= batch.shape[2] and width >= batch.shape[3]:
+                return nn.functional.pad(batch, (0, width - batch.shape[3], 0, height - batch.shape[2]))
+        return batch
+
+
+def from_builder(name: str, **arguments: Any) -> Any:
+    return torchvision.models.get_model_builder(name)(weights=None, weights_backbone=None, **arguments)
+
+
+def resnet_fpn(name: str, width: int, stages: range, top: nn.Module) -> BackboneWithFPN:
+    """stages: those that the pyramid reads, from 1 to 4. top: makes the levels above them."""
+    resnet = torchvision.models.get_model(name)
+    levels = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
+    return BackboneWithFPN(resnet, levels, [resnet.fc.in_features // 16 * 2**stage for stage in stages], width, top)
+
+
+def changed_anchors(default: AnchorGenerator, sizes: Any, aspect_ratios: Any) -> AnchorGenerator:
+    sizes = tuple(map(tuple, sizes or default.sizes))
+    return AnchorGenerator(sizes, (tuple(aspect_ratios or default.aspect_ratios[0]),) * len(sizes))
+
+
+def resize_layer(layer: nn.Conv2d, outputs: int) -> None:
+    """Give a head's last convolution another number of outputs, initialised as before."""
+    assert layer.bias is not None
+    layer.out_channels = outputs
+    layer.weight = nn.Parameter(torch.randn(outputs, *layer.weight.shape[1:]) * 0.01)
+    layer.bias = nn.Parameter(layer.bias.detach()[:1].repeat(outputs))
+
+
+def set_input_channels(backbone: nn.Module, channels: int) -> None:
+    first = next(each for each in backbone.modules() if isinstance(each, nn.Conv2d))
+    if first.in_channels != channels:
+        first.in_channels, first.weight = channels, nn.Parameter(for_channels(first.weight.detach(), channels))
+
+
+def for_channels(weight: Tensor, channels: int) -> Tensor:
+    """A first convolution's weight for other channels. It answers a grey image about as before."""
+    if channels == 1:
+        return weight.sum(1, keepdim=True)
+    return weight[:, torch.arange(channels) % weight.shape[1]] * (weight.shape[1] / channels)
+
+
+def freeze_norms(module: nn.Module, eps: float) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, nn.BatchNorm2d):
+            setattr(module, name, FrozenBatchNorm2d(child.num_features, eps))
+        else:
+            freeze_norms(child, eps)

@@ -1,0 +1,37 @@
+"""How a config records a model that was passed to `train` in Python. It describes the model, and names no code."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+from tpu_detection.core.settings import Count
+from tpu_detection.core.specs import InputSpec, Task
+from tpu_detection.errors import InputError
+from tpu_detection.models.family import Family, ModelType, ResizeOptions
+
+NAME = "custom"
+
+
+class CustomOptions(ResizeOptions):
+    task: Task | None = None
+    fixed_size: tuple[Count, Count] | None = None
+    multiple: Count | None = None
+    layers: str | None = None
+    """A digest of the weights' names and shapes and of which ones train, by which a rerun notices another model."""
+
+    def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
+        shaped = replace(default, fixed_size=self.fixed_size, multiple=self.multiple or default.multiple)
+        return super().inputs(shaped, channels)
+
+    def fixed_task(self) -> Task | None:
+        return self.task
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise InputError(
+        "This model was built in Python, and a run stores no code. Build it again and pass it: "
+        "tpu_detection.load(run, model=my_model) gives it its weights, for tpu_detection.evaluate and "
+        "tpu_detection.predict, and tpu_detection.train(data, run, model=my_model) goes on training it."
+    )
+
+
+FAMILY = Family({NAME: ModelType("box", CustomOptions)}, exports=(), build=_refuse)

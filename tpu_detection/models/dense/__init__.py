@@ -1,0 +1,52 @@
+"""RetinaNet and FCOS, which predict classes and boxes at every cell of a feature pyramid."""
+
+from pydantic import model_validator
+
+from tpu_detection.core.settings import Count, Fraction, Positive
+from tpu_detection.models.family import AnchorOptions, Family, ModelType, ResizeOptions
+
+
+class _DenseOptions(ResizeOptions):
+    score_thresh: Fraction | None = None
+    nms_thresh: Fraction | None = None
+    detections_per_img: Count | None = None
+    topk_candidates: Count | None = None
+
+
+class RetinaNetOptions(_DenseOptions, AnchorOptions):
+    fg_iou_thresh: Fraction | None = None
+    bg_iou_thresh: Fraction | None = None
+
+    @model_validator(mode="after")
+    def _check_thresholds(self) -> "RetinaNetOptions":
+        low = 0.4 if self.bg_iou_thresh is None else self.bg_iou_thresh
+        high = 0.5 if self.fg_iou_thresh is None else self.fg_iou_thresh
+        if low > high:
+            raise ValueError(f"bg_iou_thresh ({low}) is above fg_iou_thresh ({high})")
+        return self
+
+
+class FcosOptions(_DenseOptions):
+    center_sampling_radius: Positive | None = None
+
+
+def _twins() -> list[tuple[type, type]]:
+    from torchvision.models import detection
+
+    from tpu_detection.models.dense.fcos import FCOS
+    from tpu_detection.models.dense.retinanet import RetinaNet
+
+    return [(detection.RetinaNet, RetinaNet), (detection.FCOS, FCOS)]
+
+
+FAMILY = Family(
+    models={
+        "retinanet": ModelType("box", RetinaNetOptions, takes_backbone=True),
+        "fcos": ModelType("box", FcosOptions, takes_backbone=True, channel_multiple=32),
+        "retinanet_resnet50_fpn": ModelType("box", RetinaNetOptions, "resnet50", weights_without_eps="COCO_V1"),
+        "retinanet_resnet50_fpn_v2": ModelType("box", RetinaNetOptions, "resnet50", frozen_norm=False),
+        "fcos_resnet50_fpn": ModelType("box", FcosOptions, "resnet50"),
+    },
+    twins=_twins,
+    standalone=f"{__name__}.standalone",
+)

@@ -1,0 +1,76 @@
+"""torchvision's own RetinaNet and FCOS, from the settings that a run or an export stores."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+from tpu_detection.models.common.standalone import (
+    changed_anchors,
+    freeze_norms,
+    from_builder,
+    resize_layer,
+    resnet_fpn,
+    restore,
+    set_input_channels,
+)
+
+FIRST_STAGE = 2
+PREDICTORS = ("head.classification_head.cls_logits.", "head.regression_head.bbox_reg.")
+"""The layers whose shapes follow from the classes or the anchors."""
+
+
+def top_levels(width: int) -> nn.Module:
+    return LastLevelP6P7(width, width)
+
+
+def build(
+    name: str,
+    backbone: str | nn.Module | None,
+    channels: int | None,
+    stages: int | None,
+    num_classes: int,
+    frozen_norm_eps: float | None,
+    options: dict[str, Any],
+    in_channels: int = 3,
+    **_: Any,
+) -> Any:
+    """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
+    options, width, levels = dict(options), channels or 256, range((stages or 4) + 1)
+    anchors = options.pop("anchor_sizes", None), options.pop("aspect_ratios", None)
+    if isinstance(backbone, str):
+        backbone = resnet_fpn(backbone, width, range(FIRST_STAGE, (stages or 4) + 1), top_levels(width))
+    if backbone is None:
+        model = from_builder(name, num_classes=num_classes, **options)
+    elif name == "fcos":
+        points = AnchorGenerator(tuple((8 << level,) for level in levels), ((1.0,),) * len(levels))
+        model = detection.FCOS(backbone, num_classes, anchor_generator=points, **options)
+    else:
+        sizes = tuple(tuple(int((32 << level) * 2 ** (third / 3)) for third in range(3)) for level in levels)
+        generator = AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(levels))
+        model = detection.RetinaNet(backbone, num_classes, anchor_generator=generator, **options)
+    if any(anchors):
+        model.anchor_generator = changed_anchors(model.anchor_generator, *anchors)
+        shapes = model.head.classification_head.num_anchors = model.anchor_generator.num_anchors_per_location()[0]
+        resize_layer(model.head.classification_head.cls_logits, shapes * num_classes)
+        resize_layer(model.head.regression_head.bbox_reg, shapes * 4)
+    set_input_channels(model.backbone, in_channels)
+    if frozen_norm_eps is not None:
+        freeze_norms(model.backbone.body, frozen_norm_eps)
+    return model
+
+
+def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
+    """The model of a `torchvision` export, in evaluation mode.
+
+    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
+    """
+    return restore(build, folder, pad_as_trained)
+
+
+def set_score_threshold(model: detection.RetinaNet | detection.FCOS, threshold: float) -> None:
+    model.score_thresh = threshold

@@ -1,0 +1,103 @@
+"""The interface between a detector and everything that trains, runs or exports it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.specs import InputSpec, OutputSpec
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.errors import InputError
+from tpu_detection.models.list_api import pad_inputs, run_on_lists
+from tpu_detection.ops.boxes import fill_padding
+from tpu_detection.ops.rewrites import tpu_rewrites
+from tpu_detection.ops.select import positions
+
+
+class Detector(nn.Module):
+    """A detector whose shapes depend only on those of its input, so that it compiles once.
+
+    A subclass sets `inputs` and `outputs`, and implements `losses` and `detect`. It can then be called as
+    torchvision's detectors are, and passed to `train`. docs/add-a-detector.md has an example.
+    """
+
+    inputs: InputSpec
+    outputs: OutputSpec
+    score_threshold: float = 0.05
+    """`detect` keeps the detections that score above it."""
+    canvases: Sequence[Size] | None = None
+    """The (height, width) sizes that lists of images are padded to. None derives them from `inputs`."""
+    canvas_fallback: bool = False
+    """Whether a batch that fits none of `canvases` gets a default one, instead of an error. `load` sets it."""
+    object_slots: int = 128
+    """How many objects each image's targets are padded to. It doubles when an image has more."""
+    class_names: Sequence[str] = ()
+    """The name of each label, from 0. `load` and `train` set it."""
+    trained_checkpoint: str | None = None
+    """Where `load` or `train` took the weights from. `evaluate` finds the run's held-out images there."""
+
+    def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
+        """Scalars, whose sum is minimised. Slots of `targets` that are not `valid` must not count."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method losses(images, targets).")
+
+    def detect(self, images: ImageBatch) -> Instances:
+        """Boxes in canvas pixels, with labels and scores, best first, in `outputs.max_detections` slots."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method detect(images).")
+
+    def backbone_parameters(self) -> Iterable[nn.Parameter]:
+        """The weights that `optimizer.backbone_lr_scale` applies to: those of `backbone`, without its FPN."""
+        backbone = getattr(self, "backbone", nn.Identity())
+        return getattr(backbone, "body", backbone).parameters()
+
+    def forward(self, images: Any, targets: Any = None) -> Any:
+        """Losses in training mode, detections otherwise.
+
+        With lists of images and targets this behaves as torchvision's detectors do. With an `ImageBatch` and
+        `Instances` it is `forward_padded`.
+        """
+        if isinstance(images, ImageBatch):
+            return self.forward_padded(images, targets)
+        return run_on_lists(self, images, targets)
+
+    def pad(
+        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None = None
+    ) -> tuple[ImageBatch, Instances | None]:
+        """Check, resize and pad torchvision's lists on the host, for a call on padded batches."""
+        return pad_inputs(self, images, targets)
+
+    def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
+        """`losses` or `detect`, with a TPU's kernels. It neither resizes nor checks values."""
+        with tpu_rewrites(self, images.pixels.device):
+            return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
+
+    def normalize(self, images: ImageBatch) -> Tensor:
+        """Pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""
+        pixels, spec = images.pixels.float() / 255 if images.pixels.dtype == torch.uint8 else images.pixels, self.inputs
+        if spec.channels not in (1, pixels.shape[1]) and pixels.shape[1] != 1:
+            raise InputError(
+                f"The images have {pixels.shape[1]} channels, but image_mean has {spec.channels}. Convert them to "
+                "RGB, or pass image_mean and image_std with a value a channel and replace the first convolution."
+            )
+        mean, std = (pixels.new_tensor(each)[:, None, None] for each in (spec.mean, spec.std))
+        height, width = images.sizes[:, None, None, None].unbind(-1)
+        inside = (positions(pixels.shape[2], pixels)[:, None] < height) & (positions(pixels.shape[3], pixels) < width)
+        return torch.where(inside, (pixels - mean) / std, 0)
+
+    def resize(self, image: Tensor, target: dict[str, Tensor] | None) -> tuple[Tensor, Any]:
+        """Resize one image of a list and its target, on the host."""
+        spec = self.inputs
+        fixed_size = spec.fixed_size and spec.fixed_size[::-1]
+        transform = GeneralizedRCNNTransform(spec.min_sizes, spec.max_size, spec.mean, spec.std, fixed_size=fixed_size)
+        return transform.train(self.training).resize(image, target)
+
+    def _ground_truth(self, targets: Instances | None) -> Instances:
+        if targets is None:
+            raise InputError("In training mode the model needs targets. Call model.eval() first to get detections.")
+        spec = self.outputs
+        for field, is_needed in ("labels", True), ("masks", spec.masks), ("keypoints", spec.num_keypoints is not None):
+            if is_needed and getattr(targets, field, None) is None:
+                raise InputError(f"This model trains on {field}. Pass targets as Instances that have them.")
+        return targets._replace(boxes=fill_padding(targets.boxes, targets.valid))

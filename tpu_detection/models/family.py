@@ -1,0 +1,124 @@
+"""The records that describe a family of detectors. They import no torch, so reading a config stays quick."""
+
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from tpu_detection.core.settings import Count, Number, Positive, Section
+from tpu_detection.core.specs import InputSpec, Task
+
+if TYPE_CHECKING:
+    from tpu_detection.config import ModelConfig
+    from tpu_detection.models.detector import Detector
+
+
+class Options(Section):
+    """A config's `model.options`: torchvision's keyword arguments. None leaves the model's own default."""
+
+    image_mean: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    image_std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+
+    def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
+        """The model's `default`, changed by these options, for images of that many channels."""
+        count = channels or default.channels
+        mean, std = self.image_mean or _extended(default.mean, count), self.image_std or _extended(default.std, count)
+        if not len(mean) == len(std) == count:
+            raise ValueError(f"image_mean and image_std need {count} values each, or in_channels another number")
+        return replace(default, mean=mean, std=std)
+
+    def fixed_task(self) -> Task | None:
+        """The task, for a model whose name does not settle it."""
+        return None
+
+    def check_levels(self, levels: int) -> None:
+        """Raise ValueError unless the options suit a pyramid of that many feature maps."""
+
+
+class ResizeOptions(Options):
+    min_size: Count | Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
+    max_size: Count | None = None
+
+    def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
+        sized = replace(default, min_size=self.min_size or default.min_size, max_size=self.max_size or default.max_size)
+        return super().inputs(sized, channels)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class AnchorOptions(ResizeOptions):
+    anchor_sizes: tuple[Annotated[tuple[Positive, ...], BeforeValidator(_as_list), Field(min_length=1)], ...] | None = (
+        None
+    )
+    aspect_ratios: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+
+    def check_levels(self, levels: int) -> None:
+        if self.anchor_sizes is not None and len(self.anchor_sizes) != levels:
+            raise ValueError(f"anchor_sizes needs a size, or a list of sizes, for each of the {levels} feature maps")
+        if len(set(map(len, self.anchor_sizes or ()))) > 1:
+            raise ValueError("anchor_sizes needs equally many sizes for each feature map, since they share one head")
+
+
+def _extended(values: tuple[float, ...], count: int) -> tuple[float, ...]:
+    """A grey channel, and each beyond the known ones, gets their mean."""
+    if count == len(values):
+        return values
+    known = values if count > len(values) else ()
+    return known + (round(statistics.fmean(values), 6),) * (count - len(known))
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """One value of a config's `model.name`.
+
+    backbone: the torchvision classifier that it is built on. With `takes_backbone`, the config names one.
+    levels: the feature maps that its heads read.
+    backbone_stages, trainable_stages: how many there are, and how many of the last train from pretrained weights.
+    frozen_norm: whether a pretrained backbone's batch norm is frozen.
+    weights_without_eps: the weights that came from Detectron, which had folded epsilon into the variance.
+    """
+
+    task: Task
+    options: type[Options]
+    backbone: str | None = None
+    takes_backbone: bool = False
+    inputs: InputSpec = field(default_factory=InputSpec)
+    levels: int = 5
+    backbone_stages: int = 5
+    trainable_stages: int = 3
+    frozen_norm: bool = True
+    weights_without_eps: str | None = None
+    channel_multiple: int = 1
+
+
+class LabelSpace(NamedTuple):
+    num_classes: int
+    """With the background."""
+    num_keypoints: int | None = None
+
+
+def _build_with_torchvision(settings: "ModelConfig", labels: LabelSpace, load_weights: bool) -> "Detector":
+    from tpu_detection.models.common.building import build_with_torchvision
+
+    return build_with_torchvision(settings, labels, load_weights)
+
+
+@dataclass(frozen=True)
+class Family:
+    """Detectors that share their code. docs/add-a-detector.md shows how to add one.
+
+    exports: the formats that its models can be written in.
+    build: makes a model from a config. Its last argument says whether to load pretrained weights.
+    twins: imports and returns pairs of torchvision's class and ours, the most specific first.
+    standalone: the module that builds torchvision's own model, which the default `build` converts.
+    """
+
+    models: Mapping[str, ModelType]
+    exports: Collection[str] = ("torchvision", "pt2", "onnx", "stablehlo")
+    build: Callable[["ModelConfig", LabelSpace, bool], "Detector"] = _build_with_torchvision
+    twins: Callable[[], Sequence[tuple[type, type]]] = list
+    standalone: str = ""

@@ -1,0 +1,36 @@
+"""A config's `model.options` for the R-CNNs."""
+
+from pydantic import model_validator
+
+from tpu_detection.core.settings import Count, Fraction, Positive
+from tpu_detection.models.family import AnchorOptions
+
+
+class RcnnOptions(AnchorOptions):
+    rpn_pre_nms_top_n_train: Count | None = None
+    rpn_pre_nms_top_n_test: Count | None = None
+    rpn_post_nms_top_n_train: Count | None = None
+    rpn_post_nms_top_n_test: Count | None = None
+    rpn_nms_thresh: Fraction | None = None
+    rpn_fg_iou_thresh: Fraction | None = None
+    rpn_bg_iou_thresh: Fraction | None = None
+    rpn_batch_size_per_image: Count | None = None
+    rpn_positive_fraction: Fraction | None = None
+    rpn_score_thresh: Fraction | None = None
+    box_score_thresh: Fraction | None = None
+    box_nms_thresh: Fraction | None = None
+    box_detections_per_img: Count | None = None
+    box_fg_iou_thresh: Fraction | None = None
+    box_bg_iou_thresh: Fraction | None = None
+    box_batch_size_per_image: Count | None = None
+    box_positive_fraction: Fraction | None = None
+    bbox_reg_weights: tuple[Positive, Positive, Positive, Positive] | None = None
+
+    @model_validator(mode="after")
+    def _check_thresholds(self) -> "RcnnOptions":
+        for stage, defaults in (("rpn", (0.3, 0.7)), ("box", (0.5, 0.5))):
+            given = getattr(self, f"{stage}_bg_iou_thresh"), getattr(self, f"{stage}_fg_iou_thresh")
+            low, high = (d if g is None else g for g, d in zip(given, defaults, strict=True))
+            if low > high:
+                raise ValueError(f"{stage}_bg_iou_thresh ({low}) is above {stage}_fg_iou_thresh ({high})")
+        return self

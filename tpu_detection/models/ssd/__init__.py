@@ -1,0 +1,49 @@
+"""SSD and SSDlite."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from tpu_detection.core.settings import Count, Fraction
+from tpu_detection.core.specs import InputSpec
+from tpu_detection.models.family import Family, ModelType, Options
+
+
+class SsdOptions(Options):
+    score_thresh: Fraction | None = None
+    nms_thresh: Fraction | None = None
+    detections_per_img: Count | None = None
+    topk_candidates: Count | None = None
+    iou_thresh: Fraction | None = None
+    positive_fraction: Annotated[Fraction, Field(gt=0)] | None = None
+
+
+def _twins() -> list[tuple[type, type]]:
+    from torchvision.models.detection import ssd
+
+    from tpu_detection.models.ssd.model import SSD
+
+    return [(ssd.SSD, SSD)]
+
+
+_VGG_INPUTS = InputSpec(300, 300, (300, 300), 1, mean=(0.48235, 0.45882, 0.40784), std=(1 / 255,) * 3)
+_LITE_INPUTS = InputSpec(320, 320, (320, 320), 1, mean=(0.5,) * 3, std=(0.5,) * 3)
+
+FAMILY = Family(
+    models={
+        "ssd300_vgg16": ModelType(
+            "box", SsdOptions, "vgg16", inputs=_VGG_INPUTS, trainable_stages=4, frozen_norm=False
+        ),
+        "ssdlite320_mobilenet_v3_large": ModelType(
+            "box",
+            SsdOptions,
+            "mobilenet_v3_large",
+            inputs=_LITE_INPUTS,
+            backbone_stages=6,
+            trainable_stages=6,
+            frozen_norm=False,
+        ),
+    },
+    twins=_twins,
+    standalone=f"{__name__}.standalone",
+)

@@ -1,0 +1,36 @@
+"""Norm layers that behave on torch_xla as they do on other devices."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
+    """Keeps the input's type, as on other devices. torch_xla's autocast widens it, and with it all that follows."""
+    if running_mean is None or running_var is None:
+        output = F.batch_norm(input, running_mean, running_var, **options)
+    elif options["training"]:
+        output = _norm_by_batch(input, running_mean, running_var, **options)
+    else:
+        output = _norm_by_running(input, running_mean, running_var, **options)
+    return output.to(input.dtype)
+
+
+def _norm_by_batch(input: Tensor, running_mean: Tensor, running_var: Tensor, **options: Any) -> Tensor:
+    """torch_xla adds the batch's biased variance to the running one, where PyTorch adds the unbiased."""
+    updated, momentum = running_var.clone(), options["momentum"]
+    output = F.batch_norm(input, running_mean, updated, **options)
+    added = updated.detach() - running_var * (1 - momentum)
+    running_var.copy_(updated.detach() + added / (input.numel() // input.shape[1] - 1))
+    return output
+
+
+def _norm_by_running(
+    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any
+) -> Tensor:
+    """torch_xla's own fails in the backward pass, which people run who freeze a norm with `eval()`."""
+    per_channel = [-1, *[1] * (input.dim() - 2)]
+    scale = (variance + eps).rsqrt()
+    output = (input - mean.view(per_channel)) * (scale if weight is None else scale * weight).view(per_channel)
+    return output if bias is None else output + bias.view(per_channel)

@@ -1,0 +1,88 @@
+"""A model that the user passes to `train`, and the config that describes it."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+from tpu_detection.config import Config, parse_config, read_settings
+from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
+from tpu_detection.models import custom
+from tpu_detection.models.common.drop_in import DropInDetector
+from tpu_detection.models.common.stock_checks import skipped_code, warn_of
+from tpu_detection.models.convert import as_detector
+from tpu_detection.models.detector import Detector
+from tpu_detection.training.resuming import digest
+
+logger = logging.getLogger(__name__)
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def working_copy(model: nn.Module) -> Detector:
+    """The trainer moves and changes a copy, so that a failed run leaves the user's model as it was."""
+    as_detector(model)
+    detector = as_detector(copy.deepcopy(model)).cpu()
+    if not any(each.requires_grad for each in detector.parameters()):
+        raise InputError("The model has no weight to train. Call requires_grad_(True) on some of them.")
+    if detector.outputs.masks and detector.outputs.num_keypoints is not None:
+        raise InputError("The model has a mask head and a keypoint head, but a run trains one task. Remove one.")
+    if isinstance(detector, DropInDetector):  # The loader resizes.
+        warn_of(skipped_code("transform", detector.transform, GeneralizedRCNNTransform, ["resize"]))
+    return detector
+
+
+def read_config(source: ConfigSource, model: Detector | None) -> Config:
+    """With a model, its description takes the place of the config's `model` section."""
+    if isinstance(source, Config):
+        name, settings = "The config", source.model_dump()
+    elif isinstance(source, Mapping):
+        name, settings = "The config", dict(source)
+    else:
+        name, settings = str(source), read_settings(source)
+    if model is None or not isinstance(settings, dict):
+        return parse_config(settings, name)
+    if isinstance(section := settings.get("model"), Mapping) and section.get("name") != custom.NAME:
+        logger.warning("%s has a `model` section, which is not used, since a model was passed.", name)
+    return parse_config(settings | {"model": _describe(model)}, name)
+
+
+def with_model_canvases(config: Config, model: Detector) -> Config:
+    own = model.canvases if not model.canvas_fallback else None  # Those of an earlier run may not suit this data.
+    return config.updated(data={"canvases": own}) if own and not config.data.canvases else config
+
+
+def check_fit(model: Detector, data: TrainingData) -> None:
+    outputs, needed = model.outputs, len(data.train.classes) + 1
+    if outputs.num_classes not in (None, needed):
+        raise InputError(
+            f"The model has num_classes={outputs.num_classes}, but the data needs {needed}: its {needed - 1} classes "
+            f"and the background. Build the model, or its predictors, with num_classes={needed}."
+        )
+    if data.keypoints and outputs.num_keypoints not in (0, count := len(data.keypoints.names)):
+        raise InputError(
+            f"The model has {outputs.num_keypoints} keypoints and the data has {count}. Build it for {count}."
+        )
+
+
+def _describe(model: Detector) -> dict[str, Any]:
+    inputs, outputs = model.inputs, model.outputs
+    options = {
+        "task": outputs.task,
+        "min_size": inputs.min_size,
+        "max_size": inputs.max_size,
+        "fixed_size": inputs.fixed_size,
+        "multiple": inputs.multiple,
+        "image_mean": inputs.mean,
+        "image_std": inputs.std,
+        "layers": digest(
+            {name: list(each.shape) for name, each in model.state_dict().items()},
+            [name for name, each in model.named_parameters() if each.requires_grad],
+        )[:16],
+    }
+    return {"name": custom.NAME, "in_channels": inputs.channels, "num_classes": outputs.num_classes, "options": options}
