@@ -19,6 +19,7 @@ from torchvision import datasets
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.transforms import v2
 
+from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import default_canvases, resized_size, smallest_canvas
 from tpu_detection.data.dataset import read_dataset
@@ -52,7 +53,7 @@ def our_epoch(annotations: Path) -> Callable[[], int]:
     records = [record for record in split.records if record.annotations]
     sizes = [resized_size((record.height, record.width), MIN_SIZE, MAX_SIZE) for record in records]
     order = BatchOrder([smallest_canvas([size], default_canvases(MIN_SIZE, MAX_SIZE)) for size in sizes], BATCH, 0)
-    augment = Augmenter(AugmentConfig(), (MIN_SIZE,), MAX_SIZE)
+    augment = Augmenter(AugmentConfig(), InputSpec(MIN_SIZE, MAX_SIZE))
 
     def load(index: int) -> Example:
         return load_example(records[index], masks=True, num_keypoints=None)

@@ -17,7 +17,6 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.backend.xla.nms_loops import TILE
 from tpu_detection.data.images import load_image
-from tpu_detection.models.common.transform import normalize
 from tpu_detection.models.rcnn import rpn
 from tpu_detection.ops.boxes import pairwise_iou
 from tpu_detection.ops.pyramid import Pyramid
@@ -55,7 +54,7 @@ def main() -> None:
         with mock.patch.object(rpn, "nms_keep", wraps=rpn.nms_keep) as nms:
             for path in arguments.images[start : start + 8]:
                 images, _ = model.pad([to_tensor(load_image(path))])
-                model.rpn(images, Pyramid.of(model.backbone(normalize(model.transform, images))))
+                model.rpn(images, Pyramid.of(model.backbone(model.normalize(images))))
         boxes, valid = (torch.cat([call.args[index] for call in nms.call_args_list]) for index in (0, 1))
         rounds += rounds_of_tiles(boxes, valid, model.rpn.nms_thresh)
     print(f"{len(rounds)} tiles: {statistics.mean(rounds):.1f} rounds on average, {max(rounds)} at most")

@@ -6,6 +6,7 @@ Every figure is the compiler's estimate plus the charges of docs/performance.md.
 """
 
 import argparse
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 import tpu_detection
+from tpu_detection.commands.benchmark import ESTIMATES
 from tpu_detection.commands.compile import describe, estimate, summarize
 from tpu_detection.models.build import build_model
 from tpu_detection.ops.interpolation import box_bins
@@ -45,6 +47,9 @@ def measure(function: Callable[[], Any], batch: int) -> dict[str, Any]:
 def whole_step(mode: str) -> dict[str, Any]:
     summary = estimate(CONFIG, None, mode)
     print(describe(summary), end="\n\n", flush=True)
+    if mode == "train":  # `doctor --benchmark` compares a chip's timing with it.
+        estimates = json.loads(ESTIMATES.read_bytes()) | {"v5e": round(summary["mcycles_per_image"], 1)}
+        ESTIMATES.write_text(json.dumps(estimates) + "\n")
     return summary
 
 

@@ -14,9 +14,12 @@ from PIL import Image
 
 import tpu_detection
 from tests.detectors import drawn, tiny_model
+from tests.families import retinanet
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
+from tpu_detection.models.common.reclass import with_class
+from tpu_detection.models.rcnn import presets
 from tpu_detection.training import autoconfig
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +67,12 @@ def are_losses(losses, device="cpu"):
     return len(losses) == 5 and all(each.device.type == device and each.cpu() > 0 for each in losses.values())
 
 
+def doubles_the_box_loss(cls, images, targets):
+    plain = retinanet()
+    own, expected = with_class(plain, cls)(images, targets), plain(images, targets)
+    return own == expected | {"bbox_regression": 2 * expected["bbox_regression"]}
+
+
 # A piece of each sample, and what must hold once it has run.
 OUTCOMES = {
     "# was: torchvision": lambda ran: are_losses(ran.losses, "xla"),
@@ -75,7 +84,11 @@ OUTCOMES = {
         and ran.Detector().detect(ran.photo, 0)
     ),
     "model.pad(": lambda ran: are_losses(ran.losses) and ran.found.boxes.shape == (4, 6, 4),
-    "tpu_detection.load(": lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
+    'load("runs/mine")': lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
+    "runs/own": lambda ran: "box_ap" in ran.metrics and ran.found.boxes.shape[1:] == (4,),
+    "found.draw()": lambda ran: ran.picture.size == (96, 64) and ran.printed.count("shapes_") == 9,
+    "to_host": lambda ran: len(ran.metric.groundtruth_labels) == 4 and ran.metric.compute()["map"] >= 0,
+    "WeightedRetinaNet": lambda ran: doubles_the_box_loss(ran.WeightedRetinaNet, ran.images, ran.targets),
     "runs/pets": lambda ran: "mask_ap" in ran.metrics and (ran.home / "runs/pets/report.html").is_file(),
 }
 
@@ -88,7 +101,7 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     monkeypatch.setattr(sys, "path", sys.path.copy())
     # Small stand-ins for what would be downloaded or take long.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
-    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(autoconfig._DETECTORS[data.task]))
+    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(presets._DETECTORS[data.task]))
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
     model = tiny_model()
     names = {
@@ -109,6 +122,7 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
         "other_dataset": list(zip(images, targets, strict=True)),
         "loader": [(images, targets)],
         "train_one_step": model,
+        "metric": pytest.importorskip("torchmetrics.detection").MeanAveragePrecision(),
     }
     exec(block, names)
     (outcome,) = (check for marker, check in OUTCOMES.items() if marker in block)

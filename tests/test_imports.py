@@ -1,13 +1,16 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = {"cli": 9, "testing": 9, "commands": 8, "training": 7, "inference": 6, "runs": 5, "export": 4}
-LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "ops": 2, "core": 1}
+LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "config": 2, "ops": 2, "core": 1, "backend": 0}
 
 
 def imports_of(file):
@@ -23,8 +26,21 @@ def test_imports_point_one_way_and_only_two_packages_know_torch_xla():
         home = file.relative_to(PACKAGE).with_suffix("").parts[0]
         for root, *rest in imports_of(file):
             assert root != "torch_xla" or home in ("backend", "runtime"), file
+            if home == "config" and rest[:1] == ["models"]:  # The families' records, which import no torch.
+                continue
             if root == "tpu_detection" and rest and rest[0] in LAYERS and rest[0] != home and "__" not in home:
                 assert LAYERS[rest[0]] < LAYERS.get(home, 0), f"{file} imports {rest[0]}"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [(r"\.(roi_heads|rpn)\b", "models/rcnn"), (r"_XLAC", "backend/xla/private.py"), (r"\bmodel: Any\b", "nowhere")],
+)
+def test_inside_knowledge_stays_in_its_place(pattern, home):
+    for file in PACKAGE.rglob("*.py"):
+        if not file.is_relative_to(PACKAGE / home) and file.name != "moved.py":
+            lines = [line for line in file.read_text().splitlines() if not line.startswith("from ")]
+            assert not re.search(pattern, "\n".join(lines)), file
 
 
 def test_the_package_loads_lazily_and_works_without_torch_xla():
@@ -32,6 +48,7 @@ def test_the_package_loads_lazily_and_works_without_torch_xla():
 import sys
 sys.modules["torch_xla"] = None
 import tpu_detection.cli
+tpu_detection.load_config("ssd300_vgg16")
 assert "torch" not in sys.modules
 from tpu_detection import *
 from tests.detectors import photos, tiny_model

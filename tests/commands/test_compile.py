@@ -67,7 +67,7 @@ def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
         monkeypatch.setattr(cls, "__call__", spy)
     train(tiny_shapes(tmp_path / "data"), tmp_path / "run", config=tiny_config(), device="cpu")
     config = load_config(tmp_path / "run" / "config.yaml")
-    canvas = step_canvas(config, build_model(config, 4), "train")
+    canvas = step_canvas(config, "train")
     assert fed[TrainStep] == shapes(blank_batch(config, "train", 2, canvas))
     assert fed[InferenceStep] == shapes(blank_batch(config, "infer", 2, canvas)[:1])
 
@@ -103,6 +103,6 @@ def test_the_standard_config_is_the_standard_model():
         model = build_model(config, config.model.num_classes, load_weights=False)
     sampler = model.roi_heads.fg_bg_sampler
     assert (model.rpn.post_nms_top_n(), sampler.batch_size_per_image, sampler.most_positives) == (2000, 512, 128)
-    assert (config.model.num_classes, step_canvas(config, model, "train")) == (91, (800, 1344))
+    assert (config.model.num_classes, step_canvas(config, "train")) == (91, (800, 1344))
     trained = {name.split(".")[0] for name, each in model.backbone.body.named_parameters() if each.requires_grad}
     assert trained == {"layer2", "layer3", "layer4"}

@@ -18,7 +18,7 @@ from tests.detectors import (
     train_step,
 )
 from tests.families import SMALL_MODELS, stock_twin
-from tests.models.rcnn.test_bf16 import errors_of, faults
+from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
 from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.registry import FAMILIES
@@ -36,10 +36,12 @@ def batch(counts=(3, 0), seed=0):
     return drawn([(100, 125), (120, 200)], counts, seed=seed)
 
 
-def training(model, device, images, targets, precision="fp32"):
+def training(model, device, precision, batches):
+    """The losses and gradients of each batch."""
     step = train_step(model, device, precision)
-    losses = step(images, targets, 0.0).losses.cpu()
-    return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
+    for each in batches:
+        losses = step(*each, 0.0).losses.cpu()
+        yield dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
 
 
 def test_every_family_that_a_config_can_build_is_here():
@@ -57,6 +59,7 @@ def assert_parity(model, device, counts=(3, 0)):
     assert_same_training(ours, expected)
 
 
+@pytest.mark.slow_on_xla
 def test_parity_with_torchvision(new_model, device):
     assert_parity(new_model(), device)
 
@@ -125,6 +128,7 @@ def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla)
     assert found[0].valid.any() and (found[0].labels[found[0].valid] >= 1).all()
 
 
+@pytest.mark.slow
 def test_a_tpus_arithmetic_decides_alike(new_model, xla):
     pytest.importorskip("jaxlib")
     from tpu_detection.testing.programs import trace_call
@@ -157,14 +161,21 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla):
             make_repeatable(built)
         return built
 
-    inputs = model().pad(*batch((4, 2)))
-    exact, plain, ours = (
-        training(model(), device, *inputs, precision)
-        for device, precision in [(CPU, "fp32"), (CPU, "bf16"), (xla, "bf16")]
-    )
-    assert faults(ours, exact, plain) == []
-    assert max(error for name, error in errors_of(ours, exact).items() if name in exact[0]) < 0.02
+    batches = [model().pad(*batch((8, 8), seed)) for seed in range(12)]
+    exact = list(training(model(), CPU, "fp32", batches))
 
-    exact, ours = (inference_step(new_model(), *each)(inputs[0]) for each in [(CPU, "fp32"), (xla, "bf16")])
+    def typical_errors(device):
+        """Medians, since in so small a model one ReLU that rounding flips moves a whole gradient."""
+        errors = list(map(errors_of, training(model(), device, "bf16", batches), exact))
+        return {name: torch.stack([each[name] for each in errors]).nanmedian() for name in errors[0]}
+
+    allowed, ours = typical_errors(CPU), typical_errors(xla)
+    trained = [name for name, error in allowed.items() if not error.isnan()]
+    assert len(trained) > len(allowed) / 2
+    assert {
+        name: (ours[name], allowed[name]) for name in trained if not ours[name] <= MARGIN * max(allowed[name], STEP)
+    } == {}
+
+    exact, ours = (inference_step(new_model(), *each)(batches[0][0]) for each in [(CPU, "fp32"), (xla, "bf16")])
     distances = (exact.boxes[:, :, None] - ours.boxes[:, None]).abs().amax(3).amin(2)
     assert (distances[exact.valid] < 2).float().mean() >= 0.6  # Near ties change places.

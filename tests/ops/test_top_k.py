@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpu_detection.ops.top_k import top_k, top_k_by_counting
+from tpu_detection.ops.top_mask import _by_bisection, top_mask
 
 
 def check(select, values, k, device):
@@ -24,3 +25,18 @@ def test_top_k_is_the_head_of_a_stable_sort(count, k, distinct):
 def test_ties_break_alike_on_every_device(device, count, k):
     values = torch.randint(300, (4, count), generator=torch.Generator().manual_seed(0)).float()
     check(top_k, torch.stack([values[0], -values[1] - 1, (values[2] % 2).log(), values[3] - 290]), k, device)
+
+
+def test_a_million_values_with_ties(device):
+    values = torch.randint(50_000, (2, 1_000_003), generator=torch.Generator().manual_seed(0)).float()
+    values[1, 40:] = -torch.inf
+    expected = values.sort(dim=1, descending=True, stable=True)
+    found, index = top_k_by_counting(values.to(device), 100)
+    assert found.cpu().equal(expected.values[:, :100]) and index.cpu().equal(expected.indices[:, :100].int())
+
+
+def test_each_row_marks_its_own_count(device):
+    values, counts = torch.tensor([[1.0, -2, 1, -torch.inf, 1]] * 4), torch.tensor([0, 2, 4, 5], dtype=torch.int32)
+    expected = [[0, 0, 0, 0, 0], [1, 0, 1, 0, 0], [1, 1, 1, 0, 1], [1, 1, 1, 1, 1]]
+    assert top_mask(values.to(device), counts.to(device)).cpu().tolist() == expected
+    assert _by_bisection(values, counts).tolist() == expected

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tpu_detection.backend.xla import private
 from tpu_detection.runtime.program import Program
 
 
@@ -73,3 +74,16 @@ def test_a_setting_that_changes_between_calls_takes_effect(xla, caplog):
     for model.scale in (2.0, 2.0, 3.0, 3.0, 3.0, 3.0, 4.0):
         found.append(program(torch.ones(1)).cpu().item())
     assert found == [2, 2, 3, 3, 3, 3, 4] and not caplog.text
+
+
+@pytest.mark.parametrize("cause", ["switch", "version"])
+def test_without_replays_a_step_is_traced_every_time(xla, cause, monkeypatch, recwarn):
+    if cause == "switch":
+        monkeypatch.setenv("TPU_DETECTION_REPLAY", "0")
+    else:
+        monkeypatch.delattr("torch_xla._XLAC._run_cached_graph")
+        monkeypatch.setattr(private, "missing_for_replay", private.missing_for_replay.__wrapped__)
+    total, traces = torch.zeros(2).to(xla), []
+    program = Program(lambda step: traces.append(1) or total.add_(step) * 2, [total], xla)
+    assert [program(torch.ones(2)).cpu().tolist() for _ in range(3)] == [[2, 2], [4, 4], [6, 6]] and len(traces) == 3
+    assert any("_run_cached_graph" in str(each.message) for each in recwarn) == (cause == "version")

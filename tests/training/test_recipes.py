@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.tiny_runs import OPTIONS, logged_losses
+from tests.families import small_options
+from tests.tiny_runs import logged_losses
 from tpu_detection import load_config, train
 from tpu_detection.config import shipped_configs
 from tpu_detection.data.training_data import from_files
@@ -22,11 +23,12 @@ def test_a_recipe_suits_its_slice_and_says_that_it_is_unproven(name):
     assert "reproduced here" in shipped_configs()[name].read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RECIPES if not name.endswith("v5e")])
 def test_a_recipe_takes_a_few_steps(name, tiny_coco, tmp_path):
     config = load_config(name)
     config = config.updated(
-        model={"weights_backbone": None, "trainable_backbone_layers": None, "options": OPTIONS},
+        model={"weights_backbone": None, "trainable_backbone_layers": None, "options": small_options(name)},
         augment={"large_scale_jitter": config.augment.large_scale_jitter and 64},
         train={"batch_size": 2, "max_steps": 2},
         data={"val_every": 25},

@@ -23,7 +23,7 @@ from tpu_detection.training.step import TrainStep
 
 STANDARD, STANDARD_BATCH = "maskrcnn_r50_fpn_v5e", 8
 ESTIMATES = Path(__file__).with_name("standard_estimates.json")
-"""Mcycles an image for each chip. benchmarks/tpu_cycles.py writes it."""
+"""Mcycles an image for each chip. `python benchmarks/tpu_cycles.py train` writes the v5e's."""
 _OBJECTS = 7
 """An image, as in COCO on average."""
 _WARM_UP, _ROUNDS, _STEPS_A_ROUND = 2, 5, 4

@@ -44,8 +44,12 @@ def scatter_rows(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
 def own_rows(tensor: Tensor) -> Tensor:
     """The rows that this host's chips hold. `.cpu()` would compile a program each time, and involve every host."""
 
+    from torch_xla import runtime
+
     private.wait_for_devices([])
     (shards,) = private.local_shards([tensor])
+    if shards[0][0].shape == tensor.shape:  # XLA may give every chip all of an output, as it does of a constant.
+        return shards[0][0].chunk(runtime.process_count())[runtime.process_index()]
     if len(shards[0][0]) == len(tensor):
         raise RuntimeError("An output was not split by rows, so it cannot be matched with this host's images.")
     return torch.cat([shard for shard, _ in shards])

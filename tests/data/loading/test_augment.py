@@ -5,6 +5,7 @@ from torch.nn.functional import interpolate
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import masks_to_boxes
 
+from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.records import Annotation
 from tpu_detection.core.rle import from_pixels
@@ -28,7 +29,7 @@ def two_rectangles():
 
 
 def augmented(example, seed=0, flip_order=(1, 0), **settings):
-    augment = Augmenter(AugmentConfig(**settings), (96,), 128, flip_order)
+    augment = Augmenter(AugmentConfig(**settings), InputSpec(96, 128), flip_order)
     return augment(example, CANVAS, np.random.default_rng(seed))
 
 

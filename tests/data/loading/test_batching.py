@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batching import BatchOrder, load_batches, prefetch
@@ -14,7 +15,7 @@ from tpu_detection.data.loading.examples import Example
 WIDE, TALL = (32, 64), (64, 32)
 CANVASES = [WIDE, TALL, WIDE, WIDE, TALL, WIDE, WIDE]
 WHOLE = [range(2)]
-AUGMENT = Augmenter(AugmentConfig(scale_jitter=(0.5, 1.0), color_jitter=0.3), (24, 32), 64)
+AUGMENT = Augmenter(AugmentConfig(scale_jitter=(0.5, 1.0), color_jitter=0.3), InputSpec((24, 32), 64))
 
 
 def example(index, objects=1):

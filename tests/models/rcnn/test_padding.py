@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.detectors import drawn, gradients_of, inference_step, photos, tiny_model, train_step
 from tpu_detection import ImageBatch, Instances
 from tpu_detection.data.loading.mask_rasters import RASTER
-from tpu_detection.models.common.transform import normalize
 from tpu_detection.models.rcnn.masks import mask_targets
 from tpu_detection.ops import pooling
 from tpu_detection.ops.pyramid import Pyramid
@@ -52,7 +51,7 @@ def test_garbage_proposals_change_no_detection(device):
     model = tiny_model().eval()
     images = model.pad(photos()[0])[0]
     with torch.no_grad():
-        features = model.backbone(normalize(model.transform, images))
+        features = model.backbone(model.normalize(images))
         proposals = model.rpn(images, Pyramid.of(features))[0]
         proposals = proposals._replace(valid=proposals.valid & (torch.arange(30) % 2 == 0))
         features = Pyramid.of({name: each.to(device) for name, each in features.items()})

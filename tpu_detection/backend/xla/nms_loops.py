@@ -10,7 +10,6 @@ from torch_xla.core.xla_builder import Op, Type
 
 from tpu_detection.backend.quotient import SPLIT, corrected_quotient
 from tpu_detection.backend.xla.builder import any_of, integer, iota, loop, negated, repeat, spread
-from tpu_detection.core.canvas import round_up
 
 TILE = 256
 """The boxes that are settled at a time. Memory is TILE x N rather than N x N."""
@@ -20,7 +19,7 @@ WORD = 32
 def _keep_mask(boxes: Op, valid: Op, groups: Op, threshold: float) -> Op:
     """Greedy NMS over boxes sorted by score, one tile at a time."""
     rows, count = valid.shape().sizes
-    tile = min(TILE, round_up(count, WORD))
+    tile = min(TILE, -(-count // WORD) * WORD)
     tiles = -(-count // tile)
 
     def padded(column: Op) -> Op:

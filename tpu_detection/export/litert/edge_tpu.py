@@ -68,16 +68,16 @@ def compile_stages(folder: Path, files: Sequence[str]) -> str | None:
     return result.stdout
 
 
-def _problems(model: Any, graph: Any) -> Iterator[str]:
-    for code in model.operatorCodes:
+def _problems(flatbuffer: Any, graph: Any) -> Iterator[str]:
+    for code in flatbuffer.operatorCodes:
         if (newest := _NEWEST_VERSIONS.get(_name(code))) is None:
             yield f"{_name(code)} is not a supported op"
         elif code.version > newest:
             yield f"{_name(code)} has version {code.version}, above {newest}"
-    if any(buffer.offset for buffer in model.buffers):
+    if any(buffer.offset for buffer in flatbuffer.buffers):
         yield "weights lie outside the flatbuffer"
     for tensor in graph.tensors:
-        if model.buffers[tensor.buffer].data is not None:
+        if flatbuffer.buffers[tensor.buffer].data is not None:
             if tensor.type not in (schema.TensorType.INT8, schema.TensorType.INT32):
                 yield "a constant is neither int8 nor int32"
             continue

@@ -15,7 +15,7 @@ def make_repeatable(model: nn.Module) -> None:
     # Untrained scores nearly tie, and rounding would then reorder them.
     nn.init.normal_(model.rpn.head.cls_logits.weight, std=0.1)
     for sampler in (model.rpn.fg_bg_sampler, model.roi_heads.fg_bg_sampler):
-        sampler.draw_keys = _fixed_keys  # type: ignore[method-assign, assignment]
+        sampler.draw_keys = _fixed_keys  # type: ignore[method-assign]
     model.rpn.register_forward_hook(_fixed_proposals)
 
 

@@ -1,0 +1,19 @@
+import numpy as np
+import torch
+from torchvision.ops import masks_to_boxes
+
+from tpu_detection.data.loading.examples import Example
+from tpu_detection.data.loading.ssd_crops import iou_crop, zoom_out
+
+
+def test_boxes_follow_their_pixels():
+    image, boxes = torch.zeros(3, 60, 90, dtype=torch.uint8), torch.tensor([[5.0, 5, 40, 30], [50, 20, 85, 55]])
+    image[0, 5:30, 5:40], image[0, 20:55, 50:85] = 1, 2
+    areas, counts = set(), set()
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        changed = iou_crop(zoom_out(Example(image, boxes, torch.tensor([1, 2])), (0.5,) * 3, rng), rng)
+        painted = masks_to_boxes(changed.image[0] == changed.labels[:, None, None]) + torch.tensor([0, 0, 1, 1])
+        assert changed.boxes.equal(painted)
+        areas.add(changed.image[0].numel()), counts.add(len(painted))
+    assert counts == {1, 2} and min(areas) < 60 * 90 < max(areas) / 4
