@@ -3,6 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/setup.sh compile,onnx,stablehlo,litert,timm,transformers,dev
+scripts/setup.sh onnx,stablehlo,litert,timm,transformers,dev
+if ! scripts/setup.sh compile; then
+    # Some package mirrors do not carry libtpu. Where it is on offer, the failure is ours.
+    if .venv/bin/python -m pip index versions libtpu >/dev/null 2>&1; then exit 1; fi
+    echo "NOT CHECKED: the package index offers no libtpu, so the tests that run the TPU compiler will skip." >&2
+fi
 # Compiling uses one core, so processes gain more than threads. Each needs up to 6 GB.
 OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 2 --dist loadfile "$@"

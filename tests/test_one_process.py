@@ -14,7 +14,6 @@ from tpu_detection.cli import main
 from tpu_detection.runtime.startup import running_backend
 
 pytest.importorskip("jaxlib")
-pytest.importorskip("libtpu")
 pytestmark = pytest.mark.slow
 CONFIG = tiny_config("fasterrcnn", model={"stages": 3, "num_classes": 4}, data={"canvases": [(64, 96)]})
 
@@ -59,7 +58,10 @@ def call_in_order(folder, *order):
 
 
 @pytest.mark.parametrize(
-    "order", [("cpu", "compile", "export", "xla", "evaluate"), ("xla", "export", "compile", "cpu"), ("cpu", "loop")]
+    "order",
+    [("cpu", "export", "xla", "evaluate"), ("xla", "export", "cpu"), ("compile", "xla", "compile"), ("cpu", "loop")],
 )
 def test_every_order_works_and_leaves_nothing_behind(tmp_path, order):
+    if "compile" in order:
+        pytest.importorskip("libtpu")
     output_of(in_new_process(call_in_order, tmp_path, *order))

@@ -52,7 +52,7 @@ def line_chart(
 
 
 def _thin(points: np.ndarray) -> np.ndarray:
-    """WeightEma neighbours, so that a long run gives a legible line and a small page."""
+    """Average neighbours, so that a long run gives a legible line and a small page."""
     points = points[np.isfinite(points).all(axis=1)]
     if len(points) <= _MAX_POINTS:
         return points

@@ -46,7 +46,7 @@ def _span(sources: np.ndarray, length: int) -> _Span | None:
 
 
 def _shrink_rows(values: np.ndarray, span: _Span) -> np.ndarray:
-    """WeightEma the window's rows over RASTER equal bands. A row on a boundary is shared between two."""
+    """Average the window's rows over RASTER equal bands. A row on a boundary is shared between two."""
     length, offset = span.stop - span.start, span.first - span.start
     if length == RASTER:
         bands = np.zeros((RASTER, values.shape[1]), values.dtype)
