@@ -1,17 +1,19 @@
-"""Time the trainer's loader beside torchvision's COCO path, on one core, and watch its memory over many epochs.
+"""Time the trainer's loader on COCO images with masks at 800x1344, beside torchvision's path.
 
-    python benchmarks/loader.py IMAGES ANNOTATIONS.json
+    python benchmarks/loader.py IMAGES ANNOTATIONS.json [--batch 16]
 
 torchvision's side is CocoDetection with its v2 wrapper, which decodes the image and whole masks, then a flip and
-the detector's own resize. Ours also pads to the canvas and stacks the batch.
+the detector's own resize, in one thread. Ours also pads to the canvas and stacks the batch. The images are repeated
+to COCO's count. The training process reads one byte of each page of a batch, as an upload would fault them in.
 """
 
 import argparse
-import os
-import resource
-import statistics
+import multiprocessing
+import re
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,11 +26,13 @@ from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import default_canvases, resized_size, smallest_canvas
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.loading.augment import Augmenter
-from tpu_detection.data.loading.batching import BatchOrder, load_batches
-from tpu_detection.data.loading.examples import Example, load_example
+from tpu_detection.data.loading.batch_maker import BatchMaker
+from tpu_detection.data.loading.batch_order import BatchOrder
+from tpu_detection.data.loading.examples import load_example
+from tpu_detection.data.loading.loader import load_batches
 
-MIN_SIZE, MAX_SIZE, SLOTS, BATCH = 800, 1333, 128, 2
-ROUNDS, MEMORY_EPOCHS = 7, (5, 30, 100, 200)
+MIN_SIZE, MAX_SIZE, SLOTS = 800, 1333, 128
+COCO_IMAGES, WARM_UP_STEPS, TIMED_IMAGES, PAGE = 118_287, 8, 2000, 4096
 
 
 def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
@@ -48,52 +52,44 @@ def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
     return epoch
 
 
-def our_epoch(annotations: Path) -> Callable[[], int]:
+def measure(annotations: Path, batch: int, workers: int) -> str:
     (split,) = read_dataset(annotations).splits.values()
     records = [record for record in split.records if record.annotations]
+    records *= COCO_IMAGES // len(records)
     sizes = [resized_size((record.height, record.width), MIN_SIZE, MAX_SIZE) for record in records]
-    order = BatchOrder([smallest_canvas([size], default_canvases(MIN_SIZE, MAX_SIZE)) for size in sizes], BATCH, 0)
-    augment = Augmenter(AugmentConfig(), InputSpec(MIN_SIZE, MAX_SIZE))
-
-    def load(index: int) -> Example:
-        return load_example(records[index], masks=True, num_keypoints=None)
-
-    def epoch() -> int:
-        batches = load_batches(load, augment, order, range(order.steps_per_epoch), SLOTS, [range(BATCH)])
-        return sum(len(images.pixels) for ((images, _),) in batches)
-
-    ((images, targets),) = next(load_batches(load, augment, order, range(1), SLOTS, [range(BATCH)]))
-    sent = sum(each.nbytes for each in (*images, *targets) if each is not None) / BATCH
-    print(f"An example on a {tuple(images.pixels.shape[2:])} canvas with {SLOTS} slots: {sent / 1e6:.1f} MB")
-    return epoch
-
-
-def images_per_second(epoch: Callable[[], int]) -> float:
-    start = time.process_time()
-    return epoch() / (time.process_time() - start)
+    order = BatchOrder([smallest_canvas([size], default_canvases(MIN_SIZE, MAX_SIZE)) for size in sizes], batch, 0)
+    read = partial(load_example, masks=True, num_keypoints=None)
+    make = BatchMaker(read, Augmenter(AugmentConfig(), InputSpec(MIN_SIZE, MAX_SIZE)), 0, [SLOTS])
+    steps = TIMED_IMAGES // batch
+    with closing(load_batches(make, records, order, range(10**6), [range(batch)], workers)) as batches:
+        for step in range(-WARM_UP_STEPS, steps):
+            if step == 0:
+                wall, cpu = time.monotonic(), time.process_time()
+            ((images, targets),) = next(batches)
+            for tensor in (images.pixels, targets.masks):
+                tensor.view(-1)[::PAGE].sum()
+        wall, cpu = time.monotonic() - wall, time.process_time() - cpu
+        peaks = [Path(f"/proc/{each.pid}/status").read_text() for each in multiprocessing.active_children()]
+    memory = max((int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in peaks), default=0) / 2**20
+    return (
+        f"{workers} workers: {steps * batch / wall:.0f} images a second, {1e3 * cpu / steps / batch:.2f} ms of the "
+        f"training process's CPU an image" + (f", a worker's peak {memory:.2f} GiB" if workers else "")
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("annotations", type=Path)
+    parser.add_argument("--batch", type=int, default=16, help="of one host")
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
-
-    ours = our_epoch(arguments.annotations)
-    for epoch in range(1, MEMORY_EPOCHS[-1] + 1):
-        ours()
-        if epoch in MEMORY_EPOCHS:
-            print(
-                f"Peak memory after {epoch} epochs: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB"
-            )
-    sides = {"torchvision": stock_epoch(arguments.images, arguments.annotations), "ours": ours}
-    rounds = [[images_per_second(epoch) for epoch in sides.values()] for _ in range(ROUNDS)]
-    rates = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    for name, rate in zip(sides, rates, strict=True):
-        print(f"{name}: {rate:.0f} images a second of one core")
-    print(f"ratio: {rates[1] / rates[0]:.1f}")
+    libraries = int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
+    print(f"The libraries alone: {libraries:.2f} GiB")
+    for workers in (0, 1, 2):
+        print(measure(arguments.annotations, arguments.batch, workers))
+    epoch, start = stock_epoch(arguments.images, arguments.annotations), time.monotonic()
+    print(f"torchvision: {sum(epoch() for _ in range(5)) / (time.monotonic() - start):.0f} images a second")
 
 
 if __name__ == "__main__":

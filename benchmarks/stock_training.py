@@ -20,7 +20,9 @@ from tpu_detection.core.records import Detection
 from tpu_detection.data import training_data
 from tpu_detection.data.images import load_image
 from tpu_detection.data.loading.augment import Augmenter
-from tpu_detection.data.loading.batching import BatchOrder, load_batches
+from tpu_detection.data.loading.batch_maker import BatchMaker
+from tpu_detection.data.loading.batch_order import BatchOrder
+from tpu_detection.data.loading.loader import load_batches
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.models.build import build_model
 from tpu_detection.training import schedule
@@ -47,7 +49,8 @@ def train(config: Config, data: training_data.TrainingData) -> torch.nn.Module:
     order = BatchOrder(canvases, size, config.train.seed)
     steps = range(schedule.total_steps(config, order.steps_per_epoch))
     augment = Augmenter(config.augment, config.model.inputs)
-    batches = load_batches(data.load, augment, order, steps, config.data.object_slots, [range(size)])
+    make = BatchMaker(data.read, augment, config.train.seed, [config.data.object_slots])
+    batches = load_batches(make, data.train.records, order, steps, [range(size)])
     for step, ((batch, objects),) in zip(steps, batches, strict=True):
         images = [each[:, :height, :width] / 255 for each, (height, width) in zip(*batch, strict=True)]
         targets = [

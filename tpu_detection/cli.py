@@ -117,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     offline.add_argument("--config", type=_path, required=True, metavar="FILE", help=_CONFIG_HELP)
     offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's")
     offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
+    offline.add_argument("--images", type=_count, metavar="N", help="to estimate the hours for; default: COCO's 118287")
     offline.add_argument("--json", action="store_true", help="print one JSON object")
     offline.add_argument("--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text")
     return parser
@@ -269,7 +270,7 @@ def _compile(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         from tpu_detection.commands.compile import describe, estimate
 
-        summary = estimate(config, arguments.tpu, arguments.mode, arguments.save_hlo)
+        summary = estimate(config, arguments.tpu, arguments.mode, arguments.save_hlo, arguments.images)
     print(json.dumps(summary) if arguments.json else describe(summary))
     return 0 if summary["fits"] else 1
 

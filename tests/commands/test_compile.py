@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
-from tpu_detection.commands.compile import blank_batch, describe, estimate, step_canvas, summarize
+from tpu_detection.commands.compile import blank_batch, describe, estimate, images_seen, step_canvas, summarize
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.offline.chips import CHIPS
@@ -106,3 +106,8 @@ def test_the_standard_config_is_the_standard_model():
     assert (config.model.num_classes, step_canvas(config, "train")) == (91, (800, 1344))
     trained = {name.split(".")[0] for name, each in model.backbone.body.named_parameters() if each.requires_grad}
     assert trained == {"layer2", "layer3", "layer4"}
+
+
+@pytest.mark.parametrize(("mode", "max_steps", "seen"), [("train", None, 3 * 104), ("train", 5, 40), ("infer", 5, 100)])
+def test_the_hours_cover_the_whole_schedule(mode, max_steps, seen):
+    assert images_seen(tiny_config(train={"batch_size": 8, "epochs": 3, "max_steps": max_steps}), mode, 100) == seen

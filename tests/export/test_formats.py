@@ -112,11 +112,11 @@ def test_predict_takes_an_export_and_any_shape_of_image(exported, tmp_path, caps
 
 
 def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported, tmp_path, monkeypatch, capsys):
-    def spoilt(model, folder, write=torchvision_format.write):
+    def spoilt(model, name, folder, write=torchvision_format.write):
         with torch.no_grad():
             model.roi_heads.mask_predictor.mask_fcn_logits.weight.neg_()
             model.roi_heads.box_predictor.bbox_pred.bias.add_(1)
-        return write(model, folder)
+        return write(model, name, folder)
 
     earlier = shutil.copytree(exported("torchvision"), tmp_path / "earlier")
     before = (earlier / "weights.pth").read_bytes()

@@ -11,10 +11,10 @@ import torch
 import torchvision
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
+from tpu_detection.data.shapes import write_shapes
 
 import tpu_detection
 from tpu_detection.cli import main
-from tpu_detection.data.shapes import write_shapes
 
 FORMATS = ("torchvision", "pt2", "onnx", "stablehlo", "litert")
 CONFIG = """

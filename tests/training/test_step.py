@@ -14,6 +14,8 @@ RATES = [0.0, 0.1, 1.0, 0.01, 0.05, 0.05]
 
 
 class Regression(nn.Sequential):
+    backbone_parameters = tpu_detection.Detector.backbone_parameters
+
     def forward(self, inputs, targets):
         with tpu_rewrites(self, inputs.device):
             return {"loss": (super().forward(inputs) - targets).square().mean()}

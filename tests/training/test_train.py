@@ -20,7 +20,7 @@ from tpu_detection.inference.evaluate import evaluate
 from tpu_detection.runtime.audit import Audit
 from tpu_detection.training import monitors
 from tpu_detection.training.api import train
-from tpu_detection.training.loop import Run
+from tpu_detection.training.loop import Trainer
 
 
 def read_json(path):
@@ -156,11 +156,11 @@ def test_losses_are_read_while_the_next_step_runs(shapes, tmp_path, monkeypatch)
     events = []
     for name in ("_launch", "_record"):
 
-        def spy(self, *arguments, name=name, call=getattr(Run, name), **options):
+        def spy(self, *arguments, name=name, call=getattr(Trainer, name), **options):
             events.append(name)
             return call(self, *arguments, **options)
 
-        monkeypatch.setattr(Run, name, spy)
+        monkeypatch.setattr(Trainer, name, spy)
     train(shapes, tmp_path, config=tiny_config(), max_steps=3, device="cpu")
     assert events == ["_launch", "_launch", "_record", "_launch", "_record", "_record"]
 

@@ -1,6 +1,7 @@
 """`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,16 +27,20 @@ from tpu_detection.runtime.offline.compiler import Compiled, compile_for, requir
 from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
+from tpu_detection.training import schedule
 from tpu_detection.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
 # What the trainer would take from the data, for a config that leaves it open.
 _ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
+_COCO_IMAGES = 118_287
 
 
-def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None = None) -> dict[str, Any]:
-    """mode: train or infer. Returns what `--json` prints."""
+def estimate(
+    config: Config, tpu: str | None, mode: str, save_hlo: Path | None = None, images: int | None = None
+) -> dict[str, Any]:
+    """mode: train or infer. images: the data set's size, by default COCO's. Returns what `--json` prints."""
     name = tpu or config.tpu
     if name is None:
         raise InputError("Name the TPU to compile for, as in --tpu v5e-8, or set `tpu` in the config.")
@@ -59,7 +64,17 @@ def estimate(config: Config, tpu: str | None, mode: str, save_hlo: Path | None =
         "canvas": list(canvas),
         "micro_batches": config.train.micro_batches,
     }
-    return settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
+    summary: dict[str, Any] = settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
+    if pace := summary.get("estimated_images_per_second"):
+        summary["images"] = images or _COCO_IMAGES
+        summary["estimated_hours"] = images_seen(config, mode, summary["images"]) / pace / 3600
+    return summary
+
+
+def images_seen(config: Config, mode: str, images: int) -> int:
+    """By the config's whole schedule, or by one pass of inference."""
+    batch = config.train.batch_size
+    return schedule.total_steps(config, math.ceil(images / batch)) * batch if mode == "train" else images
 
 
 def step_canvas(config: Config, mode: str) -> Size:
@@ -176,6 +191,7 @@ def describe(summary: Mapping[str, Any]) -> str:
         advice = advice if batch else "a smaller image size"
         return "\n".join([*lines, f"It does not fit: it needs {memory}. Try {advice}."])
 
+    work = "the config's schedule on" if summary["mode"] == "train" else "one pass over"
     lines += [
         f"It fits: {memory}.",
         "",
@@ -183,6 +199,7 @@ def describe(summary: Mapping[str, Any]) -> str:
         f"  {summary['mcycles_per_image']:.2f} million cycles an image",
         f"  {summary['estimated_images_per_second']:.0f} images a second on the whole slice",
         f"  {summary['estimated_share_of_peak']:.1%} of a chip's peak",
+        f"  {summary['estimated_hours']:.3g} hours for {work} {summary['images']:,} images",
         "",
         f"{'Mcycles an image':<18}{'estimated':>10}{'charged':>10}",
     ]

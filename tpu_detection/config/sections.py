@@ -18,6 +18,7 @@ class DataConfig(Section):
     skip_bad_images: bool = False
     boxes_as_masks: bool = False
     format: Literal["coco", "yolo", "voc", "labelme", "masks"] | None = None
+    workers: Annotated[Integer, Field(ge=0, le=256)] | None = None
 
 
 class AugmentConfig(Section):

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,8 @@ class TrainingData:
     task: Task
     train: Split
     val: Split
-    load: Callable[[int], Example]
-    """The example at an index of `train.records`."""
+    read: Callable[[Record], Example]
+    """Reads one of the training records. It is sent to the loader's workers."""
     datasets: Sequence[TorchDataset] = ()
     """Where the data came from, unless from files. Their transforms may change sizes and boxes at every read."""
 
@@ -117,13 +117,9 @@ def from_files(path: str | os.PathLike[str], config: Config | None, options: Rea
     if settings.min_visible_keypoints:
         train = _with_visible_keypoints(train, settings.min_visible_keypoints, path)
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
-
     channels = config.model.inputs.channels if config else 3
-
-    def load(index: int) -> Example:
-        return load_example(train.records[index], masks=task == "mask", num_keypoints=num_keypoints, channels=channels)
-
-    return TrainingData(task, train, val, load)
+    read = partial(load_example, masks=task == "mask", num_keypoints=num_keypoints, channels=channels)
+    return TrainingData(task, train, val, read)
 
 
 def from_datasets(
@@ -162,7 +158,7 @@ def from_datasets(
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
     sources = list(dict.fromkeys([source, val_source]))
-    return TrainingData(task, train, val, lambda at: source.example(int(train.records[at].image_id)), sources)
+    return TrainingData(task, train, val, source.example, sources)
 
 
 def check_class_names(classes: Sequence[str] | None) -> None:

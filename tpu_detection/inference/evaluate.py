@@ -9,12 +9,12 @@ from dataclasses import replace
 from torch import nn
 
 from tpu_detection.config import DataConfig, Task
+from tpu_detection.core.prefetch import prefetch
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Split
 from tpu_detection.data import training_data
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.images import load_pixels
-from tpu_detection.data.loading.batching import prefetch
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SavedSplit, named_split, validation_split
 from tpu_detection.errors import InputError

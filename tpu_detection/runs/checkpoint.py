@@ -47,7 +47,7 @@ class Progress(pydantic.BaseModel):
 
     step: int = 0
     nonfinite_steps: int = 0
-    wild_streak: int = 0
+    consecutive_bad_steps: int = pydantic.Field(default=0, alias="wild_streak")
     history: list[dict[str, Any]] = []
 
 
@@ -65,7 +65,7 @@ def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
     return {
         WEIGHTS: safetensors.torch.save(snapshot.weights),
         TRAINING: safetensors.torch.save(snapshot.training),
-        PROGRESS: snapshot.progress.model_dump_json().encode(),
+        PROGRESS: snapshot.progress.model_dump_json(by_alias=True).encode(),
     }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from tpu_detection.config import Config
 from tpu_detection.core.padding import with_slots
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.data.loading.augment import Augmenter
-from tpu_detection.data.loading.batching import BatchOrder, Padded, load_batches
+from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
+from tpu_detection.data.loading.batch_order import BatchOrder
+from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.inference.evaluate import detect, detection_limit
 from tpu_detection.inference.predictor import Predictor
@@ -39,6 +41,7 @@ class _Launched(NamedTuple):
     rate: float
     outcomes: list[Outcome]
     waiting: float
+    shape: Hashable
 
 
 class Trainer:
@@ -79,11 +82,12 @@ class Trainer:
         with audit(lines=False) as report, self._device.reproducible(), bar, ExitStack() as stack:
             if self._profiler:
                 stack.callback(self._profiler.close)
+            batches = stack.enter_context(closing(self._batches(range(first, total))))
             # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
             for end in (each for each in (*range(period, total, period), total) if each >= first):
                 if progress.step < end:
                     with watch.deferring_signals():
-                        stop = self._train_until(end, watch, report, bar)
+                        stop = self._train_until(end, batches, watch, report, bar)
                     if stop and (stop, progress.step) != (Stop.OUT_OF_TIME, total):
                         break
                 stop, scores = Stop.NO, self._validate()
@@ -108,54 +112,64 @@ class Trainer:
             self._programs.discard()
         return stop, metrics if stop else self._hosts.on_first(lambda: self._outputs.finish(metrics))
 
-    def _train_until(self, end: int, watch: StopRequest, report: Audit, bar: tqdm) -> Stop:
+    def _train_until(
+        self, end: int, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit, bar: tqdm
+    ) -> Stop:
         """Always ends with a checkpoint."""
         steps, running = range(self._progress.step, end), None
         pace = Pace()
-        with closing(self._batches(steps)) as batches:
-            for step in steps:
-                started = time.monotonic()
-                parts = next(batches)
-                launched = self._launch(step, parts, waiting=time.monotonic() - started)
-                pace.count_step()
-                # Reading one step late leaves the device busy with this one meanwhile.
-                if running:
-                    self._record(running, pace, bar)
-                shape, seconds = (parts[0][0].pixels.shape, self._slots), time.monotonic() - started
-                counted = report.step(wait=False)
-                self._timing.add(step + 1, shape, seconds, counted, overlapped=running is not None)
-                running = launched
-                if counted.compiles:
-                    self._programs.store()
-                if self._profiler:
-                    self._profiler.after_step(compiled=counted.compiles > 0)
+        for step in steps:
+            started = time.monotonic()
+            parts = next(batches)
+            launched = self._launch(step, parts, waiting=time.monotonic() - started)
+            pace.count_step()
+            # Reading one step late leaves the device busy with this one meanwhile.
+            if running:
+                self._record(running, pace, bar)
+            seconds = time.monotonic() - started
+            counted = report.step(wait=False)
+            self._timing.add(step + 1, launched.shape, seconds, counted, overlapped=running is not None)
+            running = launched
+            if counted.compiles:
+                self._programs.store()
+            if self._profiler:
+                self._profiler.after_step(compiled=counted.compiles > 0)
 
-                is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
-                if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
-                    self._record(running, pace, bar)
-                    running = None
-                    self._save()
-                    if stop := Stop(self._hosts.most(watch.reason)[0]):
-                        return stop
-                if counted.compiles:  # Or its minutes would weigh on the pace of the next steps.
-                    pace = Pace()
+            is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
+            if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
+                self._record(running, pace, bar)
+                running = None
+                self._save()
+                if stop := Stop(self._hosts.most(watch.reason)[0]):
+                    return stop
+            if counted.compiles:  # Or its minutes would weigh on the pace of the next steps.
+                pace = Pace()
         return Stop.NO
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
         flip_order = self._data.keypoints.flip_order if self._data.keypoints else None
         augment = Augmenter(self._config.augment, self._config.model.inputs, flip_order)
-        positions = host_positions(self._config, self._device)
-        return load_batches(self._data.load, augment, self._order, steps, self._slots, positions)
+        config, device = self._config, self._device
+        if (workers := config.data.workers) is None:
+            workers = default_workers(device.chips // self._hosts.count) if device.name in ("tpu", "cuda") else 0
+        make = BatchMaker(self._data.read, augment, config.train.seed, [self._slots])
+        return load_batches(make, self._data.train.records, self._order, steps, host_positions(config, device), workers)
 
     def _launch(self, step: int, parts: Sequence[Padded], waiting: float) -> _Launched:
-        (self._slots,) = self._hosts.most(max(self._slots, *(targets.valid.shape[1] for _, targets in parts)))
+        (slots,) = self._hosts.most(max(targets.valid.shape[1] for _, targets in parts))
+        if slots > self._slots:
+            self._slots = slots
+            logger.warning(
+                f"An image came with more objects than any had when they were counted. Its step has {slots} slots, "
+                "which compiles again. Set data.object_slots to avoid that."
+            )
         rate = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
         self._device.seed(int(np.random.SeedSequence([self._config.train.seed, step]).generate_state(1)[0]))
         outcomes = [
-            self._step(images, with_slots(targets, self._slots), rate, last=number == len(parts))
+            self._step(images, with_slots(targets, slots), rate, last=number == len(parts))
             for number, (images, targets) in enumerate(parts, 1)
         ]
-        return _Launched(step + 1, rate, outcomes, waiting)
+        return _Launched(step + 1, rate, outcomes, waiting, (parts[0][0].pixels.shape, slots))
 
     def _record(self, launched: _Launched, pace: Pace, bar: tqdm) -> None:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)

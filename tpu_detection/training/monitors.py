@@ -77,11 +77,13 @@ class LossMonitor:
         if result.step % self._interval == 0 or is_last:
             self.flush()
 
-        progress.wild_streak = 0 if is_finite and total < _WILD_LOSS else progress.wild_streak + 1
-        if progress.wild_streak >= (min(2, result.step) if is_last else _PATIENCE):
+        progress.consecutive_bad_steps = 0 if is_finite and total < _WILD_LOSS else progress.consecutive_bad_steps + 1
+        if progress.consecutive_bad_steps >= (min(2, result.step) if is_last else _PATIENCE):
             wild = [f"{name} is {value:.3g}" for name, value in result.losses.items() if not value < 1e3]
             cause = ", ".join(wild) or "the gradient is not finite"
-            raise diverged(result.step, f"{cause}, and the last {progress.wild_streak} steps were all like that")
+            raise diverged(
+                result.step, f"{cause}, and the last {progress.consecutive_bad_steps} steps were all like that"
+            )
 
     def flush(self) -> None:
         if not self._window:
@@ -116,7 +118,7 @@ class InputMonitor:
             self._warned = True
             logger.warning(
                 f"The last {_JUDGED_STEPS} steps spent {share:.0%} of their time waiting for input. Keep the images "
-                "on a local disk, shrink any that are far larger than the canvas, or turn color_jitter off."
+                "on a local disk, raise data.workers, or shrink any that are far larger than the canvas."
             )
 
 

@@ -10,7 +10,7 @@ from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
-from tpu_detection.data.loading.batching import BatchOrder
+from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom

@@ -17,7 +17,7 @@ from tpu_detection.runs.run_folder import RunRecord
 
 logger = logging.getLogger(__name__)
 
-_FREE = ("tpu", "checkpoint.", "data.object_slots", "train.micro_batches")
+_FREE = ("tpu", "checkpoint.", "data.object_slots", "data.workers", "train.micro_batches")
 """Keys that suit a run to its hardware, and may change in any rerun."""
 _FIXED = ("model.", "data.", "train.batch_size", "optimizer.name")
 """Keys that the saved tensors or the data's position depend on. With --resume-from the others may change."""

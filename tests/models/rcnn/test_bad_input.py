@@ -56,7 +56,7 @@ def test_a_bad_target_is_named_before_anything_compiles(device, message):
         (lambda x, y: ([x[0], x[1].permute(1, 2, 0)], y), r"image 1 has shape \[60, 80, 3\]"),
         (lambda x, y: ([x[0], x[1].numpy()], y), "image 1 is a ndarray"),
         (lambda x, y: ([x[0], x[1] * torch.nan], y), "image 1 has NaN"),
-        (lambda x, y: ([x[0], x[1][:1]], y), "Image 1 has 1 channels"),
+        (lambda x, y: ([x[0], x[1][:2]], y), "Image 1 has 2 channels"),
         (lambda x, y: ([torch.rand(4, 60, 80)] * 2, y), "4 channels, but image_mean has 3"),
         (lambda x, y: (x, [each | {"labels": each["labels"] * 0} for each in y]), "Every label .* is 0"),
     ],

@@ -80,7 +80,7 @@ class RoundedProducts(TorchDispatchMode):
 def test_geometry_does_not_move_when_products_are_rounded(monkeypatch):
     """The layers' outputs are pinned, so whatever moves went through a product of our own."""
     monkeypatch.setattr(pooling, "pool_by_taps", pooling.pool_by_products)
-    monkeypatch.setattr("tpu_detection.ops.top_k.is_xla", lambda device: True)
+    monkeypatch.setattr("tpu_detection.ops.top_k.is_static", lambda device: True)
     model = tiny_model(classes=300, min_size=640, max_size=1024, rpn_batch_size_per_image=100_000)
     model.object_slots = 512
     images, targets = model.pad(*drawn([(640, 1024)], (280,), classes=300))

@@ -23,6 +23,9 @@ from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.masks import MaskCrop, mask_area
 from tpu_detection.errors import InputError
 
+_ONE_AT_A_TIME = threading.Lock()
+"""A Dataset is written for one thread, and may share an open file between items."""
+
 
 class TorchDataset:
     """Checks every item as it is fetched, since the Dataset's own transforms may be random."""
@@ -32,13 +35,12 @@ class TorchDataset:
     ) -> None:
         self._dataset, self._name, self._channels = dataset, name, channels
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
-        # A Dataset is written for one process at a time, and may share an open file between items.
-        self._lock = threading.Lock()
         self.digests: dict[int, bytes] = {}
         """Of each item that `outline` or `freeze` has read."""
 
-    def example(self, index: int) -> Example:
-        image, target, crowd = self._checked(index)
+    def example(self, record: Record) -> Example:
+        """record: from `outline`."""
+        image, target, crowd = self._checked(int(record.image_id))
         target = {key: value[~crowd] for key, value in target.items()}
         masks = map(MaskCrop.of, target["masks"].numpy()) if self._masks else None
         return Example(image, target["boxes"], target["labels"], masks, target.get("keypoints"))
@@ -70,7 +72,7 @@ class TorchDataset:
         return all(self._first_read(index) and self.digests[index] == digest for index, digest in first.items())
 
     def _first_read(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
-        with _seeded(index):
+        with seeded(index):
             image, target, crowd = self._checked(index)
         self.digests[index] = digest_of_arrays([image, crowd, *target.values()])
         return image, target, crowd
@@ -86,7 +88,7 @@ class TorchDataset:
 
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"
-        with self._lock:
+        with _ONE_AT_A_TIME:
             image, target = fetch(self._dataset, index, self._name)
         image = torch.tensor(to_array(_to_bytes(image, name), self._channels, name)).permute(2, 0, 1)
         checked = check_target(
@@ -113,7 +115,7 @@ class TorchDataset:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Makes a Dataset's random transforms repeat, and leaves the global generators as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):

@@ -33,9 +33,10 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
     def outputs(self) -> OutputSpec:  # type: ignore[override]
         heads = self.roi_heads
         counts = output_count(heads.box_predictor, "cls_score"), output_count(heads.mask_predictor, "mask_fcn_logits")
+        known = [count for count in counts if count]
         keypoints = output_count(heads.keypoint_predictor, "kps_score_lowres") or 0
         return OutputSpec(
-            num_classes=min(filter(None, counts), default=None),
+            num_classes=min(known) if known else None,
             max_detections=heads.detections_per_img,
             masks=heads.has_mask(),
             num_keypoints=keypoints if heads.has_keypoint() else None,

@@ -1,0 +1,79 @@
+"""A run's batches, made ahead of the steps. Each depends only on the seed and its step's number."""
+
+import itertools
+import logging
+import math
+import os
+import shutil
+from collections.abc import Generator, Sequence
+from contextlib import closing
+
+import cloudpickle
+import loky
+
+from tpu_detection.core.prefetch import THREADS, prefetch
+from tpu_detection.core.records import Record
+from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Padded
+from tpu_detection.data.loading.batch_order import BatchOrder
+from tpu_detection.data.loading.mask_rasters import RASTER
+from tpu_detection.data.loading.workers import in_workers
+
+logger = logging.getLogger(__name__)
+
+_SHARED_MEMORY = "/dev/shm"
+_WORKERS_A_CHIP, _MOST_THREADS = 4, 4
+_BATCHES_A_WORKER = 3
+"""Two that wait or are being made, and one that the trainer holds."""
+
+
+def load_batches(
+    make: BatchMaker,
+    records: Sequence[Record],
+    order: BatchOrder,
+    steps: range,
+    parts: Sequence[range],
+    workers: int = 0,
+) -> Generator[list[Padded], None, None]:
+    """For each of `steps`, the padded `parts` of its batch.
+
+    parts: places in the batch, of equal lengths.
+    workers: the number of processes. With 0, threads do the work.
+    """
+    jobs = (
+        Job(step, part, batch.canvas, [records[batch.indices[position]] for position in part])
+        for step, batch in zip(steps, map(order.batch, steps), strict=True)
+        for part in parts
+    )
+    pixels = make.augment.inputs.channels * max(map(math.prod, order.groups))
+    workers = workers and _usable_workers(workers, make, len(parts[0]) * (pixels + make.slots[0] * RASTER**2))
+    made = in_workers(make, jobs, workers) if workers else prefetch(make, jobs, min(THREADS, _MOST_THREADS))
+    with closing(made):
+        for _ in steps:
+            yield list(itertools.islice(made, len(parts)))
+
+
+def default_workers(local_chips: int) -> int:
+    """For a TPU or a GPU. One core is left to the trainer."""
+    return min(_WORKERS_A_CHIP * local_chips, loky.cpu_count() - 1)
+
+
+def _usable_workers(wanted: int, make: BatchMaker, batch_bytes: int) -> int:
+    try:
+        cloudpickle.dumps(make)
+    except Exception as error:  # A Dataset may hold anything.
+        logger.warning(
+            "The Dataset cannot be sent to worker processes (%s), so threads read it, which is slower. Open its "
+            "files in __getitem__, or set data.workers to 0.",
+            error,
+        )
+        return 0
+    if not os.path.isdir(_SHARED_MEMORY):
+        return wanted
+    fitting = shutil.disk_usage(_SHARED_MEMORY).free // (_BATCHES_A_WORKER * batch_bytes)
+    if fitting < wanted:
+        logger.warning(
+            "%s has room for the batches of %d of the %d loader workers. Enlarge it (Docker: --shm-size), or set "
+            "data.workers.",
+            *(_SHARED_MEMORY, fitting, wanted),
+        )
+    return min(wanted, fitting)
