@@ -17,21 +17,24 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.config import Config
 from tpu_detection.core.records import Detection
-from tpu_detection.data import training_data
 from tpu_detection.data.images import load_image
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import load_batches
+from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.models.build import build_model
 from tpu_detection.training import schedule
+from tpu_detection.training.autoconfig import fit_to_data
 from tpu_detection.training.optimizer import parameter_groups
-from tpu_detection.training.plan import _fitted
+from tpu_detection.training.plan import training_canvases
 
 
-def train(config: Config, data: training_data.TrainingData) -> torch.nn.Module:
-    config, canvases = _fitted(config, data)
+def train(config: Config, data: TrainingData) -> torch.nn.Module:
+    config = fit_to_data(config, data)
+    canvases = training_canvases(config, data)
     settings, size = config.optimizer, config.train.batch_size
     torch.manual_seed(config.train.seed)
     ours = build_model(config, len(data.train.classes) + 1)
@@ -74,7 +77,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     config = tpu_detection.load_config(arguments.config).updated(train={"seed": arguments.seed})
-    data = training_data.from_files(arguments.data, config, None)
+    data = from_files(arguments.data, Needs(config.data, "box"))
     model, detections = train(config, data), {}
     for record in data.val.records:
         with torch.no_grad():

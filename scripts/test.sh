@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/setup.sh onnx,stablehlo,litert,timm,transformers,dev
+scripts/setup.sh onnx,stablehlo,litert,timm,transformers,video,datasets,dev
 if ! scripts/setup.sh compile; then
     # Some package mirrors do not carry libtpu. Where it is on offer, the failure is ours.
     if .venv/bin/python -m pip index versions libtpu >/dev/null 2>&1; then exit 1; fi

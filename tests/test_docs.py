@@ -19,7 +19,6 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
 from tpu_detection.models.common.reclass import with_class
-from tpu_detection.models.rcnn import presets
 from tpu_detection.training import autoconfig
 
 ROOT = Path(__file__).parents[1]
@@ -101,7 +100,7 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     monkeypatch.setattr(sys, "path", sys.path.copy())
     # Small stand-ins for what would be downloaded or take long.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
-    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(presets._DETECTORS[data.task]))
+    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(autoconfig._DETECTORS[data.task]))
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
     model = tiny_model()
     names = {

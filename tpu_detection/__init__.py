@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from tpu_detection.core.input_checks import to_host
     from tpu_detection.core.specs import InputSpec, OutputSpec
     from tpu_detection.core.structures import ImageBatch, Instances
+    from tpu_detection.data.options import ReadOptions
     from tpu_detection.errors import InputError
     from tpu_detection.inference.evaluate import evaluate
-    from tpu_detection.inference.predict import predict
+    from tpu_detection.inference.predict import Predictor, predict
+    from tpu_detection.inference.prediction import Prediction
     from tpu_detection.models.builders import (
         fasterrcnn_mobilenet_v3_large_320_fpn,
         fasterrcnn_mobilenet_v3_large_fpn,
@@ -39,11 +41,13 @@ if TYPE_CHECKING:
     from tpu_detection.runs.load import load
     from tpu_detection.runtime.audit import audit
     from tpu_detection.training.api import train
+    from tpu_detection.training.callbacks import Callback, RunView, StepResult
 
 __version__ = "0.1.0"
 __all__ = [
     "FCOS",
     "SSD",
+    "Callback",
     "Detector",
     "FasterRCNN",
     "ImageBatch",
@@ -53,7 +57,12 @@ __all__ = [
     "KeypointRCNN",
     "MaskRCNN",
     "OutputSpec",
+    "Prediction",
+    "Predictor",
+    "ReadOptions",
     "RetinaNet",
+    "RunView",
+    "StepResult",
     "audit",
     "evaluate",
     "fasterrcnn_mobilenet_v3_large_320_fpn",
@@ -83,7 +92,10 @@ __all__ = [
 _HOMES = {
     "core.input_checks": ["to_host"],
     "core.specs": ["InputSpec", "OutputSpec"],
-    "inference.predict": ["predict"],
+    "inference.predict": ["Predictor", "predict"],
+    "inference.prediction": ["Prediction"],
+    "data.options": ["ReadOptions"],
+    "training.callbacks": ["Callback", "RunView", "StepResult"],
     "models.dense.fcos": ["FCOS"],
     "models.dense.retinanet": ["RetinaNet"],
     "models.detector": ["Detector"],

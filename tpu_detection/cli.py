@@ -1,18 +1,20 @@
 """The `tpu-detection` command. Each command imports its own code, so `--help` does not wait for torch."""
 
 import argparse
+import csv
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from tqdm import tqdm
 
 from tpu_detection import __version__
 from tpu_detection.data.options import Format, ReadOptions
+from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
 from tpu_detection.runtime.allocator import keep_freed_memory
@@ -20,7 +22,9 @@ from tpu_detection.runtime.pci import count_tpu_chips
 
 _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file, or the name of a shipped one such as maskrcnn_resnet50_fpn"
-_DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, Pascal VOC, labelme or PNG masks"
+_DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, VOC, labelme, masks, CSV or Parquet"
+_MODEL_HELP = "a run folder, RUN/best, a checkpoint or an export"
+_TILE_HELP = "detect in overlapping tiles of this side; default: as in training; 0 takes each image whole"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _log_to_stderr():
             return arguments.run(arguments)
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_escaped(str(error))}", file=sys.stderr)
     except BrokenPipeError:
         sys.stdout = None  # The reader has left, as `head` does. Without this, the flush at exit fails too.
     except OSError as error:
@@ -46,6 +50,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. Scripts may rely on the last one winning, so a repeat is a warning and no error."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given", set())
+        if self.dest in given and (earlier := getattr(namespace, self.dest)) != value:
+            print(f"warning: {flag} is given twice. Using {value}, and not {earlier}.", file=sys.stderr)
+        given.add(self.dest)
+        setattr(namespace, self.dest, value)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tpu-detection", description="Train and run torchvision's detectors on TPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -55,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation would stop working as soon as a new flag began the same way.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=run)
+        subparser.register("action", None, _Once)
         return subparser
 
     doctor = command("doctor", _doctor, "Check the set-up and the chips, and print a report.")
@@ -75,23 +91,24 @@ def _parser() -> argparse.ArgumentParser:
     _add_reading_flags(check)
 
     train = command("train", _train, "Train a detector, score it, and write a report. Run it again to resume.")
-    train.add_argument("--data", type=_place, required=True, metavar="PATH", help=_DATA_HELP)
+    _add_data_flag(train)
     train.add_argument("--config", type=_path, metavar="FILE", help=f"{_CONFIG_HELP}; default: chosen from the data")
     train.add_argument("--out", type=_place, metavar="DIR", help="a folder or URL; default: a folder in runs/")
     train.add_argument("--overwrite", action="store_true", help="replace the run in --out, instead of resuming it")
     train.add_argument("--resume-from", type=_place, metavar="DIR", help="go on from another run folder or checkpoint")
     train.add_argument("--max-hours", type=float, metavar="H", help="save and stop after this long")
-    train.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
-    train.add_argument("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
     train.add_argument("--profile", action="store_true", help="save a trace of a few steady steps, for XProf")
+    train.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+    _add_setting_flags(train)
     _add_device_flags(train)
     _add_reading_flags(train)
 
     evaluate = command("evaluate", _evaluate, "Score a checkpoint or a results file with COCO's metrics.")
     source = evaluate.add_mutually_exclusive_group(required=True)
-    source.add_argument("--checkpoint", type=_place, metavar="DIR", help="a run folder or an export")
-    source.add_argument("--results", type=_path, metavar="FILE", help="detections in COCO's results format")
-    evaluate.add_argument("--data", type=_place, required=True, metavar="PATH", help=_DATA_HELP)
+    source.add_argument("--checkpoint", type=_place, metavar="DIR", help=_MODEL_HELP)
+    source.add_argument("--results", type=_path, metavar="FILE", help="COCO results, or a predictions.json")
+    _add_data_flag(evaluate)
+    evaluate.add_argument("--tile", type=int, metavar="SIZE", help=_TILE_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
@@ -99,15 +116,17 @@ def _parser() -> argparse.ArgumentParser:
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
 
-    predict = command("predict", _predict, "Detect objects in images, and write JSON and pictures.")
+    predict = command("predict", _predict, "Detect objects in images and videos, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
-    predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder or an export")
+    predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help=_MODEL_HELP)
     predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
     predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
+    predict.add_argument("--tile", type=int, metavar="SIZE", help=_TILE_HELP)
+    predict.add_argument("--save-labels", choices=("coco", "yolo"), help="also make --out a labelled data set")
     _add_device_flags(predict)
 
     export = command("export", _export, "Write a checkpoint for another runtime, and check it there.")
-    export.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder")
+    export.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder, or RUN/best")
     export.add_argument("--format", choices=get_args(ExportFormat), required=True, help="litert is int8")
     export.add_argument("--out", type=_path, required=True, metavar="DIR", help="a new folder")
     export.add_argument("--data", type=_place, metavar="PATH", help="images to check on; litert calibrates on them")
@@ -121,6 +140,26 @@ def _parser() -> argparse.ArgumentParser:
     offline.add_argument("--json", action="store_true", help="print one JSON object")
     offline.add_argument("--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text")
     return parser
+
+
+def _add_data_flag(parser: argparse.ArgumentParser) -> None:
+    text = f"{_DATA_HELP}. Repeat it to merge several by class name"
+    parser.add_argument("--data", type=_place, action="append", required=True, metavar="PATH", help=text)
+
+
+def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("settings, which lie over --config and the automatic choices").add_argument
+    add("--weights", type=_place, metavar="PATH", help="start from a run, checkpoint, torchvision export or .pth file")
+    add("--model", metavar="NAME", help="such as maskrcnn, retinanet, fcos or fasterrcnn_resnet50_fpn_v2")
+    add("--epochs", type=_count, metavar="N")
+    add("--batch-size", type=_count, metavar="N", help="on all chips together")
+    add("--lr", type=float, metavar="X", help="the peak learning rate")
+    add("--image-size", metavar="SIDE", help="the short side, as 512, or both sides, as 512x768")
+    add("--tile", type=_count, metavar="SIZE", help="cut large images into overlapping tiles of this side")
+    add("--patience", type=_count, metavar="N", help="stop after N evaluations without a higher AP")
+    add("--max-steps", type=_count, metavar="N", help="shorten the run")
+    add("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
+    add("--set", type=_pair, action="extend", nargs="+", metavar="KEY=VALUE", help="any key, as optimizer.ema=0.99")
 
 
 def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
@@ -139,10 +178,40 @@ def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
     group.add_argument("--boxes-as-masks", action="store_true", help="fill the box of an object without a mask")
     group.add_argument("--skip-bad-images", action="store_true", help="leave out missing and broken images")
+    text = "keep only these, as cat,dog. Rename or merge with old=new; * stands for the rest"
+    group.add_argument("--classes", type=_items, action="extend", metavar="NAMES", help=text)
+    text = "a table's columns, as image=file,class=species,xywh=bbox"
+    group.add_argument("--columns", type=_items, action="extend", metavar="ROLES", help=text)
 
 
 def _read_options(arguments: argparse.Namespace) -> ReadOptions:
-    return ReadOptions(**{name: getattr(arguments, name) for name in vars(ReadOptions())})
+    given = {name: getattr(arguments, name) for name in vars(ReadOptions())}
+    if wrong := [item for item in arguments.columns or () if "=" not in item]:
+        raise InputError(f"--columns has {wrong[0]!r}. Write a role and a column's name, as in xywh=bbox.")
+    given["columns"] = _once("--columns", map(_pair, arguments.columns or ())) or None
+    return ReadOptions(**given)
+
+
+def _items(text: str) -> list[str]:
+    """A name with a comma stands in double quotes."""
+    if not (items := [item.strip() for item in next(csv.reader([text], skipinitialspace=True), []) if item.strip()]):
+        raise argparse.ArgumentTypeError("the list is empty")
+    return items
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, sign, value = (part.strip() for part in text.partition("="))
+    if not (key and sign):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _once(flag: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value:
+            raise InputError(f"{flag} gives {key} twice, as {values[key]} and as {value}. Remove one.")
+    return values
 
 
 def _count(text: str) -> int:
@@ -194,23 +263,31 @@ def _check_data(arguments: argparse.Namespace) -> int:
 
 def _train(arguments: argparse.Namespace) -> int:
     from tpu_detection.commands import score_results
+    from tpu_detection.config.files import read_value
     from tpu_detection.training import api
 
+    same_names = ("config", "model", "weights", "device", "precision", "epochs", "batch_size", "lr", "image_size")
+    more_names = (
+        "tile",
+        "patience",
+        "max_steps",
+        "seed",
+        "overwrite",
+        "max_hours",
+        "resume_from",
+        "profile",
+        "dry_run",
+    )
     metrics = api.train(
         arguments.data,
         arguments.out,
-        config=arguments.config,
-        device=arguments.device,
-        precision=arguments.precision,
-        max_steps=arguments.max_steps,
-        seed=arguments.seed,
+        overrides={key: read_value(key, text) for key, text in _once("--set", arguments.set or ()).items()},
         options=_read_options(arguments),
-        overwrite=arguments.overwrite,
-        max_hours=arguments.max_hours,
-        resume_from=arguments.resume_from,
-        profile=arguments.profile,
+        **{name: getattr(arguments, name) for name in (*same_names, *more_names)},
     )
-    if metrics["finished"]:
+    if arguments.dry_run:
+        print(metrics["plan"])
+    elif metrics["finished"]:
         print(score_results.table(metrics))
     return 0
 
@@ -218,6 +295,8 @@ def _train(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace) -> int:
     if arguments.results and arguments.save_results:
         raise InputError("--save-results writes the detections of a --checkpoint. Leave it out with --results.")
+    if arguments.results and arguments.tile:
+        raise InputError("--tile is how a --checkpoint detects. Leave it out with --results.")
     shared = {"split": arguments.split, "options": _read_options(arguments)}
     if arguments.max_detections:
         shared["max_detections"] = arguments.max_detections
@@ -235,6 +314,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
                 device=arguments.device,
                 precision=arguments.precision,
                 save_results=arguments.save_results,
+                tile=arguments.tile,
                 **shared,
             )
     print(json.dumps(metrics) if arguments.json else score_results.table(metrics))
@@ -251,6 +331,8 @@ def _predict(arguments: argparse.Namespace) -> int:
         device=arguments.device,
         precision=arguments.precision,
         score_threshold=arguments.score_threshold,
+        tile=arguments.tile,
+        save_labels=arguments.save_labels,
     )
 
 
@@ -275,10 +357,15 @@ def _compile(arguments: argparse.Namespace) -> int:
     return 0 if summary["fits"] else 1
 
 
+def _escaped(message: str) -> str:
+    """Messages quote class names and paths, which must not steer the terminal."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(prefix + _escaped(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

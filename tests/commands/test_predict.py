@@ -11,7 +11,7 @@ from tpu_detection.commands import predict
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
-from tpu_detection.inference.image_files import find_images, picture_paths
+from tpu_detection.inference.image_files import PicturePlaces, find_images
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 
@@ -103,10 +103,10 @@ def test_equal_names_and_a_second_run_in_the_same_folder_lose_nothing(mask_run):
 def test_no_picture_lands_on_an_input_under_any_of_its_names():
     images = [photo("in/a.jpg"), photo("in/a.pred.jpg"), photo("in/A.png")]
     Path("link").symlink_to("in")
-    names = [path.name for path in picture_paths(images, Path("link")).values()]
+    names = list(map(PicturePlaces(images, Path("link")).take, images))
     assert names == ["a-2.pred.jpg", "a.pred.pred.jpg", "A.pred.jpg"]
     with pytest.raises(InputError, match="would be overwritten"):
-        picture_paths([photo("in/predictions.json", format="PNG")], Path("link"))
+        PicturePlaces([photo("in/predictions.json", format="PNG")], Path("link"))
 
 
 def test_files_folders_and_globs_give_each_image_once():

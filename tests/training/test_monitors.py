@@ -2,10 +2,13 @@ import math
 
 import pytest
 
+from tests.tiny_runs import tiny_config
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runtime.audit import Fallback, StepRecord
-from tpu_detection.training.monitors import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult
+from tpu_detection.training.callbacks import RunView, StepResult
+from tpu_detection.training.monitors import Pace, StepMonitor, count_step
+from tpu_detection.training.standard_callbacks import RunLog, SpeedReport
 
 
 def record(compiles=0, fallbacks=()):
@@ -44,11 +47,16 @@ def result(step, loss=1.0, norm=1.0, waiting=0.0):
     return StepResult(step, 0.1, {"loss_mask": loss, "loss_box_reg": 1.0}, norm, 0.5, waiting)
 
 
+def view(total_steps):
+    return RunView("run", tiny_config(train={"batch_size": 8}), ["a"], total_steps, Progress())
+
+
 def test_a_lone_bad_step_is_counted_and_kept_out_of_the_log():
     rows, progress = [], Progress()
-    monitor = LossMonitor(4, 8, progress, rows.append)
+    log = RunLog(rows.append)
     for each in (result(1, 2.0, waiting=0.25), result(2, math.nan), result(3, norm=math.inf), result(4)):
-        monitor.add(each)
+        count_step(progress, each, 4)
+        log.on_step(view(4), each)
     logged = [(row["step"], row["loss"], row["images_per_second"], row["waiting_share"]) for row in rows]
     assert logged == [(1, 3.0, 16, 0.5), (4, 2.0, 16, 0)]
     assert progress.nonfinite_steps == 2
@@ -59,15 +67,24 @@ def test_a_lone_bad_step_is_counted_and_kept_out_of_the_log():
     [(math.nan, 1, "loss_mask is nan"), (1e20, 1, "loss_mask is 1e"), (1, math.inf, "the gradient is not finite")],
 )
 def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
-    monitor = LossMonitor(100, 2, Progress(), lambda row: None)
+    progress = Progress()
     with pytest.raises(InputError, match=rf"diverged by step 10: {cause}.*optimizer\.lr"):
         for step in range(1, 101):
-            monitor.add(result(step, loss, norm))
+            count_step(progress, result(step, loss, norm), 100)
 
 
 @pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.3, 1)])
 def test_waiting_for_input_warns_once(caplog, waiting, warnings):
-    monitor = InputMonitor()
+    report, run = SpeedReport(), view(200)
     for step in range(200):
-        monitor.add(result(step, waiting=waiting))
+        report.on_step(run, result(step, waiting=waiting))
     assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) == warnings
+
+
+def test_the_schedules_hours_at_the_measured_pace_are_said_once(caplog):
+    report, run = SpeedReport(), view(36_000)
+    with caplog.at_level("INFO", "tpu_detection"):
+        for step in range(200):
+            report.on_step(run, result(step))
+    (message,) = caplog.messages
+    assert "16 images a second" in message and "takes 5 hours" in message

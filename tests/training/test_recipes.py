@@ -9,7 +9,7 @@ from tests.families import small_options
 from tests.tiny_runs import logged_losses
 from tpu_detection import load_config, train
 from tpu_detection.config import shipped_configs
-from tpu_detection.data.training_data import from_files
+from tpu_detection.data.sources import Needs, from_files
 from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.offline.chips import parse_slice
 
@@ -43,6 +43,6 @@ def test_the_keypoint_recipes_epochs_are_over_images_with_people(tiny_coco):
     visible = Counter()
     for each in json.loads(file.read_text())["annotations"]:
         visible[each["image_id"]] += each["num_keypoints"]
-    data = from_files(file, load_config("keypointrcnn_resnet50_fpn"), None)
+    data = from_files(file, Needs(load_config("keypointrcnn_resnet50_fpn").data, "keypoint"))
     wanted = {image for image, count in visible.items() if count >= 10} - {each.image_id for each in data.val.records}
     assert {each.image_id for each in data.train.records} == wanted and 0 < len(wanted) < 30

@@ -21,7 +21,7 @@ from tpu_detection import InputError, audit, train
 from tpu_detection.cli import main
 from tpu_detection.data.synthetic import write_shapes
 from tpu_detection.inference import evaluate, sources
-from tpu_detection.inference.predictor import Predictor
+from tpu_detection.inference.predictor import PaddedPredictor
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.ops import pooling
@@ -67,7 +67,11 @@ def test_two_chips_and_then_four_train_as_one_does(xla, tmp_path):
     torch.manual_seed(0)
     start, ours, expected = build_model(CONFIG, 4).state_dict(), saved_tensors(many, 4), saved_tensors(one, 4)
     for key, value in start.items():
-        assert (ours[key] - expected[key]).float().norm() <= 0.01 * (expected[key] - value).float().norm(), key
+        # A norm's weight of 1 moves by only a few steps of float32, and may round to either neighbour.
+        rounding = torch.finfo().eps / 2 * expected[key].float().norm()
+        assert (ours[key] - expected[key]).float().norm() <= 0.01 * (expected[key] - value).float().norm() + rounding, (
+            key
+        )
     found, wanted = (json.loads((run / "results.json").read_text()) for run in (many, one))
     assert [each["image_id"] for each in found] == [each["image_id"] for each in wanted] != []
     assert [each["score"] for each in found] == pytest.approx([each["score"] for each in wanted], abs=1e-4)
@@ -150,11 +154,11 @@ def be_a_host(index, home):
 
         cls.__call__ = spy
 
-    def noting(self, batch, canvas, call=Predictor._run):
+    def noting(self, batch, canvas, call=PaddedPredictor._run):
         seen["scored"] += [each.key for each in batch if isinstance(each.key, int)]
         return call(self, batch, canvas)
 
-    Predictor._run = noting
+    PaddedPredictor._run = noting
     own, data = home / f"host{index}", home / "data"
     config = tiny_config(train={"max_steps": None})
     rate = schedule.learning_rate

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_config, tiny_shapes
 from tpu_detection import load
 from tpu_detection.config import load_config
-from tpu_detection.data import training_data
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.sources import Needs, from_datasets
 from tpu_detection.errors import InputError
 from tpu_detection.inference.evaluate import evaluate
 from tpu_detection.runtime.audit import Audit
@@ -217,7 +217,9 @@ def test_running_out_of_memory_is_explained(shapes, tmp_path, monkeypatch, step)
             "Total hbm usage >= 18.50G:"
         )
 
-    monkeypatch.setattr(f"tpu_detection.training.step.{step}.compute", exhaust)
+    monkeypatch.setattr(
+        f"tpu_detection.{'training' if step == 'TrainStep' else 'inference'}.step.{step}.compute", exhaust
+    )
     advice = "Lower train.batch_size" if step == "TrainStep" else "Inference on"
     with pytest.raises(InputError, match=rf"{advice}.*15\.75G hbm\.\)$"):
         train(shapes, tmp_path, config=tiny_config(), device="cpu")
@@ -261,7 +263,7 @@ def test_a_run_on_a_dataset_resumes(tmp_path):
 
 
 def test_a_random_dataset_is_scored_on_the_images_that_its_labels_describe(tmp_path):
-    data = training_data.from_datasets(Squares(), None, tiny_config(), None, tmp_path)
+    data = from_datasets(Squares(), None, Needs(tiny_config().data), None, tmp_path)
     assert (len(data.train.records), len(data.val.records), data.train.classes) == (2, 2, ("1", "2"))
     for record in data.val.records:
         assert Image.open(record.path).getbbox() == record.annotations[0].box

@@ -10,9 +10,11 @@ from pathlib import Path
 from tpu_detection.commands.data_summary import describe, summarise
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.records import Record, Split
+from tpu_detection.data.bands import choose_ranges
 from tpu_detection.data.dataset import DataSet, survey_dataset
 from tpu_detection.data.formats import coco_writer as coco_writer
-from tpu_detection.data.images import load_image
+from tpu_detection.data.images import load_image, sample_images
+from tpu_detection.data.merging import chosen_classes
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.errors import InputError
@@ -33,6 +35,8 @@ def run(
 ) -> int:
     """Print what the data set holds and all that is wrong with it. Returns 1 if that would stop training."""
     dataset = survey_dataset(path, options, "decode")
+    if dataset.splits:
+        (dataset,) = chosen_classes([dataset], options.classes)
     report = json.dumps(summarise(dataset), indent=2) if as_json else describe(dataset)
     encoding = sys.stdout.encoding or "utf-8"  # The terminal may lack the letters of a class's name.
     print(report.encode(encoding, "backslashreplace").decode(encoding))
@@ -68,11 +72,12 @@ def _write_previews(dataset: DataSet, folder: Path) -> None:
     image_folders = {record.path.parent for split in dataset.splits.values() for record in split.records}
     if folder.resolve() in map(Path.resolve, image_folders):
         raise InputError(f"{folder} holds the data set's images. Give --preview a folder of its own.")
+    ranges = choose_ranges(sample_images([record.path for record in next(iter(dataset.splits.values())).records]))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, split in dataset.splits.items():
             for number, record in enumerate(_samples(split), 1):
-                picture = draw(load_image(record.path), record.annotations, split.classes, split.keypoints)
+                picture = draw(load_image(record.path, ranges), record.annotations, split.classes, split.keypoints)
                 stem = re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
                 picture.save(folder / f"{name}_{number:02}_{stem}.jpg", quality=90)
     except OSError as error:

@@ -2,31 +2,34 @@
 
 import importlib
 import logging
-import os
 import shlex
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tpu_detection.commands.export_checks import Reference
 from tpu_detection.config import ModelConfig
 from tpu_detection.core.progress import progress_bar
+from tpu_detection.core.sampling import spread
 from tpu_detection.core.storage import Location
-from tpu_detection.data import training_data
+from tpu_detection.core.tiling import tile_grid
+from tpu_detection.data.bands import to_picture
 from tpu_detection.data.dataset import survey_dataset
-from tpu_detection.data.images import load_image, load_pixels
+from tpu_detection.data.images import ImageReader
+from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, training_records
 from tpu_detection.errors import InputError
 from tpu_detection.export import torchvision_format
+from tpu_detection.export.destination import appearing_whole, check_destination
 from tpu_detection.export.formats import ExportFormat, require_packages
 from tpu_detection.export.graph import describe_file
-from tpu_detection.export.manifest import MANIFEST, ExportManifest, Preprocessing
+from tpu_detection.export.manifest import ExportManifest, Preprocessing
 from tpu_detection.inference.exported import export_predictor, runner_predictor
 from tpu_detection.inference.image_files import find_images
+from tpu_detection.inference.video import is_video
 from tpu_detection.models.build import COCO_KEYPOINTS, canvases_in_use
 from tpu_detection.models.common.building import architecture_of
 from tpu_detection.models.detector import Detector
@@ -48,19 +51,17 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     if format == "litert" and data is None:
         raise InputError("int8 is calibrated on images. Give --data: the training set, or a folder of similar images.")
     out = out.expanduser().resolve()
-    _check_destination(out, overwrite)
+    check_destination(out, overwrite)
     saved = read_trained(checkpoint)
     paths = [] if data is None else _image_paths(data, saved)
     manifest = _describe(saved, format)
     saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.
-    reference = Reference(
-        saved.model, manifest, [load_pixels(path, manifest.inputs.channels) for path in _spread(paths, _CHECKED_IMAGES)]
-    )
+    reference = Reference(saved.model, manifest, list(_model_inputs(spread(paths, _CHECKED_IMAGES), manifest)))
 
-    with _appearing_whole(out) as folder:
+    with appearing_whole(out) as folder:
         (folder / SPLIT_FILE).write_text(SavedSplit.read(saved.folder).to_json())
         if format == "litert":
-            notes = _export_int8(saved.model, manifest, folder, _spread(paths, _CALIBRATION_IMAGES), reference, out)
+            notes = _export_int8(saved.model, manifest, folder, spread(paths, _CALIBRATION_IMAGES), reference, out)
         else:
             _write_float(saved, manifest, folder)
             manifest.write(folder)
@@ -139,7 +140,8 @@ def _export_int8(
     from tpu_detection.export.litert.writing import Stages
 
     stages = Stages(model, manifest)
-    stages.calibrate(map(load_image, progress_bar("Calibrating", len(paths), "image", iterable=paths, leave=False)))
+    shown = progress_bar("Calibrating", len(paths), "image", iterable=paths, leave=False)
+    stages.calibrate(map(to_picture, _model_inputs(shown, manifest)))
     stages.write(folder)
     manifest.write(folder)
     errors = stages.errors(folder)
@@ -163,41 +165,22 @@ def _export_int8(
     return [*notes, f"For an Edge TPU, install Coral's compiler and run: {command}" if compiled is None else compiled]
 
 
+def _model_inputs(paths: Iterable[Path], manifest: ExportManifest) -> Iterator[np.ndarray]:
+    """As the model saw them in training: of a tiled run, one tile of each image."""
+    reader = ImageReader(manifest.inputs.channels, manifest.data.pixel_range)
+    for number, pixels in enumerate(map(reader.read, paths)):
+        windows = [*tile_grid(pixels.shape[:2], manifest.data.tile or max(pixels.shape)).values()]
+        left, top, right, bottom = windows[(number + len(windows) // 2) % len(windows)]
+        yield pixels[top:bottom, left:right]
+
+
 def _image_paths(data: str, saved: Trained) -> list[Path]:
     """The run's training images where `data` is a labelled set, and otherwise the images in it."""
-    options = training_data.read_options(saved.config.data, saved.config.model.task == "keypoint")
+    options = ReadOptions.of(saved.config.data, saved.config.model.task == "keypoint")
     dataset = survey_dataset(data, replace(options, skip_bad_images=True), "quick")
     if dataset.splits:
         return [record.path for record in training_records(dataset, SavedSplit.read(saved.folder))]
     paths, faults = find_images([dataset.path])
     if not paths:
         raise InputError("\n".join(faults.values()))
-    return paths
-
-
-def _spread(paths: Sequence[Path], most: int) -> list[Path]:
-    count = min(most, len(paths))
-    return [paths[index * len(paths) // count] for index in range(count)]
-
-
-def _check_destination(out: Path, overwrite: bool) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        if not (out / MANIFEST).is_file():
-            raise InputError(f"{out} exists and is not an export. Give --out a new folder.")
-        if not overwrite:
-            raise InputError(f"{out} already holds an export. Choose another --out, or replace it with --overwrite.")
-
-
-@contextmanager
-def _appearing_whole(out: Path) -> Iterator[Path]:
-    """A folder that takes the place of `out` once the block has ended without an error."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".partial", dir=out.parent))
-    try:
-        (scratch / "new").mkdir()
-        yield scratch / "new"
-        if out.exists():
-            os.replace(out, scratch / "old")
-        os.replace(scratch / "new", out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    return [path for path in paths if not is_video(path)]

@@ -12,7 +12,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.export.agreement import EXACT, ROUGH, count_matches
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.inference.exported import export_layout
-from tpu_detection.inference.predictor import Predictor, Predicts
+from tpu_detection.inference.predictor import PaddedPredictor, Predicts
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
@@ -30,7 +30,7 @@ class Reference:
     def __init__(self, model: Detector, manifest: ExportManifest, images: Sequence[Pixels]) -> None:
         channels = manifest.inputs.channels
         self._images = list(images) + [_blotches(canvas, channels) for canvas in manifest.canvases]
-        predictor = Predictor(
+        predictor = PaddedPredictor(
             InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest), channels=channels
         )
         self._expected = dict(predictor.predict(enumerate(self._images)))

@@ -1,26 +1,25 @@
-"""`predict`: detections as JSON, and a picture of each image."""
+"""`predict`: detections as JSON, a picture of each image, and an annotated copy of each video."""
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.progress import progress_bar
-from tpu_detection.core.records import Detection
-from tpu_detection.data.bands import Pixels, to_picture
-from tpu_detection.data.images import load_image, load_pixels
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.drawing import draw
-from tpu_detection.inference.image_files import RESULTS_NAME, find_images, picture_paths
-from tpu_detection.inference.sources import open_detector
+from tpu_detection.inference.frames import frames_in
+from tpu_detection.inference.image_files import RESULTS_NAME, VIDEO_SUFFIX, PicturePlaces, find_images
+from tpu_detection.inference.journal import JOURNAL_NAME, Entry, Journal, as_json
+from tpu_detection.inference.labels import LabelFormat, check_no_labels, write_labels
+from tpu_detection.inference.predict import Predictor
+from tpu_detection.inference.prediction import Prediction
+from tpu_detection.inference.video import is_video, writing_video
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _LONGEST_JPEG_SIDE = 65500
 
 
@@ -32,81 +31,107 @@ def run(
     device: str | None,
     precision: str | None,
     score_threshold: float,
+    tile: int | None = None,
+    save_labels: LabelFormat | None = None,
 ) -> int:
     """Returns the exit code: 1 if an input could not be read, though all the others were."""
-    if not 0 <= score_threshold <= 1:
-        raise InputError(f"--score-threshold is {score_threshold}. Give a number from 0 to 1, such as 0.5.")
-    images, unreadable = find_images(inputs)
-    if not images:
+    paths, unreadable = find_images(inputs)
+    if not paths:
         raise InputError("\n".join(unreadable.values()) or "Give at least one image.")
-    results = Path(out) / RESULTS_NAME
-    pictures = picture_paths(images, Path(out))
-    # Each image is kept at full size until it has been drawn, so a larger batch would hold more of them.
-    saved = open_detector(
-        checkpoint, device=device, precision=precision, score_threshold=score_threshold, one_image_a_chip=True
-    )
-    hosts, predictor = saved.hosts, saved.predictor()
-    own = hosts.share(images)
-    found = predictor.predict(
-        _read(progress_bar("Predicting", len(own), "image", iterable=own), saved.channels, unreadable)
-    )
-    if hosts.count > 1:
-        shares = hosts.gather(([(path, detections) for (path, _), detections in found], unreadable))
-        unreadable = {path: error for _, faults in shares for path, error in faults.items()}
-        if not hosts.is_first:
-            return 1 if unreadable else 0
-        found = (((path, load_image(path)), detections) for share, _ in shares for path, detections in share)
+    out = Path(out)
+    places = PicturePlaces(paths, out)
+    predictor = Predictor(checkpoint, device=device, precision=precision, score_threshold=score_threshold, tile=tile)
+    ready = predictor._ready
+    settings = {"model": ready.digest(), "score_threshold": score_threshold, "tile": ready.tile(tile)}
+    journal = Journal(out, settings | {"precision": precision}, paths)
 
-    counts: list[int] = []
-    # Written as it comes, so that memory does not grow with the number of images.
-    with replacing(results) as file:
-        file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(saved.classes)}, "images": [')
-        for (path, image), detections in found:
-            _save(draw(image, detections, saved.classes, saved.keypoints), pictures[path])
-            entry = {
-                "path": str(path),
-                "height": image.height,
-                "width": image.width,
-                "picture": pictures[path].relative_to(out).as_posix(),
-                "detections": [_as_json(each, saved.classes) for each in detections],
-            }
-            file.write((",\n" if counts else "\n") + json.dumps(entry))
-            counts.append(len(detections))
-        failures = [{"path": path, "error": error} for path, error in unreadable.items()]
-        file.write(f'\n], "unreadable": {json.dumps(failures)}}}\n')
+    def begin() -> set[tuple[str, int | None]]:
+        if save_labels:
+            check_no_labels(out)
+        journal.begin()
+        places.reserve(JOURNAL_NAME)
+        for entry in journal.entries():
+            places.reserve(entry.get("picture") or entry.get("video") or "")
+        return {(entry["path"], entry.get("page")) for entry in journal.entries()}
 
-    logger.info(f"Found {sum(counts)} objects in {len(counts)} images. Wrote {results}, with pictures beside it.")
-    if full := counts.count(limit := saved.max_detections):
-        logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
+    if done := ready.hosts.on_first(begin):
+        logger.info("Going on after the %d inputs that were done in %s.", len(done), out)
+
+    def note(name: str, error: InputError) -> None:
+        unreadable[name] = str(error)
+
+    videos = [path for path in paths if is_video(path) and (str(path), None) not in done]
+    shown = progress_bar("Predicting", len(paths), "file", iterable=paths, disable=not ready.hosts.is_first)
+    images = (frame for path in shown if not is_video(path) for frame in frames_in(path))
+    results = predictor.stream((each for each in images if (str(each.path), each.number) not in done), note)
+    if not ready.hosts.is_first:  # It does its share, and the first host writes.
+        for stream in (results, *(predictor.stream(path, note) for path in videos)):
+            sum(1 for _ in stream)
+        return 1 if unreadable else 0
+    try:
+        for result in results:
+            journal.add(_write_image(result, out, places, unreadable))
+        for path in videos:
+            entry = _write_video(predictor.stream(path, note), path, out, places)
+            if entry["frames"]:
+                journal.add(entry)
+    except KeyboardInterrupt:
+        journal.write_results(predictor.classes, unreadable, finished=False)
+        logger.info("%s has the finished images. Run the same command again to go on.", out / RESULTS_NAME)
+        raise
+
+    journal.write_results(predictor.classes, unreadable)
+    if save_labels:
+        write_labels(out, save_labels, journal.entries("detections"), predictor.classes, ready.keypoints)
+        logger.info("%s is now a data set with model-made %s labels, without any videos.", out, save_labels)
+    _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
+    journal.remove()
     if unreadable:
-        logger.warning("\n  ".join([f"{len(unreadable)} inputs could not be read:", *unreadable.values()]))
+        logger.warning("\n  ".join([f"{len(unreadable)} inputs had a fault:", *unreadable.values()]))
     return 1 if unreadable else 0
 
 
-def _read(
-    paths: Iterable[Path], channels: int, unreadable: dict[str, str]
-) -> Iterator[tuple[tuple[Path, Image.Image], Pixels]]:
-    for path in paths:
-        try:
-            pixels = load_pixels(path, channels)
-        except InputError as error:
-            unreadable[str(path)] = str(error)
-        else:
-            yield (path, to_picture(pixels)), pixels
+def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: dict[str, str]) -> Entry:
+    """A picture that cannot be made costs neither the image's detections nor the other images."""
+    assert result.path is not None
+    picture: str | None = places.take(result.path, result.frame)
+    try:
+        _save(result.draw(), out / str(picture))
+    except InputError as error:
+        faults[str(result.path)], picture = str(error), None
+    page = {} if result.frame is None else {"page": result.frame}
+    size = {"height": result.size[0], "width": result.size[1]}
+    return {"path": str(result.path), **page, **size, "picture": picture, "detections": _detections(result)}
 
 
-def _as_json(detection: Detection, classes: Sequence[str]) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "class": classes[detection.label - 1],
-        "label": detection.label,
-        "score": round(detection.score, 5),
-        "box": [round(each, 2) for each in detection.box],
-    }
-    if detection.mask is not None:
-        entry["mask"] = detection.mask
-    if detection.keypoints is not None:
-        entry["keypoints"] = detection.keypoints.round(2).tolist()
+def _write_video(results: Iterable[Prediction], source: Path, out: Path, places: PicturePlaces) -> Entry:
+    video = places.take(source, suffix=VIDEO_SUFFIX)
+    lines = video.removesuffix(".mp4") + ".jsonl"
+    entry: Entry = {"path": str(source), "video": video, "lines": lines, "frames": 0}
+    with replacing(out / lines) as file, writing_video(out / video) as add:
+        for result in progress_bar(source.name, None, "frame", iterable=results, leave=False):
+            seconds = result._frame.seconds or 0.0
+            add(result.draw(), seconds)
+            row = {"frame": result.frame, "seconds": round(seconds, 4), "detections": _detections(result)}
+            file.write(json.dumps(row) + "\n")
+            entry |= {"frames": entry["frames"] + 1, "height": result.size[0], "width": result.size[1]}
+    if not entry["frames"]:
+        (out / lines).unlink()
     return entry
+
+
+def _detections(result: Prediction) -> list[Entry]:
+    return [as_json(each, result.classes) for each in result._detections]
+
+
+def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
+    counts = [len(entry["detections"]) for entry in journal.entries("detections")]
+    if counts:
+        logger.info(f"Found {sum(counts)} objects in {len(counts)} images. Wrote {out / RESULTS_NAME} and pictures.")
+    for entry in journal.entries("frames"):
+        logger.info(f"Wrote {out / entry['video']} and {out / entry['lines']}, of {entry['frames']} frames.")
+    if limit and (full := counts.count(limit)):
+        logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
 
 
 def _save(picture: Image.Image, path: Path) -> None:

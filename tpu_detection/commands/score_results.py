@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tpu_detection.core.records import Split
+from tpu_detection.core.records import Detection, Split
 from tpu_detection.core.storage import Location
-from tpu_detection.data.dataset import DataSet, read_dataset
+from tpu_detection.data.class_choice import new_names
+from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, named_split, validation_split
+from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Task, score
 from tpu_detection.evaluation.results import ResultsFile
 
@@ -28,46 +29,58 @@ _COLUMNS = {
 
 def run(
     results: str | Path,
-    data: str | Path,
+    data: Place | Sequence[Place],
     *,
     split: str | None,
     options: ReadOptions,
-    max_detections: int = COCO_MAX_DETECTIONS,
+    max_detections: int | None = None,
 ) -> dict[str, float]:
     """The metrics of each task that both the file and the annotations have."""
-    file = ResultsFile(results)
+    file, folder = ResultsFile(results), Path(results).parent
     if options.keypoints is None and file.has_keypoints:
         options = dataclasses.replace(options, keypoints=True)
-    dataset = read_dataset(data, options=options, need_images=False)
-    truth = _default_split(dataset, Path(results).parent) if split is None else named_split(dataset, split)
-    for problem in dataset.problems:
-        logger.warning("%s", problem)
+    datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
+    # The results in a run folder cover only the images that the run held out.
+    saved = SavedSplit.read(Location.of(folder)) if split is None and (folder / SPLIT_FILE).is_file() else None
+    truth = scored_split(chosen_classes(datasets, options.classes), split, saved)
 
     objects = (each for record in truth.records for each in record.annotations)
     tasks: list[Task] = ["box"]
     optional: dict[Task, tuple[bool, bool]] = {
         "mask": (file.has_masks, any(each.segmentation for each in objects)),
-        "keypoint": (file.has_keypoints, dataset.has_keypoints),
+        "keypoint": (file.has_keypoints, truth.keypoints is not None),
     }
     for task, (predicted, labelled) in optional.items():
         if labelled and (predicted or file.is_empty):
             tasks.append(task)
         elif predicted:
-            logger.warning(f"{results} has {task}s but {data} has none, so they are not scored.")
+            logger.warning(f"{results} has {task}s but the labels have none, so they are not scored.")
 
-    detections = file.detections(truth)
+    if file.predictions or len(datasets) > 1 or not options.classes:
+        names = file.predictions.classes if file.predictions else ()
+        detections = file.detections(truth, new_names(options.classes or (), names))
+    else:
+        detections = _renamed(file, scored_split(datasets, split, saved), truth, options.classes)
     logger.info(f"Scoring {len(truth.records)} images.")
     if passed_over := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
         logger.warning(
             f"{passed_over} of {len(truth.records)} images have objects but no detections, and count as "
             "missed. If the results cover only a part of the set, give annotations for that part alone."
         )
-    return score(truth, detections, tasks, max_detections).summary
+    return score(truth, detections, tasks, max_detections or COCO_MAX_DETECTIONS).summary
 
 
-def _default_split(dataset: DataSet, folder: Path) -> Split:
-    """The results in a run folder cover only the images that the run held out."""
-    return validation_split(dataset, SavedSplit.read(Location.of(folder)) if (folder / SPLIT_FILE).is_file() else None)
+def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[str]) -> dict[int | str, list[Detection]]:
+    """The file's category ids are those of the `stored` classes."""
+    names = new_names(choice, stored.classes)
+    labels = {old: truth.classes.index(names[name]) + 1 for old, name in enumerate(stored.classes, 1) if name in names}
+    found = file.detections(stored)
+    return {
+        key: [
+            dataclasses.replace(each, label=labels[each.label]) for each in found.get(key, ()) if each.label in labels
+        ]
+        for key in (record.image_id for record in truth.records)
+    }
 
 
 def table(summary: Mapping[str, float]) -> str:

@@ -42,3 +42,11 @@ def read_settings(path: str | os.PathLike[str]) -> Any:
         return yaml.load(content, Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
+
+
+def read_value(key: str, text: str) -> Any:
+    """What `--set key=text` means: the text as it would read in a config."""
+    try:
+        return yaml.load(text, Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"The value of {key}, {text!r}, is not valid YAML. Write a list as [1, 2].") from error

@@ -10,9 +10,15 @@ from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.models.family import ModelType, Options
 from tpu_detection.models.registry import MODELS
 
-_RESNETS = ("resnet18", "resnet34", "resnet50")
+RESNETS = ("resnet18", "resnet34", "resnet50")
 _TIMM, _HUB = "timm/", "hf://"
-RANDOM = "random"
+RANDOM, IMAGENET = "random", "imagenet"
+_WEIGHTS_NAME = re.compile(r"(\w+_Weights\.)?[A-Z][A-Z0-9_]*")
+
+
+def is_weights_place(weights: object) -> bool:
+    """Whether a value of `model.weights` is a path or a URL, and not a name of torchvision's such as COCO_V1."""
+    return isinstance(weights, str) and not _WEIGHTS_NAME.fullmatch(weights)
 
 
 class VitShape(Section):
@@ -36,14 +42,15 @@ class VitShape(Section):
 class ModelConfig(Section):
     name: Literal[tuple(MODELS)]  # type: ignore[valid-type]
     backbone: str | None = None
-    channels: Count | None = None
+    channels: Annotated[Count, Field(le=4096)] | None = None
     stages: Literal[3, 4] | None = None
-    in_channels: Count | None = None
+    in_channels: Annotated[Count, Field(le=4096)] | None = None
     vit: VitShape | None = None
     weights: str | None = None
     weights_backbone: str | None = None
+    base_weights: str | None = None
     trainable_backbone_layers: Annotated[Integer, Field(ge=0, le=6)] | None = None
-    num_classes: Annotated[Integer, Field(ge=2)] | None = None
+    num_classes: Annotated[Integer, Field(ge=2, le=100_001)] | None = None
     options: SerializeAsAny[Options] = Field(default=None, validate_default=True)
 
     @property
@@ -70,10 +77,22 @@ class ModelConfig(Section):
         return (self.backbone or self.type.backbone or "").removeprefix(_TIMM).removeprefix(_HUB)
 
     @property
+    def weights_place(self) -> str | None:
+        return self.weights if is_weights_place(self.weights) else None
+
+    @property
     def pretrained(self) -> str | None:
-        """Where the first weights come from. A backbone of timm or transformers brings its own."""
-        own = None if self.backbone_library == "torchvision" else self.backbone
+        """The public weights that the model goes back to. They decide which of its layers are frozen."""
+        if self.weights_place:
+            return self.base_weights
+        own = None if self.backbone_library == "torchvision" else self.backbone  # It brings its weights.
         return None if self.weights_backbone == RANDOM else self.weights or self.weights_backbone or own
+
+    @property
+    def named_weights(self) -> str | None:
+        """`pretrained`, if those are torchvision's weights for the whole detector."""
+        name = self.base_weights if self.weights_place else self.weights
+        return None if name == IMAGENET else name
 
     @field_validator("options", mode="plain")
     @classmethod
@@ -84,16 +103,16 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_backbone(self) -> "ModelConfig":
-        choices = f"{', '.join(_RESNETS)}, {_TIMM}NAME or {_HUB}OWNER/NAME"
+        choices = f"{', '.join(RESNETS)}, {_TIMM}NAME or {_HUB}OWNER/NAME"
         if not self.type.takes_backbone:
             if self.backbone or self.channels or self.stages:
                 open_ones = tuple(name for name, each in MODELS.items() if each.takes_backbone)
                 raise ValueError(f"{self.name} fixes backbone, channels and stages. Use one of {open_ones}")
         elif self.backbone is None:
             raise ValueError(f"{self.name} needs a backbone: {choices}")
-        elif self.backbone not in _RESNETS and not re.fullmatch(rf"{_TIMM}[\w.-]+|{_HUB}[\w./-]+", self.backbone):
+        elif self.backbone not in RESNETS and not re.fullmatch(rf"{_TIMM}[\w.-]+|{_HUB}[\w./-]+", self.backbone):
             raise ValueError(f"there is no backbone {self.backbone!r}. Use {choices}")
-        elif self.weights:
+        elif self.named_weights:
             raise ValueError(f"there are no weights for a whole {self.name}. Use weights_backbone")
         if self.stages and self.backbone_library != "torchvision":
             raise ValueError(f"stages shortens a ResNet, and {self.backbone} is used whole. Remove it")
@@ -109,7 +128,7 @@ class ModelConfig(Section):
     def _check_weights(self) -> "ModelConfig":
         if self.weights and self.weights_backbone:
             raise ValueError("weights already holds a backbone. Remove it or weights_backbone")
-        if self.trainable_backbone_layers is not None and not self.pretrained:
+        if self.trainable_backbone_layers is not None and not (self.pretrained or self.weights):
             raise ValueError("a backbone without weights has to train whole. Remove trainable_backbone_layers")
         if (self.trainable_backbone_layers or 0) > self.type.backbone_stages:
             raise ValueError(f"trainable_backbone_layers is at most {self.type.backbone_stages} for this backbone")

@@ -1,15 +1,17 @@
 """A whole config, and the messages for its faults."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import pydantic
 import yaml
-from pydantic import model_validator
+from pydantic import JsonValue, model_validator
 
 from tpu_detection.config.model import ModelConfig
+from tpu_detection.config.nested import flattened, merged
 from tpu_detection.config.sections import (
+    MOST_SIDE,
     AugmentConfig,
     CheckpointConfig,
     DataConfig,
@@ -34,6 +36,8 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    derived: dict[str, JsonValue] = pydantic.Field(default={})
+    """The keys that `train` worked out from others, each with the value that it got."""
 
     @model_validator(mode="after")
     def _check_sections_together(self) -> "Config":
@@ -44,6 +48,11 @@ class Config(Section):
         ):
             if odd := [side for side in sides if side and side % inputs.multiple]:
                 raise ValueError(f"{key}: each side should be a multiple of {inputs.multiple} (found {odd[0]})")
+        if (longest := max(*map(max, self.data.canvases or inputs.default_canvases()), jitter or 0)) > MOST_SIDE:
+            raise ValueError(
+                f"a canvas would be {longest} pixels long, and the limit is {MOST_SIDE}. Lower model.options.min_size "
+                "and max_size, data.canvases or augment.large_scale_jitter. Large images are for data.tile"
+            )
         if inputs.fixed_size and (jitter or set(self.data.canvases or ()) - set(inputs.default_canvases())):
             raise ValueError(
                 f"this model takes only {inputs.fixed_size[0]}x{inputs.fixed_size[1]} images. Remove data.canvases "
@@ -65,27 +74,18 @@ class Config(Section):
         optimizer = sections.get("optimizer")
         if isinstance(optimizer, Mapping) and optimizer.get("name", self.optimizer.name) != self.optimizer.name:
             del settings["optimizer"]["lr"]
-        return parse_config(_merged(settings, sections), "The settings")
+        return parse_config(merged(settings, sections), "The settings")
 
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """Each key that differs, such as `train.seed`, with its value here and in `other`."""
-        own, others = (dict(_flattened(each.model_dump())) for each in (self, other))
+        own, others = (dict(flattened(each.model_dump(exclude={"derived"}))) for each in (self, other))
         return {key: (own.get(key), others.get(key)) for key in own | others if own.get(key) != others.get(key)}
 
     def to_yaml(self) -> str:
-        settings = self.model_dump(mode="json", exclude_none=True)
-        return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _merged(settings: Any, changes: Any) -> Any:
-    if not (isinstance(settings, Mapping) and isinstance(changes, Mapping)):
-        return changes
-    return {**settings, **{key: _merged(settings.get(key), value) for key, value in changes.items()}}
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+        settings = self.model_dump(mode="json", exclude_none=True, exclude=None if self.derived else {"derived"})
+        text = yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+        note = "# Worked out from the other settings. Each is worked out again, unless you change its value above."
+        return text.replace("\nderived:\n", f"\n{note}\nderived:\n")
 
 
 def parse_config(settings: Any, source: str) -> Config:

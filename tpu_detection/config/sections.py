@@ -2,9 +2,33 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpu_detection.core.settings import Count, Decay, Fraction, Integer, NotNegative, Number, Positive, Section, ordered
+from tpu_detection.core.tiling import LEAST_TILE
+
+MOST_BATCH, MOST_SLOTS, MOST_EPOCHS, MOST_SIDE = 65_536, 100_000, 1_000_000, 16_384
+
+
+def _as_pairs(value: Any) -> Any:
+    return [value] if isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple) else value
+
+
+def _for_both_kinds(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"integer": value, "float": value}
+
+
+def _spanning(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("give the value of black, then a larger one of white")
+    return pair
+
+
+_Range = Annotated[tuple[Number, Number], AfterValidator(_spanning)]
+PixelRanges = Annotated[
+    dict[Literal["integer", "float"], Annotated[tuple[_Range, ...], BeforeValidator(_as_pairs), Field(min_length=1)]],
+    BeforeValidator(_for_both_kinds),
+]
 
 
 class DataConfig(Section):
@@ -12,13 +36,17 @@ class DataConfig(Section):
     val_fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
     split_seed: Annotated[Integer, Field(ge=0)] = 0
     canvases: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] | None = None
-    object_slots: Count | None = None
+    object_slots: Annotated[Count, Field(le=MOST_SLOTS)] | None = None
     min_visible_keypoints: Count | None = None
     crowds_as_objects: bool = False
     skip_bad_images: bool = False
     boxes_as_masks: bool = False
-    format: Literal["coco", "yolo", "voc", "labelme", "masks"] | None = None
+    format: Literal["coco", "yolo", "voc", "labelme", "masks", "csv", "huggingface"] | None = None
     workers: Annotated[Integer, Field(ge=0, le=256)] | None = None
+    classes: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Field(min_length=1)] | None = None
+    tile: Annotated[Integer, Field(ge=LEAST_TILE)] | None = None
+    pixel_range: PixelRanges | None = None
+    columns: dict[str, str] | None = None
 
 
 class AugmentConfig(Section):
@@ -38,11 +66,12 @@ class AugmentConfig(Section):
 
 
 class TrainConfig(Section):
-    batch_size: Count = 2
+    batch_size: Annotated[Count, Field(le=MOST_BATCH)] = 2
     micro_batches: Count = 1
-    epochs: Count = 12
+    epochs: Annotated[Count, Field(le=MOST_EPOCHS)] = 12
     max_steps: Count | None = None
     eval_every: Count = 1
+    patience: Count | None = None
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     precision: Literal["fp32", "bf16"] | None = None
 

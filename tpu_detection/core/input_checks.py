@@ -156,3 +156,12 @@ def _check_keypoints(keypoints: Tensor, image: str) -> None:
 
 def _first(flags: Tensor) -> int | None:
     return int(flags.nonzero()[0]) if flags.any() else None
+
+
+def check_class_names(classes: Sequence[str] | None) -> None:
+    if classes is None:
+        return
+    if isinstance(classes, str) or not classes or not all(isinstance(name, str) for name in classes):
+        raise InputError(f"classes is {classes!r}. Give a list with the names of labels 1, 2 and so on.")
+    if classes[0].strip("_").lower() == "background":
+        raise InputError(f"classes starts with {classes[0]!r}. Leave it out: classes[0] names label 1.")

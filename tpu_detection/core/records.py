@@ -41,6 +41,21 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile(Record):
+    """A window of the image at `path`. Boxes and keypoints are in its pixels, and masks in the whole image's."""
+
+    left: int
+    top: int
+    whole: tuple[int, int]
+    """The image's height and width."""
+
+
+@dataclass(frozen=True, slots=True)
+class LostImage(Record):
+    """An image that has gone since its run began. It keeps its place in the batches, as a blank."""
+
+
+@dataclass(frozen=True, slots=True)
 class KeypointSchema:
     names: tuple[str, ...]
     flip_order: tuple[int, ...] | None = None

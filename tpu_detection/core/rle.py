@@ -1,15 +1,30 @@
 """Run-length masks, made and checked without a bitmap of the whole image."""
 
-import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
 from tpu_detection.core.records import Rle
 
-# A number is up to seven characters, of which only the last is below "P".
-_COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])+")
+
+class MaskCrop(NamedTuple):
+    """The smallest rectangle that holds a mask."""
+
+    pixels: np.ndarray
+    """[h, w] bool."""
+    top: int
+    left: int
+
+    @staticmethod
+    def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
+        """pixels: nonzero inside. left: the image's column at which they begin."""
+        rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
+        if len(rows) == 0:
+            return MaskCrop(np.zeros((0, 0), bool), 0, 0)
+        inside = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
+        return MaskCrop(inside, int(rows[0]), left + int(columns[0]))
 
 
 def from_counts(counts: Sequence[int] | np.ndarray, height: int, width: int) -> Rle:
@@ -38,17 +53,41 @@ def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) ->
     return from_counts(np.diff(edges, prepend=0, append=height * width), height, width)
 
 
+def union(masks: Sequence[Rle]) -> Rle:
+    return _as_text(coco_mask.merge(masks))
+
+
+def crop_of(rle: Rle) -> MaskCrop:
+    """Unpacks only the columns that the object touches."""
+    runs, height = run_lengths(rle["counts"]), rle["size"][0]
+    left = int(runs[0]) // height
+    runs[0] -= left * height
+    if len(runs) % 2:
+        runs[-1] %= height
+    return MaskCrop.of(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height).T, left)
+
+
+def run_lengths(text: str) -> np.ndarray:
+    """Unpack COCO's string: signed numbers in groups of 5 bits, each relative to the run two before it."""
+    codes = np.frombuffer(text.encode(errors="replace"), dtype=np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0)
+    lengths = np.diff(ends, prepend=-1)
+    if not len(ends) or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():
+        raise ValueError("not COCO's run-length text")
+    starts = ends + 1 - lengths
+    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
+    runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * lengths)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
 def covers_its_size(mask: Rle) -> bool:
     """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
-    from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
-
-    if not _COMPRESSED.fullmatch(mask["counts"]):
-        return False
     try:
-        (unpacked,) = toUncompressedRLE([mask])
+        runs = run_lengths(mask["counts"])
     except ValueError:
         return False
-    return sum(unpacked["counts"]) == mask["size"][0] * mask["size"][1]
+    return bool(runs.min() >= 0 and runs.sum() == mask["size"][0] * mask["size"][1])
 
 
 def _as_text(rle: dict) -> Rle:

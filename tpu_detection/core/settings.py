@@ -21,6 +21,8 @@ def ordered(pair: tuple[float, float]) -> tuple[float, float]:
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Count = Annotated[Integer, Field(gt=0)]
+Slots = Annotated[Count, Field(le=100_000)]
+"""How many proposals, samples or detections an image has room for."""
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]

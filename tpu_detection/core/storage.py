@@ -3,20 +3,47 @@
 An object store has no folders and cannot rename or append. All that it promises is that a file appears whole.
 """
 
+import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import tenacity
 
 from tpu_detection.errors import InputError
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
 _WITH_FOLDERS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "local")
 """On an object store `makedirs` would inspect the bucket, which takes more rights, or even create it."""
+
+Result = TypeVar("Result")
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, InputError)
+RETRIES = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, _LASTING)),
+    wait=tenacity.wait_random_exponential(0.25, 8),
+    stop=tenacity.stop_after_attempt(7),
+    reraise=True,
+)
+
+
+class StoreError(InputError):
+    """A store went on failing a request. Later it may not."""
+
+
+def retried(request: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """Call a store, and again after growing pauses if it fails."""
+    return RETRIES.copy()(request, *arguments, **options)
+
+
+def cache_folder(kind: str, key: str) -> Path:
+    """A local folder of its own for `key`."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu_detection", kind)
+    return home / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -66,7 +93,7 @@ class Location:
                 if not self.is_remote:
                     return sorted(os.listdir(self.text)) if self.path.is_dir() else []
                 store, key = self.in_store()
-                inside = (each.rstrip("/") for each in store.ls(key, detail=False))
+                inside = (each.rstrip("/") for each in retried(store.ls, key, detail=False))
                 return sorted(each.rpartition("/")[2] for each in inside if each != key)
         except FileNotFoundError:
             return []
@@ -76,7 +103,7 @@ class Location:
             if not self.is_remote:
                 return self.path.read_bytes()
             store, key = self.in_store()
-            return store.cat_file(key)
+            return retried(store.cat_file, key)
 
     def write(self, content: bytes) -> None:
         """The file is replaced whole or not at all, even if the machine is switched off."""
@@ -84,8 +111,8 @@ class Location:
             if self.is_remote:
                 store, key = self.in_store()
                 if self.text.partition(":")[0] in _WITH_FOLDERS:
-                    store.makedirs(key.rpartition("/")[0], exist_ok=True)
-                store.pipe_file(key, content)
+                    retried(store.makedirs, key.rpartition("/")[0], exist_ok=True)
+                retried(store.pipe_file, key, content)
                 return
             self.path.parent.mkdir(parents=True, exist_ok=True)
             partial = self.path.with_name(f".{self.name}.partial")
@@ -105,8 +132,9 @@ class Location:
             if self.is_remote:
                 store, key = self.in_store()
                 # Not `rm(recursive=True)`, which would read brackets in the name as a pattern.
-                for each in store.find(key):
-                    store.rm_file(each)
+                for each in retried(store.find, key):
+                    with suppress(FileNotFoundError):  # An attempt that seemed to fail has removed it.
+                        retried(store.rm_file, each)
             elif self.path.is_dir() and not self.path.is_symlink():
                 shutil.rmtree(self.path)
             else:
@@ -136,7 +164,8 @@ class Location:
                 raise
             way_out = "the connection, the bucket and your access" if self.is_remote else "free space and permissions"
             cause = getattr(error, "strerror", None) or error
-            raise InputError(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from error
+            kind = StoreError if self.is_remote else InputError
+            raise kind(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from error
 
 
 def _sync_folder(folder: Path) -> None:

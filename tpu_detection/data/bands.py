@@ -1,16 +1,24 @@
-"""Images with other channels than RGB, as arrays [height, width, channels]."""
+"""Pixels of any depth and any number of bands, as arrays [height, width, channels], and their way to 8 bits."""
 
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
-import tifffile
 from PIL import Image
 
-from tpu_detection.data.reading.parsing import check_pixels
 from tpu_detection.errors import InputError
 
 Pixels = Image.Image | np.ndarray
-"""A picture, or an array [height, width, channels] of uint8 or of floats in 0..1."""
+"""A picture, or an array [height, width, channels]."""
+Kind = Literal["integer", "float"]
+Ranges = Mapping[Kind, Sequence[tuple[float, float]]]
+"""The values that become black and white in images that are not of 8 bits: one pair, or one for each band."""
+
+_SAMPLED_SIDE = 256
+_TAILS = (0.1, 99.9)
+_NO_DATA = (-9999, -32768)
+_USUAL_RANGES = {"integer": {65535: 1 / 4}, "float": {1: 1 / 20, 255: 1 / 4}}
+"""The white of each, and the share of it that data must span to be left as it is."""
 
 
 def to_array(pixels: Pixels, channels: int, name: str = "An image") -> np.ndarray:
@@ -26,43 +34,70 @@ def to_array(pixels: Pixels, channels: int, name: str = "An image") -> np.ndarra
     if array.shape[2] != channels:
         raise InputError(
             f"{name} has {array.shape[2]} channels, but the model takes {channels}. Give such images, or train with "
-            "another model.in_channels."
+            f"model.in_channels set to {array.shape[2]}."
         )
     return array
 
 
-def to_picture(pixels: Pixels) -> Image.Image:
+def to_picture(pixels: Pixels, ranges: Ranges | None = None) -> Image.Image:
     """An RGB picture to draw on: of the first three bands, or of the first alone."""
     if isinstance(pixels, Image.Image):
-        return pixels
-    return Image.fromarray(to_bytes(pixels[:, :, :3] if pixels.shape[2] >= 3 else pixels[:, :, 0])).convert("RGB")
+        return pixels.convert("RGB")
+    values = to_bytes(pixels, ranges)
+    return Image.fromarray(values[:, :, :3] if values.shape[2] >= 3 else values[:, :, 0]).convert("RGB")
 
 
-def to_bytes(values: np.ndarray) -> np.ndarray:
-    """Wider integers count as 16 bits. Floats are 0..1, unless one is larger, and then 0..255."""
-    if values.dtype == np.uint8:
-        return values
-    floats = np.nan_to_num(values.astype(np.float32))
-    floats *= 1 / 257 if values.dtype.kind in "iu" else 255 if floats.max() <= 1 else 1
-    return floats.round().clip(0, 255).astype(np.uint8)
+def to_bytes(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
+    return values if values.dtype == np.uint8 else (to_unit(values, ranges) * 255).round().astype(np.uint8)
 
 
-def has_many_bands(path: Path) -> bool:
-    try:
-        with tifffile.TiffFile(path) as file:
-            return file.pages.first.samplesperpixel > 1
-    except tifffile.TiffFileError:
-        return False
+def to_unit(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
+    """Floats in 0..1. Without a range for their kind, integers count as 16 bits, and floats as 0..1 or 0..255."""
+    pairs = (ranges or {}).get(kind := kind_of(values))
+    if not pairs:
+        is_unit = kind == "float" and np.percentile(np.nan_to_num(sample_of(values)), _TAILS[1]) <= 2
+        pairs = [(0, 65535 if kind == "integer" else 1 if is_unit else 255)]
+    if len(pairs) not in (1, values.shape[2]):
+        raise InputError(f"An image has {values.shape[2]} bands, and data.pixel_range is for {len(pairs)}.")
+    low, high = np.array(pairs, np.float32).T
+    return np.nan_to_num((values.astype(np.float32).clip(low, high) - low) / (high - low), copy=False)
 
 
-def read_bands(path: Path) -> np.ndarray:
-    """All the bands of a TIFF's first page, as uint8."""
-    with tifffile.TiffFile(path) as file:
-        page = file.pages.first
-        check_pixels((page.imagelength, page.imagewidth))
-        values = page.asarray()
-    return to_bytes(np.moveaxis(values, page.axes.index("S"), 2) if "S" in page.axes else values[:, :, None])
+def kind_of(values: np.ndarray) -> Kind:
+    return "float" if values.dtype.kind == "f" else "integer"
 
 
-def write_bands(path: Path, array: np.ndarray) -> None:
-    tifffile.imwrite(path, array, photometric="minisblack", planarconfig="contig")
+def sample_of(values: np.ndarray) -> np.ndarray:
+    """[pixels, channels], from all over the image."""
+    rows, columns = (max(side // _SAMPLED_SIDE, 1) for side in values.shape[:2])
+    return values[::rows, ::columns].reshape(-1, values.shape[2]).copy()
+
+
+def choose_ranges(images: Iterable[Pixels]) -> dict[Kind, tuple[tuple[float, float], ...]]:
+    """Ranges that keep the contrast of these images. Up to three bands share one, which keeps their colour."""
+    samples: dict[Kind, list[np.ndarray]] = {}
+    for image in images:
+        if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+            samples.setdefault(kind_of(image), []).append(sample_of(image))
+    ranges = {}
+    for kind, own in samples.items():
+        counts = {each.shape[1] for each in own}
+        is_shared = len(counts) > 1 or max(counts) <= 3
+        bands = [np.concatenate([each.ravel() for each in own])] if is_shared else np.concatenate(own).T
+        ranges[kind] = tuple(_range_of(band.astype(np.float64), kind) for band in bands)
+    return ranges
+
+
+def _range_of(values: np.ndarray, kind: Kind) -> tuple[float, float]:
+    values = values[(np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)]
+    if not len(values) or values.min() == values.max():
+        whites = [white for white in _USUAL_RANGES[kind] if white >= values.max(initial=0)]
+        return (0.0, float(whites[0])) if whites else (0.0, float(values[0]))
+    low, high = np.percentile(values, _TAILS)
+    low, high = (low, high) if low < high else (values.min(), values.max())
+    span = high - low
+    for white, share in _USUAL_RANGES[kind].items():
+        if low >= -0.1 * white and high <= 1.25 * white and span >= share * white:
+            return 0.0, float(white)
+    # Small bright objects lie in the tails, but a stray value must not flatten the rest.
+    return float(max(values.min(), low - span)), float(min(values.max(), high + span))

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from tpu_detection.core.records import Split
+from tpu_detection.core.records import Record, Split
 
 
 def digest_of_arrays(arrays: Iterable[object]) -> bytes:
@@ -28,3 +29,11 @@ def digest_of_labels(split: Split, *, masks: bool, keypoints: bool) -> bytes:
         if keypoints and each.keypoints is not None:
             digest.update(digest_of_arrays([each.keypoints]))
     return digest.digest()
+
+
+def fingerprint(record: Record, split: Split, task: str) -> str:
+    """One image's height, width and a short digest of the labels that the task reads."""
+    own = replace(split, records=(record,))
+    rows = ascii([(split.classes[each.label - 1], *each.box) for each in record.annotations]).encode()
+    digest = hashlib.sha256(rows + digest_of_labels(own, masks=task == "mask", keypoints=task == "keypoint"))
+    return f"{record.height} {record.width} {digest.hexdigest()[:8]}"

@@ -1,19 +1,22 @@
-"""Image files: their size, whether they are whole, and their upright RGB pixels."""
+"""Image files: their size, whether they are whole, and their upright pixels."""
 
 import base64
 import io
 import os
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tpu_detection.data.bands import Pixels, has_many_bands, read_bands, to_array, to_bytes, to_picture
+from tpu_detection.core.sampling import spread
+from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
+from tpu_detection.data.deep_images import deep_size, pages_of, read_deep
 from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.errors import InputError
@@ -22,6 +25,9 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff"),
     *(".webp", ".gif", ".avif", ".jp2", ".ppm", ".pgm"),
 )
+PICTURE_SUFFIX = ".pred.jpg"
+"""Of what `predict` draws, which is never an input."""
+SAMPLED_IMAGES = 32
 Image.init()
 # Not all that Pillow knows: it reads some formats by running another program.
 _FORMATS: list[str] = [
@@ -39,8 +45,6 @@ _UPRIGHT = {
 }
 _OPENING = threading.Lock()
 """Warning filters belong to the process, so only one thread may change them at a time."""
-_BANDS = "tpu_detection.bands"
-"""Set in `info` of a picture that stands for a TIFF with more bands than Pillow reads."""
 
 
 class ImageInfo(NamedTuple):
@@ -48,82 +52,108 @@ class ImageInfo(NamedTuple):
     """(height, width) when upright."""
     orientation: int
     """The EXIF tag, 1 to 8."""
+    pages: int = 1
 
 
-def load_image(path: str | Path) -> Image.Image:
-    """The upright RGB image. 16 bits are scaled to 8, and alpha is dropped."""
+@dataclass(frozen=True)
+class ImageReader:
+    """Gives images as a model takes them: with its channels, and in 8 bits by its run's ranges."""
+
+    channels: int = 3
+    ranges: Ranges | None = None
+
+    def read(self, path: Path, page: int = 0) -> np.ndarray:
+        return self.convert(read_stored(path, page, keep_alpha=self.channels not in (1, 3)), str(path))
+
+    def convert(self, pixels: Pixels, name: str) -> np.ndarray:
+        """[height, width, channels] of uint8."""
+        return to_array(
+            to_bytes(pixels, self.ranges) if isinstance(pixels, np.ndarray) else pixels, self.channels, name
+        )
+
+
+def load_image(path: str | Path, ranges: Ranges | None = None, page: int = 0) -> Image.Image:
+    """The upright image in RGB, to look at."""
+    return to_picture(read_stored(Path(path), page), ranges)
+
+
+def sample_images(paths: Sequence[Path]) -> Iterator[Pixels]:
+    """A few from all over, as stored. A bad one is left for whoever reads them all to name."""
+    for path in spread(paths, SAMPLED_IMAGES):
+        with suppress(InputError):
+            yield read_stored(path)
+
+
+def read_stored(path: Path, page: int = 0, keep_alpha: bool = False) -> Pixels:
+    """The upright image: a picture if it has 8 bits and the usual bands, and otherwise an array of its own values."""
     try:
-        with open_image(Path(path)) as image:
-            orientation = orientation_of(image)
-            return upright(_to_rgb(image), orientation)
+        with _decoding():
+            if (values := read_deep(path, page, keep_alpha)) is not None:
+                return values
+        with open_image(path) as image:
+            image.seek(page)
+            return stored_pixels(upright(image, orientation_of(image)), keep_alpha)
     except Fault as fault:
-        raise fault.about(Path(path)) from None
+        raise fault.about(path) from None
 
 
-def load_pixels(path: str | Path, channels: int = 3) -> Pixels:
-    """An image for a model with that many channels: RGB for 1 or 3, and otherwise all the bands of the file."""
-    if channels in (1, 3):
-        if bands := (image := load_image(path)).info.get(_BANDS):
-            raise InputError(
-                f"{path} has {bands} bands, but the model takes {channels}. Set model.in_channels to {bands}."
-            )
-        return image
-    try:
-        with open_image(Path(path)) as image:
-            is_tiff = image.format == "TIFF" or _BANDS in image.info
-            pixels = read_bands(Path(path)) if is_tiff else upright(image, orientation_of(image))
-            return to_array(pixels, channels, str(path))
-    except Fault as fault:
-        raise fault.about(Path(path)) from None
+def stored_pixels(image: Image.Image, keep_alpha: bool) -> Pixels:
+    # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+    if image.mode.startswith("I") or image.mode == "F" or (keep_alpha and image.mode in ("RGBA", "LA", "CMYK")):
+        return np.atleast_3d(np.asarray(image))
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
 
 
 def inspect_image(path: Path, *, decode: bool) -> ImageInfo:
     """Without `decode`, a JPEG or PNG that ends as it should is taken to be whole."""
+    with _decoding():
+        if size := deep_size(path):
+            if decode:
+                read_deep(path, 0, keep_alpha=True)
+            return ImageInfo(size, 1, len(pages_of(path)))
     with open_image(path) as image:
-        orientation = orientation_of(image)
+        orientation, pages = orientation_of(image), len(pages_of(path)) if image.format == "TIFF" else 1
         width, height = image.size
         if decode or not _ends_well(path, image.format):
             image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of the size.
             image.load()
             if image.format == "TIFF":
                 width, height = image.size
-    return ImageInfo((width, height) if orientation >= 5 else (height, width), orientation)
+    return ImageInfo((width, height) if orientation >= 5 else (height, width), orientation, pages)
 
 
 @contextmanager
 def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
     """Whatever goes wrong in decoding, also inside the block, becomes a Fault."""
-    cause, remedy = "The image is truncated or cannot be decoded", "Replace it"
-    try:
+    with _decoding():
         if isinstance(file, Path) and file.suffix.lower() == ".json":
             file = _embedded_image(file)
-        with _open(file) as image:
+        with _OPENING, warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # limits.PIXELS stands in for it.
+            image = Image.open(file, formats=_FORMATS)
+        with image:
             check_pixels((image.height, image.width))
             yield image
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
     except (Fault, InputError):
         raise
     except FileNotFoundError:
         raise Fault("The image is missing", "Check the path") from None
+    except PermissionError:
+        raise Fault("The image may not be read", "Check its permissions") from None
     except Image.DecompressionBombError:
         raise too_many_pixels("") from None
     except UnidentifiedImageError:
-        raise Fault(cause, remedy, f"it is none of {', '.join(_FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many types.
-        raise Fault(cause, remedy, str(error) or type(error).__name__) from None
-
-
-def _open(file: Path | io.BytesIO) -> Image.Image:
-    try:
-        with _OPENING, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # limits.PIXELS stands in for it.
-            return Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:
-        if not (isinstance(file, Path) and has_many_bands(file)):
-            raise
-    bands = read_bands(file)
-    picture = to_picture(bands)
-    picture.info[_BANDS] = bands.shape[2]
-    return picture
+        cause = "The file is damaged, or in a format that is not read, such as HEIC, DICOM or raw"
+        raise Fault(cause, "Replace or convert it", f"it is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # The decoders raise many types.
+        detail = str(error) or type(error).__name__
+        raise Fault("The image is truncated or cannot be decoded", "Replace it", detail) from None
 
 
 def _embedded_image(path: Path) -> io.BytesIO:
@@ -151,15 +181,6 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     turned = image.transpose(_UPRIGHT[orientation])
     turned.info.clear()  # Or the next reader of the tag would turn it again.
     return turned
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-        image = Image.fromarray(to_bytes(np.asarray(image)))
-    elif "transparency" in image.info:
-        image = image.convert("RGBA")
-    return image.convert("RGB")
 
 
 def _ends_well(path: Path, image_format: str | None) -> bool:

@@ -1,33 +1,15 @@
 """Masks as polygons, as COCO run lengths and as pixels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
 from tpu_detection.core.records import Annotation, Box, Rle
-from tpu_detection.core.rle import from_counts, from_segmentation
+from tpu_detection.core.rle import MaskCrop, crop_of, from_counts, from_segmentation, run_lengths
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, show, show_size
-
-
-class MaskCrop(NamedTuple):
-    """The smallest rectangle that holds a mask."""
-
-    pixels: np.ndarray
-    """[h, w] bool."""
-    top: int
-    left: int
-
-    @staticmethod
-    def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
-        """pixels: nonzero inside. left: the image's column at which they begin."""
-        rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
-        if len(rows) == 0:
-            return MaskCrop(np.zeros((0, 0), bool), 0, 0)
-        inside = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
-        return MaskCrop(inside, int(rows[0]), left + int(columns[0]))
 
 
 def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
@@ -36,13 +18,7 @@ def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
 
 
 def decode_crop(annotation: Annotation, height: int, width: int) -> MaskCrop:
-    """Unpacks only the columns that the object touches."""
-    runs = _runs(_as_rle(annotation, height, width)["counts"])
-    left = int(runs[0]) // height
-    runs[0] -= left * height
-    if len(runs) % 2:
-        runs[-1] %= height
-    return MaskCrop.of(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height).T, left)
+    return crop_of(_as_rle(annotation, height, width))
 
 
 def _as_rle(annotation: Annotation, height: int, width: int) -> Rle:
@@ -57,7 +33,7 @@ def box_polygon(box: Box) -> np.ndarray:
 
 def rle_pixels(rle: Rle) -> np.ndarray:
     height, width = rle["size"]
-    runs = _runs(rle["counts"])
+    runs = run_lengths(rle["counts"])
     columns = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(width, height)
     return np.ascontiguousarray(columns.T)
 
@@ -84,7 +60,10 @@ def checked_rle(value: dict[str, Any]) -> Rle:
     height, width = size
     check_pixels((height, width))
     counts = value.get("counts")
-    runs = _runs(counts) if isinstance(counts, str) else numbers(counts, "the mask's counts")
+    try:
+        runs = run_lengths(counts) if isinstance(counts, str) else numbers(counts, "the mask's counts")
+    except ValueError:
+        raise Fault("A mask's counts are not COCO's run-length text", EXPORT_AGAIN, show(counts)) from None
     if (runs < 0).any() or (runs % 1).any() or runs.sum(dtype=np.float64) != height * width:
         detail = f"{runs.sum():,.0f} pixels for {show_size((height, width))}"
         raise Fault("A mask's run lengths do not add up to its size", EXPORT_AGAIN, detail)
@@ -115,17 +94,3 @@ def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:
 def mask_area(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> float:
     """In pixels, as COCO's tools count it."""
     return float(coco_mask.area(from_segmentation(segmentation, height, width)))
-
-
-def _runs(text: str) -> np.ndarray:
-    """Unpack COCO's string: signed numbers in groups of 5 bits, each relative to the run two before it."""
-    codes = np.frombuffer(text.encode(errors="replace"), dtype=np.uint8).astype(np.int64) - 48
-    ends = np.flatnonzero(codes & 32 == 0)
-    lengths = np.diff(ends, prepend=-1)
-    if not len(ends) or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():
-        raise Fault("A mask's counts are not COCO's run-length text", EXPORT_AGAIN, show(text))
-    starts = ends + 1 - lengths
-    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
-    runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * lengths)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs

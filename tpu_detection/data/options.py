@@ -1,9 +1,13 @@
 """The choices that a data set's files leave open."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-Format = Literal["coco", "yolo", "voc", "labelme", "masks"]
+if TYPE_CHECKING:
+    from tpu_detection.config import DataConfig
+
+Format = Literal["coco", "yolo", "voc", "labelme", "masks", "csv", "huggingface"]
 
 
 @dataclass(frozen=True)
@@ -18,3 +22,15 @@ class ReadOptions:
     """Give an object without a mask its box as one."""
     format: Format | None = None
     """Which labels to read where a folder holds several kinds. None detects it."""
+    classes: Sequence[str] | None = None
+    """The classes to keep, in order. "old=new" renames one, or merges several, and "*" stands for the rest."""
+    columns: Mapping[str, str] | None = None
+    """For a table: the column of each role that its header leaves open, as in {"xywh": "bbox"}."""
+
+    @staticmethod
+    def of(settings: "DataConfig", keypoints: bool | None) -> "ReadOptions":
+        return ReadOptions(keypoints=keypoints, **settings.model_dump(include=set(vars(ReadOptions()))))
+
+    def as_settings(self) -> dict[str, Any]:
+        """Those that are switched on, as keys of a config's `data` section."""
+        return {key: value for key, value in vars(self).items() if value and key != "keypoints"}

@@ -1,6 +1,5 @@
 """Copy a data set from an object store to the local disk, where the readers and the loader are fast."""
 
-import hashlib
 import json
 import logging
 import os
@@ -12,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
-from tpu_detection.core.storage import Location
+from tpu_detection.core.storage import Location, cache_folder, retried
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -40,10 +39,9 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
 def _copy_with_images(source: Location) -> Path:
     store, key = source.in_store()
     folder = source
-    if store.info(key)["type"] != "directory":
+    if retried(store.info, key)["type"] != "directory":
         folder = source.parent.parent if source.parent.name.lower() == "annotations" else source.parent
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu_detection", "data")
-    home /= hashlib.sha256(folder.text.encode()).hexdigest()[:16]
+    home = cache_folder("data", folder.text)
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
         _mirror(folder, home / "files", home / "versions.jsonl")
@@ -53,7 +51,7 @@ def _copy_with_images(source: Location) -> Path:
 def _mirror(source: Location, target: Path, journal: Path) -> None:
     """journal: a line for each finished download, so that a stopped copy goes on where it was."""
     store, root = source.in_store()
-    files = {key[len(root) :].lstrip("/"): info for key, info in store.find(root, detail=True).items()}
+    files = {key[len(root) :].lstrip("/"): info for key, info in retried(store.find, root, detail=True).items()}
     files = {name: info for name, info in files.items() if name and not name.endswith("/") and info["type"] == "file"}
     if outside := [name for name in files if ".." in name.split("/")]:
         raise InputError(f"{source} holds {outside[0]}, which points out of the folder. Rename or remove it.")
@@ -82,7 +80,7 @@ def _mirror(source: Location, target: Path, journal: Path) -> None:
 
     def fetch(name: str) -> str:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        store.get_file(f"{root}/{name}", str(target / name), **options)
+        retried(store.get_file, f"{root}/{name}", str(target / name), **options)
         return name
 
     pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)

@@ -29,6 +29,7 @@ class Chart:
     """By name, in fractions of the axes."""
     marker: float | None
     """Where a vertical line stands, as a fraction of the x axis."""
+    marker_label: str = ""
 
 
 def line_chart(
@@ -40,6 +41,7 @@ def line_chart(
     x_end: float | None = None,
     y_end: float | None = None,
     marker: float | None = None,
+    marker_label: str = "",
 ) -> Chart | None:
     """series: x and y by name. Points that are not finite are left out. None if that leaves nothing."""
     lines = {name: points for name, xy in series.items() if len(points := _thin(np.array(xy, float).T))}
@@ -48,7 +50,7 @@ def line_chart(
     x_most, y_most = np.concatenate(list(lines.values())).max(axis=0)
     x, y = _axis(x_title, x_end or x_most), _axis(y_title, y_end or y_most)
     scaled = {name: [(a / x.end, b / y.end) for a, b in points.tolist()] for name, points in lines.items()}
-    return Chart(title, x, y, scaled, None if marker is None else marker / x.end)
+    return Chart(title, x, y, scaled, None if marker is None else marker / x.end, marker_label)
 
 
 def _thin(points: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -53,7 +53,8 @@ def score(
     """
     if max_detections < 1:
         raise InputError(f"max_detections is {max_detections}. It must be at least 1.")
-    pairs = pair_with_records(split, detections)
+    if not (pairs := pair_with_records(split, detections)):
+        raise InputError("No image is left to score. Restore or mend the validation images.")
     if not any(not each.crowd for record in split.records for each in record.annotations):
         logger.warning("The images that are scored have no labelled objects, so every AP is given as 0.")
     summary: dict[str, float] = {}
@@ -62,12 +63,11 @@ def score(
         coco_poses = task == "keypoint" and max_detections == COCO_MAX_DETECTIONS
         limit = _COCO_MAX_POSES if coco_poses else max_detections
         _warn_if_limit_cuts(split, task, limit)
-        evaluator = _evaluate(split, pairs, task, limit)
+        curves, recall, sizes = _evaluate(split, pairs, task, limit)
         # COCO marks a class with no objects by -1.
-        curves, recall = (np.asarray(evaluator.eval[key])[..., -1] for key in ("precision", "recall"))
         curves, recall = np.where(curves < 0, np.nan, curves), np.where(recall < 0, np.nan, recall)
         precision[task] = curves[..., 0]
-        summary |= _summarise(task, curves, recall, evaluator.params.areaRngLbl)
+        summary |= _summarise(task, curves, recall, sizes)
     return Scores(summary, precision)
 
 
@@ -90,30 +90,50 @@ def xywh(box: Box) -> list[float]:
     return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
 
 
-def _evaluate(split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int) -> Evaluator:
+def _evaluate(
+    split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Precision [IoU, recall, class, size], recall [IoU, class, size], and the sizes' names.
+
+    The evaluator's memory grows with images times classes, so each class is scored alone, on its own images.
+    """
     # Everything is numbered afresh from 1: the evaluator takes no text ids, and reads id 0 as "unmatched".
-    images, truths, found = [], [], []
-    num_keypoints = len(split.keypoints.names) if split.keypoints else 0
+    count, num_keypoints = len(split.classes), len(split.keypoints.names) if split.keypoints else 0
+    truths, found = defaultdict(list), defaultdict(list)
     for image_id, (record, detections) in enumerate(pairs, 1):
-        images.append({"id": image_id, "height": record.height, "width": record.width})
-        truths += [_truth(each, record, image_id, task, num_keypoints) for each in record.annotations]
-        found += [_result(each, record, image_id, task, len(split.classes)) for each in detections]
-    labels = list(range(1, len(split.classes) + 1))
-
-    def index(entries: list[dict]) -> COCO:
-        for number, entry in enumerate(entries, 1):
-            entry["id"] = number
-        return COCO({"images": images, "annotations": entries, "categories": [{"id": i} for i in labels]})
-
+        for item in record.annotations:
+            truths[item.label].append((item, record, image_id))
+        for each in detections:
+            _check_detection(each, record, task, count)
+            found[each.label].append((each, image_id))
     sigmas = _sigmas(split) if task == "keypoint" else None
-    evaluator = Evaluator(
-        index(truths), index(found), _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug
-    )
-    evaluator.params.catIds = labels
-    evaluator.params.maxDets = [limit]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    return evaluator
+
+    def evaluate(label: int) -> Evaluator:
+        sides = (
+            [_truth(*each, task, num_keypoints) for each in truths[label]],
+            [_result(*each, task) for each in found[label]],
+        )
+        ids = sorted({entry["image_id"] for side in sides for entry in side}) or [1]
+        images = [{"id": key, "height": pairs[key - 1][0].height, "width": pairs[key - 1][0].width} for key in ids]
+        for side in sides:
+            for number, entry in enumerate(side, 1):
+                entry["id"] = number
+        indices = (COCO({"images": images, "annotations": side, "categories": [{"id": label}]}) for side in sides)
+        evaluator = Evaluator(*indices, _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug)
+        evaluator.params.catIds, evaluator.params.maxDets = [label], [limit]
+        evaluator.evaluate()
+        evaluator.accumulate()
+        return evaluator
+
+    curves = recall = None
+    for label in sorted(truths) or [1]:
+        evaluator = evaluate(label)
+        own_curves, own_recall = (np.asarray(evaluator.eval[key])[..., -1] for key in ("precision", "recall"))
+        if curves is None or recall is None:
+            curves, recall = (np.full_like(each, -1).repeat(count, -2) for each in (own_curves, own_recall))
+        curves[:, :, label - 1], recall[:, label - 1] = own_curves[:, :, 0], own_recall[:, 0]
+    assert curves is not None and recall is not None
+    return curves, recall, evaluator.params.areaRngLbl
 
 
 def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, num_keypoints: int) -> dict:
@@ -138,12 +158,17 @@ def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, nu
     return entry
 
 
-def _result(detection: Detection, record: Record, image_id: int, task: Task, num_classes: int) -> dict:
+def _check_detection(detection: Detection, record: Record, task: Task, num_classes: int) -> None:
     if not 1 <= detection.label <= num_classes:
         raise InputError(
             f"A detection in {record.path} has label {detection.label}, but the data set's labels are 1 to "
             f"{num_classes}. Score the model on data with the classes that it was trained on."
         )
+    if {"box": detection.box, "mask": detection.mask, "keypoint": detection.keypoints}[task] is None:
+        raise InputError(f"A detection in {record.path} has no {task}. Leave {task!r} out of the tasks.")
+
+
+def _result(detection: Detection, image_id: int, task: Task) -> dict:
     entry: dict[str, Any] = {"image_id": image_id, "category_id": detection.label, "score": detection.score}
     if task == "box":
         entry["bbox"] = box = xywh(detection.box)
@@ -155,8 +180,6 @@ def _result(detection: Detection, record: Record, image_id: int, task: Task, num
         entry["keypoints"] = detection.keypoints.ravel()
         x, y, _ = detection.keypoints.T.tolist()
         entry["area"] = (max(x) - min(x)) * (max(y) - min(y))
-    else:
-        raise InputError(f"A detection in {record.path} has no {task}. Leave {task!r} out of the tasks.")
     return entry
 
 

@@ -16,6 +16,7 @@ from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 MATCH_IOU = 0.5
 THRESHOLDS = np.arange(1, 100) / 100
 BACKGROUND = 0
+FALSE_ALARM, IN_A_CROWD = -1, -2
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class ImageMistakes:
     """How often each (true label, predicted label) occurs."""
     mean_iou: float
     """Of the correct detections; 1 if there are none."""
+    partners: list[int]
+    """For each detection, its object's place in the record's annotations, or else FALSE_ALARM or IN_A_CROWD."""
 
     @property
     def missed(self) -> int:
@@ -109,7 +112,12 @@ class _Matching:
         )
         pairs.update((each.label, BACKGROUND) for i, each in enumerate(self.objects) if i not in paired)
         mean_iou = float(iou[correct, found[correct]].mean()) if correct.any() else 1.0
-        return ImageMistakes(self.record, self.detections[:kept], pairs, mean_iou)
+        places = [place for place, each in enumerate(self.record.annotations) if not each.crowd]
+        partners = [
+            IN_A_CROWD if skip else places[index] if index >= 0 else FALSE_ALARM
+            for index, skip in zip(paired, excused, strict=True)
+        ]
+        return ImageMistakes(self.record, self.detections[:kept], pairs, mean_iou, partners)
 
 
 def _overlap(detections: Sequence, objects: Sequence, crowd: bool) -> np.ndarray:

@@ -16,15 +16,25 @@ from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import Chart, line_chart
-from tpu_detection.evaluation.drawing import draw
+from tpu_detection.evaluation.drawing import Mark, can_write, colour, draw
 from tpu_detection.evaluation.metrics import Detections, Scores
-from tpu_detection.evaluation.mistakes import BACKGROUND, THRESHOLDS, ImageMistakes, Mistakes, find_mistakes
+from tpu_detection.evaluation.mistakes import (
+    BACKGROUND,
+    FALSE_ALARM,
+    THRESHOLDS,
+    ImageMistakes,
+    Mistakes,
+    find_mistakes,
+)
 
 History = Sequence[Mapping[str, Any]]
 
 _WORST_IMAGES = 8
 _MATRIX_CLASSES = 20
-_PICTURE_SIDE = 800
+_PICTURE_SIDE, _CROWDED_PICTURE_SIDE, _CROWDED = 800, 1400, 30
+_MISTAKES = {"missed": (255, 90, 90), "false": (255, 120, 255), "wrong class": (255, 200, 40)}
+_PAIR_HUES, _IGNORED = (0.27, 0.68), (190, 190, 190)
+"""Green to blue, which no mistake has."""
 _OTHER_CLASSES = -1
 _RECALLS = np.linspace(0, 1, 101)
 _CURVE_OVERLAPS = {"0.50": 0, "0.75": 5, "0.90": 8}
@@ -40,10 +50,12 @@ def write_report(
     history: History,
     load_image: Callable[[Record], Image.Image],
     settings: str,
+    best_step: int | None = None,
 ) -> None:
     """history: rows with a "step" and either losses or metrics. settings: shown as it is."""
     mistakes = find_mistakes(split, detections)
     objects = Counter(each.label for record in split.records for each in record.annotations if not each.crowd)
+    pictured = {label for image in mistakes.images[:_WORST_IMAGES] for pair in image.pairs for label in pair}
     # Autoescaping is what keeps class names and paths text.
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "templates"),
@@ -58,31 +70,35 @@ def write_report(
         objects=objects.total(),
         tasks=list(scores.precision),
         summary=scores.summary,
-        training_charts=_training_charts(history, scores),
+        training_charts=_training_charts(history, scores, best_step),
         recall_charts=[_recall_chart(task, curves) for task, curves in scores.precision.items()],
         threshold=_threshold(mistakes),
         classes=_class_rows(split, scores, objects, mistakes),
         matrix=_matrix(split, mistakes.confusion),
         worst=[_comparison(image, split, load_image) for image in mistakes.images[:_WORST_IMAGES]],
+        numbered={
+            label: name for label, name in enumerate(split.classes, 1) if label in pictured and not can_write(name)
+        },
+        key={note: "#{:02x}{:02x}{:02x}".format(*fill) for note, fill in _MISTAKES.items()},
         settings=settings,
     )
     with replacing(path) as file:
         file.write(page)
 
 
-def _training_charts(history: History, scores: Scores) -> list[Chart | None]:
-    def chart(title: str, names: Mapping[str, str], y_end: float | None = None) -> Chart | None:
+def _training_charts(history: History, scores: Scores, best_step: int | None) -> list[Chart | None]:
+    def chart(title: str, names: Mapping[str, str], **options: Any) -> Chart | None:
         rows = {name: [row for row in history if key in row] for name, key in names.items()}
         series = {
             name: ([row["step"] for row in rows[name]], [row[key] for row in rows[name]]) for name, key in names.items()
         }
-        return line_chart(title, "step", series, y_end=y_end)
+        return line_chart(title, "step", series, **options)
 
     losses = {key.removeprefix("loss_"): key for row in history for key in row if key.startswith("loss_")}
     metrics = {f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")}
     return [
         chart("Loss", {"total": "loss"} | losses),
-        chart("Validation AP", metrics, y_end=100),
+        chart("Validation AP", metrics, y_end=100, marker=best_step, marker_label=f"best: step {best_step}"),
         chart("Learning rate", {"rate": "lr"}),
     ]
 
@@ -153,16 +169,35 @@ def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record
     except InputError as error:
         # A file that has gone since it was scored must not cost the run its report.
         return {"mistakes": image, "pictures": {}, "error": str(error)}
-    zoom = max(_PICTURE_SIDE // max(pixels.size), 1)
-    sides: dict[str, Sequence] = {"Truth": image.record.annotations, "Prediction": image.detections}
+    side = _CROWDED_PICTURE_SIDE if len(image.record.annotations) > _CROWDED else _PICTURE_SIDE
+    zoom = max(side // max(pixels.size), 1)
+    truth, found = _marks(image)
+    sides: dict[str, tuple[Sequence, list[Mark]]] = {
+        "Truth": (image.record.annotations, truth),
+        "Prediction": (image.detections, found),
+    }
     pictures = {
-        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom)) for name, objects in sides.items()
+        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom, marks), side)
+        for name, (objects, marks) in sides.items()
     }
     return {"mistakes": image, "pictures": pictures, "error": None}
 
 
-def _data_url(picture: Image.Image) -> str:
-    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+def _marks(image: ImageMistakes) -> tuple[list[Mark], list[Mark]]:
+    """For the objects and for the detections. A matched pair has the same one."""
+    missed, false, wrong = (Mark(fill, note) for note, fill in _MISTAKES.items())
+    objects = image.record.annotations
+    truth = [Mark(_IGNORED) if each.crowd else missed for each in objects]
+    found = []
+    for each, place in zip(image.detections, image.partners, strict=True):
+        if place >= 0:
+            truth[place] = Mark(colour(place, _PAIR_HUES)) if objects[place].label == each.label else wrong
+        found.append(truth[place] if place >= 0 else false if place == FALSE_ALARM else Mark(_IGNORED))
+    return truth, found
+
+
+def _data_url(picture: Image.Image, side: int) -> str:
+    picture.thumbnail((side, side))
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

@@ -1,9 +1,7 @@
 """COCO's results format: a JSON list with one object for each detection."""
 
 import json
-import logging
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,8 +15,8 @@ from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Box, Detection, Record, Rle, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
-
-logger = logging.getLogger(__name__)
+from tpu_detection.evaluation.predictions_file import PredictionsFile
+from tpu_detection.evaluation.result_ids import Guess, match_ids
 
 MAX_FILE_BYTES = 4 * 2**30
 _FORMAT = 'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
@@ -63,23 +61,29 @@ def read_results(path: str | Path, split: Split) -> dict[int | str, list[Detecti
 
 
 class ResultsFile:
-    """A file that has been read, but not yet matched with a data set."""
+    """A file that has been read, but not yet matched with a data set. It may also be a predictions.json."""
 
     @collector_paused()
     def __init__(self, path: str | Path) -> None:
-        self._path = path
-        self._entries = [_validate(raw, path, number) for number, raw in enumerate(_load(Path(path)), 1)]
+        self._path, content = path, _load(Path(path))
+        self.predictions = PredictionsFile(path, content) if PredictionsFile.is_one(content) else None
+        raws = self.predictions.as_results() if self.predictions else _listed(content, path)
+        self._entries = [_validate(raw, path, number) for number, raw in enumerate(raws, 1)]
         self.is_empty = not self._entries
         self.has_masks = self._all_have("segmentation")
         self.has_keypoints = self._all_have("keypoints")
 
     @collector_paused()
-    def detections(self, split: Split) -> dict[int | str, list[Detection]]:
-        records = _match_images({entry.image_id for entry in self._entries}, split, self._path)
-        labels = _match_categories(Counter(entry.category_id for entry in self._entries), split, self._path)
+    def detections(self, split: Split, renaming: Mapping[str, str] | None = None) -> dict[int | str, list[Detection]]:
+        """renaming: of a predictions.json's classes."""
+        if self.predictions:
+            records, labels = self.predictions.match(split, renaming or {})
+        else:
+            boxes = [Guess(each.image_id, each.category_id, each.score, each.bbox) for each in self._entries]
+            records, labels = match_ids(boxes, split, self._path)
         found: dict[int | str, list[Detection]] = {record.image_id: [] for record in split.records}
         for number, entry in enumerate(self._entries, 1):
-            if entry.category_id not in labels:
+            if entry.category_id not in labels or entry.image_id not in records:
                 continue
             record = records[entry.image_id]
             try:
@@ -98,18 +102,21 @@ class ResultsFile:
         return any(has)
 
 
-def _load(path: Path) -> list:
+def _load(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Keep fewer detections an image.")
         # Given bytes, json copes with byte-order marks and UTF-16.
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a results file.") from None
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. {_FORMAT}") from None
+
+
+def _listed(content: Any, path: str | Path) -> list:
     if isinstance(content, dict):
         content = content.get("annotations")
     if not isinstance(content, list):
@@ -127,55 +134,6 @@ def _validate(raw: Any, path: str | Path, number: int) -> _Entry:
         field = first["loc"][0]
         cause = f"is {raw[field]!r:.60}. {first['msg']}" if field in raw else "is missing"
         raise InputError(f'{path}, detection {number}: "{field}" {cause}. {_FORMAT}') from None
-
-
-def _match_images(ids: Collection[int | str], split: Split, path: str | Path) -> dict[int | str, Record]:
-    """By id, or else by file name, which is what YOLO tools write. One rule holds for the whole file."""
-    tables = [
-        (spell, {spell(key(record)): record for record in split.records})
-        for key in (lambda r: r.image_id, lambda r: r.path.name, lambda r: r.path.stem)
-        for spell in (str, _without_leading_zeros)
-    ]
-    matches = [
-        {each: table[spell(each)] for each in ids if spell(each) in table}
-        for spell, table in tables
-        if len(table) == len(split.records)
-    ]
-    if complete := [match for match in matches if len(match) == len(ids)]:
-        if any(other[each] is not complete[0][each] for other in complete for each in ids):
-            logger.warning(
-                f"{path}: each image_id is one image's id and another's file name, and was read as the id. "
-                'If names were meant, write them whole, as in "7.jpg".'
-            )
-        return complete[0]
-    closest = max([{}, *matches], key=len)
-    missing = sorted((each for each in ids if each not in closest), key=str)
-    raise InputError(
-        f"{path}: {len(missing)} of its {len(ids)} images are not in the annotations, such as image_id "
-        f"{missing[0]!r}. The annotations have ids such as {[r.image_id for r in split.records[:3]]}. "
-        "Give the data set and the split that the results were made from."
-    )
-
-
-def _without_leading_zeros(image_id: int | str) -> str:
-    text = str(image_id)
-    return text.lstrip("0") if text.isdigit() else text
-
-
-def _match_categories(used: Counter[int], split: Split, path: str | Path) -> dict[int, int]:
-    labels = {category: label for label, category in enumerate(split.category_ids, 1)}
-    if unknown := sorted(used.keys() - labels.keys()):
-        fault = f"{path}: category_id {_few(unknown)} is not among the data set's ({_few(sorted(labels))})."
-        if len(unknown) == len(used) or all(0 <= each <= len(labels) for each in used):
-            raise InputError(
-                f"{fault} If the file holds a model's class indices, replace each by its category's own id."
-            )
-        logger.warning(f"{fault} Those {sum(used[each] for each in unknown)} detections are not scored.")
-    return labels
-
-
-def _few(ids: list[int]) -> str:
-    return ", ".join(map(str, ids if len(ids) <= 6 else [*ids[:5], "...", ids[-1]]))
 
 
 def _detection(entry: _Entry, label: int, record: Record, split: Split) -> Detection:

@@ -1,5 +1,6 @@
 """torch.export's format. The program holds only ATen ops and while loops, so it loads without this package."""
 
+import io
 import json
 import re
 import warnings
@@ -44,7 +45,8 @@ def write(model: Detector, canvas: Size, path: Path) -> None:
         module.meta.clear()
         for node in module.graph.nodes:
             node.meta = {key: value for key, value in node.meta.items() if key == "val"}
-    torch.export.save(program, path)
+    torch.export.save(program, content := io.BytesIO())  # Its own writer aborts the process on a full disk.
+    path.write_bytes(content.getbuffer())
 
 
 def load(path: Path) -> Graph:

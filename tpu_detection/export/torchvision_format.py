@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import io
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +15,8 @@ from tpu_detection.models.detector import Detector
 
 
 def write(model: Detector, name: str, folder: Path) -> ModelFile:
-    torch.save(dict(model.state_dict()), folder / "weights.pth")
+    torch.save(dict(model.state_dict()), content := io.BytesIO())  # Its own writer does not name a full disk.
+    (folder / "weights.pth").write_bytes(content.getbuffer())
     (folder / "model.py").write_text(_joined_source(standalone_module(name)), encoding="utf-8")
     rows: list[tuple[str, str, tuple[int | str, ...], str]] = [
         ("boxes", "float32", ("n", 4), "x1, y1, x2, y2 in the image"),

@@ -6,30 +6,40 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
+import numpy as np
 from torch import nn
 
 from tpu_detection.config import DataConfig, Task
-from tpu_detection.core.prefetch import prefetch
+from tpu_detection.core.input_checks import check_class_names
+from tpu_detection.core.prefetch import THREADS, prefetch
 from tpu_detection.core.progress import progress_bar
-from tpu_detection.core.records import Detection, KeypointSchema, Split
-from tpu_detection.data import training_data
+from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
+from tpu_detection.core.tiling import tile_grid
+from tpu_detection.data.class_choice import new_names, with_classes
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.images import load_pixels
+from tpu_detection.data.hub_datasets import as_files
+from tpu_detection.data.images import ImageReader
+from tpu_detection.data.loading.examples import read_pixels
+from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SavedSplit, named_split, validation_split
+from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import open_detector
+from tpu_detection.inference.tiles import tiled
 from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
+_WAITING_PIXELS = 200_000_000
+
 
 def evaluate(
     model: nn.Module | str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: Place | Sequence[Place],
     *,
     classes: Sequence[str] | None = None,
     split: str | None = None,
@@ -38,49 +48,69 @@ def evaluate(
     max_detections: int | None = None,
     save_results: str | os.PathLike[str] | None = None,
     options: ReadOptions | None = None,
+    tile: int | None = None,
 ) -> dict[str, float]:
-    """COCO's metrics on the data set at the path `data`, from 0 to 100. Classes are matched by name.
+    """COCO's metrics on the data set at the path `data`, or on several, from 0 to 100. Classes are matched by name.
 
     model: a run folder, an export, or a model, which is moved to the device. One that has not been through `train`
         or `load` needs `classes`, the names of labels 1, 2 and so on.
     split: by default the validation split, or else the images that the run held out.
+    tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
     """
-    training_data.check_class_names(classes)
-    if not isinstance(data, str | os.PathLike):
+    check_class_names(classes)
+    if (places := as_places(data) or as_files(data, None)) is None:
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
     detector = open_detector(model, device=device, precision=precision, classes=classes)
-    task, hosts = detector.task, detector.hosts
+    task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), " and ".join(places)
 
-    dataset = _read(data, detector.data, options, task)
-    if task == "mask" and not dataset.has_masks:
-        logger.warning("Not every object in %s has a mask, so only boxes are scored.", data)
+    options = options or ReadOptions()
+    datasets = [_read(place, detector.data, options, task) for place in places]
+    if options.classes:
+        datasets = chosen_classes(datasets, options.classes)
+    else:  # The run's choice may name classes that this data lacks.
+        datasets = [with_classes(dataset, detector.data.classes) for dataset in datasets]
+    if task == "mask" and not all(dataset.has_masks for dataset in datasets):
+        logger.warning("Not every object in %s has a mask, so only boxes are scored.", name)
         task = "box"
-    if split is None:
-        folder = detector.folder
-        truth = validation_split(dataset, hosts.on_first(lambda: SavedSplit.read(folder) if folder else None))
-    else:
-        truth = named_split(dataset, split)
-    labels = _match_classes(detector.classes, truth, data)
-    points = _match_keypoints(detector.keypoints, truth, data) if detector.keypoints else []
+    folder = detector.folder if split is None else None
+    truth = scored_split(datasets, split, hosts.on_first(lambda: SavedSplit.read(folder) if folder else None))
+    renaming = new_names(options.classes or (), detector.classes)
+    labels = _match_classes([renaming.get(each, each) for each in detector.classes], truth, name)
+    points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
-    predictor = detector.predictor()
+    warn_of_vanishing(truth.records, detector.inputs, tile)
+    predictor = tiled(detector.predictor(), tile)
     logger.info("Scoring %d images.", len(truth.records))
+    skip_bad = options.skip_bad_images or detector.data.skip_bad_images
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
-        for image, found in detect(predictor, truth, hosts, detector.channels).items()
+        for image, found in detect(predictor, truth, hosts, detector.images, skip_bad).items()
     }
+    truth = replace(truth, records=tuple(record for record in truth.records if record.image_id in detections))
     if save_results is not None and hosts.is_first:
         write_results(os.fspath(save_results), truth, detections)
-    limit = detection_limit(detector.max_detections) if max_detections is None else max_detections
+    limit = detection_limit(detector.max_detections, truth, tile) if max_detections is None else max_detections
     return score(truth, detections, scored_tasks(task), limit).summary
 
 
-def detect(predictor: Predicts, split: Split, hosts: Hosts, channels: int = 3) -> Detections:
-    """Each image is run on one host, and every host gets all the detections."""
+def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader, skip_bad: bool = False) -> Detections:
+    """Each image is run on one host, and every host gets all the detections. A skipped image has no entry."""
     own, records = {}, hosts.share(split.records)
-    images = prefetch(lambda record: (record.image_id, load_pixels(record.path, channels)), records)
-    with closing(images), progress_bar("Evaluating", len(records), "image", leave=False, delay=2) as bar:
-        for image_id, found in predictor.predict(images):
+
+    def read(record: Record) -> tuple[int | str, np.ndarray | None]:
+        try:
+            return record.image_id, read_pixels(record, images)
+        except InputError as error:
+            if not skip_bad:
+                raise InputError(f"{error} Or go on without such images, with --skip-bad-images.") from error
+            logger.warning("Skipping a bad image, which is not scored. %s", error)
+            return record.image_id, None
+
+    # Decoded images wait in memory, so fewer threads read large ones.
+    largest = max((record.height * record.width for record in records), default=1)
+    loaded = prefetch(read, records, min(max(_WAITING_PIXELS // largest, 1), THREADS))
+    with closing(loaded), progress_bar("Evaluating", len(records), "image", leave=False, delay=2) as bar:
+        for image_id, found in predictor.predict((key, pixels) for key, pixels in loaded if pixels is not None):
             own[image_id] = found
             bar.update()
     return {image_id: found for share in hosts.gather(own) for image_id, found in share.items()}
@@ -90,20 +120,20 @@ def scored_tasks(task: Task) -> list[Task]:
     return ["box"] if task == "box" else ["box", task]
 
 
-def detection_limit(detections_an_image: int) -> int:
-    """COCO's, unless the model was built for images with more objects."""
-    return max(COCO_MAX_DETECTIONS, detections_an_image)
+def detection_limit(detections_an_image: int, split: Split, tile: int | None) -> int:
+    """COCO's, unless the model was built for images with more objects, or sees them in many tiles."""
+    tiles = max((len(tile_grid((r.height, r.width), tile)) for r in split.records), default=1) if tile else 1
+    return max(COCO_MAX_DETECTIONS, detections_an_image * tiles)
 
 
-def _read(path: str | os.PathLike[str], run: DataConfig, options: ReadOptions | None, task: Task) -> DataSet:
+def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:
     """Read the labels as the run did, except that other data may come in another format."""
-    flags = training_data.stored_options(options)
-    chosen = training_data.read_options(run.model_copy(update=flags), task == "keypoint")
-    if run.format and "format" not in flags:
+    chosen = ReadOptions.of(run.model_copy(update=options.as_settings()), task == "keypoint")
+    if (run.format and not options.format) or (run.columns and not options.columns):
         with suppress(InputError):
-            return training_data.read_and_warn(path, chosen)
-        chosen = replace(chosen, format=None)
-    return training_data.read_and_warn(path, chosen)
+            return read_and_warn(path, chosen)
+        chosen = replace(chosen, format=options.format, columns=options.columns)
+    return read_and_warn(path, chosen)
 
 
 def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[str]) -> dict[int, int]:

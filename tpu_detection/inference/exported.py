@@ -21,7 +21,7 @@ from tpu_detection.export.graph import as_instances
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.export.runner import Detector, paste_mask
 from tpu_detection.export.runner.detector import Pipeline
-from tpu_detection.inference.predictor import Key, Predictor, Predicts
+from tpu_detection.inference.predictor import Key, PaddedPredictor, Predicts
 from tpu_detection.models.common.building import standalone_module
 
 
@@ -70,7 +70,7 @@ class OneAtATime:
         return ((key, self._detect(image)) for key, image in items)
 
 
-def _graph_predictor(folder: Path, manifest: ExportManifest, threshold: float) -> Predictor:
+def _graph_predictor(folder: Path, manifest: ExportManifest, threshold: float) -> PaddedPredictor:
     load = importlib.import_module(f"tpu_detection.export.{manifest.format}").load
     graphs = {each.canvas: (each, load(folder / each.file)) for each in manifest.files}
 
@@ -79,7 +79,7 @@ def _graph_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
         with torch.no_grad():
             return as_instances(file, graph(*images), threshold)
 
-    return Predictor(step, partial(export_layout, manifest), channels=manifest.inputs.channels)
+    return PaddedPredictor(step, partial(export_layout, manifest), channels=manifest.inputs.channels)
 
 
 def export_layout(manifest: ExportManifest, original: Size) -> tuple[Size, Size]:

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.errors import InputError
+from tpu_detection.inference.video import VIDEO_SUFFIXES
 
-PICTURE_SUFFIX = ".pred.jpg"
+VIDEO_SUFFIX = ".pred.mp4"
+_LONGEST_STEM = 200
+"""Bytes. A file's name may have 255."""
 RESULTS_NAME = "predictions.json"
 # Phones save HEIC, which Pillow cannot read. Such a file is to be reported, not passed over.
-_IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif"}
+_IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", *VIDEO_SUFFIXES}
 
 
 def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str]]:
@@ -32,25 +35,36 @@ def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str
     return list(images.values()), problems
 
 
-def picture_paths(images: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """A place under `out` for each image's picture. No two are the same, and none is an input."""
-    inputs = {_identity(image) for image in images} - {None}
-    if _identity(out / RESULTS_NAME) in inputs:
-        raise InputError(f"{out / RESULTS_NAME} is an input, and would be overwritten. Choose another --out.")
-    folders = [os.path.dirname(os.path.abspath(image)) for image in images]
-    root = os.path.commonpath(folders)
-    pictures = {}
-    taken = set()
-    for image, folder in zip(images, folders, strict=True):
-        for number in count(1):
-            stem = image.stem if number == 1 else f"{image.stem}-{number}"
-            picture = out / os.path.relpath(folder, root) / (stem + PICTURE_SUFFIX)
-            # Some file systems ignore case.
-            if str(picture).casefold() not in taken and _identity(picture) not in inputs:
+class PicturePlaces:
+    """Gives each input a place under `out` for its picture, in folders like its own. None is an input's, or taken."""
+
+    def __init__(self, inputs: Sequence[Path], out: Path) -> None:
+        self._inputs, self._out = {_identity(each) for each in inputs} - {None}, out
+        if _identity(out / RESULTS_NAME) in self._inputs:
+            raise InputError(f"{out / RESULTS_NAME} is an input, and would be overwritten. Choose another --out.")
+        self._root = os.path.commonpath([os.path.dirname(os.path.abspath(each)) for each in inputs])
+        self._taken = {RESULTS_NAME}
+
+    def reserve(self, name: str) -> None:
+        self._taken.add(name.casefold())  # Some file systems ignore case.
+
+    def take(self, source: Path, page: int | None = None, suffix: str = PICTURE_SUFFIX) -> str:
+        """A path below `out`."""
+        folder = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)), self._root))
+        if folder.parts and folder.parts[0].casefold() in self._taken:  # A file of ours has that folder's name.
+            folder = Path(f"{folder.parts[0]}-folder", *folder.parts[1:])
+        for stem in numbered_stems(source, page):
+            name = (folder / (stem + suffix)).as_posix()
+            if name.casefold() not in self._taken and _identity(self._out / name) not in self._inputs:
                 break
-        taken.add(str(picture).casefold())
-        pictures[image] = picture
-    return pictures
+        self.reserve(name)
+        return name
+
+
+def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
+    """a, a-2, a-3 and so on, for the file a.jpg."""
+    stem = os.fsencode(source.stem)[:_LONGEST_STEM].decode(errors="replace") + ("" if page is None else f"-page{page}")
+    return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
 
 
 def _search(pattern: str) -> Iterator[Path]:
@@ -62,7 +76,7 @@ def _search(pattern: str) -> Iterator[Path]:
             paths = [match]
         for path in map(Path, paths):
             is_image = path.suffix.lower() in _IMAGE_SUFFIXES and not path.is_dir()
-            if is_image and not path.name.endswith(PICTURE_SUFFIX):
+            if is_image and not path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)):
                 yield path
 
 

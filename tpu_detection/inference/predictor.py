@@ -37,7 +37,7 @@ class Predicts(Protocol):
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]: ...
 
 
-class Predictor:
+class PaddedPredictor:
     """step: runs a padded batch of `batch_size`. layout: gives an image's resized size and its canvas."""
 
     def __init__(
@@ -52,14 +52,14 @@ class Predictor:
         self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
 
     @staticmethod
-    def of(model: Detector, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "Predictor":
+    def of(model: Detector, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "PaddedPredictor":
         """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
 
         batch_size: for all chips together.
         """
         inputs, hosts = model.inputs, device.hosts
         layout = partial(inputs.layout, canvases=canvases or ())
-        return Predictor(InferenceStep(model, device), layout, batch_size // hosts.count, hosts, inputs.channels)
+        return PaddedPredictor(InferenceStep(model, device), layout, batch_size // hosts.count, hosts, inputs.channels)
 
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.

@@ -1,6 +1,7 @@
 """What `evaluate` and `predict` run: a model, a checkpoint or an export, behind one face."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from torch import nn
 
 from tpu_detection.config import Config, DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
+from tpu_detection.core.tiling import check_tile
+from tpu_detection.data.images import ImageReader
 from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
 from tpu_detection.inference.exported import export_predictor
-from tpu_detection.inference.predictor import Predictor, Predicts
+from tpu_detection.inference.predictor import PaddedPredictor, Predicts
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
@@ -31,7 +35,7 @@ class ReadyDetector:
     classes: Sequence[str]
     keypoints: KeypointSchema | None
     max_detections: int
-    channels: int
+    inputs: InputSpec
     data: DataConfig
     """How the run read its labels."""
     folder: Location | None
@@ -39,6 +43,29 @@ class ReadyDetector:
     hosts: Hosts
     predictor: Callable[[], Predicts]
     """Call it once all else has been checked: it may take long."""
+    batch_size: int = 1
+    """On all hosts together."""
+
+    @property
+    def images(self) -> ImageReader:
+        return ImageReader(self.inputs.channels, self.data.pixel_range)
+
+    def digest(self) -> str:
+        """Tells one checkpoint or export from another."""
+        folder = self.folder
+        assert folder is not None
+
+        def read() -> bytes:
+            if MANIFEST not in folder.names():
+                return (folder / checkpoint.MANIFEST).read()
+            return f"{folder.path.resolve()} {(folder.path / MANIFEST).stat().st_mtime_ns}".encode(errors="replace")
+
+        return hashlib.sha256(self.hosts.on_first(read)).hexdigest()
+
+    def tile(self, given: int | None) -> int | None:
+        """By default that of training. 0 turns tiling off."""
+        check_tile(given or None)
+        return self.data.tile if given is None else given or None
 
 
 def open_detector(
@@ -80,11 +107,12 @@ def open_detector(
         classes=_checked_names(names, outputs.num_classes - 1 if outputs.num_classes else len(names) or 1),
         keypoints=(run and run.keypoints) or unnamed,
         max_detections=outputs.max_detections,
-        channels=model.inputs.channels,
-        data=run.config.data if run else DataConfig(),
+        inputs=model.inputs,
+        data=run.config.data if run else DataConfig.model_validate(model.trained_data or {}),
         folder=folder,
         hosts=opened.hosts,
-        predictor=lambda: Predictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
+        predictor=lambda: PaddedPredictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
+        batch_size=batch_size,
     )
 
 
@@ -107,7 +135,7 @@ def _from_export(folder: Location, classes: Sequence[str] | None, score_threshol
         classes=_checked_names(classes or manifest.classes, len(manifest.classes)),
         keypoints=manifest.keypoints,
         max_detections=manifest.max_detections,
-        channels=manifest.inputs.channels,
+        inputs=manifest.inputs,
         data=manifest.data,
         folder=folder,
         hosts=ONE_HOST,

@@ -34,4 +34,4 @@ def _refuse(*_: object) -> NoReturn:
     )
 
 
-FAMILY = Family({NAME: ModelType("box", CustomOptions)}, exports=(), build=_refuse)
+FAMILY = Family({NAME: ModelType("box", CustomOptions)}, exports=(), build=_refuse, optimizer="sgd")

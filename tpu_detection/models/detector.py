@@ -1,7 +1,7 @@
 """The interface between a detector and everything that trains, runs or exports it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,13 @@ class Detector(nn.Module):
     """The name of each label, from 0. `load` and `train` set it."""
     trained_checkpoint: str | None = None
     """Where `load` or `train` took the weights from. `evaluate` finds the run's held-out images there."""
+    trained_data: Mapping[str, Any] | None = None
+    """That run's `data` section, which says how it prepared its images."""
+    class_layers: ClassVar[Mapping[str, int]] = {}
+    """A pattern for each layer whose outputs go by class, and how many adjacent ones a class has.
+
+    Training from other weights keeps those of a class with the same name.
+    """
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         """Scalars, whose sum is minimised. Slots of `targets` that are not `valid` must not count."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from tpu_detection.core.canvas import round_up
 from tpu_detection.core.settings import Count, Number, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 
@@ -99,12 +100,18 @@ class LabelSpace(NamedTuple):
     num_classes: int
     """With the background."""
     num_keypoints: int | None = None
+    class_names: Sequence[str] = ()
+    """Of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
 
 
 def _build_with_torchvision(settings: "ModelConfig", labels: LabelSpace, load_weights: bool) -> "Detector":
     from tpu_detection.models.common.building import build_with_torchvision
 
     return build_with_torchvision(settings, labels, load_weights)
+
+
+def _enough_detections(most_objects: int, on_a_cpu: bool) -> dict[str, int]:
+    return {"detections_per_img": round_up(most_objects, 100)} if most_objects > 100 else {}
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,7 @@ class Family:
     build: makes a model from a config. Its last argument says whether to load pretrained weights.
     twins: imports and returns pairs of torchvision's class and ours, the most specific first.
     standalone: the module that builds torchvision's own model, which the default `build` converts.
+    optimizer, suggest: what `train` chooses. `suggest` gives `model.options` for images with that many objects.
     """
 
     models: Mapping[str, ModelType]
@@ -122,3 +130,5 @@ class Family:
     build: Callable[["ModelConfig", LabelSpace, bool], "Detector"] = _build_with_torchvision
     twins: Callable[[], Sequence[tuple[type, type]]] = list
     standalone: str = ""
+    optimizer: str = "adamw"
+    suggest: Callable[[int, bool], dict[str, int]] = _enough_detections

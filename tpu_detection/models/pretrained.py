@@ -1,7 +1,7 @@
 """Fetch pretrained weights, from torchvision, the Hugging Face Hub or a file, and load them."""
 
-import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,23 @@ from torchvision.models import WeightsEnum
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.standalone import for_channels
-
-logger = logging.getLogger(__name__)
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.transfer import for_first_convolution, transfer
 
 _WAY_OUT = (
     "Check the name and the connection. Offline, set model.weights_backbone in a config to a local .safetensors file."
 )
 
 
-def load_detector(model: nn.Module, settings: ModelConfig, predictors: tuple[str, ...]) -> None:
-    """Load `settings.weights`. predictors: the layers that keep their random weights if their shapes differ."""
-    state, own, source = download(detector_weights(settings)), model.state_dict(), f"{settings.name} {settings.weights}"
-    resized = [key for key in state if key.startswith(predictors) and key in own and state[key].shape != own[key].shape]
-    if resized:
-        layers = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in resized))
-        logger.info("%s was trained for other classes or anchors, so these predictors are replaced: %s", source, layers)
-    load_state(model, state | {key: own[key] for key in resized}, source, "the model")
+def load_detector(model: Detector, settings: ModelConfig, class_names: Sequence[str]) -> None:
+    """Load torchvision's weights for the whole detector."""
+    weights = detector_weights(settings)
+    source = f"{settings.name} {settings.weights}"
+    transfer(model, download(weights), source, weights.meta["categories"][1:], class_names)
 
 
 def detector_weights(settings: ModelConfig) -> WeightsEnum:
-    return _named_weights(settings.name, str(settings.weights), "model.weights", "")
+    return _named_weights(settings.name, str(settings.named_weights), "model.weights", ", or give a path")
 
 
 def download(weights: WeightsEnum) -> dict[str, Tensor]:
@@ -77,13 +73,8 @@ def _from_hub(repository: str) -> Path:
 
 
 def load_state(module: nn.Module, state: dict[str, Any], source: str, target: str) -> None:
-    """Weights for RGB are adapted to a first convolution with other channels."""
-    name, first = next((name, each) for name, each in module.named_modules() if isinstance(each, nn.Conv2d))
-    given = state.get(key := f"{name}.weight")
-    if given is not None and given.dim() == 4 and given.shape[1] == 3 != first.in_channels:
-        state = state | {key: for_channels(given, first.in_channels)}
     try:
-        module.load_state_dict(state)
+        module.load_state_dict(for_first_convolution(module, state))
     except RuntimeError as error:
         first_fault = str(error).splitlines()[1].strip()[:200]
         raise InputError(f"The weights {source} do not fit {target}. Use weights made for it. {first_fault}") from error

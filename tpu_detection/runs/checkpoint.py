@@ -49,6 +49,10 @@ class Progress(pydantic.BaseModel):
     nonfinite_steps: int = 0
     consecutive_bad_steps: int = pydantic.Field(default=0, alias="wild_streak")
     history: list[dict[str, Any]] = []
+    callbacks: dict[str, Any] = {}
+    """Each one's `state_dict`."""
+    stop_requested: bool = False
+    """Whether a callback has ended the training."""
 
 
 @dataclass(frozen=True)

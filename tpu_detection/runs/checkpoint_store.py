@@ -2,18 +2,19 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import TooNew
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Damaged, read_manifest, remove_checkpoint
+from tpu_detection.runs.logbook import LOG, read_log
 
 logger = logging.getLogger(__name__)
 
 Content = TypeVar("Content")
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, BEST = "checkpoints", "best"
 
 
 def checkpoint_at(run: Location, step: int) -> Location:
@@ -26,16 +27,36 @@ def saved_steps(run: Location) -> list[int]:
 
 
 def find_checkpoints(place: Location) -> list[Location]:
-    """place: a run folder or one checkpoint. Oldest first."""
+    """place: a run folder, one checkpoint, or RUN/best. Oldest first."""
     if place.name in (MANIFEST, WEIGHTS) or (place.name == CHECKPOINTS and saved_steps(place.parent)):
         place = place.parent
     if MANIFEST in (names := place.names()):
         return [place]
     if steps := saved_steps(place):
         return [checkpoint_at(place, step) for step in steps]
+    if place.name == BEST and (steps := saved_steps(place.parent)):
+        return [_best_checkpoint(place.parent, steps)]
+    if (named := re.fullmatch(r"step-(\d+)", place.name)) and (steps := saved_steps(run := place.parent.parent)):
+        if int(named[1]) not in steps:
+            raise InputError(f"{run} has no checkpoint of step {int(named[1])}. It has those of the steps {steps}.")
+        return [checkpoint_at(run, int(named[1]))]
     exists = names or (not place.is_remote and place.path.exists())
     cause = "holds no checkpoint" if exists else "does not exist"
     raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.")
+
+
+def best_step(history: Sequence[Mapping[str, Any]], task: str) -> int | None:
+    """The evaluation with the highest AP of the model's own task. The later one wins a tie."""
+    rows = [row for row in history if row.get(f"{task}_ap") is not None]
+    return max(rows, key=lambda row: (row[f"{task}_ap"], row["step"]))["step"] if rows else None
+
+
+def _best_checkpoint(run: Location, steps: Sequence[int]) -> Location:
+    """By the log, since a checkpoint is written before it is scored."""
+    task = read_latest([checkpoint_at(run, step) for step in steps], read_manifest)[1].config.model.task
+    if (best := best_step([row for row in read_log(run) if row["step"] in steps], task)) is None:
+        raise InputError(f"The {LOG} of {run} has no evaluation yet, so there is no best. Give {run} for its latest.")
+    return checkpoint_at(run, best)
 
 
 def read_latest(folders: Sequence[Location], read: Callable[[Location], Content]) -> tuple[Location, Content]:

@@ -54,7 +54,7 @@ def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST, model: n
 
 def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Module | None) -> Trained:
     """Only the first host needs to see the folder."""
-    folder, (manifest, weights) = hosts.on_first(lambda: read_latest(find_checkpoints(Location.of(path)), _read))
+    folder, manifest, weights = hosts.on_first(lambda: read_weights(Location.of(path)))
     config, keypoints = manifest.config, manifest.keypoints
     if given is None:
         num_keypoints = len(keypoints.names) if keypoints else None
@@ -74,6 +74,7 @@ def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Mod
         "class_names": [BACKGROUND, *manifest.classes],
         "canvases": model_canvases(config),
         "canvas_fallback": True,
+        "trained_data": config.data.model_dump(exclude_none=True),
         "trained_checkpoint": folder.text if folder.is_remote else str(folder.path.resolve()),
     }
     for each in [model] if given is None else [model, given]:
@@ -88,6 +89,13 @@ def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str
         if own[key].shape != saved[key].shape:
             return f"{key} was {list(saved[key].shape)} and is now {list(own[key].shape)}"
     return None
+
+
+def read_weights(place: Location) -> tuple[Location, Manifest, dict[str, Tensor]]:
+    """Of the checkpoint that `place` means, which it logs."""
+    folder, (manifest, weights) = read_latest(find_checkpoints(place), _read)
+    logger.info("Loaded step %d from %s.", manifest.step, folder)
+    return folder, manifest, weights
 
 
 def _read(folder: Location) -> tuple[Manifest, dict[str, Tensor]]:

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 
 LOG, TENSORBOARD = "log.jsonl", "tensorboard"
@@ -43,6 +45,15 @@ class Logbook:
                 f"Cannot write the log in {self._folder}: {error.strerror}. Free some space, then run the same "
                 "command again."
             ) from error
+
+
+def read_log(run: Location) -> list[dict[str, Any]]:
+    """The rows that were written whole."""
+    rows = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in (run / LOG).read().splitlines():
+            rows.append(json.loads(line))
+    return rows
 
 
 def _event(row: dict[str, Any]) -> Event:

@@ -2,23 +2,27 @@
 
 import itertools
 import json
+import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from tpu_detection.config import Config
-from tpu_detection.core.storage import Location
+from tpu_detection.core.storage import Location, StoreError
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
-from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.runs.checkpoint_store import CHECKPOINTS
+from tpu_detection.runs.checkpoint import Manifest, write_checkpoint
+from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, prune
 from tpu_detection.runs.logbook import LOG, TENSORBOARD, Logbook
+from tpu_detection.runs.outbox import Outbox
 from tpu_detection.runs.run_lock import RunLock
+
+logger = logging.getLogger(__name__)
 
 RECORD, CONFIG, METRICS, RESULTS, REPORT = "run.json", "config.yaml", "metrics.json", "results.json", "report.html"
 PROGRAMS, PROFILE = "compiled-programs", "profile"
@@ -37,22 +41,24 @@ class RunRecord(pydantic.BaseModel):
     data_digest: str
     content_digest: str = ""
     config: Config
+    started: float = 0
+    """In seconds since 1970."""
 
 
-def default_folder(name: str, request: str, data: TrainingData) -> Location:
-    """runs/NAME, runs/NAME-2 and so on: the unfinished run of the same command, or else a new folder."""
+def default_folder(name: str, is_own: Callable[[Location, RunRecord], bool]) -> Location:
+    """runs/NAME, runs/NAME-2 and so on: the unfinished run that `is_own`, or else a new folder."""
     for number in itertools.count(1):
         folder = Location.of(Path("runs", name if number == 1 else f"{name}-{number}"))
         if not folder.path.exists():
             break
-        if RECORD in (names := folder.names()) and METRICS not in names:
-            try:
-                record = _read_record(folder)
-            except InputError:
-                continue
-            if record.request == request and data.matches(record.data_digest, record.content_digest):
+        with suppress(InputError):
+            if METRICS not in folder.names() and (record := record_in(folder)) and is_own(folder, record):
                 break
     return folder
+
+
+def record_in(folder: Location) -> RunRecord | None:
+    return _read_record(folder) if RECORD in folder.names() else None
 
 
 class RunFolder:
@@ -67,13 +73,14 @@ class RunFolder:
         self._lock = RunLock(location)
         self._uploaded_at = time.monotonic()
 
-    def open(self) -> RunRecord | None:
+    def open(self, lock: bool = True) -> RunRecord | None:
         """The run to go on with, if the folder holds one."""
         if self._local.exists() and not self._local.is_dir():
             raise InputError(f"--out {self.location} is a file. Give a folder.")
         if not self._outputs():
             return None
-        self._lock.acquire()
+        if lock:
+            self._lock.acquire()
         if self._overwrite:
             return None
         if RECORD not in (found := self._outputs()):
@@ -81,7 +88,10 @@ class RunFolder:
                 f"{self.location} holds {found[0]} but no {RECORD}, so it is not a run that can be resumed. Choose "
                 "another --out, or replace what is there with --overwrite."
             )
-        return _read_record(self.location)
+        record = _read_record(self.location)
+        if lock:
+            self._outbox_of(record).send()
+        return record
 
     def start(self, record: RunRecord, split: SavedSplit, history: Sequence[dict[str, Any]], *, is_new: bool) -> None:
         self._lock.acquire()
@@ -89,6 +99,9 @@ class RunFolder:
             raise InputError(f"Another process has started a run in {self.location}. Choose another --out.")
         for name in _OUTPUTS if is_new else (METRICS, TENSORBOARD):
             (self.location / name).remove()
+        self._outbox = self._outbox_of(record if is_new else _read_record(self.location))
+        if is_new:
+            self._outbox.clear()
         present = self.location.names()
         texts = {RECORD: record.model_dump_json(indent=2), CONFIG: record.config.to_yaml(), SPLIT_FILE: split.to_json()}
         for name, text in texts.items():
@@ -99,8 +112,32 @@ class RunFolder:
     def close(self) -> None:
         self._lock.release()
 
-    def confirm_lock(self) -> None:
-        self._lock.confirm()
+    def save(self, manifest: Manifest, files: Mapping[str, bytes], keep: int, best: int | None) -> Location:
+        """Write a checkpoint, and prune the earlier ones. If the store is down, it waits on the local disk."""
+        target = checkpoint_at(self.location, manifest.step)
+        try:
+            self._lock.confirm()
+            write_checkpoint(target, manifest, files)
+        except StoreError as error:
+            self._outbox.keep(manifest, files, error)
+            prune(self._outbox.folder, manifest.step, 1, [best])
+            return checkpoint_at(self._outbox.folder, manifest.step)
+        self.upload_logs()
+        self.prune(manifest.step, keep, best)
+        return target
+
+    def prune(self, latest: int, keep: int, best: int | None) -> None:
+        with suppress(StoreError):  # The next save tries again.
+            prune(self.location, latest, keep, [best])
+
+    def send_checkpoints(self) -> None:
+        """Those that are waiting. A run cannot finish without them."""
+        try:
+            self._outbox.send()
+        except StoreError as error:
+            raise StoreError(
+                f"{error} The checkpoint is kept in {self._outbox.folder}, and the same command sends it from there."
+            ) from error
 
     def log(self, row: dict[str, Any]) -> None:
         self._logbook.add(row)
@@ -108,7 +145,15 @@ class RunFolder:
             self.upload_logs()
 
     def upload_logs(self) -> None:
-        self._upload(LOG, self._logbook.events)
+        """And any waiting checkpoint. A failure costs nothing, since the next upload is of the whole log."""
+        try:
+            self._upload(LOG, self._logbook.events)
+        except StoreError as error:
+            logger.warning("%s The run goes on.", error)
+        if self._outbox.steps:
+            with suppress(StoreError):
+                self._lock.confirm()
+                self._outbox.send()
         self._uploaded_at = time.monotonic()
 
     @contextmanager
@@ -129,6 +174,9 @@ class RunFolder:
             self._lock.confirm()
             for name in names:
                 (self.location / name).write((self._local / name).read_bytes())
+
+    def _outbox_of(self, record: RunRecord) -> Outbox:
+        return Outbox(self.location, f"{record.request} {record.data_digest} {record.started}")
 
     def _outputs(self) -> list[str]:
         return [name for name in self.location.names() if name in _OUTPUTS]

@@ -1,6 +1,9 @@
-"""Turn a device's "out of memory" into advice."""
+"""How much memory there is, and advice for when it runs out."""
 
+import math
+import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +12,19 @@ import torch
 from tpu_detection.errors import InputError
 
 # torch_xla drops the status code, and raises a failed compile as a ValueError. So the wording has to tell.
-_WORDING = re.compile(r"RESOURCE_EXHAUSTED|out of memory|would exceed memory|attempting to (allocate|reserve)", re.I)
+_WORDING = re.compile(
+    r"RESOURCE_EXHAUSTED|out of memory|would exceed memory|can't allocate memory|attempting to (allocate|reserve)", re.I
+)
+
+
+def host_memory() -> float:
+    """In bytes: the machine's, or this process's limit if that is lower. Infinite where we cannot tell."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), limit if limit > 0 else math.inf)
 
 
 @contextmanager
@@ -18,8 +33,8 @@ def explaining_lack_of_memory(advice: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, MemoryError) as error:
         lines = [line for line in str(error).splitlines() if _WORDING.search(line)]
-        if not lines and not isinstance(error, torch.OutOfMemoryError):
+        if not lines and not isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise
         raise InputError(f"{advice} ({(lines or [str(error)])[0]})") from error

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,28 +12,35 @@ from typing import Any
 
 from torch import nn
 
+from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.storage import Location
-from tpu_detection.data import training_data
+from tpu_detection.data.hub_datasets import as_files
+from tpu_detection.data.merging import as_places
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.sources import Needs, from_datasets, from_files
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.transfer import transfer
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
-from tpu_detection.runs.checkpoint_store import checkpoint_at
+from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at
 from tpu_detection.runs.load import with_saved_weights
 from tpu_detection.runs.run_folder import RunFolder
-from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.profiler import Profiler
 from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import resuming
-from tpu_detection.training.artifacts import Outputs, best_step
+from tpu_detection.training.artifacts import Outputs
+from tpu_detection.training.callbacks import Callback, checked_callbacks
+from tpu_detection.training.first_weights import read_first_weights
+from tpu_detection.training.inputs import Inputs, gather_inputs
 from tpu_detection.training.loop import Trainer
-from tpu_detection.training.own_model import ConfigSource, check_fit, read_config, working_copy
-from tpu_detection.training.plan import Plan, Request, describe, make_plan
+from tpu_detection.training.own_model import check_fit, working_copy
+from tpu_detection.training.plan import Plan, describe, make_plan
+from tpu_detection.training.request import ConfigSource, Request, as_flags
 from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.step import TrainStep
 
@@ -45,80 +52,112 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     config: ConfigSource | None = None,
-    model: nn.Module | None = None,
+    model: nn.Module | str | None = None,
+    weights: str | os.PathLike[str] | None = None,
     val_data: Any = None,
     classes: Sequence[str] | None = None,
     device: str | None = None,
     precision: str | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    image_size: int | Sequence[int] | str | None = None,
+    tile: int | None = None,
+    patience: int | None = None,
     max_steps: int | None = None,
     seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
     options: ReadOptions | None = None,
+    callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     max_hours: float | None = None,
     resume_from: str | os.PathLike[str] | None = None,
     profile: bool = False,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Train on `data`, write a run to the folder `out`, and return what its metrics.json holds.
 
-    data: a path or URL, or a torch Dataset of (image, target). A Dataset may come with `val_data`, another one,
-        and with `classes`, the names of labels 1, 2 and so on.
-    config: a file, a shipped config's name or a dict of sections. Without one, the settings are chosen from the data.
-    model: a detector of ours or of torchvision, or a `Detector` of your own, in place of the config's. It has the
-        trained weights when the call returns.
-    precision, max_steps, seed, options: these override the config.
+    data: a path or URL, a list of them, a Hugging Face data set, or a torch Dataset of (image, target). Either of
+        the last two may come with `val_data`, another one.
+    config: a file, a shipped config's name or a dict of sections. Unless it names a whole model, what it leaves out
+        is chosen from the data.
+    model: a model's name, as in a config. Or a detector of ours or of torchvision, or a `Detector` of your own, which
+        has the trained weights when the call returns.
+    weights: a run, checkpoint, torchvision export or state dict's file to start from, or a name such as COCO_V1.
+    classes: of a torch Dataset, the names of labels 1, 2 and so on. Otherwise those to keep, where "old=new" renames.
+    image_size: the short side, or both sides.
+    tile: train and score on overlapping tiles of this side, for large images with small objects.
+    patience: stop after this many evaluations without a higher AP.
+    overrides: any keys of the config, as in {"optimizer.ema": 0.99}. Like the other arguments, they lie over `config`.
     max_hours: save and return after that long. The result then has no AP, and `finished` is False.
     resume_from: another run folder or checkpoint to go on from, unless `out` has a checkpoint of its own.
     profile: save a trace of a few steady steps in the run's `profile` folder.
+    dry_run: write nothing, and return the `plan` as text and the whole `config`.
 
     On SIGTERM it saves and raises SystemExit, and on Ctrl-C it saves and raises KeyboardInterrupt.
     """
-    watch = StopRequest(max_hours)
-    from_files = isinstance(data, str | os.PathLike)
-    if from_files and (val_data is not None or classes is not None):
-        raise InputError(f"val_data and classes go with a torch Dataset. {data} has its own: leave them out.")
-    training_data.check_class_names(classes)
-    own = None if model is None else working_copy(model)
-    config = None if config is None else read_config(config, own)
-    flags = {"precision": precision, "max_steps": max_steps, "seed": seed}
-    given = {key: value for key, value in flags.items() if value is not None}
-    request = Request(config, {"train": given, "data": training_data.stored_options(options)}, own)
+    watch, callbacks = StopRequest(max_hours), checked_callbacks(callbacks)
+    check_class_names(classes)
+    if weights is not None and resume_from is not None:
+        raise InputError("--weights starts a new run, and --resume-from goes on with an earlier one. Give one of them.")
+    passed = None if model is None or isinstance(model, str) else model
+    own = None if passed is None else working_copy(passed)
+    named: dict[str, Any] = {
+        "model.name": None if passed is not None else model,
+        "model.weights": weights,
+        "optimizer.lr": lr,
+    }
+    named |= {"train.precision": precision, "train.max_steps": max_steps, "train.seed": seed, "train.epochs": epochs}
+    named |= {"train.batch_size": batch_size, "train.patience": patience, "data.tile": tile}
+    named |= {f"data.{key}": value for key, value in (options or ReadOptions()).as_settings().items()}
+    name = Location.of(places[0]).name if (places := as_places(data)) else type(data).__name__
+    if places and val_data is not None:
+        raise InputError(f"val_data goes with a Dataset. {places[0]} has its own split: leave it out.")
+    places = places or as_files(data, val_data)
+    named |= {"data.classes": list(classes)} if places and classes else {}
+    request = Request.of(config, as_flags(named, overrides, image_size), own)
     location, source = (None if each is None else Location.of(each) for each in (out, resume_from))
-    opened = open_device(device, precision or (config.train.precision if config else None))
+    opened = open_device(device, precision)
     hosts = opened.hosts
-    if config:
-        images_per_chip(config, opened.chips)
-    elif source:
-        config = read_config(hosts.on_first(lambda: resuming.inherited_config(source, location)), own)
-        request = replace(request, config=config)
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
-        known = config or (None if own is None else read_config({}, own))
-        if from_files:
-            splits = training_data.from_files(data, known, options)
-        else:
-            splits = training_data.from_datasets(data, val_data, known, classes, scratch)
+
+        def read(needs: Needs) -> TrainingData:
+            if places:
+                return from_files(places, needs, options.keypoints if options else None)
+            return from_datasets(data, val_data, needs, classes, scratch)
+
+        inputs = gather_inputs(request, read, opened, location or name, source, overwrite)
+        request, splits = inputs.request, inputs.data
         if own is not None:
             check_fit(own, splits)
-        if len(set(hosts.gather((request.digest, splits.digest, from_files and splits.content_digest)))) > 1:
+        if len(set(hosts.gather((request.digest, splits.digest, bool(places) and splits.content_digest)))) > 1:
             raise InputError("The hosts differ in their data, config or flags. Run the same command on all of them.")
 
-        name = Path(Location.of(data).name).stem if from_files else type(data).__name__
-        location = location or hosts.on_first(lambda: run_folder.default_folder(name, request.digest, splits))
-        folder = RunFolder(location, scratch, overwrite)
+        folder = RunFolder(inputs.out, scratch, overwrite)
         stack.callback(folder.close)
-        plan = hosts.on_first(lambda: make_plan(request, splits, opened, folder.location, folder.open(), source))
+        plan = hosts.on_first(
+            lambda: make_plan(request, inputs.stated, splits, opened, inputs.out, folder.open(not dry_run), source)
+        )
+        opened = opened.at_precision(plan.record.config.train.precision or opened.precision)
+        if dry_run:
+            if inputs.weights:  # For the list of what does not fit.
+                _first_model(plan, inputs, opened)
+            settings = plan.record.config.model_dump(mode="json", exclude_none=True)
+            return {"finished": False, "plan": describe(plan, splits, opened, inputs.out), "config": settings}
         stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
         if metrics is None:
             with explaining_lack_of_memory(
                 f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
                 "train.batch_size or the image size, raise train.micro_batches, or use bf16."
             ):
-                trainer = _prepare(plan, splits, opened, folder, own, profile)
-                plan = replace(plan, snapshot=None)  # Frees a second copy of the weights and the optimiser's state.
-                stop, metrics = trainer.train(watch)
-        if model is not None and stop in (Stop.NO, Stop.OUT_OF_TIME):
-            with_saved_weights(folder.location.text, hosts, model)
+                trainer = _prepare(plan, _first_model(plan, inputs, opened), splits, opened, folder, profile)
+                # Frees a second copy of the weights and the optimiser's state.
+                plan, inputs = replace(plan, snapshot=None), replace(inputs, weights=None)
+                stop, metrics = trainer.train(watch, callbacks)
+        if passed is not None and stop in (Stop.NO, Stop.OUT_OF_TIME):
+            with_saved_weights(folder.location.text, hosts, passed)
 
     if stop:
         cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
@@ -131,38 +170,49 @@ def train(
 
 
 def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
-    if plan.is_new or plan.snapshot is None or plan.snapshot.progress.step < plan.total_steps:
+    metrics = None if plan.is_new or plan.snapshot is None else folder.finished_metrics()
+    if not (metrics and plan.snapshot and metrics.get("steps") == plan.snapshot.progress.step):
         return None
-    if metrics := folder.finished_metrics():
-        logger.info("The run in %s has already finished. --overwrite trains it again.", folder.location)
+    logger.info("The run in %s has already finished. --overwrite trains it again.", folder.location)
     return metrics
 
 
+def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
+    """With the weights that the next step starts from."""
+    config, snapshot, data, hosts = plan.record.config, plan.snapshot, inputs.data, device.hosts
+    device.seed(config.train.seed)
+    classes, num_keypoints = data.train.classes, len(data.keypoints.names) if data.keypoints else None
+    if (model := inputs.request.model) is None:
+        model = build_model(
+            config, len(classes) + 1, num_keypoints=num_keypoints, load_weights=not snapshot, class_names=classes
+        )
+    elif hosts.count > 1:  # Each host drew its own random weights.
+        model.load_state_dict(hosts.on_first(model.state_dict))
+    if snapshot:
+        model.load_state_dict(snapshot.weights)
+    elif place := config.model.weights_place:
+        weights = inputs.weights or hosts.on_first(lambda: read_first_weights(place))
+        transfer(model, weights.state, weights.source, weights.classes, classes)
+    return model
+
+
 def _prepare(
-    plan: Plan, data: TrainingData, device: Device, folder: RunFolder, own: Detector | None, profile: bool
+    plan: Plan, model: Detector, data: TrainingData, device: Device, folder: RunFolder, profile: bool
 ) -> Trainer:
     """The folder is first written to once the model stands."""
     config, snapshot = plan.record.config, plan.snapshot
-    images_per_chip(config, device.chips)
-    device = device.at_precision(config.train.precision or device.precision)
-    device.seed(config.train.seed)
-    num_keypoints = len(data.keypoints.names) if data.keypoints else None
-    if (model := own) is None:
-        model = build_model(config, len(data.train.classes) + 1, num_keypoints=num_keypoints, load_weights=not snapshot)
-    elif device.hosts.count > 1:  # Each host drew its own random weights.
-        model.load_state_dict(device.hosts.on_first(model.state_dict))
-    if snapshot:
-        model.load_state_dict(snapshot.weights)
     saved = snapshot.training if snapshot else None
     step = TrainStep(model, device, config.optimizer, config.train.micro_batches, saved)
     progress = snapshot.progress if snapshot else Progress()
+    if plan.borrowed_from:
+        progress.stop_requested = False
 
     def start() -> None:
         folder.start(plan.record, data.saved_split, progress.history, is_new=plan.is_new)
         if source := plan.borrowed_from:
             # The earlier folder may not be there next time.
             resuming.copy_checkpoint(source, checkpoint_at(folder.location, progress.step))
-            if (best := best_step(progress, data.task)) is not None:
+            if (best := best_step(progress.history, data.task)) is not None:
                 resuming.copy_checkpoint(
                     checkpoint_at(source.parent.parent, best), checkpoint_at(folder.location, best)
                 )

@@ -4,11 +4,13 @@ import json
 import logging
 import time
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tpu_detection.core.records import Split
 from tpu_detection.data.images import load_image
 from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
@@ -17,8 +19,8 @@ from tpu_detection.evaluation.report import write_report
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.evaluate import scored_tasks
 from tpu_detection.runs import run_folder
-from tpu_detection.runs.checkpoint import Manifest, Progress, Snapshot, snapshot_files, write_checkpoint
-from tpu_detection.runs.checkpoint_store import checkpoint_at, prune
+from tpu_detection.runs.checkpoint import Manifest, Progress, Snapshot, snapshot_files
+from tpu_detection.runs.checkpoint_store import BEST, best_step
 from tpu_detection.runs.run_folder import RunFolder, RunRecord
 from tpu_detection.training.monitors import diverged
 from tpu_detection.training.step import UNAVERAGED, TrainStep
@@ -26,23 +28,21 @@ from tpu_detection.training.step import UNAVERAGED, TrainStep
 logger = logging.getLogger(__name__)
 
 
-def best_step(progress: Progress, task: str) -> int | None:
-    """The evaluation with the highest AP of the model's own task. The later one wins a tie."""
-    rows = [row for row in progress.history if row.get(f"{task}_ap") is not None]
-    return max(rows, key=lambda row: (row[f"{task}_ap"], row["step"]))["step"] if rows else None
-
-
 class Outputs:
     def __init__(self, folder: RunFolder, record: RunRecord, data: TrainingData, progress: Progress) -> None:
         self._folder, self._record, self._data, self._progress = folder, record, data, progress
-        self._latest: tuple[Detections, Scores] | None = None
+        self.location = folder.location
+        self._latest: tuple[Split, Detections, Scores] | None = None
 
     def log(self, row: dict[str, Any]) -> None:
         row = row | {"time": time.time()}
         self._progress.history.append(row)
         self._folder.log(row)
+        if "lr" not in row:  # RUN/best is found by the evaluations in the log.
+            self._folder.upload_logs()
 
-    def save(self, step: TrainStep) -> None:
+    def save(self, step: TrainStep) -> str:
+        """Returns the checkpoint's folder."""
         number, data = self._progress.step, self._data
         manifest = Manifest(
             step=number,
@@ -56,40 +56,40 @@ class Outputs:
             _finite(each, number, step.constants) for each in (step.result.state_dict(), step.training_state())
         )
         files = snapshot_files(Snapshot(manifest, weights, training, self._progress))
-        self._folder.confirm_lock()
-        target = checkpoint_at(self._folder.location, number)
-        write_checkpoint(target, manifest, files | {SPLIT_FILE: data.saved_split.to_json().encode()})
-        self._folder.upload_logs()
-        self._prune()
+        files[SPLIT_FILE] = data.saved_split.to_json().encode()
+        best = best_step(self._progress.history, data.task)
+        return self._folder.save(manifest, files, self._record.config.checkpoint.keep, best).text
 
     def score(self, detections: Detections, limit: int) -> dict[str, float]:
-        step, tasks = self._progress.step, scored_tasks(self._data.task)
-        scores = score(self._data.val, detections, tasks, limit)
-        self._latest = detections, scores
-        self.log({"step": step, **scores.summary})
-        parts = (f"{t} AP {scores.summary[f'{t}_ap']:.1f} (AP50 {scores.summary[f'{t}_ap50']:.1f})" for t in tasks)
-        logger.info("Step %d: %s", step, ", ".join(parts))
+        """On the validation images that have an entry in `detections`."""
+        records = tuple(record for record in self._data.val.records if record.image_id in detections)
+        split = replace(self._data.val, records=records)
+        scores = score(split, detections, scored_tasks(self._data.task), limit)
+        self._latest = split, detections, scores
         return scores.summary
 
     def finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
         assert self._latest is not None
-        (detections, scores), folder = self._latest, self._folder
+        (split, detections, scores), folder = self._latest, self._folder
+        best = best_step(self._progress.history, self._data.task)
+        folder.send_checkpoints()
         with folder.writing(run_folder.RESULTS) as path:
-            write_results(path, self._data.val, detections)
+            write_results(path, split, detections)
         with folder.writing(run_folder.REPORT) as path:
             write_report(
                 path,
                 title=folder.location.name,
-                split=self._data.val,
+                split=split,
                 detections=detections,
                 scores=scores,
                 history=self._progress.history,
-                load_image=lambda record: load_image(record.path),
+                best_step=best,
+                load_image=lambda record: load_image(record.path, self._data.images.ranges),
                 settings=self._record.config.to_yaml(),
             )
         folder.upload_logs()
-        self._prune()
-        metrics = metrics | {"best_step": best_step(self._progress, self._data.task)}
+        folder.prune(self._progress.step, self._record.config.checkpoint.keep, best)
+        metrics = metrics | {"best_step": best}
         (folder.location / run_folder.METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
         pace = f"{metrics['step_seconds']:.2f} s a step. " if metrics["step_seconds"] else ""
         counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks. "
@@ -99,11 +99,9 @@ class Outputs:
             pace,
             folder.location / run_folder.REPORT,
         )
+        if best != self._progress.step:
+            logger.info("Step %d scored best. %s names its checkpoint.", best, folder.location / BEST)
         return metrics
-
-    def _prune(self) -> None:
-        best = best_step(self._progress, self._data.task)
-        prune(self._folder.location, self._progress.step, self._record.config.checkpoint.keep, [best])
 
 
 def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:

@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from tpu_detection.config import Config
 from tpu_detection.core.padding import with_slots
@@ -17,8 +17,10 @@ from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
 from tpu_detection.inference.evaluate import detect, detection_limit
-from tpu_detection.inference.predictor import Predictor
+from tpu_detection.inference.predictor import PaddedPredictor
+from tpu_detection.inference.tiles import tiled
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.batch_layout import host_positions, inference_batch
@@ -27,8 +29,10 @@ from tpu_detection.runtime.profiler import Profiler
 from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
-from tpu_detection.training.monitors import InputMonitor, LossMonitor, Pace, StepMonitor, StepResult
+from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult
+from tpu_detection.training.monitors import Pace, StepMonitor, count_step
 from tpu_detection.training.signals import Stop, StopRequest
+from tpu_detection.training.standard_callbacks import EarlyStopping, ProgressBar, RunLog, SpeedReport
 from tpu_detection.training.step import Outcome, TrainStep
 
 logger = logging.getLogger(__name__)
@@ -45,7 +49,7 @@ class _Launched(NamedTuple):
 
 
 class Trainer:
-    """Every host has one, and all go through it in step. `outputs` is used on the first alone."""
+    """Every host has one, and all go through it in step. `outputs` and the callbacks are used on the first alone."""
 
     def __init__(
         self,
@@ -64,40 +68,35 @@ class Trainer:
         self._device, self._hosts, self._progress, self._outputs = device, device.hosts, progress, outputs
         self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
         batch_size = inference_batch(config, device)
-        self._predictor = Predictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
-        log = outputs.log if device.hosts.is_first else lambda row: None
-        self._losses = LossMonitor(self._total_steps, config.train.batch_size, progress, log)
-        self._timing, self._input = StepMonitor(), InputMonitor()
-        self._slots = config.data.object_slots or 0
-        self._saved_at = time.monotonic()
+        predictor = PaddedPredictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
+        self._predictor = tiled(predictor, config.data.tile)
+        self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
+        self._timing = StepMonitor()
+        self._most_slots = config.data.object_slots or 0
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
 
-    def train(self, watch: StopRequest) -> tuple[Stop, dict[str, Any]]:
-        """Why the run ended early, if it did, and its metrics so far."""
-        progress, total, first = self._progress, self._total_steps, self._progress.step
-        period = self._config.train.eval_every * self._order.steps_per_epoch
-        stop, scores = Stop.NO, {}
-        if self._device.name in ("tpu", "xla") and self._hosts.is_first:
+    def train(self, watch: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
+        """Why the run is unfinished, if it is, and its metrics so far."""
+        progress, first, is_first = self._progress, self._progress.step, self._hosts.is_first
+        if self._device.name in ("tpu", "xla") and is_first:
             logger.info("The first step on each canvas compiles, which can take minutes.")
-        bar = progress_bar("Training", total, "step", initial=first, disable=not self._hosts.is_first)
+        bar = progress_bar("Training", self._total_steps, "step", initial=first, disable=not is_first)
+        own = [RunLog(self._outputs.log), ProgressBar(bar), SpeedReport(), EarlyStopping()]
+        self._callbacks = Callbacks([*own, *callbacks] if is_first else [], self._run)
+        self._callbacks.restore(progress.callbacks)
         with audit(lines=False) as report, self._device.reproducible(), bar, ExitStack() as stack:
             if self._profiler:
                 stack.callback(self._profiler.close)
-            batches = stack.enter_context(closing(self._batches(range(first, total))))
-            # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
-            for end in (each for each in (*range(period, total, period), total) if each >= first):
-                if progress.step < end:
-                    with watch.deferring_signals():
-                        stop = self._train_until(end, batches, watch, report, bar)
-                    if stop and (stop, progress.step) != (Stop.OUT_OF_TIME, total):
-                        break
-                stop, scores = Stop.NO, self._validate()
-                self._timing.check_fallbacks("Evaluation", report.step())
-                self._programs.store()
+            self._callbacks.each(lambda each: each.on_start(self._run))
+            self._callbacks.states()  # One that cannot be saved should fail now.
+            batches = stack.enter_context(closing(self._batches(range(first, self._total_steps))))
+            stop, scores = self._train_and_validate(batches, watch, report)
 
         metrics = {
             "version": 1,
             **({} if stop else scores),
             "finished": not stop,
+            "stopped_early": not stop and progress.step < self._total_steps,
             "compiles": report.compiles,
             "fallbacks": report.fallback_count,
             "step_seconds": self._timing.step_seconds,
@@ -110,25 +109,61 @@ class Trainer:
         }
         if not stop:
             self._programs.discard()
-        return stop, metrics if stop else self._hosts.on_first(lambda: self._outputs.finish(metrics))
+            metrics = self._hosts.on_first(partial(self._outputs.finish, metrics))
+        elif stop == Stop.FAILED and progress.step:
+            logger.info("Step %d is saved. Mend the fault, and run the same command again to go on.", progress.step)
+        self._callbacks.each(lambda each: each.on_end(self._run, metrics))
+        if stop in (Stop.NO, Stop.OUT_OF_TIME, Stop.FAILED) and self._callbacks.failure:
+            raise self._callbacks.failure
+        if stop == Stop.FAILED:
+            raise InputError("Another host of the slice has failed, and its log says why.")
+        return stop, metrics
 
-    def _train_until(
-        self, end: int, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit, bar: tqdm
-    ) -> Stop:
+    def _train_and_validate(
+        self, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit
+    ) -> tuple[Stop, dict[str, float]]:
+        progress, total = self._progress, self._total_steps
+        scores: dict[str, float] = {}
+        period = self._config.train.eval_every * self._order.steps_per_epoch
+        # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
+        for end in [each for each in (*range(period, total, period), total) if each >= progress.step]:
+            if self._agreed_stop(Stop.NO):
+                return Stop.FAILED, {}
+            if progress.step < end and not (progress.stop_requested and progress.step):
+                with watch.deferring_signals():
+                    stop = self._train_until(end, batches, watch, report)
+                if stop and (stop, progress.step) != (Stop.OUT_OF_TIME, total):
+                    return stop, {}
+            elif progress.stop_requested and scores:
+                break
+            scores = self._validate()
+            self._timing.check_fallbacks("Evaluation", report.step())
+            self._programs.store()
+        return self._agreed_stop(Stop.NO), scores
+
+    def _agreed_stop(self, own: Stop) -> Stop:
+        """The weightiest reason that any host has. It also tells all of them of a callback's request to stop."""
+        failed = Stop.FAILED if self._callbacks.failure else Stop.NO
+        stop, requested = self._hosts.most(max(own, failed), self._progress.stop_requested)
+        self._progress.stop_requested = bool(requested)
+        return Stop(stop)
+
+    def _train_until(self, end: int, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit) -> Stop:
         """Always ends with a checkpoint."""
-        steps, running = range(self._progress.step, end), None
-        pace = Pace()
-        for step in steps:
+        running, pace = None, Pace()
+        for step in range(self._progress.step, end):
             started = time.monotonic()
-            parts = next(batches)
-            launched = self._launch(step, parts, waiting=time.monotonic() - started)
-            pace.count_step()
+            launched = self._launch(step, batches)
+            if launched:
+                pace.count_step()
             # Reading one step late leaves the device busy with this one meanwhile.
             if running:
-                self._record(running, pace, bar)
-            seconds = time.monotonic() - started
+                self._record(running, pace)
+            if launched is None:
+                self._save()
+                return self._agreed_stop(watch.reason)
             counted = report.step(wait=False)
-            self._timing.add(step + 1, launched.shape, seconds, counted, overlapped=running is not None)
+            self._timing.add(step + 1, launched.shape, time.monotonic() - started, counted, overlapped=bool(running))
             running = launched
             if counted.compiles:
                 self._programs.store()
@@ -136,29 +171,39 @@ class Trainer:
                 self._profiler.after_step(compiled=counted.compiles > 0)
 
             is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
-            if any(self._hosts.most(is_due, watch.reason)) or step + 1 == end:
-                self._record(running, pace, bar)
+            asked = self._run.save_requested or self._progress.stop_requested or self._callbacks.failure is not None
+            if any(self._hosts.most(is_due, asked, watch.reason)) or step + 1 == end:
+                self._record(running, pace)
                 running = None
                 self._save()
-                if stop := Stop(self._hosts.most(watch.reason)[0]):
+                if (stop := self._agreed_stop(watch.reason)) or self._progress.stop_requested:
                     return stop
             if counted.compiles:  # Or its minutes would weigh on the pace of the next steps.
                 pace = Pace()
         return Stop.NO
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
-        flip_order = self._data.keypoints.flip_order if self._data.keypoints else None
-        augment = Augmenter(self._config.augment, self._config.model.inputs, flip_order)
-        config, device = self._config, self._device
+        config, device, data = self._config, self._device, self._data
+        augment = Augmenter(config.augment, config.model.inputs, data.keypoints.flip_order if data.keypoints else None)
         if (workers := config.data.workers) is None:
             workers = default_workers(device.chips // self._hosts.count) if device.name in ("tpu", "cuda") else 0
-        make = BatchMaker(self._data.read, augment, config.train.seed, [self._slots])
-        return load_batches(make, self._data.train.records, self._order, steps, host_positions(config, device), workers)
+        slots = data.slot_counts(self._most_slots)
+        make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
+        return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)
 
-    def _launch(self, step: int, parts: Sequence[Padded], waiting: float) -> _Launched:
-        (slots,) = self._hosts.most(max(targets.valid.shape[1] for _, targets in parts))
-        if slots > self._slots:
-            self._slots = slots
+    def _launch(self, step: int, batches: Iterator[list[Padded]]) -> _Launched | None:
+        """None if some host could not load its batch."""
+        started, parts = time.monotonic(), []
+        try:
+            parts = next(batches)
+        except Exception as error:  # A Dataset may raise anything. The steps so far are saved first.
+            self._callbacks.failure = self._callbacks.failure or error
+        waiting = time.monotonic() - started
+        failed, slots = self._hosts.most(not parts, max((each.valid.shape[1] for _, each in parts), default=0))
+        if failed:
+            return None
+        if slots > self._most_slots:
+            self._most_slots = slots
             logger.warning(
                 f"An image came with more objects than any had when they were counted. Its step has {slots} slots, "
                 "which compiles again. Set data.object_slots to avoid that."
@@ -171,27 +216,29 @@ class Trainer:
         ]
         return _Launched(step + 1, rate, outcomes, waiting, (parts[0][0].pixels.shape, slots))
 
-    def _record(self, launched: _Launched, pace: Pace, bar: tqdm) -> None:
+    def _record(self, launched: _Launched, pace: Pace) -> None:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)
         losses = {name: sum(each) / len(each) for name, each in zip(self._step.loss_names, values, strict=True)}
         norm = launched.outcomes[-1].gradient_norm.cpu().item()
         seconds = pace.seconds()
         result = StepResult(launched.number, launched.rate, losses, norm, seconds, min(launched.waiting, seconds))
-        self._losses.add(result)
-        self._input.add(result)
-        bar.set_postfix_str(f"loss {sum(losses.values()):.3f}", refresh=False)
-        bar.update()
+        count_step(self._progress, result, self._total_steps)
+        self._callbacks.each(lambda each: each.on_step(self._run, result))
 
     def _save(self) -> None:
+        if self._progress.step == self._saved_step:
+            return
         if self._profiler:
             self._profiler.interrupt()
-        self._losses.flush()
-        self._hosts.on_first(lambda: self._outputs.save(self._step))
-        self._saved_at = time.monotonic()
+        self._progress.callbacks |= self._callbacks.states()
+        folder = self._hosts.on_first(lambda: self._outputs.save(self._step))
+        self._saved_at, self._saved_step, self._run.save_requested = time.monotonic(), self._progress.step, False
+        self._callbacks.each(lambda each: each.on_checkpoint(self._run, folder))
 
     def _validate(self) -> dict[str, float]:
-        model = self._step.model
-        detections = detect(self._predictor, self._data.val, self._hosts, model.inputs.channels)
-        return self._hosts.on_first(
-            lambda: self._outputs.score(detections, detection_limit(model.outputs.max_detections))
-        )
+        model, data, settings = self._step.model, self._data, self._config.data
+        detections = detect(self._predictor, data.val, self._hosts, data.images, settings.skip_bad_images)
+        limit = detection_limit(model.outputs.max_detections, data.val, settings.tile)
+        scores = self._hosts.on_first(lambda: self._outputs.score(detections, limit))
+        self._callbacks.each(lambda each: each.on_evaluation(self._run, scores))
+        return scores

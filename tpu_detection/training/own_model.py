@@ -1,15 +1,11 @@
 """A model that the user passes to `train`, and the config that describes it."""
 
 import copy
-import logging
-import os
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from tpu_detection.config import Config, parse_config, read_settings
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
@@ -18,10 +14,6 @@ from tpu_detection.models.common.stock_checks import skipped_code, warn_of
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.training.resuming import digest
-
-logger = logging.getLogger(__name__)
-
-ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def working_copy(model: nn.Module) -> Detector:
@@ -37,26 +29,6 @@ def working_copy(model: nn.Module) -> Detector:
     return detector
 
 
-def read_config(source: ConfigSource, model: Detector | None) -> Config:
-    """With a model, its description takes the place of the config's `model` section."""
-    if isinstance(source, Config):
-        name, settings = "The config", source.model_dump()
-    elif isinstance(source, Mapping):
-        name, settings = "The config", dict(source)
-    else:
-        name, settings = str(source), read_settings(source)
-    if model is None or not isinstance(settings, dict):
-        return parse_config(settings, name)
-    if isinstance(section := settings.get("model"), Mapping) and section.get("name") != custom.NAME:
-        logger.warning("%s has a `model` section, which is not used, since a model was passed.", name)
-    return parse_config(settings | {"model": _describe(model)}, name)
-
-
-def with_model_canvases(config: Config, model: Detector) -> Config:
-    own = model.canvases if not model.canvas_fallback else None  # Those of an earlier run may not suit this data.
-    return config.updated(data={"canvases": own}) if own and not config.data.canvases else config
-
-
 def check_fit(model: Detector, data: TrainingData) -> None:
     outputs, needed = model.outputs, len(data.train.classes) + 1
     if outputs.num_classes not in (None, needed):
@@ -70,7 +42,8 @@ def check_fit(model: Detector, data: TrainingData) -> None:
         )
 
 
-def _describe(model: Detector) -> dict[str, Any]:
+def describe_model(model: Detector) -> dict[str, Any]:
+    """Its `model` section."""
     inputs, outputs = model.inputs, model.outputs
     options = {
         "task": outputs.task,

@@ -1,46 +1,35 @@
 """Settle what a `train` command will do: its settings, and the state that it starts from. Nothing is written."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from tpu_detection.config import Config
+from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
+from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.loading.batch_order import BatchOrder
+from tpu_detection.data.loading.mask_rasters import RASTER
+from tpu_detection.data.reading.problems import printable
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
-from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
-from tpu_detection.models.detector import Detector
 from tpu_detection.runs.checkpoint import Snapshot
 from tpu_detection.runs.run_folder import CONFIG, RunRecord
+from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.memory import host_memory
 from tpu_detection.training import autoconfig, resuming, schedule
-from tpu_detection.training.own_model import read_config, with_model_canvases
+from tpu_detection.training.request import SKIP_BAD_IMAGES, Request, Stated
 
-
-@dataclass(frozen=True)
-class Request:
-    """What the user gave, apart from paths and hardware, which may differ when a run is resumed."""
-
-    config: Config | None
-    overrides: dict[str, dict[str, Any]]
-    model: Detector | None = None
-    """One that was passed in Python."""
-
-    @property
-    def digest(self) -> str:
-        """It names the default run folder, so a later release must compute the same."""
-        settings = self.config.model_dump(exclude_defaults=True) if self.config else None
-        if settings and not settings["model"].get("options"):
-            settings["model"].pop("options", None)
-        own = [] if self.model is None else [read_config({}, self.model).model.model_dump(exclude_defaults=True)]
-        return resuming.digest(settings, self.overrides, *own)
+_BATCHES_IN_MEMORY = 4
 
 
 @dataclass(frozen=True)
@@ -60,6 +49,7 @@ class Plan:
 
 def make_plan(
     request: Request,
+    stated: Stated,
     data: TrainingData,
     device: Device,
     out: Location,
@@ -73,17 +63,19 @@ def make_plan(
         source, snapshot = resuming.foreign_snapshot(resume_from)
 
     # Settings that were chosen for a run stay with it, since other chips would get others.
-    if earlier and earlier.request == request.digest:
-        config = earlier.config
+    if earlier and request.began(earlier.request):
+        skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
+        config = autoconfig.fit_to_data(earlier.config.updated(**nested(skipping)), data)
     else:
-        own = None if request.model is None else read_config({}, request.model).model
-        config = request.config or autoconfig.choose_config(data, device.name, device.chips, own)
-    if request.model is not None:
-        config = with_model_canvases(config, request.model)
-    config = config.model_copy(update={"model": with_backbone_shape(config.model)})
-    config, canvases = _fitted(config.updated(**request.overrides), data)
+        config = autoconfig.choose_config(data, device.name, device.chips, stated)
+    canvases = training_canvases(config, data)
+    _check_memory(config, data, device, max(canvases, key=math.prod))
     record = RunRecord(
-        request=request.digest, data_digest=data.digest, content_digest=data.content_digest, config=config
+        request=request.digest,
+        data_digest=data.digest,
+        content_digest=data.content_digest,
+        config=config,
+        started=time.time(),
     )
     order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
     plan = Plan(record, order, earlier is None, snapshot, source)
@@ -104,37 +96,60 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
     canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
-    start = model.pretrained or ("the weights that it was passed with" if model.name == custom.NAME else "scratch")
+    start = (
+        model.weights
+        or model.pretrained
+        or ("the weights that it was passed with" if model.name == custom.NAME else "scratch")
+    )
     chips = f"{device.chips} {device.name} chips" if device.chips > 1 else device.name
     parts = f" in {config.train.micro_batches} parts" if config.train.micro_batches > 1 else ""
     unfinished = " (longer than the run)" if config.schedule.warmup_steps > steps else ""
+    tiles = f", in {len(data.examples)} tiles of {data.tile} pixels" if data.tile else ""
+    slots = data.slot_counts(config.data.object_slots or 0)
     rows = {
         "Task": f"{data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
         "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
-        "Images": f"{len(data.train.records)} to train on, {len(data.val.records)} held out",
-        "Canvas": f"{canvases} (height x width), {config.data.object_slots} object slots",
+        "Images": f"{len(data.train.records)} to train on, {len(data.val.records)} held out{tiles}",
+        "Canvas": f"{canvases} (height x width), {' or '.join(map(str, slots))} object slots",
         "Batch": f"{config.train.batch_size}{parts}, on {chips} in {device.precision}",
         "Schedule": f"{steps} steps ({steps / order.steps_per_epoch:.3g} epochs) at rate {config.optimizer.lr:g}, "
         f"{config.schedule.warmup_steps} of warm-up{unfinished}, {config.schedule.decay} decay",
         "Config": f"{out / CONFIG}, to edit and pass as --config",
     }
+    for kind, pairs in (config.data.pixel_range or {}).items():
+        spans = ", ".join(f"{low:g} to {high:g}" for low, high in pairs)
+        rows["Pixels"] = f"{rows.get('Pixels', '')} {kind} values from {spans} become 0 to 1.".strip()
     if plan.snapshot:
         rows["Resuming"] = f"from step {plan.snapshot.progress.step} of {plan.borrowed_from or out}"
-    return "\n".join(f"{name:<9} {text}" for name, text in rows.items())
+    return "\n".join(f"{name:<9} {printable(text)}" for name, text in rows.items())
 
 
-def _fitted(config: Config, data: TrainingData) -> tuple[Config, list[Size]]:
-    """The config with what it left open filled in, and each training image's canvas."""
-    config = autoconfig.fit_to_data(config, data)
-    own_canvas = partial(_own_canvas, config.model.inputs, model_canvases(config))
+def training_canvases(config: Config, data: TrainingData) -> list[Size]:
+    """Each example's canvas. It checks that every image has one, and warns if objects vanish on the way to it."""
+    own_canvas = partial(_own_canvas, config.model.inputs, model_canvases(config), data.tile)
     for record in data.val.records:
         own_canvas(record)
     side = config.augment.large_scale_jitter
-    return config, [(side, side) if side else own_canvas(each) for each in data.train.records]
+    warn_of_vanishing(data.train.records, config.model.inputs, data.tile)
+    return [(side, side) if side else own_canvas(each) for each in data.examples]
 
 
-def _own_canvas(inputs: InputSpec, canvases: Sequence[Size], record: Record) -> Size:
+def _own_canvas(inputs: InputSpec, canvases: Sequence[Size], tile: int | None, record: Record) -> Size:
+    size = tile_size((record.height, record.width), tile)
     try:
-        return smallest_canvas([inputs.resized((record.height, record.width), max(inputs.min_sizes))], canvases)
+        return smallest_canvas([inputs.resized(size, max(inputs.min_sizes))], canvases)
     except InputError as error:
         raise InputError(f"{record.path} does not fit data.canvases. {error}") from None
+
+
+def _check_memory(config: Config, data: TrainingData, device: Device, canvas: Size) -> None:
+    """Only the padded input is counted, so a run that is refused could never have begun."""
+    images = images_per_chip(config, device.chips) * config.train.micro_batches * device.chips // device.hosts.count
+    masks = (config.data.object_slots or 0) * RASTER**2 if data.task == "mask" else 0
+    needed = _BATCHES_IN_MEMORY * images * (data.images.channels * math.prod(canvas) + masks)
+    if needed > (present := host_memory()):
+        raise InputError(
+            f"Batches of {images} images at {canvas[0]}x{canvas[1]} with {config.data.object_slots} object slots need "
+            f"{needed / 2**30:.0f} GiB before the model has run, and this process may have {present / 2**30:.0f}. "
+            "Lower train.batch_size, the image size or data.object_slots."
+        )

@@ -11,13 +11,21 @@ from tpu_detection.config import Config
 from tpu_detection.core.storage import Location
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.runs.checkpoint import Damaged, Snapshot, read_file, read_manifest, read_snapshot, write_checkpoint
+from tpu_detection.runs.checkpoint import (
+    Damaged,
+    Manifest,
+    Snapshot,
+    read_file,
+    read_manifest,
+    read_snapshot,
+    write_checkpoint,
+)
 from tpu_detection.runs.checkpoint_store import checkpoint_at, find_checkpoints, read_latest, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 
 logger = logging.getLogger(__name__)
 
-_FREE = ("tpu", "checkpoint.", "data.object_slots", "data.workers", "train.micro_batches")
+_FREE = ("tpu", "checkpoint.", "data.object_slots", "data.workers", "data.skip_bad_images", "train.micro_batches")
 """Keys that suit a run to its hardware, and may change in any rerun."""
 _FIXED = ("model.", "data.", "train.batch_size", "optimizer.name")
 """Keys that the saved tensors or the data's position depend on. With --resume-from the others may change."""
@@ -32,10 +40,10 @@ def own_snapshot(run: Location) -> Snapshot | None:
     return read_latest(folders, read_snapshot)[1] if folders else None
 
 
-def inherited_config(source: Location, out: Location | None) -> Config:
-    """For --resume-from without --config. Once `out` has checkpoints, `source` need not exist."""
+def earlier_run(out: Location | None, source: Location | None) -> tuple[Location, Manifest] | None:
+    """The checkpoint that a run would go on from. Once `out` has checkpoints, `source` need not exist."""
     own = [checkpoint_at(out, step) for step in saved_steps(out)] if out else []
-    return read_latest(own or find_checkpoints(source), read_manifest)[1].config
+    return read_latest(own or find_checkpoints(source), read_manifest) if source else None
 
 
 def foreign_snapshot(place: Location) -> tuple[Location, Snapshot]:
@@ -60,7 +68,9 @@ def check_same_run(folder: Location, earlier: RunRecord, now: Config, data: Trai
 def check_continuation(source: Location, snapshot: Snapshot, now: Config, data: TrainingData) -> None:
     earlier = snapshot.manifest.config
     if not data.matches(snapshot.manifest.data_digest, snapshot.manifest.content_digest):
-        raise InputError(f"{source} was trained on other images, labels or splits. Give the same data.")
+        raise InputError(
+            f"{source} was trained on other images, labels or splits. Give the same data, or use --weights."
+        )
     if refused := _refused(earlier, now):
         raise InputError(
             f"A run cannot go on from {source} with these changes:{_listed(refused)}\n"
@@ -81,8 +91,9 @@ def copy_checkpoint(source: Location, target: Location) -> None:
 def _changes(earlier: Config, now: Config) -> list[str]:
     differences = earlier.differences(now)
     # A file of weights may have moved, as it does between notebook sessions.
-    if len({PurePath(str(each)).name for each in differences.get("model.weights_backbone", ())}) == 1:
-        del differences["model.weights_backbone"]
+    for key in ("model.weights", "model.weights_backbone"):
+        if len({PurePath(str(each)).name for each in differences.get(key, ())}) == 1:
+            del differences[key]
     shown = {key: ["unset" if each is None else each for each in pair] for key, pair in differences.items()}
     return [f"{key} was {old}, and is now {new}" for key, (old, new) in shown.items() if not key.startswith(_FREE)]
 

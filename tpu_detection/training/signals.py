@@ -17,8 +17,9 @@ class Stop(enum.IntEnum):
 
     NO = 0
     OUT_OF_TIME = 1
-    INTERRUPTED = 2
-    TERMINATED = 3
+    FAILED = 2
+    INTERRUPTED = 3
+    TERMINATED = 4
 
 
 class StopRequest:

@@ -3,7 +3,8 @@
 from pathlib import Path
 from types import ModuleType
 
-from tpu_detection.data.formats import coco, labelme, png_masks, voc, yolo
+from tpu_detection.data.formats import coco, csv_table, huggingface, labelme, png_masks, voc, yolo
+from tpu_detection.data.formats.csv_columns import ROLES
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.parsing import read_json, read_xml, read_yaml
@@ -15,6 +16,8 @@ READERS: dict[str, ModuleType] = {
     "voc": voc,
     "labelme": labelme,
     "masks": png_masks,
+    "csv": csv_table,
+    "huggingface": huggingface,
 }
 """In order of preference."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
@@ -25,8 +28,10 @@ def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[st
     """The format of the labels at a path, and their files."""
     if options.format is not None and options.format not in READERS:
         raise Fault("The format is unknown", f"Choose one of {', '.join(READERS)}", show(options.format))
+    if unknown := [role for role in options.columns or () if role not in ROLES]:
+        raise Fault("--columns names an unknown role", f"Choose among {', '.join(ROLES)}", show(unknown[0]))
     names = [options.format] if options.format else list(READERS)
-    found = [(name, files) for name in names if (files := READERS[name].find(source))]
+    found = [(name, files) for name in names if (files := READERS[name].find(source, options))]
     if not found:
         raise _no_labels(source, options, problems)
     for other, files in found[1:]:
@@ -38,11 +43,13 @@ def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[st
 def _no_labels(source: Source, options: ReadOptions, problems: Problems) -> Fault:
     if archives := source.given(*_ARCHIVES):
         return Fault("No labels were found outside an archive", "Unpack it, and give that folder", archives[0].name)
+    if tables := source.given(*csv_table.SUFFIXES):
+        return csv_table.unknown_columns(tables[0], options)
     # A label file may be too damaged to recognise.
     for file in source.given(*_PARSERS)[:10]:
         with problems.at(file):
             _PARSERS[file.suffix.lower()](file, problems)
     return Fault(
         f"No {options.format} labels were found" if options.format else "No labels in a known format were found",
-        "Export them as COCO JSON, YOLO, Pascal VOC, labelme or PNG instance masks, and give that folder",
+        "Export them as COCO JSON, YOLO, Pascal VOC, labelme, PNG instance masks or CSV, and give that folder",
     )

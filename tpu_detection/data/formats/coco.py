@@ -14,7 +14,7 @@ from tpu_detection.data.formats import coco_categories
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, split_in, words
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, words
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
@@ -23,7 +23,7 @@ _SIGNATURE = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|fil
 _OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
 
 
-def find(source: Source) -> list[Path]:
+def find(source: Source, options: ReadOptions) -> list[Path]:
     candidates = [file for file in source.given(".json") if source.is_file or not file.name.startswith(_OTHER_TASKS)]
     found = {file for file in candidates if _is_coco(parsing.peek(file))}
     # A split's file that is too damaged to recognise must be reported, and is named like the others.
@@ -31,7 +31,7 @@ def find(source: Source) -> list[Path]:
     return [
         file
         for file in candidates
-        if file in found or (_without_split(file) in kinds and _split_of(file, source) != UNSPLIT)
+        if file in found or (_without_split(file) in kinds and source.split_of_table(file) != UNSPLIT)
     ]
 
 
@@ -53,6 +53,8 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
 
 
 def _is_coco(text: str) -> bool:
+    if text.startswith('{"version": 1, "classes": '):  # What `predict` writes beside its labels.
+        return False
     return text.lstrip().startswith("{") and bool(_SIGNATURE.search(text)) and '"imagePath"' not in text
 
 
@@ -60,16 +62,10 @@ def _without_split(file: Path) -> tuple[str, ...]:
     return tuple(word for word in words(file.stem) if word not in SPLIT_WORDS)
 
 
-def _split_of(file: Path, source: Source) -> str:
-    if source.is_file:
-        return UNSPLIT
-    return split if (split := split_in(file.stem)) != UNSPLIT else source.split_of(file)
-
-
 def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> dict[str, Path]:
     groups = defaultdict(list)
     for file in files:
-        groups[_split_of(file, source)].append(file)
+        groups[source.split_of_table(file)].append(file)
     if "train" in groups:
         for file in groups.pop(UNSPLIT, ()):
             problems.warn(Fault("A COCO file of no split was not read", "To read it instead, give its path"), file)
@@ -150,7 +146,7 @@ def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[i
 
 
 def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
-    item = DraftObject(record, name, _box(entry.get("bbox")), _segmentation(entry.get("segmentation")))
+    item = DraftObject(record, name, _box(entry.get("bbox")), read_segmentation(entry.get("segmentation")))
     if area := entry.get("area"):
         item.area = max(parsing.number(area, "area"), 0)
     if crowd := entry.get("iscrowd"):
@@ -172,7 +168,7 @@ def _box(value: Any) -> Box | None:
     return x, y, x + width, y + height
 
 
-def _segmentation(value: Any) -> list[np.ndarray] | Rle | None:
+def read_segmentation(value: Any) -> list[np.ndarray] | Rle | None:
     if not value:
         return None
     if isinstance(value, dict):

@@ -25,7 +25,7 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 CIRCLE_POINTS = 64
 _SIGNATURE = re.compile(r'"(shapes|shape_type|imagePath|imageData)"\s*:')
 _NOT_CLASSES = ("_background_", "__ignore__")
-_REGIONS = ("polygon", "rectangle", "circle", "mask", "oriented_rectangle", "rotation")
+_REGIONS = ("polygon", "rectangle", "circle", "mask", "oriented_rectangle", "rotation", "quadrilateral")
 _MARKS = ("point", "points", "line", "linestrip")
 
 
@@ -39,7 +39,7 @@ class _Shape(NamedTuple):
     bitmap: object
 
 
-def find(source: Source) -> list[Path]:
+def find(source: Source, options: ReadOptions) -> list[Path]:
     return label_files(source, ".json", _SIGNATURE)
 
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from tpu_detection.core.records import Rle
 from tpu_detection.data import masks
+from tpu_detection.data.formats.class_masks import ClassMasks, is_class_mask
 from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
@@ -20,7 +21,7 @@ _FOLDER_WORDS = LABEL_WORDS | {"mask", "masks", "instance", "instances", "segmen
 _VOC_VOID = [224, 224, 192]
 
 
-def find(source: Source) -> list[Path]:
+def find(source: Source, options: ReadOptions) -> list[Path]:
     def is_mask(file: Path) -> bool:
         folders = file.parts[len(source.root.parts) : -1]
         if _SUFFIX.search(file.stem) and source.images.with_stem(_SUFFIX.sub("", file.stem)):
@@ -34,14 +35,24 @@ def find(source: Source) -> list[Path]:
         return False
 
     found = [file for file in source.given(".png") if is_mask(file)]
+    found = [file for file in found if not is_class_mask(file, source)] or found
     beside = {(file.parent, _SUFFIX.sub("", file.stem)) for file in found if _SUFFIX.search(file.stem)}
     found = [file for file in found if (file.parent, file.stem) not in beside]
     return found if found and len(found) < len(source.images.files) else []
 
 
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
-    photos = FileIndex(source, sorted(set(source.images.files).difference(files)))
-    draft = Draft(classes=[DEFAULT_CLASS], images_among=photos)
+    others = sorted(set(source.images.files).difference(files))
+    beside = FileIndex(
+        source, [file for file in others if file.suffix.lower() == ".png" and is_class_mask(file, source)]
+    )
+    photos = FileIndex(source, sorted(set(others).difference(beside.files)))
+    classes = ClassMasks(source, problems) if beside.files and photos.files else None
+    photos = photos if classes else FileIndex(source, others)
+    draft = Draft(classes=classes.names if classes else [DEFAULT_CLASS], images_among=photos)
+    if classes and not classes.names:
+        fault = Fault("The class masks' values have no names", "List them in class_names.txt, or rename with --classes")
+        problems.warn(fault, beside.files[0].parent)
     for file in files:
         names = tuple(dict.fromkeys([_SUFFIX.sub("", file.stem), file.stem]))
         image = DraftImage(file, source.split_of(file), names)
@@ -49,11 +60,19 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             with open_image(file) as mask:
                 ids = _instance_ids(mask)
             instances = _instances(ids)
+            labels = [DEFAULT_CLASS] * len(instances)
+            if classes:
+                if (partner := beside.find(file.stem, file) or beside.find(names[0], file)) is None:
+                    raise Fault("An instance mask has no class mask", "Export it again")
+                labels = classes.classes_of(partner, list(instances.values()))
         except Fault as fault:
             image.fault = fault
         else:
             image.size = (ids.shape[0], ids.shape[1])
-            image.objects = [DraftObject(f"value {key}", DEFAULT_CLASS, None, rle) for key, rle in instances.items()]
+            image.objects = [
+                DraftObject(f"value {key}", label, None, rle)
+                for (key, rle), label in zip(instances.items(), labels, strict=True)
+            ]
         draft.images.append(image)
     if max(len(image.objects) for image in draft.images) == 1:
         cause = "No mask has more than one value, so all that each one marks is one object"

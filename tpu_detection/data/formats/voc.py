@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from tpu_detection.core.records import Box
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
@@ -13,7 +14,7 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 _SIGNATURE = re.compile(r"<(\w+:)?annotation[\s>]")
 
 
-def find(source: Source) -> list[Path]:
+def find(source: Source, options: ReadOptions) -> list[Path]:
     return label_files(source, ".xml", _SIGNATURE)
 
 
@@ -33,22 +34,34 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             )
             for number, element in enumerate(root.findall("object"), 1):
                 with problems.at(file, f"object {number}"):
-                    image.objects.append(_object(element, f"object {number}"))
+                    image.objects.append(_object(element, f"object {number}", _is_from_cvat(root)))
             draft.images.append(image)
     return draft
+
+
+def from_pixel_numbers(box: Box) -> Box:
+    """VOC names the first and last pixel, counting from 1. Tools that count from 0 write a 0 at the edge."""
+    x1, y1, x2, y2 = box
+    return x1 - 1 if x1 >= 1 else min(x1, 0), y1 - 1 if y1 >= 1 else min(y1, 0), x2, y2
 
 
 def _text(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
-def _object(element: Element, record: str) -> DraftObject:
+def _is_from_cvat(root: Element) -> bool:
+    """It writes a box's edges, counted from 0."""
+    return (
+        _text(root, "source/annotation") in ("Unknown", "CVAT") or root.find("object/attributes/attribute") is not None
+    )
+
+
+def _object(element: Element, record: str, has_edges: bool) -> DraftObject:
     item = DraftObject(record, parsing.class_name(_text(element, "name"), "<name>"))
     item.crowd = parsing.flag(_text(element, "difficult"), "<difficult>")
     tags = ("xmin", "ymin", "xmax", "ymax")
     x1, y1, x2, y2 = (parsing.number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
-    # VOC names the first and last pixel, counting from 1. Tools that count from 0 write a 0 at the edge.
-    item.box = (x1 - 1 if x1 >= 1 else min(x1, 0), y1 - 1 if y1 >= 1 else min(y1, 0), x2, y2)
+    item.box = (x1, y1, x2, y2) if has_edges else from_pixel_numbers((x1, y1, x2, y2))
     if outline := [point.text for point in element.findall("polygon/*") if re.fullmatch(r"[xy]\d+", point.tag)]:
         item.segmentation = [parsing.numbers(outline, "<polygon>")]
     return item

@@ -4,10 +4,9 @@ import itertools
 import re
 from pathlib import Path
 
-import numpy as np
-
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.data.formats.yolo_layout import NAME_FILES, Layout
+from tpu_detection.data.formats.yolo_layout import NAME_FILES, ROW_SIGNATURE, Layout
+from tpu_detection.data.formats.yolo_rows import TRACKED, fields_of, review_polygons, set_geometry, without_track
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import Source, fold
@@ -18,11 +17,10 @@ from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 _CONFIG_SIGNATURE = re.compile(r"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
-_ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)
 _YAML = (".yaml", ".yml")
 
 
-def find(source: Source) -> list[Path]:
+def find(source: Source, options: ReadOptions) -> list[Path]:
     """The data.yaml, or without one some of the label files."""
     above = [] if source.is_file else [file for file in source.nearby(*_YAML) if file.parent == source.root]
     configs = [
@@ -34,7 +32,7 @@ def find(source: Source) -> list[Path]:
         return configs
     texts = (file for file in source.given(".txt") if source.images.with_stem(file.stem))
     heads = ((file, head) for file in texts if (head := parsing.peek(file, 1024).strip()))
-    return [file for file, head in itertools.islice(heads, 20) if _ROW_SIGNATURE.search(head)]
+    return [file for file, head in itertools.islice(heads, 20) if ROW_SIGNATURE.search(head)]
 
 
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
@@ -45,11 +43,17 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         names = _names(config, source, problems)
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
-        used = set()
+        used: set[int] = set()
+        tracked = []
         for image in Layout(source, config_file, problems).images(config):
             draft.images.append(image)
             if image.path not in (None, image.label_file):
-                used |= _read_labels(image, names, keypoint_shape, problems)
+                own, has_tracks = _read_labels(image, names, keypoint_shape, problems)
+                used |= own
+                tracked += [image.label_file] * has_tracks
+        for file in tracked[:1]:
+            problems.warn(TRACKED, file)
+        review_polygons(draft.images, bool(tracked), problems)
         if not names:
             names = {index: str(index) for index in sorted(used)}
             fault = Fault("The classes have no names, so their numbers are used", "List them in classes.txt")
@@ -121,55 +125,23 @@ def _keypoints(config: dict) -> tuple[KeypointSchema | None, int]:
 
 def _read_labels(
     image: DraftImage, names: dict[int, str], keypoint_shape: tuple[int, int] | None, problems: Problems
-) -> set[int]:
-    """Add the image's objects, and return their classes."""
-    used = set()
+) -> tuple[set[int], bool]:
+    """Add the image's objects. Returns their classes, and whether any has a track's id."""
+    used, has_tracks = set(), False
     with problems.at(image.label_file):
         for number, line in parsing.read_lines(image.label_file, problems):
             if not (line := line.partition("#")[0].strip()):
                 continue
             with problems.at(image.label_file, f"line {number}"):
-                first, *rest = _fields(line)
+                first, *fields = fields_of(line)
                 index = parsing.whole_number(first, "the class")
                 if index not in names and (names or index < 0):
                     detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
                     raise Fault("A class is not among the names", "Add it there; classes count from 0", detail)
                 item = DraftObject(f"line {number}", names.get(index, str(index)))
-                _set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
+                rest = list(without_track(fields, keypoint_shape))
+                set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
+                has_tracks |= len(rest) < len(fields)
                 image.objects.append(item)
                 used.add(index)
-    return used
-
-
-def _fields(line: str) -> list[str]:
-    """Commas separate the values only where nothing else does; otherwise they are decimal commas."""
-    fields = [field.strip(",") for field in line.replace(";", " ").split()] or [""]
-    return fields[0].split(",") if len(fields) == 1 else fields
-
-
-def _set_geometry(item: DraftObject, values: np.ndarray, keypoint_shape: tuple[int, int] | None) -> None:
-    columns = f"{len(values) + 1} values"
-    if keypoint_shape and len(values) != 4:
-        count, width = keypoint_shape
-        if len(values) != 4 + count * width:
-            raise Fault("A row does not fit kpt_shape", EXPORT_AGAIN, f"{columns}, not {5 + count * width}")
-        values, points = values[:4], values[4:].reshape(count, width)
-        item.keypoints = points if width == 3 else np.column_stack([points, 2 * (points > 0).any(axis=1)])
-        _check_fractions(item.keypoints[item.keypoints[:, 2] > 0, :2])
-    elif len(values) % 2 or not len(values):
-        remedy = "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without a confidence; pose needs kpt_shape"
-        raise Fault("A row is neither a box nor a polygon", remedy, columns)
-    elif len(values) > 4 and (len(values) - 4) % 3 == 0 and set(values[6::3]) <= {0, 1, 2} and 2 in values[6::3]:
-        raise Fault("A row holds keypoints", "Add kpt_shape: [keypoints, 3] to data.yaml", columns)
-    _check_fractions(values)
-    if len(values) == 4:
-        x, y, box_width, box_height = values.tolist()
-        item.box = (x - box_width / 2, y - box_height / 2, x + box_width / 2, y + box_height / 2)
-    else:
-        item.segmentation = [values]
-
-
-def _check_fractions(values: np.ndarray) -> None:
-    if (np.abs(values - 0.5) > 1).any():
-        remedy = "Divide x by the image's width and y by its height"
-        raise Fault("Coordinates are not fractions from 0 to 1", remedy, f"one is {np.abs(values).max():g}")
+    return used, has_tracks

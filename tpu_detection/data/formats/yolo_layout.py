@@ -2,16 +2,29 @@
 
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from tpu_detection.data.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.discovery import SPLIT_WORDS, Source, fold, is_image_folder, path_parts, split_in, walk
+from tpu_detection.data.reading.discovery import (
+    SPLIT_WORDS,
+    UNSPLIT,
+    Source,
+    fold,
+    is_image_folder,
+    path_parts,
+    split_in,
+    walk,
+)
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
 
 NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
+ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)
 
 
 class Layout:
@@ -24,6 +37,63 @@ class Layout:
 
     def images(self, config: dict) -> Iterator[DraftImage]:
         """Each image with its label file, or with itself where it has none."""
+        images = list(self._images(config))
+        self._note_unpaired(images)
+        return iter(images)
+
+    def _note_unpaired(self, images: list[DraftImage]) -> None:
+        counts = Counter(image.path.parent for image in images if image.path)
+        bare = Counter(image.path.parent for image in images if image.path and image.path == image.label_file)
+        for folder, count in bare.items():
+            remedy = "If they show objects, label them. An empty label file says that one is background"
+            fault = Fault("Images without a label file were read as background", remedy)
+            self._problems.warn(fault, folder, f"{count:,} of {counts[folder]:,} images")
+        used = {image.label_file.parent for image in images}
+        for folder in (folder for folder in self._row_folders if folder not in used):
+            fault = Fault("A folder of label files belongs to none of the images", "Check its place, and data.yaml")
+            self._problems.warn(fault, folder, f"{len(self._labels_in(folder)):,} files")
+
+    @cached_property
+    def _row_folders(self) -> list[Path]:
+        """Every folder that holds label files."""
+        folders = dict.fromkeys(file.parent for file in self._source.nearby(".txt"))
+        heads = {
+            each: (parsing.peek(file, 256) for file in islice(self._labels_in(each).values(), 20)) for each in folders
+        }
+        return [folder for folder in folders if any(map(ROW_SIGNATURE.search, heads[folder]))]
+
+    @cached_property
+    def _stems(self) -> dict[Path, set[str]]:
+        """Of each folder's images."""
+        stems = defaultdict(set)
+        for file in self._source.images.files:
+            stems[file.parent].add(fold(file.stem))
+        return stems
+
+    @cached_property
+    def _adopted(self) -> dict[Path, Path]:
+        """For folders of images with no labels in the usual places: the nearest spare folder with their names."""
+
+        def has_labels(images: Path, labels: Path) -> bool:
+            return not self._stems[images].isdisjoint(self._labels_in(labels))
+
+        usual = {each: [f for f in self._usual_folders(each) if has_labels(each, f)] for each in list(self._stems)}
+        taken = {folder for folders in usual.values() for folder in folders}
+        pairs = sorted(
+            (-len(os.path.commonpath([images, labels])), images.name != labels.name, images, labels)
+            for images in usual
+            for labels in self._row_folders
+            if not usual[images] and labels not in taken and has_labels(images, labels)
+            if self._source.split_of(labels / "_") in (UNSPLIT, self._source.split_of(images / "_"))
+        )
+        adopted: dict[Path, Path] = {}
+        for *_, images, labels in pairs:
+            rivals = (other for other, own in adopted.items() if own == labels)
+            if images not in adopted and all(self._stems[images].isdisjoint(self._stems[other]) for other in rivals):
+                adopted[images] = labels
+        return adopted
+
+    def _images(self, config: dict) -> Iterator[DraftImage]:
         entries = {SPLIT_WORDS[key]: value for key, value in config.items() if key in SPLIT_WORDS and value}
         entries = entries or {  # Darknet's lists.
             SPLIT_WORDS[fold(file.stem)]: file.name
@@ -47,6 +117,8 @@ class Layout:
                 elif location.is_dir():
                     files = [file for file in walk(location) if file.suffix.lower() in IMAGE_SUFFIXES]
                     yield from self._in_folders(files, split)
+                elif location.suffix.lower() in IMAGE_SUFFIXES:
+                    yield _image(self._label_of(location) or location, split, location.name, location)
                 else:
                     yield from self._listed(location, split)
                 seen.setdefault(location, split)
@@ -96,9 +168,11 @@ class Layout:
         claimed = set(labels.values())
         for folder in dict.fromkeys(other for file in files for other in self._folders_for(file.parent)):
             for label in self._labels_in(folder).values():
-                if label not in claimed and re.match(r"\s*\d+\s+[\d.]", parsing.peek(label, 64)):
+                # A folder of labels may serve several of images.
+                is_shared = any(self._label_of(each) == label for each in self._source.images.with_stem(label.stem))
+                if label not in claimed and not is_shared and re.match(r"\s*\d+\s+[\d.]", parsing.peek(label, 64)):
                     orphan = _image(label, split or self._source.split_of(label), label.stem, None)
-                    orphan.fault = Fault("The image is missing", "Restore it", "only its label file is there")
+                    orphan.fault = self._source.absent_image(label.stem, "only its label file is there")
                     yield orphan
 
     def _listed(self, listing: Path, split: str) -> Iterator[DraftImage]:
@@ -112,6 +186,9 @@ class Layout:
         return next(filter(None, candidates), None)
 
     def _folders_for(self, folder: Path) -> list[Path]:
+        return [self._adopted[folder]] if folder in self._adopted else self._usual_folders(folder)
+
+    def _usual_folders(self, folder: Path) -> list[Path]:
         """Where a folder's labels may be: under `labels` in place of `images`, or among the images."""
         if folder not in self._label_folders:
             parts = folder.parts

@@ -10,12 +10,13 @@ import torch
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_targets
-from tpu_detection.core.records import Record
+from tpu_detection.core.records import LostImage, Record
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.loading.torch_dataset import seeded
+from tpu_detection.errors import InputError
 
 _AUGMENT_STREAM, _DATASET_STREAM = 1, 2
 
@@ -31,31 +32,55 @@ class Job(NamedTuple):
     records: Sequence[Record]
 
 
+class Made(NamedTuple):
+    batch: Padded
+    faults: list[str]
+    """Of the images that were skipped."""
+
+
 @dataclass(frozen=True)
 class BatchMaker:
-    """slots: the choices for the number of object slots, fewest first."""
+    """slots: the choices for the number of object slots, fewest first.
+
+    blank: an example without objects, which stands in for an image that is lost, or with `skip_bad` unreadable.
+    """
 
     read: Callable[[Record], Example]
     augment: Augmenter
     seed: int
     slots: Sequence[int]
+    blank: Example | None = None
+    skip_bad: bool = False
 
-    def __call__(self, job: Job, in_worker: bool = False) -> Padded:
+    def __call__(self, job: Job, in_worker: bool = False) -> Made:
         """in_worker: whether the process does nothing else, so that its global generators are ours to seed."""
         pixels = torch.empty(len(job.records), self.augment.inputs.channels, *job.canvas, dtype=torch.uint8)
         (pixels.share_memory_() if in_worker else pixels).zero_()
         sizes, targets = [], []
+        faults: list[str] = []
         for row, position, record in zip(pixels, job.positions, job.records, strict=True):
             own_seed = np.random.SeedSequence([self.seed, _DATASET_STREAM, job.step, position]).generate_state(1)[0]
             with seeded(int(own_seed)) if in_worker else nullcontext():
-                example = self.read(record)
+                example = self._example(record, faults)
             rng = np.random.default_rng([self.seed, _AUGMENT_STREAM, job.step, position])
             image, target = self.augment(example, job.canvas, rng)
             row[:, : image.shape[1], : image.shape[2]] = image
             sizes.append(image.shape[1:])
             targets.append(target)
         slots = self._slots_for(max(len(target["boxes"]) for target in targets))
-        return ImageBatch(pixels, torch.tensor(sizes, dtype=torch.int32)), pad_targets(targets, slots, (RASTER, RASTER))
+        images = ImageBatch(pixels, torch.tensor(sizes, dtype=torch.int32))
+        return Made((images, pad_targets(targets, slots, (RASTER, RASTER))), faults)
+
+    def _example(self, record: Record, faults: list[str]) -> Example:
+        try:
+            if not isinstance(record, LostImage):
+                return self.read(record)
+        except (InputError, OSError) as error:
+            if not self.skip_bad:
+                raise InputError(f"{error} Or go on without such images, with --skip-bad-images.") from error
+            faults.append(str(error))
+        assert self.blank is not None
+        return self.blank
 
     def _slots_for(self, objects: int) -> int:
         slots = next((each for each in self.slots if each >= objects), self.slots[-1])

@@ -3,13 +3,18 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_detection.core.records import Annotation, Record
-from tpu_detection.data.bands import to_array
-from tpu_detection.data.images import load_pixels
-from tpu_detection.data.masks import MaskCrop, decode_crop
+from tpu_detection.core.records import Annotation, Box, Record, Tile
+from tpu_detection.core.rle import MaskCrop
+from tpu_detection.data.images import ImageReader
+from tpu_detection.data.masks import decode_crop
+from tpu_detection.data.reading.problems import show_size
+from tpu_detection.errors import InputError
+
+_RGB = ImageReader()
 
 
 class Example(NamedTuple):
@@ -27,8 +32,25 @@ def training_objects(record: Record) -> list[Annotation]:
     return [each for each in record.annotations if not each.crowd]
 
 
-def load_example(record: Record, *, masks: bool, num_keypoints: int | None, channels: int = 3) -> Example:
-    objects = training_objects(record)
+def read_pixels(record: Record, images: ImageReader) -> np.ndarray:
+    """The whole image, which must still have the size that its labels were made for."""
+    pixels, size = images.read(record.path), record.whole if isinstance(record, Tile) else (record.height, record.width)
+    if pixels.shape[:2] != size:
+        found = show_size((pixels.shape[0], pixels.shape[1]))
+        raise InputError(f"{record.path} is now {found}, but its labels are for {show_size(size)}. Restore it.")
+    return pixels
+
+
+def load_example(record: Record, *, masks: bool, num_keypoints: int | None, images: ImageReader = _RGB) -> Example:
+    objects, pixels = training_objects(record), read_pixels(record, images)
+    whole = pixels.shape[:2]
+    crops: Iterable[MaskCrop] = (decode_crop(each, *whole) for each in objects)
+    boxes = [each.box for each in objects]
+    if isinstance(record, Tile):
+        pixels = pixels[record.top : record.top + record.height, record.left : record.left + record.width]
+        if masks:
+            crops = [_within(crop, record) for crop in crops]
+            boxes = [_visible_box(box, crop, record) for box, crop in zip(boxes, crops, strict=True)]
     keypoints = None
     if num_keypoints:
         keypoints = torch.zeros(len(objects), num_keypoints, 3)
@@ -36,9 +58,23 @@ def load_example(record: Record, *, masks: bool, num_keypoints: int | None, chan
             if each.keypoints is not None:
                 row.copy_(torch.tensor(each.keypoints))
     return Example(
-        image=torch.tensor(to_array(load_pixels(record.path, channels), channels)).permute(2, 0, 1),
-        boxes=torch.tensor([each.box for each in objects], dtype=torch.float32).reshape(-1, 4),
+        image=torch.tensor(pixels).permute(2, 0, 1),
+        boxes=torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4),
         labels=torch.tensor([each.label for each in objects], dtype=torch.int64),
-        masks=(decode_crop(each, record.height, record.width) for each in objects) if masks else None,
+        masks=crops if masks else None,
         keypoints=keypoints,
     )
+
+
+def _within(crop: MaskCrop, tile: Tile) -> MaskCrop:
+    top, left = crop.top - tile.top, crop.left - tile.left
+    rows, columns = slice(max(-top, 0), max(tile.height - top, 0)), slice(max(-left, 0), max(tile.width - left, 0))
+    inside = MaskCrop.of(crop.pixels[rows, columns], max(left, 0))
+    return inside._replace(top=inside.top + max(top, 0))
+
+
+def _visible_box(box: Box, crop: MaskCrop, tile: Tile) -> Box:
+    """A seam can leave an object smaller than its clipped box. An empty box is dropped later."""
+    if min(box[:2]) > 0 and box[2] < tile.width and box[3] < tile.height:
+        return box
+    return crop.left, crop.top, crop.left + crop.pixels.shape[1], crop.top + crop.pixels.shape[0]

@@ -47,9 +47,15 @@ def load_batches(
     pixels = make.augment.inputs.channels * max(map(math.prod, order.groups))
     workers = workers and _usable_workers(workers, make, len(parts[0]) * (pixels + make.slots[0] * RASTER**2))
     made = in_workers(make, jobs, workers) if workers else prefetch(make, jobs, min(THREADS, _MOST_THREADS))
+    reported = set()
     with closing(made):
         for _ in steps:
-            yield list(itertools.islice(made, len(parts)))
+            own = list(itertools.islice(made, len(parts)))
+            for fault in (fault for each in own for fault in each.faults):
+                if fault not in reported:
+                    reported.add(fault)
+                    logger.warning("Skipping a bad image. %s", fault)
+            yield [each.batch for each in own]
 
 
 def default_workers(local_chips: int) -> int:

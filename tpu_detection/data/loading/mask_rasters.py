@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_detection.data.masks import MaskCrop
+from tpu_detection.core.rle import MaskCrop
 
 RASTER = 112
 _BORDER = 2

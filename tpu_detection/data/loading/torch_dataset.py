@@ -16,11 +16,13 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 from tpu_detection.core.input_checks import check_image, check_target
 from tpu_detection.core.records import Annotation, Record
-from tpu_detection.core.rle import from_pixels
-from tpu_detection.data.bands import Pixels, to_array, write_bands
+from tpu_detection.core.rle import MaskCrop, from_pixels
+from tpu_detection.data.bands import Pixels
+from tpu_detection.data.deep_images import write_bands
 from tpu_detection.data.digests import digest_of_arrays
+from tpu_detection.data.images import ImageReader, stored_pixels
 from tpu_detection.data.loading.examples import Example
-from tpu_detection.data.masks import MaskCrop, mask_area
+from tpu_detection.data.masks import mask_area
 from tpu_detection.errors import InputError
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -31,9 +33,9 @@ class TorchDataset:
     """Checks every item as it is fetched, since the Dataset's own transforms may be random."""
 
     def __init__(
-        self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None, channels: int = 3
+        self, dataset: Any, name: str, *, num_classes: int, masks: bool, num_keypoints: int | None, images: ImageReader
     ) -> None:
-        self._dataset, self._name, self._channels = dataset, name, channels
+        self._dataset, self._name, self._images = dataset, name, images
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
         self.digests: dict[int, bytes] = {}
         """Of each item that `outline` or `freeze` has read."""
@@ -86,11 +88,20 @@ class TorchDataset:
         suffix = "png" if len(image) in (1, 3) else "tif"
         return Record(index, folder / f"{self._name}_{index:08d}.{suffix}", image.shape[1], image.shape[2], annotations)
 
+    def _with_empty_fields(self, target: Mapping[str, Any], image: Tensor) -> Mapping[str, Any]:
+        """torchvision's wrapped CocoDetection gives only an `image_id` for an image without objects."""
+        if not target.keys() <= {"image_id"}:
+            return target
+        masks = torch.zeros(0, *image.shape[1:], dtype=torch.uint8)
+        empty = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64), "masks": masks}
+        return empty | {"keypoints": torch.zeros(0, self._num_keypoints or 0, 3)}
+
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"
         with _ONE_AT_A_TIME:
             image, target = fetch(self._dataset, index, self._name)
-        image = torch.tensor(to_array(_to_bytes(image, name), self._channels, name)).permute(2, 0, 1)
+        image = torch.tensor(self._images.convert(item_pixels(image, name, self._images), name)).permute(2, 0, 1)
+        target = self._with_empty_fields(target, image)
         checked = check_target(
             target,
             image=name,
@@ -140,17 +151,16 @@ def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:
     return item[0], item[1]
 
 
-def _to_bytes(image: Any, name: str) -> Pixels:
+def item_pixels(image: Any, name: str, images: ImageReader) -> Pixels:
+    """An item's image with its own values, as `read_stored` gives a file's."""
     if isinstance(image, Image.Image):
-        return image
-    check_image(image, name)
+        return stored_pixels(image, keep_alpha=images.channels not in (1, 3))
+    if not (isinstance(image, Tensor) and image.dim() == 3 and not image.is_floating_point()):
+        check_image(image, name)
     image = image.as_subclass(Tensor).detach().cpu()
-    if image.is_floating_point():
-        if image.min() < -0.5:
-            raise InputError(
-                f"{name} has pixels down to {image.min():.2f}, but the range is 0 to 1. "
-                "Remove Normalize from the transforms: the model normalises."
-            )
-        # check_image has warned of floats in 0..255. Clipping them would turn the image white.
-        image = (image if image.max() > 2 else image * 255).round().clamp(0, 255).to(torch.uint8)
-    return image.permute(1, 2, 0).numpy()
+    if image.is_floating_point() and not images.ranges and -4 < image.min() < -0.5 and image.max() < 4:
+        raise InputError(
+            f"{name} has pixels down to {image.min():.2f}, but the range is 0 to 1. Remove Normalize from the "
+            "transforms: the model normalises. If the values are as measured, set data.pixel_range."
+        )
+    return (image.float() if image.is_floating_point() else image).permute(1, 2, 0).numpy()

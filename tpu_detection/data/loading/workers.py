@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
-from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Padded
+from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Made
 from tpu_detection.errors import InputError
 
 _ENVIRONMENT = {
@@ -54,7 +54,7 @@ class _Batches(Dataset):
         return bytes(ForkingPickler.dumps(result))
 
 
-def in_workers(make: BatchMaker, jobs: Iterable[Job], count: int) -> Generator[Padded, None, None]:
+def in_workers(make: BatchMaker, jobs: Iterable[Job], count: int) -> Generator[Made, None, None]:
     """`map(make, jobs)`. A worker ends within seconds of its parent, even if that is killed."""
     loader = DataLoader(
         _Batches(make),

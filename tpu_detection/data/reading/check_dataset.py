@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tpu_detection.core.records import Annotation, Split
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.keypoints import unpaired
 from tpu_detection.data.reading.problems import Fault, Problems, show
 
 CROWD_SHARE = 0.1
@@ -31,6 +32,7 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
         remedy = "This format takes pixels: multiply x by the image's width and y by its height"
         problems.error(Fault("Every box is within two pixels of the corner, as fractions would be", remedy), path)
     _review_names(next(iter(splits.values())).classes, path, problems)
+    _review_folders(splits, problems)
     _review_crowds(objects, path, problems)
     _review_masks(splits, path, problems)
     _review_keypoints(next(iter(splits.values())), path, options, problems)
@@ -47,6 +49,16 @@ def _review_names(classes: tuple[str, ...], path: Path, problems: Problems) -> N
         if (first := spellings.setdefault(re.sub(r"[ _-]", "", name.casefold()), name)) != name:
             cause = "Two classes differ only in case or spacing, and were kept apart"
             problems.warn(Fault(cause, "If they are one, spell them alike"), path, f"{show(first)} and {show(name)}")
+
+
+def _review_folders(splits: dict[str, Split], problems: Problems) -> None:
+    """A whole split without objects is reported as such."""
+    for split in splits.values():
+        images = Counter(record.path.parent for record in split.records)
+        labelled = {record.path.parent for record in split.records if record.annotations}
+        for folder in sorted(images.keys() - labelled) if labelled else ():
+            remedy = "If they show objects, their labels were not found: check those"
+            problems.warn(Fault("A whole folder is background", remedy, f"{images[folder]:,} images"), folder)
 
 
 def _review_crowds(objects: list[Annotation], path: Path, problems: Problems) -> None:
@@ -75,6 +87,9 @@ def _review_keypoints(split: Split, path: Path, options: ReadOptions, problems: 
         if options.keypoints and not problems.fatal:
             fault = Fault("Keypoints were asked for, and none is labelled", "Export them, or train another task")
             problems.error(fault, path)
+    elif split.keypoints.flip_order is None and (alone := unpaired(split.keypoints.names)):
+        cause = "A keypoint's other side is labelled in no image, so flips are off"
+        problems.warn(Fault(cause, "To allow flips, label it at least once", show(alone)), path)
     elif split.keypoints.flip_order is None:
         remedy = "To allow flips, name them left_* and right_*, or give flip_idx"
         problems.warn(Fault("The keypoints have no known mirror pairs, so flips are off", remedy), path)

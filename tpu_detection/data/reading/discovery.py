@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import peek
 from tpu_detection.data.reading.problems import Fault
@@ -36,6 +36,7 @@ _FILLER_WORDS = LABEL_WORDS | {
     "obj",
     "coco",
 }
+_UNREAD_IMAGES = (".dcm", ".dicom", ".heic", ".heif", ".npy", ".nii", ".svs", ".exr", ".dng", ".cr2", ".nef", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "node_modules", "site-packages"}
 
 
@@ -96,10 +97,27 @@ class Source:
     def images(self) -> "FileIndex":
         return FileIndex(self, self.nearby(*IMAGE_SUFFIXES))
 
+    def absent_image(self, name: str, detail: str) -> Fault:
+        """For a name that fits no image. One that is there in another format is not missing."""
+        name = fold("".join(path_parts(name)[-1:]))
+        if file := self._unread_images.get(name) or self._unread_images.get(os.path.splitext(name)[0]):
+            return Fault("The image is in a format that is not read", "Convert it to PNG, TIFF or JPEG", str(file))
+        return Fault("The image is missing", "Restore it", detail)
+
+    @cached_property
+    def _unread_images(self) -> dict[str, Path]:
+        return {fold(file.stem): file for file in self.nearby(*_UNREAD_IMAGES)}
+
     def split_of(self, file: Path) -> str:
         """The split that the nearest folder above the file, within the data set, is named after."""
         splits = map(_split_of_folder, reversed(file.parts[len(self.root.parts) : -1]))
         return next((split for split in splits if split != UNSPLIT), UNSPLIT)
+
+    def split_of_table(self, file: Path) -> str:
+        """Of a file with many images' labels, which may be named after it. One that was given alone has none."""
+        if self.is_file:
+            return UNSPLIT
+        return split if (split := split_in(file.stem)) != UNSPLIT else self.split_of(file)
 
 
 class FileIndex:
@@ -207,7 +225,7 @@ def walk(root: Path, depth: int | None = None) -> list[Path]:
             cause = f"The folder is over the limit of {limits.FOLDER_DEPTH} levels or {limits.FILES:,} files"
             raise Fault(cause, "Give the data set's own folder", f"at {folder}")
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _CLUTTER:
+            if entry.name.startswith(".") or entry.name in _CLUTTER or entry.name.endswith(PICTURE_SUFFIX):
                 continue
             is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():

@@ -25,7 +25,7 @@ def keypoint_schema(
 ) -> KeypointSchema:
     """Check what a file states, and infer from the names what it does not."""
     check_keypoint_count(len(names))
-    keys = ["_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]+", name)).lower() for name in names]
+    keys = list(map(_key, names))
     if sigmas:
         sigmas = tuple(numbers(sigmas, "sigmas").tolist())
         if len(sigmas) != len(names) or min(sigmas) <= 0:
@@ -53,8 +53,22 @@ def _checked_flip_order(value: Any, count: int) -> tuple[int, ...]:
     return order
 
 
+def unpaired(names: Sequence[str]) -> list[str]:
+    """Those of one side whose other side is not among them."""
+    keys = set(map(_key, names))
+    return [name for name in names if _mirrored(_key(name)) not in keys]
+
+
+def _key(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]+", name)).lower()
+
+
+def _mirrored(key: str) -> str:
+    return "_".join(_OTHER_SIDE.get(word, word) for word in key.split("_"))
+
+
 def _mirror_by_name(keys: list[str]) -> tuple[int, ...] | None:
-    mirrored = ["_".join(_OTHER_SIDE.get(word, word) for word in key.split("_")) for key in keys]
+    mirrored = list(map(_mirrored, keys))
     if mirrored == keys or set(mirrored) != set(keys) or len(set(keys)) < len(keys):
         return None
     return tuple(keys.index(key) for key in mirrored)

@@ -1,6 +1,5 @@
 """Text, JSON, YAML and XML as people save them, and the values inside. Nothing here runs code from a file."""
 
-import codecs
 import io
 import json
 import math
@@ -14,6 +13,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
 import yaml
+from bs4.dammit import EncodingDetector, UnicodeDammit
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
@@ -24,18 +24,8 @@ EXPORT_AGAIN = "Mend it, or export the labels again"
 NUMBER_LIMIT = 1e15
 """No coordinate or area is this large, and sums and products of smaller numbers cannot overflow."""
 
+_WINDOWS = "windows-1252"
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?\s*")
-
-
-def encoding_of(head: bytes) -> str:
-    """The encoding that a file's first bytes show or declare, else UTF-8."""
-    declared = re.match(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w-]+)", head)
-    # A declaration that reads as ASCII cannot be in UTF-16, whatever it says.
-    if declared and not declared[1].lower().startswith(b"utf"):
-        return declared[1].decode()
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    return json.detect_encoding(head)
 
 
 def read_text(path: Path, limit: int, problems: Problems) -> str:
@@ -49,14 +39,15 @@ def read_text(path: Path, limit: int, problems: Problems) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Fault("The file cannot be read", "Check its permissions", str(error.strerror)) from None
-    try:
-        return data.decode(encoding_of(data[:200]))
-    except (UnicodeError, LookupError):
-        problems.warn(
-            Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8"),
-            path,
-        )
-        return data.decode("cp1252", errors="replace")
+    # A fixed order. Guessing from letter counts misreads short lists of Western names.
+    encodings = [json.detect_encoding(data), EncodingDetector.find_declared_encoding(data), _WINDOWS]
+    text = UnicodeDammit(data, [each for each in encodings if each])
+    if data and (text.original_encoding not in encodings or text.contains_replacement_characters):
+        raise Fault("The file's text is neither Unicode nor Windows-1252", "Open it, and save it as UTF-8")
+    if text.original_encoding == _WINDOWS != encodings[1]:
+        fault = Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8")
+        problems.warn(fault, path)
+    return text.unicode_markup or ""
 
 
 def read_lines(path: Path, problems: Problems) -> list[tuple[int, str]]:

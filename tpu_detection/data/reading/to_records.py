@@ -14,13 +14,15 @@ from tpu_detection.core.records import Record, Split
 from tpu_detection.data.images import ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
-from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts
+from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
 from tpu_detection.data.reading.problems import Fault, Problems, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 ImageCheck = Literal["optional", "quick", "decode"]
 """optional: an image matters only where its label gives no size. quick: large sets are not decoded whole."""
 QUICK_DECODE_COUNT = 2000
+_NOT_PHOTOS = {"mask", "masks", "segmentation", "visualization"}
+SKIPPED = ", so it was skipped"
 
 
 def assemble(
@@ -49,14 +51,17 @@ def assemble(
             if image.size and not options.skip_bad_images:
                 checker.annotations(image, image.size)  # Its labels' faults belong in the same report.
             continue
+        if info.pages > 1:
+            fault = Fault("Only the first page of a TIFF is read", "Save the others as files, or as bands of one page")
+            problems.warn(fault, image.path or image.label_file, f"{info.pages} pages")
         record = _record(image, info, number, checker)
         if image.path and (owner := owners.setdefault((image.split, image.path), image)) is not image:
             detail = f"{image.path} is also {owner.record} of {owner.label_file}"
             fault = Fault("Two sets of labels lead to one image", "Merge them, or restore the other image", detail)
             problems.error(fault, image.label_file, image.record)
         records[image.split].append(record)
-    if draft.images_among and not source.is_file:
-        _note_unlabelled(draft.images_among, draft.images, problems)
+    if not source.is_file and not problems.fatal:
+        _note_unlabelled(draft, source, problems)
     return {
         name: Split(tuple(records[name]), classes, _ids(classes, draft.category_ids.get(name, {})), schema)
         for name in ("train", "val", "test", UNSPLIT)
@@ -99,7 +104,7 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
             found = (index.find(name, image.label_file, image.split) for name in image.names)
             image.path = image.path or next(filter(None, found), None)
             if image.path is None:
-                return Fault("The image is missing", "Restore it", f"no such file under {index.source.root}")
+                return index.source.absent_image(image.names[0], f"no such file under {index.source.root}")
             return _matching(inspect_image(image.path, decode=decode), image.size)
         except Fault as fault:
             return Fault(fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail]))))
@@ -122,21 +127,30 @@ def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
 
 def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: Problems) -> None:
     if options.skip_bad_images:
-        skipped = Fault(f"{fault.cause}, so it was skipped", fault.remedy, fault.detail)
+        skipped = Fault(f"{fault.cause}{SKIPPED}", fault.remedy, fault.detail)
         problems.warn(skipped, image.label_file, image.record)
     else:
         remedy = f"{fault.remedy}, or leave such images out with --skip-bad-images"
         problems.error(Fault(fault.cause, remedy, fault.detail), image.label_file, image.record)
 
 
-def _note_unlabelled(index: FileIndex, images: list[DraftImage], problems: Problems) -> None:
-    paths = {image.path for image in images if image.path}
+def _note_unlabelled(draft: Draft, source: Source, problems: Problems) -> None:
+    """One by one beside labelled images of a format with a file for each, and otherwise by folder."""
+    paths = {image.path for image in draft.images if image.path}
     folders = {path.parent for path in paths}
-    stems = {image.label_file.stem for image in images}
-    for file in index.files:
-        if file.parent in folders and file not in paths and file.stem not in stems:
+    stems = {image.label_file.stem for image in draft.images}
+    left_out = defaultdict(list)
+    for file in (draft.images_among or source.images).files:
+        if file in paths or (file.parent in folders and file.stem in stems):
+            continue
+        if draft.images_among and file.parent in folders:
             remedy = "To learn from it as background, give it one without objects"
             problems.warn(Fault("An image without a label file was left out", remedy), file)
+        elif _NOT_PHOTOS.isdisjoint(word for part in file.parts[len(source.root.parts) : -1] for word in words(part)):
+            left_out[file.parent].append(file.name)
+    for folder, names in left_out.items():
+        fault = Fault("A folder has images that no label names, which were left out", "Label them to use them")
+        problems.warn(fault, folder, f"{len(names):,} images, such as {names[0]}")
 
 
 def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChecker) -> Record:

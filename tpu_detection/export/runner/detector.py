@@ -72,8 +72,17 @@ class Pipeline:
                 break
         mean, std = (np.array(settings[key], np.float32) * 255 for key in ("mean", "std"))
         pixels = np.zeros((1, *min(fitting, key=math.prod), 3), np.float32)
-        pixels[0, : size[0], : size[1]] = (resize(np.asarray(image.convert("RGB")), size) - mean) / std
+        pixels[0, : size[0], : size[1]] = (resize(self._rgb(image), size) - mean) / std
         return pixels, size
+
+    def _rgb(self, image: Image.Image) -> np.ndarray:
+        """Deep grey images are brought to 8 bits as in training. Pillow's own conversion would clip them."""
+        if image.mode[0] not in "IF":
+            return np.asarray(image.convert("RGB"))
+        kind, white = ("float", 1) if image.mode == "F" else ("integer", 65535)
+        low, high = (self.manifest["data"].get("pixel_range") or {}).get(kind, [(0, white)])[0]
+        grey = np.nan_to_num((np.asarray(image, np.float32).clip(low, high) - low) / (high - low))
+        return (255 * grey).round().astype(np.uint8)[:, :, None].repeat(3, 2)
 
     def _classify(
         self, features: list[Quantized], proposals: np.ndarray, size: tuple[int, int], threshold: float

@@ -23,8 +23,8 @@ _FOR_ANY_SIZE: dict[tuple[str, ...], dict[str, Any]] = {
 def timm_backbone(settings: ModelConfig, width: int, strides: Sequence[int], top: nn.Module, load: bool) -> nn.Module:
     body = _create(settings, load and settings.pretrained is not None)
     channels, reductions = body.feature_info.channels(), body.feature_info.reduction()
+    _freeze_stages(body, settings)
     if settings.pretrained:
-        _freeze_stages(body, settings)
         freeze_batch_norm_2d(body)
     if len(set(reductions)) == 1:
         return SimplePyramid(body, channels[-1], reductions[0], width, strides, top)

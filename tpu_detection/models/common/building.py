@@ -21,10 +21,10 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
         return adopt(code.build(**arguments | {"backbone": backbone, "frozen_norm_eps": None}))
 
     model = adopt(code.build(**arguments))
-    if settings.pretrained:
+    if settings.pretrained or settings.trainable_backbone_layers is not None:
         classifiers.freeze_stages(model.backbone, settings)
     if load_weights and settings.weights:
-        pretrained.load_detector(model, settings, code.PREDICTORS)
+        pretrained.load_detector(model, settings, labels.class_names)
     elif load_weights and settings.pretrained:
         classifiers.load_backbone(model.backbone, settings)
     return model
@@ -46,7 +46,7 @@ def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]
         "num_classes": labels.num_classes,
         "num_keypoints": labels.num_keypoints,
         "frozen_norm_eps": _frozen_norm_eps(settings),
-        "imagenet_backbone": bool(settings.pretrained and not settings.weights),
+        "imagenet_backbone": bool(settings.pretrained and not settings.named_weights),
         "options": settings.options.model_dump(exclude_none=True)
         | {"image_mean": inputs.mean, "image_std": inputs.std},
     }
@@ -56,5 +56,5 @@ def _frozen_norm_eps(settings: ModelConfig) -> float | None:
     """torchvision's builders freeze the norms only when they also download weights."""
     if not (settings.pretrained and settings.type.frozen_norm):
         return None
-    is_folded = settings.weights and pretrained.detector_weights(settings).name == settings.type.weights_without_eps
-    return 0.0 if is_folded else 1e-5
+    name = settings.named_weights and pretrained.detector_weights(settings).name
+    return 0.0 if name and name == settings.type.weights_without_eps else 1e-5

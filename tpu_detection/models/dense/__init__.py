@@ -2,15 +2,15 @@
 
 from pydantic import model_validator
 
-from tpu_detection.core.settings import Count, Fraction, Positive
+from tpu_detection.core.settings import Fraction, Positive, Slots
 from tpu_detection.models.family import AnchorOptions, Family, ModelType, ResizeOptions
 
 
 class _DenseOptions(ResizeOptions):
     score_thresh: Fraction | None = None
     nms_thresh: Fraction | None = None
-    detections_per_img: Count | None = None
-    topk_candidates: Count | None = None
+    detections_per_img: Slots | None = None
+    topk_candidates: Slots | None = None
 
 
 class RetinaNetOptions(_DenseOptions, AnchorOptions):

@@ -1,6 +1,7 @@
 """The anchors and the detections of RetinaNet and FCOS."""
 
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class DenseDetector(OneStageDetector):
     """Each class has a sigmoid of its own, so label 0 is a class too, as in torchvision."""
 
     anchor_generator: AnchorGenerator
+    class_layers: ClassVar = {"head.classification_head.cls_logits": 1}
 
     @property
     def outputs(self) -> OutputSpec:  # type: ignore[override]

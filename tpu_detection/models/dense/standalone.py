@@ -20,8 +20,6 @@ from tpu_detection.models.common.standalone import (
 )
 
 FIRST_STAGE = 2
-PREDICTORS = ("head.classification_head.cls_logits.", "head.regression_head.bbox_reg.")
-"""The layers whose shapes follow from the classes or the anchors."""
 
 
 def top_levels(width: int) -> nn.Module:

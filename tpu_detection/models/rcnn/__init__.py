@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.family import Family, ModelType
-from tpu_detection.models.rcnn.options import RcnnOptions
+from tpu_detection.models.rcnn.options import RcnnOptions, suggest_options
 
 
 def _twins() -> list[tuple[type, type]]:
@@ -35,4 +35,6 @@ FAMILY = Family(
     exports=("torchvision", "pt2", "onnx", "stablehlo", "litert"),
     twins=_twins,
     standalone=f"{__name__}.standalone",
+    optimizer="sgd",
+    suggest=suggest_options,
 )

@@ -1,7 +1,7 @@
 """The detectors. They take torchvision's constructors, settings and state dicts by subclassing its classes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torchvision.models import detection
@@ -25,6 +25,11 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
 
     rpn: RegionProposalNetwork
     roi_heads: RoIHeads
+    class_layers: ClassVar = {
+        "roi_heads.box_predictor.cls_score": 1,
+        "roi_heads.box_predictor.bbox_pred": 4,
+        "roi_heads.mask_predictor.mask_fcn_logits": 1,
+    }
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, make_static(name, value) if name in _STAGES else value)

@@ -2,27 +2,28 @@
 
 from pydantic import model_validator
 
-from tpu_detection.core.settings import Count, Fraction, Positive
+from tpu_detection.core.canvas import round_up
+from tpu_detection.core.settings import Fraction, Positive, Slots
 from tpu_detection.models.family import AnchorOptions
 
 
 class RcnnOptions(AnchorOptions):
-    rpn_pre_nms_top_n_train: Count | None = None
-    rpn_pre_nms_top_n_test: Count | None = None
-    rpn_post_nms_top_n_train: Count | None = None
-    rpn_post_nms_top_n_test: Count | None = None
+    rpn_pre_nms_top_n_train: Slots | None = None
+    rpn_pre_nms_top_n_test: Slots | None = None
+    rpn_post_nms_top_n_train: Slots | None = None
+    rpn_post_nms_top_n_test: Slots | None = None
     rpn_nms_thresh: Fraction | None = None
     rpn_fg_iou_thresh: Fraction | None = None
     rpn_bg_iou_thresh: Fraction | None = None
-    rpn_batch_size_per_image: Count | None = None
+    rpn_batch_size_per_image: Slots | None = None
     rpn_positive_fraction: Fraction | None = None
     rpn_score_thresh: Fraction | None = None
     box_score_thresh: Fraction | None = None
     box_nms_thresh: Fraction | None = None
-    box_detections_per_img: Count | None = None
+    box_detections_per_img: Slots | None = None
     box_fg_iou_thresh: Fraction | None = None
     box_bg_iou_thresh: Fraction | None = None
-    box_batch_size_per_image: Count | None = None
+    box_batch_size_per_image: Slots | None = None
     box_positive_fraction: Fraction | None = None
     bbox_reg_weights: tuple[Positive, Positive, Positive, Positive] | None = None
 
@@ -34,3 +35,21 @@ class RcnnOptions(AnchorOptions):
             if low > high:
                 raise ValueError(f"{stage}_bg_iou_thresh ({low}) is above {stage}_fg_iou_thresh ({high})")
         return self
+
+
+def suggest_options(most_objects: int, on_a_cpu: bool) -> dict[str, int]:
+    """Enough proposals and detections for the objects, and on a CPU no more than that."""
+    if not on_a_cpu:
+        detections = round_up(most_objects, 100)
+        enough = {"box_detections_per_img": detections, "rpn_post_nms_top_n_test": max(1000, 2 * detections)}
+        return enough if most_objects > 100 else {}
+    detections = round_up(most_objects + most_objects // 4, 20)
+    proposals = max(100, 3 * detections)
+    return {
+        "rpn_pre_nms_top_n_train": proposals + 400,
+        "rpn_post_nms_top_n_train": proposals + 200,
+        "rpn_pre_nms_top_n_test": proposals + 200,
+        "rpn_post_nms_top_n_test": proposals,
+        "box_batch_size_per_image": 64,
+        "box_detections_per_img": detections,
+    }

@@ -27,8 +27,6 @@ from tpu_detection.models.common.standalone import (
 )
 
 FIRST_STAGE = 1
-PREDICTORS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.", "roi_heads.keypoint_predictor.", "rpn.head.")
-"""The layers whose shapes follow from the classes, the keypoints or the anchors."""
 _KEYPOINT_MODELS = ("keypointrcnn", "keypointrcnn_resnet50_fpn")
 
 

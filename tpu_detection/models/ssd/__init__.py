@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tpu_detection.core.settings import Count, Fraction
+from tpu_detection.core.settings import Fraction, Slots
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.family import Family, ModelType, Options
 
@@ -12,8 +12,8 @@ from tpu_detection.models.family import Family, ModelType, Options
 class SsdOptions(Options):
     score_thresh: Fraction | None = None
     nms_thresh: Fraction | None = None
-    detections_per_img: Count | None = None
-    topk_candidates: Count | None = None
+    detections_per_img: Slots | None = None
+    topk_candidates: Slots | None = None
     iou_thresh: Fraction | None = None
     positive_fraction: Annotated[Fraction, Field(gt=0)] | None = None
 

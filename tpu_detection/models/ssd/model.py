@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class SSD(OneStageDetector, ssd.SSD):
     anchor_generator: DefaultBoxGenerator
     proposal_matcher: _utils.SSDMatcher
     neg_to_pos_ratio: float
+    class_layers: ClassVar = {r"head.classification_head.module_list.\d+(\.1)?": 1}
 
     @property
     def outputs(self) -> OutputSpec:  # type: ignore[override]

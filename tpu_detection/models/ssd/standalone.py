@@ -15,8 +15,6 @@ from tpu_detection.models.common.standalone import (
     set_input_channels,
 )
 
-PREDICTORS = ("head.classification_head.",)
-"""The layers whose shapes follow from the classes."""
 _LITE_LAST_STRIDED_BLOCK = 13
 _LITE_CHANNELS = [672, 960, 512, 256, 256, 128]
 

@@ -1,0 +1,68 @@
+"""Files that Pillow cannot read, or only by cutting them to 8 bits: TIFFs with many bands, and 16-bit colour."""
+
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+
+from tpu_detection.data.reading.parsing import check_pixels
+
+_PNG = b"\x89PNG"
+_ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def pages_of(path: Path) -> list[int]:
+    """The numbers of a TIFF's pages, without its thumbnails, overviews and masks. Any other file has one."""
+    try:
+        with tifffile.TiffFile(path) as file:
+            pages = (page.aspage() for page in file.pages)
+            return [number for number, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
+    except Exception:  # Reading it names the fault.
+        return [0]
+
+
+def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
+    """The (height, width) of a TIFF that `read_deep` has to read. None for any other file."""
+    if not is_tiff(path):
+        return None
+    with tifffile.TiffFile(path) as file:
+        found = file.pages[page].aspage()
+        bands = found.samplesperpixel - sum(each in _ALPHAS for each in found.extrasamples)
+        is_plain = found.bitspersample <= 8 and found.sampleformat == tifffile.SAMPLEFORMAT.UINT
+        has_extra_bands = any(each not in _ALPHAS for each in found.extrasamples) or (
+            bands > 1 and found.photometric == tifffile.PHOTOMETRIC.MINISBLACK
+        )
+        # Pillow reads one deep band whole, and also follows its orientation tag.
+        is_turned = found.samplesperpixel == 1 and found.tags.valueof("Orientation", 1) != 1
+        if (is_plain and not has_extra_bands) or is_turned:
+            return None
+        check_pixels(size := (found.imagelength, found.imagewidth))
+        return size
+
+
+def read_deep(path: Path, page: int, keep_alpha: bool) -> np.ndarray | None:
+    """[height, width, bands] as stored. None for a file that Pillow reads without loss."""
+    with path.open("rb") as png:
+        head = png.read(26)
+    if head.startswith(_PNG) and head[24:25] == b"\x10" and head[25:] != b"\0":  # 16 bits, and not plain grey.
+        check_pixels((int.from_bytes(head[20:24], "big"), int.from_bytes(head[16:20], "big")))
+        values = imagecodecs.png_decode(path.read_bytes())
+        return values if keep_alpha or values.shape[2] == 3 else values[:, :, :-1]
+    if deep_size(path, page) is None:
+        return None
+    with tifffile.TiffFile(path) as file:
+        found = file.pages[page].aspage()
+        values = found.asarray()
+    values = np.moveaxis(values, found.axes.index("S"), 2) if "S" in found.axes else values[:, :, None]
+    return values[:, :, :-1] if found.extrasamples and found.extrasamples[-1] in _ALPHAS and not keep_alpha else values
+
+
+def write_bands(path: Path, array: np.ndarray) -> None:
+    planes = {"planarconfig": "contig"} if array.shape[2] > 1 else {}
+    tifffile.imwrite(path, array if planes else array[:, :, 0], photometric="minisblack", **planes)  # type: ignore[arg-type]

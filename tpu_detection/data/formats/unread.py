@@ -1,0 +1,64 @@
+"""Formats that are not read, recognised so that the message can name the export to choose instead."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tpu_detection.core.sampling import spread
+from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.parsing import peek
+from tpu_detection.data.reading.problems import Fault
+
+_SAMPLED_FILES = 30
+_NUMBER = r"-?[\d.]+"
+_CONVERT = "Convert it to COCO, for example with Datumaro or FiftyOne"
+
+
+class _Format(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]
+    pattern: str
+    """Found in the file's name and first bytes."""
+    remedy: str
+
+
+_FORMATS = (
+    _Format(
+        "VIA's own format", (".json", ".csv"), r"shape_attributes|_via_", "In VIA, choose Export Annotations as COCO"
+    ),
+    _Format("CVAT's own XML", (".xml",), r"<annotations>[\s\S]*<(image|track|meta)\b", "In CVAT, export as COCO 1.0"),
+    _Format(
+        "Label Studio's own format",
+        (".json", ".csv"),
+        r"from_name|rectanglelabels|polygonlabels|brushlabels",
+        "In Label Studio, export as COCO or YOLO with images",
+    ),
+    _Format("Cityscapes' format", (".png", ".json"), r"_gt(Fine|Coarse)_|\"imgHeight\"", _CONVERT),
+    _Format("Datumaro's own format", (".json",), r'"dm_format_version"|"label_id"', "In CVAT, export as COCO 1.0"),
+    _Format("Supervisely's format", (".json",), r'"classTitle"', "In Supervisely, export to COCO"),
+    _Format("Labelbox's format", (".json", ".ndjson"), r'"data_row"|"Labeled Data"', "Convert it to COCO"),
+    _Format("BDD100K's format", (".json",), r'"box2d"', "Convert it with BDD100K's to_coco tool"),
+    _Format("Create ML's format", (".json",), r'"coordinates"\s*:\s*{', "Export as COCO or YOLO"),
+    _Format("VoTT's format", (".json", ".vott"), r'"boundingBox"', "In VoTT, export as Pascal VOC"),
+    _Format("COCO's panoptic format", (".json",), r'"segments_info"', "Give the instances_*.json files"),
+    _Format("GeoJSON", (".geojson", ".json"), r'"FeatureCollection"', "Convert it to COCO, in pixels"),
+    _Format("DOTA's format", (".txt",), rf"^({_NUMBER} +){{8}}[A-Za-z][\w-]*( +\d)?\s*$", _CONVERT),
+    _Format("KITTI's format", (".txt",), rf"^[A-Za-z]\w*( +{_NUMBER}){{14,15}}\s*$", _CONVERT),
+    _Format("VisDrone's format", (".txt",), r"^(-?\d+,){7}\d+,?\s*$", "Convert it to YOLO or COCO"),
+    _Format("MOT's format", (".txt",), rf"^\d+,({_NUMBER},){{7,8}}{_NUMBER}\s*$", _CONVERT),
+    _Format("WIDER FACE's format", (".txt",), r"\.jpg\s+\d+\s+(\d+ ){9}", _CONVERT),
+    _Format("TensorFlow's records", (".tfrecord", ".record"), "", "Export as COCO or YOLO"),
+    _Format("a spreadsheet", (".xlsx", ".xls", ".ods"), "", "Save it as CSV UTF-8"),
+    _Format(
+        "a saved Hugging Face data set", (".arrow",), "", "Write it with to_parquet, or pass it to train in Python"
+    ),
+)
+
+
+def recognise(source: Source) -> tuple[Fault, Path] | None:
+    """What to tell the user, and the file that showed it."""
+    for each in _FORMATS:
+        for file in (file for suffix in each.suffixes for file in spread(source.given(suffix), _SAMPLED_FILES)):
+            if re.search(each.pattern, f"{file.name}\n{peek(file)}", re.MULTILINE):
+                return Fault(f"The labels are in {each.name}, which is not read", each.remedy), file
+    return None

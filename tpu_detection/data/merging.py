@@ -1,0 +1,88 @@
+"""Read several data sets as one, whose classes are matched by name."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tpu_detection.core.records import Split
+from tpu_detection.data.class_choice import check_choice, renamed, with_classes
+from tpu_detection.data.dataset import DataSet, read_dataset
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.problems import show
+from tpu_detection.data.saved_split import SavedSplit, named_split, validation_split
+from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Place = str | os.PathLike[str]
+_SHOWN_PROBLEMS = 10
+
+
+def as_places(data: Any) -> list[str] | None:
+    """The paths, if `data` is one or a list of them."""
+    listed = data if isinstance(data, list | tuple) else [data]
+    return [os.fspath(each) for each in listed] if listed and all(isinstance(each, Place) for each in listed) else None
+
+
+def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) -> DataSet:
+    """With all its classes: `options.classes` is for `chosen_classes`."""
+    dataset = read_dataset(os.fspath(place), options=options, need_images=need_images)
+    for problem in dataset.problems[:_SHOWN_PROBLEMS]:
+        logger.warning("%s", problem)
+    if len(dataset.problems) > _SHOWN_PROBLEMS:
+        logger.warning("`tpu-detection check-data` lists %d more.", len(dataset.problems) - _SHOWN_PROBLEMS)
+    return dataset
+
+
+def chosen_classes(datasets: Sequence[DataSet], choice: Sequence[str] | None) -> list[DataSet]:
+    check_choice(choice or (), datasets)
+    return [with_classes(dataset, choice) for dataset in datasets]
+
+
+def scored_split(datasets: Sequence[DataSet], name: str | None, saved: SavedSplit | None) -> Split:
+    """The split of that name in each set, or by default its validation images."""
+    if name is not None:
+        return merge([named_split(dataset, name) for dataset in datasets], datasets)
+    parts = [validation_split(each, saved and saved.part_for(each, place)) for place, each in enumerate(datasets)]
+    return merge(parts, datasets)
+
+
+def merge(splits: Sequence[Split], datasets: Sequence[DataSet]) -> Split:
+    """splits: one of each data set. Of several, an image's id becomes "N/ID", with its set's place N from 1."""
+    if len(splits) == 1:
+        return splits[0]
+    schemas = {split.keypoints.names: split.keypoints for split in splits if split.keypoints}
+    if len(schemas) > 1:
+        paths = " and ".join(str(dataset.path) for dataset in datasets if dataset.has_keypoints)
+        raise InputError(f"{paths} differ in their keypoints: {show(list(schemas))}. Name and order them alike.")
+    classes = tuple(dict.fromkeys(name for split in splits for name in split.classes))
+    records = tuple(
+        replace(record, image_id=f"{place}/{record.image_id}")
+        for place, split in enumerate(splits, 1)
+        for record in renamed(split, dict(zip(classes, classes, strict=True)), classes).records
+    )
+    return Split(records, classes, tuple(range(1, len(classes) + 1)), next(iter(schemas.values()), None))
+
+
+def review_together(datasets: Sequence[DataSet]) -> None:
+    """Faults that no single set shows."""
+    if len(datasets) == 1:
+        return
+    images = [{record.path for split in each.splits.values() for record in split.records} for each in datasets]
+    if twice := [path for path, count in Counter(path for own in images for path in own).items() if count > 1]:
+        raise InputError(f"{min(twice)} and {len(twice) - 1} more images are in two of the data sets. Give each once.")
+    classes = [next(iter(each.splits.values())).classes for each in datasets]
+    for dataset, own in zip(datasets, classes, strict=True):
+        if absent := sorted({name for names in classes for name in names}.difference(own)):
+            logger.warning(
+                "%s has no class %s, so any such object in its images is learnt as background. If it has another name "
+                "there, join them with --classes 'old=new,*'.",
+                *(dataset.path, show(absent)),
+            )
+        if not dataset.has_masks and any(each.has_masks for each in datasets):
+            logger.warning(
+                "%s has no masks, so only boxes can be learnt. --boxes-as-masks fills its boxes.", dataset.path
+            )

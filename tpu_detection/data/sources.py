@@ -1,0 +1,181 @@
+"""Turn paths or a torch Dataset into training and validation splits that suit the model."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tpu_detection.config import DataConfig, Task
+from tpu_detection.core.records import KeypointSchema, Record, Split
+from tpu_detection.core.sampling import spread
+from tpu_detection.data.bands import Pixels, choose_ranges
+from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.images import SAMPLED_IMAGES, ImageReader, sample_images
+from tpu_detection.data.loading.examples import load_example, training_objects
+from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
+from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
+from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.splits import train_val
+from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MOST_UNNAMED_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the settings ask of the data. None leaves the choice to the data."""
+
+    settings: DataConfig = field(default_factory=DataConfig)
+    task: Task | None = None
+    channels: int | None = None
+    num_classes: int | None = None
+    keeps_ranges: bool = False
+    """Whether `settings.pixel_range` stands even if it is unset, as in a run that has begun."""
+
+
+def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | None = None) -> TrainingData:
+    """keypoints: as in `ReadOptions`. Each of several sets is split on its own, so adding one moves no image."""
+    settings, places = needs.settings, as_places(data) or []
+    if needs.task:
+        if keypoints and needs.task != "keypoint":
+            raise InputError("The model has no keypoint head. Use a keypointrcnn, or drop --keypoints.")
+        keypoints = needs.task == "keypoint"
+    datasets = [read_and_warn(place, ReadOptions.of(settings, keypoints)) for place in places]
+    review_together(datasets := chosen_classes(datasets, settings.classes))
+    boxes_only = [dataset.path for dataset in datasets if not dataset.has_masks]
+    task = needs.task or _richest_task(not boxes_only, all(dataset.has_keypoints for dataset in datasets))
+    if task == "mask" and boxes_only:
+        raise InputError(
+            f"A Mask R-CNN needs a mask for every object, and some in {boxes_only[0]} have only a box. Train a "
+            "fasterrcnn with --model, or fill the boxes with --boxes-as-masks."
+        )
+    pairs = [_split(dataset, settings, may_be_single=place > 0) for place, dataset in enumerate(datasets)]
+    train, val = (merge(splits, datasets) for splits in zip(*pairs, strict=True))
+    images = _reader(needs, sample_images([record.path for record in train.records]))
+    num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
+    read = partial(load_example, masks=task == "mask", num_keypoints=num_keypoints, images=images)
+    names = SavedSplit.of_sets([SavedSplit.of(*pair) for pair in pairs])
+    names = replace(names, skipped=sum(dataset.skipped for dataset in datasets))
+    return TrainingData(task, train, val, read, images=images, tile=settings.tile, names=names)
+
+
+def from_datasets(
+    data: Any, val_data: Any | None, needs: Needs, classes: Sequence[str] | None, scratch: Path
+) -> TrainingData:
+    """Reads every item once, to check it and to size the slots. Validation images are saved in `scratch`."""
+    if needs.settings.tile or needs.settings.classes:
+        raise InputError("data.tile and data.classes are for data sets in files. Crop or relabel in the Dataset.")
+    target: Any = next(filter(lambda each: each.keys() - {"image_id"}, _targets(data)), {})
+    task = needs.task or _richest_task("masks" in target, "keypoints" in target)
+    schema = _keypoint_schema(data) if task == "keypoint" else None
+    num_classes = len(classes) + 1 if classes else needs.num_classes
+    images = _reader(needs, _item_images(data, ImageReader(needs.channels or 3, needs.settings.pixel_range)))
+
+    def checked(dataset: Any, name: str) -> TorchDataset:
+        fetch(dataset, 0, name)
+        return TorchDataset(
+            dataset,
+            name,
+            num_classes=num_classes or _MOST_UNNAMED_CLASSES,
+            masks=task == "mask",
+            num_keypoints=len(schema.names) if schema else None,
+            images=images,
+        )
+
+    source = checked(data, "data")
+    train = Split(tuple(source.outline(index, scratch) for index in _progress(range(len(data)))), (), (), schema)
+    if not any(map(training_objects, train.records)):
+        raise InputError("No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns.")
+    if val_data is None:
+        whole = DataSet(Path("data"), None, {"all": train}, (), task == "mask", schema is not None)
+        train, held_out = _split(whole, needs.settings.model_copy(update={"min_visible_keypoints": None}))
+        val_source, val_indices = source, [int(record.image_id) for record in held_out.records]
+    else:
+        val_source, val_indices = checked(val_data, "val_data"), list(range(len(val_data)))
+    val_records = tuple(val_source.freeze(index, scratch) for index in _progress(val_indices))
+
+    labels = range(1, num_classes or 1 + max(each.label for r in train.records + val_records for each in r.annotations))
+    train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
+    val = replace(train, records=val_records)
+    return TrainingData(task, train, val, source.example, list(dict.fromkeys([source, val_source])), images)
+
+
+def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:
+    """Takes from the samples what `needs` leaves open, and refuses at once a model with other channels."""
+    bands: list[int] = []
+
+    def counted() -> Iterator[Pixels]:
+        for image in samples:
+            bands.append(getattr(image, "shape", (0, 0, 3))[2])
+            yield image
+
+    found = choose_ranges(counted()) or None
+    unusual = [count for count in bands if count not in (1, 3)]
+    channels = needs.channels or (unusual[0] if unusual else 3)
+    if other := [count for count in unusual if count != channels]:
+        raise InputError(
+            f"Some images have {other[0]} bands, but the model takes {channels}. Set model.in_channels to {other[0]}."
+        )
+    stated = needs.settings.pixel_range
+    return ImageReader(channels, stated if stated or needs.keeps_ranges else found)
+
+
+def _item_images(data: Any, images: ImageReader) -> Iterator[Pixels]:
+    for index in spread(range(len(data)), SAMPLED_IMAGES):
+        with seeded(index):
+            image = fetch(data, index, "data")[0]
+        yield item_pixels(image, f"data[{index}]", images)
+
+
+def _richest_task(has_masks: bool, has_keypoints: bool) -> Task:
+    return "keypoint" if has_keypoints else "mask" if has_masks else "box"
+
+
+def _split(dataset: DataSet, settings: DataConfig, may_be_single: bool = False) -> tuple[Split, Split]:
+    first, *others = dataset.splits.values()
+    if may_be_single and not others and len(first.records) == 1:
+        return first, replace(first, records=())
+    train, val = train_val(
+        dataset, val_every=settings.val_every, val_fraction=settings.val_fraction, seed=settings.split_seed
+    )
+    if settings.min_visible_keypoints:
+        train = _with_visible_keypoints(train, settings.min_visible_keypoints, dataset.path)
+    return train, val
+
+
+def _targets(data: Any) -> Iterator[Any]:
+    yield fetch(data, 0, "data")[1]  # This also checks that it has a length.
+    yield from (fetch(data, index, "data")[1] for index in range(1, len(data)))
+
+
+def _keypoint_schema(data: Any) -> KeypointSchema:
+    for target in _targets(data):
+        if len(keypoints := target.get("keypoints", ())):
+            logger.warning("A Dataset does not say which keypoints mirror each other, so flips are off.")
+            return KeypointSchema(tuple(str(number) for number in range(1, len(keypoints[0]) + 1)))
+    raise InputError("No item of the Dataset has `keypoints`. Return them as [objects, keypoints, 3].")
+
+
+def _progress(indices: Sequence[int]) -> Iterable[int]:
+    return tqdm(indices, "Checking the Dataset", unit="image", leave=False, delay=2)
+
+
+def _with_visible_keypoints(split: Split, least: int, path: Path) -> Split:
+    def visible(record: Record) -> int:
+        return sum(int((each.keypoints[:, 2] > 0).sum()) for each in record.annotations if each.keypoints is not None)
+
+    records = tuple(record for record in split.records if visible(record) >= least)
+    if not records:
+        raise InputError(
+            f"No training image of {path} has {least} visible keypoints. Lower data.min_visible_keypoints."
+        )
+    logger.info("%d of %d training images have %d or more visible keypoints.", len(records), len(split.records), least)
+    return replace(split, records=records)

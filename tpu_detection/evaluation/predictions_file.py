@@ -1,0 +1,105 @@
+"""The predictions.json of `predict`, as results to score. It names images by path, and classes by name."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from tpu_detection.core.records import Record, Split
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.metrics import xywh
+
+logger = logging.getLogger(__name__)
+
+_HIGH_THRESHOLD = 0.2
+
+
+class _Found(pydantic.BaseModel):
+    label: Annotated[int, pydantic.Field(ge=1)]
+    score: float
+    box: tuple[float, float, float, float]
+    mask: Any = None
+    keypoints: list[tuple[float, float, float]] | None = None
+
+
+class _Image(pydantic.BaseModel):
+    path: str
+    page: int = 0
+    height: int
+    width: int
+    detections: list[_Found]
+
+
+class _Content(pydantic.BaseModel):
+    version: Literal[1]
+    classes: list[str]
+    images: list[_Image]
+
+
+class PredictionsFile:
+    @staticmethod
+    def is_one(content: Any) -> bool:
+        return isinstance(content, dict) and {"version", "classes", "images"} <= content.keys()
+
+    def __init__(self, path: str | Path, content: Any) -> None:
+        try:
+            checked = _Content.model_validate(content)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}. Predict again.") from None
+        self._path, self.classes = path, checked.classes
+        self._images = [each for each in checked.images if not each.page]
+
+    def as_results(self) -> Iterator[dict[str, Any]]:
+        """An image's id is its place in the file."""
+        for place, image in enumerate(self._images):
+            for each in image.detections:
+                points = [value for point in each.keypoints or () for value in point]
+                entry = {"image_id": place, "category_id": each.label, "score": each.score, "bbox": xywh(each.box)}
+                yield entry | {"segmentation": each.mask, "keypoints": points}
+
+    def match(self, split: Split, renaming: Mapping[str, str]) -> tuple[dict[int | str, Record], dict[int, int]]:
+        """The record of each of its images that `split` has, and the label of each class that `split` has."""
+        by_name = defaultdict(list)
+        for place, image in enumerate(self._images):
+            by_name[Path(image.path).name].append(place)
+        claims: dict[int | str, tuple[int, Record]] = {}
+        for record in split.records:
+            ranked = sorted((_likeness(self._images[at].path, record), at) for at in by_name[record.path.name])
+            if len(ranked) > 1 and ranked[-1][0] == ranked[-2][0]:
+                raise InputError(f"{self._path} has several images like {record.path}. Predict the data set's own.")
+            if ranked and ranked[-1][0] > claims.get(ranked[-1][1], (0, record))[0]:
+                claims[ranked[-1][1]] = ranked[-1][0], record
+        records = {place: record for place, (_, record) in claims.items()}
+        if not records:
+            raise InputError(
+                f"{self._path} has none of the images to score, such as {split.records[0].path}. Name another --split."
+            )
+        for key, record in records.items():
+            if ((image := self._images[int(key)]).height, image.width) != (record.height, record.width):
+                raise InputError(f"{self._path}: {image.path} has another size than {record.path}. Predict on that.")
+        if others := len(self._images) - len(records):
+            logger.info("%d images of %s are not among those to score.", others, self._path)
+        if (least := min((d.score for i in self._images for d in i.detections), default=0)) > _HIGH_THRESHOLD:
+            logger.warning(
+                "%s has no score under %.2f, which lowers AP. Predict with --score-threshold 0.05 for that.",
+                *(self._path, least),
+            )
+        known = {name: label for label, name in enumerate(split.classes, 1)}
+        labels = {
+            own: known[new] for own, name in enumerate(self.classes, 1) if (new := renaming.get(name, name)) in known
+        }
+        if not labels:
+            raise InputError(f"{self._path} and the data have no class's name in common. Rename them with --classes.")
+        return records, labels
+
+
+def _likeness(path: str, record: Record) -> int:
+    """How many of their last folders agree, with the file's name."""
+    ours, theirs = (Path(os.path.abspath(each)).parts[::-1] for each in (path, record.path))
+    return sum(takewhile(bool, map(str.__eq__, ours, theirs)))

@@ -1,0 +1,94 @@
+"""predictions.json, written so that a stopped `predict` loses nothing and a rerun goes on.
+
+Each finished input is a line of a journal at once. The JSON file is put together from that.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.records import Detection
+from tpu_detection.errors import InputError
+from tpu_detection.inference.image_files import RESULTS_NAME
+
+FORMAT_VERSION = 1
+JOURNAL_NAME = "predictions.jsonl"
+
+Entry = dict[str, Any]
+
+
+class Journal:
+    """settings: all that the detections depend on. A journal with other ones is begun anew."""
+
+    def __init__(self, out: Path, settings: Mapping[str, Any], inputs: Sequence[Path]) -> None:
+        self._path, self._results = out / JOURNAL_NAME, out / RESULTS_NAME
+        self._head = json.dumps({"version": FORMAT_VERSION, **settings}) + "\n"
+        self._stamps = {str(path): _stamp(path) for path in inputs}
+        self.is_resumed = False
+        with suppress(OSError, UnicodeError), self._path.open() as file:
+            self.is_resumed = file.readline() == self._head
+
+    def begin(self) -> None:
+        """Keeps the lines of those inputs that are still wanted, and unchanged."""
+        with replacing(self._path) as file:
+            file.write(self._head)
+            for entry in self._lines() if self.is_resumed else ():
+                if entry["stamp"] == self._stamps.get(entry["path"]):
+                    file.write(json.dumps(entry) + "\n")
+
+    def add(self, entry: Entry) -> None:
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps(entry | {"stamp": self._stamps[entry["path"]]}) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {self._path}: {error.strerror}. Free some space, and run again.") from error
+
+    def entries(self, kind: str | None = None) -> Iterator[Entry]:
+        """kind: a key that they must have: `detections` for an image, and `frames` for a video."""
+        for entry in self._lines():
+            if entry.pop("stamp") and (kind is None or kind in entry):
+                yield entry
+
+    def write_results(self, classes: Sequence[str], unreadable: Mapping[str, str], finished: bool = True) -> None:
+        with replacing(self._results) as file:
+            file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(classes)}, "images": [')
+            for number, entry in enumerate(self.entries("detections")):
+                file.write((",\n" if number else "\n") + json.dumps(entry))
+            rest: dict[str, Any] = {
+                "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()]
+            }
+            rest |= {"videos": videos} if (videos := list(self.entries("frames"))) else {}
+            file.write("\n], " + json.dumps(rest | ({} if finished else {"finished": False}))[1:] + "\n")
+
+    def remove(self) -> None:
+        self._path.unlink()
+
+    def _lines(self) -> Iterator[Entry]:
+        with self._path.open() as file, suppress(ValueError):  # A kill may have cut the last line.
+            next(file)
+            yield from map(json.loads, file)
+
+
+def as_json(detection: Detection, classes: Sequence[str]) -> Entry:
+    entry: Entry = {
+        "class": classes[detection.label - 1],
+        "label": detection.label,
+        "score": round(detection.score, 5),
+        "box": [round(each, 2) for each in detection.box],
+    }
+    if detection.mask is not None:
+        entry["mask"] = detection.mask
+    if detection.keypoints is not None:
+        entry["keypoints"] = detection.keypoints.round(2).tolist()
+    return entry
+
+
+def _stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return "missing"
+    return f"{status.st_size} {status.st_mtime_ns}"

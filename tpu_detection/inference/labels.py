@@ -1,0 +1,132 @@
+"""Write detections as a labelled data set, to correct in a labelling tool and train on."""
+
+import filecmp
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import shapely
+import yaml
+from PIL import Image
+
+from tpu_detection.core import rle
+from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.records import Annotation, KeypointSchema, Record, Rle, Split
+from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.deep_images import write_bands
+from tpu_detection.data.formats.coco_writer import write_coco
+from tpu_detection.data.images import read_stored
+from tpu_detection.errors import InputError
+from tpu_detection.inference.image_files import numbered_stems
+from tpu_detection.inference.journal import Entry
+
+logger = logging.getLogger(__name__)
+
+LabelFormat = Literal["coco", "yolo"]
+
+_IMAGES, _COCO_FILE = "images", "annotations/instances_default.json"
+_OUTPUTS = ("annotations", "labels", "data.yaml", "classes.txt", "train.txt")
+_TOLERANCE, _SMALLEST_PART = 0.75, 0.02
+"""Pixels by which an outline may stray, so that it has few points to correct; and a share of the largest part."""
+
+
+def check_no_labels(out: Path) -> None:
+    """They may have been corrected by hand."""
+    if found := [name for name in _OUTPUTS if (out / name).exists()]:
+        raise InputError(f"{out / found[0]} exists, and labels are never replaced. Choose another --out, or remove it.")
+
+
+def write_labels(
+    out: Path, format: LabelFormat, entries: Iterable[Entry], classes: Sequence[str], schema: KeypointSchema | None
+) -> None:
+    """The images are copied to `out`, side by side under names of their own, as the tools want them."""
+    (out / _IMAGES).mkdir(parents=True, exist_ok=True)
+    taken: set[str] = set()
+    records = tuple(
+        Record(number, _copy(entry, out / _IMAGES, taken), entry["height"], entry["width"], tuple(_objects(entry)))
+        for number, entry in enumerate(entries, 1)
+    )
+    split = Split(records, tuple(classes), tuple(range(1, len(classes) + 1)), schema)
+    if format == "coco":
+        with replacing(out / _COCO_FILE) as file:
+            write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / _IMAGES)
+    else:
+        _write_yolo(split, out)
+
+
+def outlines(mask: Rle) -> list[np.ndarray]:
+    """Flat polygons round the mask's parts, largest first. Labelling tools edit these, and they have no holes."""
+    pixels, top, left = rle.crop_of(mask)
+    rows, edges = np.nonzero(np.diff(np.pad(pixels, ((0, 0), (1, 1))), axis=1))
+    strips = shapely.box(edges[::2] + left, rows[::2] + top, edges[1::2] + left, rows[::2] + top + 1)
+    parts = sorted(shapely.get_parts(shapely.union_all(strips)), key=lambda part: -part.area) if len(rows) else []
+    kept = [shapely.Polygon(part.exterior) for part in parts if part.area >= _SMALLEST_PART * parts[0].area]
+    # A tolerance that suits a large object would eat a small one.
+    rings = (part.simplify(min(_TOLERANCE, part.area / part.length / 4)).exterior for part in kept)
+    return [np.array(ring.coords)[:-1].ravel() for ring in rings]
+
+
+def _objects(entry: Entry) -> Iterator[Annotation]:
+    for each in entry["detections"]:
+        x1, y1, x2, y2 = each["box"]
+        polygons = outlines(each["mask"]) if "mask" in each else None
+        keypoints = None
+        if "keypoints" in each:
+            points = np.array(each["keypoints"])
+            keypoints = np.where(points[:, 2:] > 0, np.column_stack([points[:, :2], np.full(len(points), 2)]), 0)
+        if polygons == [] or x2 <= x1 or y2 <= y1:
+            logger.warning("%s: a detection of %r covers no pixel, and gets no label.", entry["path"], each["class"])
+            continue
+        area = sum(shapely.Polygon(flat.reshape(-1, 2)).area for flat in polygons or ()) or (x2 - x1) * (y2 - y1)
+        yield Annotation(each["label"], (x1, y1, x2, y2), area, polygons, keypoints)
+
+
+def _copy(entry: Entry, folder: Path, taken: set[str]) -> Path:
+    """No two share a stem, since YOLO names a label file after that."""
+    source, page = Path(entry["path"]), entry.get("page")
+    for stem in numbered_stems(source, page):
+        target = folder / (stem.strip().lstrip(".").replace("\n", " ").replace("\\", "_") + source.suffix)
+        is_there = target.exists() and page is None and filecmp.cmp(source, target)
+        if target.stem.casefold() not in taken and (is_there or not target.exists()):
+            break
+    taken.add(target.stem.casefold())
+    if page is not None:
+        pixels = read_stored(source, page)
+        pixels.save(target) if isinstance(pixels, Image.Image) else write_bands(target, pixels)
+    elif not is_there:
+        shutil.copyfile(source, target)
+    return target
+
+
+def _write_yolo(split: Split, out: Path) -> None:
+    texts = {f"labels/{record.path.stem}.txt": "".join(_yolo_rows(record)) for record in split.records}
+    config: dict[str, object] = {"path": "./", "train": "train.txt", "names": dict(enumerate(split.classes))}
+    if schema := split.keypoints:
+        config |= {"kpt_shape": [len(schema.names), 3], "kpt_names": {0: list(schema.names)}}
+        config |= {"flip_idx": list(schema.flip_order)} if schema.flip_order else {}
+    texts["classes.txt"] = "".join(f"{name}\n" for name in split.classes)
+    texts["train.txt"] = "".join(f"./{_IMAGES}/{record.path.name}\n" for record in split.records)
+    texts["data.yaml"] = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+    for name, text in texts.items():
+        with replacing(out / name) as file:
+            file.write(text)
+
+
+def _yolo_rows(record: Record) -> Iterator[str]:
+    extent = record.width, record.height
+    for each in record.annotations:
+        if isinstance(each.segmentation, list):
+            # A row is one polygon, so it goes out to each further part and back along the same line.
+            parts = [flat.reshape(-1, 2) for flat in each.segmentation]
+            detours = [points for part in parts[1:] for points in (parts[0][:1], part, part[:1])]
+            values = np.vstack([parts[0], *detours, *([parts[0][:1]] if detours else [])]) / extent
+        else:
+            low, high = np.reshape(each.box, (2, 2))
+            values = np.array([(low + high) / 2, high - low]) / extent
+        numbers = [f"{value:.6f}" for value in values.ravel()]
+        for x, y, state in () if each.keypoints is None else each.keypoints / (*extent, 1):
+            numbers += [f"{x:.6f}", f"{y:.6f}", f"{state:.0f}"]
+        yield f"{each.label - 1} {' '.join(numbers)}\n"

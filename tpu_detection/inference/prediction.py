@@ -1,0 +1,112 @@
+"""One image's detections."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.records import Detection, KeypointSchema
+from tpu_detection.core.rle import crop_of
+from tpu_detection.data.bands import Ranges, to_picture
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.drawing import draw
+from tpu_detection.inference.frames import Frame
+
+if TYPE_CHECKING:
+    import supervision
+
+_SHOWN_SIDE = 1024
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Prediction:
+    """N detections, best first, in the upright image's own pixels."""
+
+    size: Size
+    """The image's height and width."""
+    classes: Sequence[str]
+    """The model's: the names of labels 1, 2 and so on."""
+    _frame: Frame
+    _detections: Sequence[Detection]
+    _has_masks: bool = False
+    _schema: KeypointSchema | None = None
+    _ranges: Ranges | None = field(default=None)
+
+    @property
+    def path(self) -> Path | None:
+        """None for an image that was passed in memory."""
+        return self._frame.path
+
+    @property
+    def frame(self) -> int | None:
+        """The number, from 0, of a video's frame or of one of a TIFF's several pages."""
+        return self._frame.number
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """[N, 4] of x1, y1, x2, y2."""
+        return np.array([each.box for each in self._detections], np.float32).reshape(-1, 4)
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([each.score for each in self._detections], np.float32)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """They count from 1."""
+        return np.array([each.label for each in self._detections], np.int64)
+
+    @property
+    def names(self) -> np.ndarray:
+        return np.array(self.classes)[self.labels - 1]
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """[N, height, width] bool, decoded at each access. None for a model without masks."""
+        if not self._has_masks:
+            return None
+        masks = np.zeros((len(self), *self.size), bool)
+        for mask, (pixels, top, left) in zip(
+            masks, (crop_of(each.mask or {}) for each in self._detections), strict=True
+        ):
+            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return masks
+
+    @property
+    def keypoints(self) -> np.ndarray | None:
+        """[N, K, 3] of x, y and score. None for a model without keypoints."""
+        if self._schema is None:
+            return None
+        return np.array([each.keypoints for each in self._detections]).reshape(-1, len(self._schema.names), 3)
+
+    def draw(self) -> Image.Image:
+        """The image with its detections. A file is read again for it."""
+        return draw(to_picture(self._frame.stored(), self._ranges), self._detections, self.classes, self._schema)
+
+    def to_supervision(self) -> "supervision.Detections":
+        """Its `class_id` is `labels`, and its `data["class_name"]` is `names`."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise InputError("to_supervision needs supervision. Run: pip install supervision") from error
+        return supervision.Detections(self.boxes, self.masks, self.scores, self.labels, data={"class_name": self.names})
+
+    def __len__(self) -> int:
+        return len(self._detections)
+
+    def __repr__(self) -> str:
+        names, counts = np.unique(self.names, return_counts=True)
+        found = ", ".join(f"{count} {str(name)!r}" for name, count in zip(names, counts, strict=True))
+        return f"<Prediction for {self._frame.name}: {found or 'nothing'}>"
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        picture, encoded = self.draw(), io.BytesIO()
+        picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+        picture.save(encoded, "PNG")
+        return encoded.getvalue()

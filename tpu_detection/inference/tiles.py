@@ -1,0 +1,133 @@
+"""Detect in overlapping tiles of a large image, and join what the seams have cut."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from tpu_detection.core import rle
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.records import Detection
+from tpu_detection.core.rle import crop_of
+from tpu_detection.core.tiling import Window, tile_grid
+from tpu_detection.data.bands import Pixels
+from tpu_detection.inference.predictor import Key, Predicts
+
+Cell = tuple[int, int]
+
+_SEAM_MARGIN = 0.02
+"""A share of the tile's side. A box that ends this near a seam is taken to be cut by it."""
+_SAME_OBJECT_IOU = 0.5
+_LATER_NEIGHBOURS = ((0, 1), (1, -1), (1, 0), (1, 1))
+
+
+def tiled(predictor: Predicts, tile: int | None) -> Predicts:
+    return predictor if tile is None else _Tiled(predictor, tile)
+
+
+class _Tiled:
+    """Tiles are views of their image, and go through in batches, so only their detections accumulate."""
+
+    def __init__(self, predictor: Predicts, tile: int) -> None:
+        self._predictor, self._tile = predictor, tile
+
+    def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
+        begun: dict[int, tuple[Key, Size, dict[Cell, Window], dict[Cell, list[Detection]]]] = {}
+
+        def tiles() -> Iterator[tuple[tuple[int, Cell], Pixels]]:
+            for number, (key, image) in enumerate(items):
+                pixels = np.asarray(image)
+                size = pixels.shape[0], pixels.shape[1]
+                begun[number] = key, size, (grid := tile_grid(size, self._tile)), {}
+                for cell, (left, top, right, bottom) in grid.items():
+                    yield (number, cell), pixels[top:bottom, left:right]
+
+        for (number, cell), detections in self._predictor.predict(tiles()):
+            key, size, grid, found = begun[number]
+            found[cell] = detections
+            if len(found) == len(grid):
+                del begun[number]
+                yield key, join_tiles(found, grid, size)
+
+
+class _Part(NamedTuple):
+    cell: Cell
+    detection: Detection
+    """In the whole image's pixels."""
+    is_cut: bool
+
+
+def join_tiles(found: Mapping[Cell, Sequence[Detection]], grid: Mapping[Cell, Window], size: Size) -> list[Detection]:
+    """The image's detections, best first. Two are one object if they agree where their tiles overlap."""
+    parts = {cell: list(_parts(cell, found[cell], grid, size)) for cell in grid}
+    groups = {(cell, index): {(cell, index)} for cell in grid for index in range(len(parts[cell]))}
+    pairs = []
+    for cell, (down, across) in itertools.product(grid, _LATER_NEIGHBOURS):
+        if (other := (cell[0] + down, cell[1] + across)) in grid and parts[cell] and parts[other]:
+            pairs += [
+                (-likeness, (cell, first), (other, second))
+                for likeness, first, second in _matches(parts[cell], parts[other], grid[cell], grid[other])
+            ]
+    for _, first, second in sorted(pairs):
+        joined = groups[first] | groups[second]
+        if len({cell for cell, _ in joined}) == len(joined):  # What one tile tells apart stays apart.
+            groups |= dict.fromkeys(joined, joined)
+    objects = [
+        _joined([parts[cell][index] for cell, index in sorted(group)])
+        for key, group in groups.items()
+        if key == min(group)
+    ]
+    return sorted(objects, key=lambda each: -each.score)
+
+
+def _parts(cell: Cell, detections: Sequence[Detection], grid: Mapping[Cell, Window], size: Size) -> Iterator[_Part]:
+    """Without the cut ones that lie within the overlap, of which the neighbouring tile sees more."""
+    window, (row, column) = grid[cell], cell
+    margin = max(_SEAM_MARGIN * (window.right - window.left), 2)
+    beside = (row, column - 1), (row - 1, column), (row, column + 1), (row + 1, column)
+    outwards = (-1, -1, 1, 1)
+    for each in detections:
+        box: Any = tuple(np.add(each.box, window[:2] * 2).tolist())
+        cut = [side for side in range(4) if beside[side] in grid and abs(box[side] - window[side]) <= margin]
+        if any(outwards[side] * (box[side - 2] - grid[beside[side]][side - 2]) > 2 * margin for side in cut):
+            continue
+        mask = None
+        if each.mask is not None:
+            crop = crop_of(each.mask)
+            mask = rle.from_crop(crop.pixels, crop.left + window.left, crop.top + window.top, *size)
+        keypoints = None if each.keypoints is None else each.keypoints + np.array([window.left, window.top, 0])
+        yield _Part(cell, replace(each, box=box, mask=mask, keypoints=keypoints), bool(cut))
+
+
+def _matches(
+    first: Sequence[_Part], second: Sequence[_Part], one: Window, other: Window
+) -> Iterator[tuple[float, int, int]]:
+    """Pairs of one class that agree in the tiles' shared part. The surer and more alike, the higher their value."""
+    low, high = np.maximum(one[:2], other[:2]), np.minimum(one[2:], other[2:])
+
+    def shared(parts: Sequence[_Part]) -> np.ndarray:
+        corners = np.array([each.detection.box for each in parts]).reshape(-1, 2, 2).clip(low, high)
+        return np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]])
+
+    iou = coco_mask.iou(shared(first), shared(second), [False] * len(second))
+    for a, b in np.argwhere(iou >= _SAME_OBJECT_IOU).tolist():
+        if first[a].detection.label == second[b].detection.label:
+            yield iou[a, b] * first[a].detection.score * second[b].detection.score, a, b
+
+
+def _joined(parts: Sequence[_Part]) -> Detection:
+    best = max(parts, key=lambda each: each.detection.score)
+    if not best.is_cut:
+        return best.detection
+    pieces = [each.detection for each in parts]
+    boxes = np.array([each.box for each in pieces])
+    box: Any = (*boxes[:, :2].min(0).tolist(), *boxes[:, 2:].max(0).tolist())
+    masks = [each.mask for each in pieces if each.mask is not None]
+    keypoints = None
+    if best.detection.keypoints is not None:
+        poses = np.array([each.keypoints for each in pieces])
+        keypoints = poses[poses[:, :, 2].argmax(0), np.arange(poses.shape[1])]
+    return replace(best.detection, box=box, mask=rle.union(masks) if masks else None, keypoints=keypoints)

@@ -1,0 +1,111 @@
+"""Load weights that were trained for other classes, or in a model that differs in some layers."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+from tpu_detection.errors import InputError
+from tpu_detection.models.common.standalone import for_channels
+from tpu_detection.models.detector import Detector
+
+logger = logging.getLogger(__name__)
+
+COUNTER = "num_batches_tracked"
+_COCO_CLASSES = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]
+_LEAST_LOADED = 0.5
+"""The share of a model's tensors below which the weights are taken to be another model's."""
+_NAMED = 12
+
+
+def transfer(
+    model: Detector, state: Mapping[str, Tensor], source: str, theirs: Sequence[str] | None, ours: Sequence[str]
+) -> None:
+    """Load all of `state` that fits, and log what does not.
+
+    theirs, ours: the names of labels 1, 2 and so on in `state`, if known, and in the model.
+    """
+    own = model.state_dict()
+    state = _with_class_rows(model, for_first_convolution(model, state), source, theirs, ours)
+    reshaped = [key for key in state if key in own and state[key].shape != own[key].shape]
+    way_out = "Name the model that they were trained in with --model, or use other weights."
+    try:
+        # This, and no comparison of keys, since torchvision's layers also know their older names.
+        missing, unused = model.load_state_dict({**state, **{key: own[key] for key in reshaped}}, strict=False)
+    except RuntimeError as error:
+        fault = str(error).splitlines()[1].strip()[:200]
+        raise InputError(f"The weights {source} do not fit the model: {fault} {way_out}") from error
+    faults = {"Of another shape, so they start anew": reshaped, "Not in the weights, so they start anew": missing}
+    faults["Not in the model, so they are left out"] = unused
+    listed = "".join(f"\n  {kind}: {_few(_layers(keys))}" for kind, keys in faults.items() if _layers(keys))
+    if len(reshaped) + sum(COUNTER not in key for key in missing) > (1 - _LEAST_LOADED) * len(own):
+        raise InputError(f"Most of the weights {source} do not fit the model. {way_out}{listed}")
+    if listed:
+        logger.warning("Some layers of %s do not fit the model.%s", source, listed)
+
+
+def for_first_convolution(module: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Weights for RGB are adapted to a first convolution with other channels."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            given = state.get(key := f"{name}.weight")
+            if given is not None and given.dim() == 4 and given.shape[1] == 3 != layer.in_channels:
+                return {**state, key: for_channels(given, layer.in_channels)}
+            break
+    return dict(state)
+
+
+def _with_class_rows(
+    model: Detector, state: dict[str, Tensor], source: str, theirs: Sequence[str] | None, ours: Sequence[str]
+) -> dict[str, Tensor]:
+    """`state`, with predictors for the model's classes, in which each known class has its trained rows."""
+    own, count = model.state_dict(), model.outputs.num_classes
+    widths = {
+        key: width
+        for key in own
+        for layer, width in model.class_layers.items()
+        if re.fullmatch(rf"{layer}\.(weight|bias)", key) and key in state and state[key].shape[1:] == own[key].shape[1:]
+    }
+    if not widths or not count:
+        return state
+    first = next(iter(widths))
+    their_count = len(theirs) + 1 if theirs else len(state[first]) * count // len(own[first])
+    theirs = theirs or (_COCO_CLASSES if their_count == len(_COCO_CLASSES) + 1 else ())
+    widths = {key: each for key, each in widths.items() if len(state[key]) * count == len(own[key]) * their_count}
+    pairs = _same_classes(theirs, ours)
+    if not widths or (not pairs and their_count == count):
+        if widths and ours:
+            logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
+        return state
+
+    rows = {0: 0, **pairs} if pairs else {}
+    for key, width in widths.items():
+        new, old = own[key].clone().unflatten(0, (-1, count, width)), state[key].unflatten(0, (-1, their_count, width))
+        new[:, list(rows)] = old[:, list(rows.values())].to(new.dtype)
+        state[key] = new.flatten(0, 2)
+    if not pairs:
+        logger.info("%s was trained for other classes, so its predictors are replaced.", source)
+    else:
+        others = [repr(name) for label, name in enumerate(ours, 1) if label not in pairs]
+        kept = _few(repr(ours[label - 1]) for label in pairs)
+        logger.info("Classes kept from %s: %s.%s", source, kept, f" New: {_few(others)}." if others else "")
+    return state
+
+
+def _same_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
+    """Their label for each of ours that has the same name. Case counts only where it tells two apart."""
+    exact = {name: label for label, name in enumerate(theirs, 1)}
+    folded = {name.casefold(): label for name, label in exact.items()}
+    found = {label: exact.get(name) or folded.get(name.casefold()) for label, name in enumerate(ours, 1)}
+    return {label: other for label, other in found.items() if other}
+
+
+def _layers(keys: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys if COUNTER not in key))
+
+
+def _few(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

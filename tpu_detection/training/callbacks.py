@@ -1,0 +1,120 @@
+"""Callbacks: code that watches a run, and may stop it."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tpu_detection.config import Config
+from tpu_detection.errors import InputError
+from tpu_detection.runs.checkpoint import Progress
+
+
+class StepResult(NamedTuple):
+    """One training step, in plain numbers."""
+
+    step: int
+    """Counts from 1."""
+    rate: float
+    losses: Mapping[str, float]
+    gradient_norm: float
+    """Before clipping. If it is not finite, the step was skipped."""
+    seconds: float
+    waiting: float
+    """The part of `seconds` that went on waiting for the loader."""
+
+
+class RunView:
+    """What a callback sees of a run: its `folder`, `config`, `classes`, `step` and `total_steps`."""
+
+    def __init__(
+        self, folder: str, config: Config, classes: Sequence[str], total_steps: int, progress: Progress
+    ) -> None:
+        self.folder, self.config, self.classes, self.total_steps = folder, config, classes, total_steps
+        self._progress = progress
+        self.save_requested = False
+
+    @property
+    def step(self) -> int:
+        """The steps that are done. In `on_start` it is above 0 for a resumed run."""
+        return self._progress.step
+
+    def request_stop(self) -> None:
+        """End the training. The run is then saved, scored and reported like one that reached its last step."""
+        self._progress.stop_requested = True
+
+    def request_save(self) -> None:
+        self.save_requested = True
+
+
+class Callback:
+    """Override the methods that you need, and pass it in `train(callbacks=[...])`. On a slice, one host calls it."""
+
+    def on_start(self, run: RunView) -> None:
+        """Before the first step, also of a resumed run."""
+
+    def on_step(self, run: RunView, result: StepResult) -> None:
+        """After each step. The device may already be running the next one."""
+
+    def on_checkpoint(self, run: RunView, folder: str) -> None:
+        """After a checkpoint was written."""
+
+    def on_evaluation(self, run: RunView, scores: Mapping[str, float]) -> None:
+        """After each evaluation, which follows a checkpoint. A run that resumes from that one repeats it."""
+
+    def on_end(self, run: RunView, metrics: Mapping[str, Any]) -> None:
+        """When the run has finished, or has saved and stopped. `metrics["finished"]` tells which."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values to keep in each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Gets those back when the run resumes, before `on_start`."""
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    if wrong := [each for each in listed if not isinstance(each, Callback)]:
+        raise InputError(f"callbacks holds {wrong[0]!r}. Pass instances of a subclass of tpu_detection.Callback.")
+    return listed
+
+
+class Callbacks:
+    """Calls each in turn. The first error is kept in `failure`, so that the run can save before it is raised."""
+
+    def __init__(self, callbacks: Sequence[Callback], run: RunView) -> None:
+        self.run = run
+        self.failure: Exception | None = None
+        seen: Counter[str] = Counter()
+        self._by_name = {}
+        for each in callbacks:
+            seen[name := type(each).__name__] += 1
+            self._by_name[f"{name}-{seen[name]}"] = each
+
+    def each(self, call: Callable[[Callback], object]) -> None:
+        for callback in self._by_name.values():
+            try:
+                call(callback)
+            except Exception as error:
+                self.failure = self.failure or error
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self._by_name.keys():
+            self._by_name[name].load_state_dict(states[name])
+
+    def states(self) -> dict[str, Any]:
+        states, names = {}, {id(each): name for name, each in self._by_name.items()}
+
+        def keep(callback: Callback) -> None:
+            state = callback.state_dict()
+            try:
+                states[names[id(callback)]] = json.loads(json.dumps(state))
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    f"{type(callback).__name__}.state_dict cannot be saved: {error}. Return only numbers, text, lists "
+                    "and dicts."
+                ) from error
+
+        self.each(keep)
+        return states

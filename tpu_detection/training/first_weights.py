@@ -1,0 +1,149 @@
+"""Read the weights that `--weights` names, and what they tell of their model. Nothing in them is run."""
+
+import argparse
+import io
+import logging
+import pickle
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tpu_detection.config import ModelConfig, parse_config
+from tpu_detection.config.model import IMAGENET, RESNETS
+from tpu_detection.config.nested import Settings
+from tpu_detection.core.storage import Location
+from tpu_detection.core.versioned import read_versioned
+from tpu_detection.errors import InputError
+from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
+from tpu_detection.export.manifest import ExportManifest
+from tpu_detection.models.build import build_model
+from tpu_detection.models.registry import MODELS
+from tpu_detection.models.transfer import COUNTER
+from tpu_detection.runs import checkpoint
+from tpu_detection.runs.load import read_weights
+
+logger = logging.getLogger(__name__)
+
+_FILES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
+_WRAPPERS = ("model", "state_dict", "model_state_dict", "model_state")
+"""The keys under which training scripts keep the state dict."""
+_EXPORTED = "weights.pth"
+_LEAST_LIKENESS = 0.75
+_SAVE_IT = "Save it with torch.save(model.state_dict(), path)."
+
+
+@dataclass(frozen=True)
+class FirstWeights:
+    source: str
+    state: Mapping[str, Tensor]
+    classes: tuple[str, ...] | None = None
+    model: Settings | None = None
+    """The `model` section that they were trained with. A bare file does not say."""
+    data: Settings | None = None
+    """How that run prepared its images."""
+
+
+def read_first_weights(text: str) -> FirstWeights:
+    place = Location.of(text)
+    is_web = urlsplit(place.text).scheme in ("http", "https")
+    if not is_web and place.name in (checkpoint.WEIGHTS, _EXPORTED, EXPORT_MANIFEST):
+        place = place.parent if {checkpoint.MANIFEST, EXPORT_MANIFEST} & {*place.parent.names()} else place
+    is_file = is_web or (place.name.lower().endswith(_FILES) if place.is_remote else place.path.is_file())
+    if is_file:
+        return FirstWeights(text, _read_state(place, is_web))
+    if EXPORT_MANIFEST in place.names():
+        return _from_export(place)
+    folder, manifest, state = read_weights(place)
+    model = manifest.config.model
+    base = model.named_weights or (IMAGENET if model.pretrained else None)
+    section = model.model_dump(mode="json", exclude_none=True, exclude={"weights", "weights_backbone", "num_classes"})
+    data = manifest.config.data.model_dump(mode="json", exclude_none=True, include={"tile"})
+    return FirstWeights(folder.text, state, manifest.classes, section | {"base_weights": base}, data)
+
+
+def recognise(weights: FirstWeights, stated: Settings) -> Settings:
+    """The `model` section, among those that agree with `stated`, whose layers are most like those of a bare file."""
+    shapes = _shapes(weights.state)
+    is_frozen = not any(key.startswith("backbone.") and COUNTER in key for key in weights.state)
+
+    def likeness(section: Settings) -> float:
+        with torch.device("meta"):
+            own = _shapes(build_model(parse_config({"model": section}, "The model"), 2).state_dict())
+        return (len(own & shapes) + len(dict(own).keys() & dict(shapes).keys())) / 2 / max(len(own), len(shapes))
+
+    sections = [each | {"weights": "./file"} for each in _candidates(stated, is_frozen)]
+    best, score = max(((each, likeness(each)) for each in sections), key=lambda pair: pair[1], default=({}, 0))
+    if "name" not in stated:
+        if score < _LEAST_LIKENESS:
+            raise InputError(
+                f"{weights.source} is like none of torchvision's detectors. Name its model with --model, or pass the "
+                "model to tpu_detection.train. For a classifier's weights, set model.weights_backbone."
+            )
+        logger.info(
+            "%s has the layers of %s.", weights.source, " ".join(filter(None, [best["name"], best["backbone"]]))
+        )
+    return best or {"base_weights": IMAGENET if is_frozen else None}
+
+
+def _candidates(stated: Settings, is_frozen: bool) -> Iterator[Settings]:
+    """torchvision's own builders come first, and so win a tie."""
+    for name, kind in sorted(MODELS.items(), key=lambda item: item[1].takes_backbone):
+        if stated.get("name", name) == name and not stated.get("backbone"):
+            # Where norms stay trainable, the base can change the layers' widths.
+            bases = [IMAGENET if is_frozen else None] if kind.frozen_norm else [IMAGENET, None]
+            for backbone in RESNETS if kind.takes_backbone else [None] if kind.backbone else []:
+                yield from ({"name": name, "backbone": backbone, "base_weights": base} for base in bases)
+
+
+def _shapes(state: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(key, value.shape) for key, value in state.items() if COUNTER not in key}
+
+
+def _from_export(folder: Location) -> FirstWeights:
+    manifest = read_versioned(folder / EXPORT_MANIFEST, ExportManifest, InputError)
+    if not (built := manifest.architecture):
+        raise InputError(
+            f"{folder} is a {manifest.format} export, which cannot be trained further. Give its run, or an export "
+            "with --format torchvision."
+        )
+    section = {
+        key: built[key] for key in built.keys() & ModelConfig.model_fields.keys() - {"num_classes"} if built[key]
+    }
+    eps, kind = built.get("frozen_norm_eps"), MODELS[built["name"]]
+    is_pretrained = eps is not None or built.get("imagenet_backbone")
+    section["base_weights"] = kind.weights_without_eps if eps == 0 else IMAGENET if is_pretrained else None
+    data = manifest.data.model_dump(mode="json", exclude_none=True, include={"tile"})
+    return FirstWeights(folder.text, _read_state(folder / _EXPORTED, is_web=False), manifest.classes, section, data)
+
+
+def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:
+    try:
+        content = urllib.request.urlopen(file.text, timeout=60).read() if is_web else file.read()
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {file}: {error}. Check the path and the connection.") from error
+    found: Any
+    try:
+        if urlsplit(file.text).path.endswith(".safetensors") or file.name.endswith(".safetensors"):
+            found = safetensors.torch.load(content)
+        else:
+            # torchvision's training scripts save their arguments beside the weights.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                found = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+    except Exception as error:  # A damaged file raises many types.
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise InputError(f"{file} holds Python objects, and loading those could run code. {_SAVE_IT}") from None
+        raise InputError(f"{file} is damaged, or holds no weights. Copy it again. {_SAVE_IT}") from error
+    if isinstance(found, Mapping):
+        found = next((found[key] for key in _WRAPPERS if isinstance(found.get(key), Mapping)), found)
+    pairs = found.items() if isinstance(found, Mapping) else ()
+    if not (state := {key: value for key, value in pairs if isinstance(key, str) and isinstance(value, Tensor)}):
+        raise InputError(f"{file} holds no state dict. {_SAVE_IT}")
+    # DistributedDataParallel, Lightning and torch.compile put a name in front.
+    prefix = next((key.partition("backbone.")[0] for key in state if "backbone." in key), "")
+    return {key.removeprefix(prefix): value for key, value in state.items()}
