@@ -7,9 +7,14 @@ import sys
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from tpu_detection.config import parse_config
+from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.storage import Location
 from tpu_detection.data.synthetic import write_shapes
+from tpu_detection.models.build import build_model
+from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 
 OPTIONS = {
     "min_size": 64,
@@ -95,3 +100,16 @@ def signal_at_step(step, send):
         return rate(config, number, steps_per_epoch)
 
     return learning_rate
+
+
+CLASSES = ("=1+1", "猫")
+
+
+def untrained_run(folder, name):
+    torch.manual_seed(0)
+    config = tiny_config(name)
+    keypoints = KeypointSchema(("a", "b", "c"), skeleton=((0, 1),)) if name == "keypointrcnn" else None
+    model = build_model(config, 3, num_keypoints=3, load_weights=False)
+    manifest = Manifest(step=0, classes=CLASSES, keypoints=keypoints, config=config)
+    write_checkpoint(Location.of(folder), manifest, {WEIGHTS: safetensors.torch.save(model.state_dict())})
+    return folder

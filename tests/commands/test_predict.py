@@ -1,31 +1,21 @@
 import json
+import os
 from pathlib import Path
 
+import numpy as np
 import pytest
-import safetensors.torch
-import torch
 from PIL import ExifTags, Image
+from pycocotools import mask as coco_mask
 
-from tests.tiny_runs import tiny_config
+from tests.tiny_runs import CLASSES, untrained_run
+from tpu_detection.cli import main
 from tpu_detection.commands import predict
-from tpu_detection.core.records import KeypointSchema
-from tpu_detection.core.storage import Location
+from tpu_detection.core import rle
+from tpu_detection.core.records import Annotation, Record
+from tpu_detection.data.dataset import read_dataset
 from tpu_detection.errors import InputError
+from tpu_detection.inference import labels
 from tpu_detection.inference.image_files import PicturePlaces, find_images
-from tpu_detection.models.build import build_model
-from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
-
-CLASSES = ("=1+1", "猫")
-
-
-def untrained_run(folder, name):
-    torch.manual_seed(0)
-    config = tiny_config(name)
-    keypoints = KeypointSchema(("a", "b", "c"), skeleton=((0, 1),)) if name == "keypointrcnn" else None
-    model = build_model(config, 3, num_keypoints=3, load_weights=False)
-    manifest = Manifest(step=0, classes=CLASSES, keypoints=keypoints, config=config)
-    write_checkpoint(Location.of(folder), manifest, {WEIGHTS: safetensors.torch.save(model.state_dict())})
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -125,10 +115,118 @@ def test_files_folders_and_globs_give_each_image_once():
         (["*.tif"], {}, r"\*.tif does not exist, and matches no images"),
         (["a.png"], {"threshold": 50}, "from 0 to 1"),
         (["a.png"], {"threshold": float("nan")}, "from 0 to 1"),
-        (["a.png"], {"out": "a.png"}, "Cannot write a.png/predictions.json"),
+        (["a.png"], {"out": "a.png"}, "Cannot write a.png/predictions.jsonl"),
     ],
 )
 def test_a_mistake_is_named(mask_run, inputs, settings, message):
     photo("a.png")
     with pytest.raises(InputError, match=message):
         run(mask_run, inputs, **settings)
+
+
+def test_a_stopped_run_keeps_its_detections_and_a_rerun_goes_on(mask_run, monkeypatch):
+    names, drawn = [str(photo(f"in/{number}.png", (60 + number, 40))) for number in range(5)], []
+
+    def save(picture, path, call=predict._save):
+        drawn.append(path.name[0])
+        if len(drawn) == 4:
+            raise KeyboardInterrupt
+        call(picture, path)
+
+    whole = run(mask_run, ["in"], out="whole")[1]
+    monkeypatch.setattr(predict, "_save", save)
+    with pytest.raises(KeyboardInterrupt):
+        run(mask_run, ["in"])
+    assert json.loads(Path("out/predictions.json").read_text()) == whole | {
+        "images": whole["images"][:3],
+        "finished": False,
+    }
+    with Path("out/predictions.jsonl").open("a") as journal:
+        journal.write('{"path": "in/3.p')  # As a kill leaves it.
+    photo(names[1], (61, 40))
+    resumed = run(mask_run, ["in"])[1]
+    assert drawn == list("0123134") and sorted(resumed["images"], key=lambda each: each["path"]) == whole["images"]
+    assert not Path("out/predictions.jsonl").exists()
+
+
+def test_no_name_stops_the_rest(mask_run):
+    names = [
+        "x" * 251 + ".png",
+        os.fsdecode(b"\xff.png"),
+        "predictions.json/a.png",
+        "b.png",
+        "b.pred.jpg/c.png",
+        "z.png",
+    ]
+    code, results = run(mask_run, [photo(f"in/{name}") for name in names])
+    assert len(results["images"]) == 6 and (code, results["unreadable"]) == (0, [])
+    assert all(Path("out", each["picture"]).is_file() for each in results["images"])
+
+
+def test_each_page_of_a_tiff_is_an_image(mask_run):
+    photo("scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
+    images = run(mask_run, ["scan.tif"])[1]["images"]
+    assert [(each["page"], each["width"], each["picture"]) for each in images] == [
+        (0, 90, "scan-page0.pred.jpg"),
+        (1, 30, "scan-page1.pred.jpg"),
+    ]
+
+
+def test_a_video_gives_a_video_and_a_line_for_each_frame(mask_run):
+    av = pytest.importorskip("av")
+    with av.open("clip.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 10, width=91, height=61)
+        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", (91, 61), (40 * n, 0, 0))) for n in range(5)), None]:
+            container.mux(stream.encode(frame))
+    Path("list.mp4").write_text("ffconcat version 1.0\nfile clip.mp4\n")
+    code, results = run(mask_run, ["list.mp4", "clip.mp4"])
+    assert code == 1 and [each["path"] for each in results["unreadable"]] == ["list.mp4"]
+    (entry,) = results["videos"]
+    rows = [json.loads(line) for line in Path("out", entry["lines"]).read_text().splitlines()]
+    assert [(row["frame"], row["seconds"], len(row["detections"])) for row in rows] == [
+        (n, n / 10, 4) for n in range(5)
+    ]
+    with av.open(f"out/{entry['video']}") as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx([n / 10 for n in range(5)])
+    assert sorted(os.listdir("out")) == ["clip.pred.jsonl", "clip.pred.mp4", "predictions.json"]
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
+@pytest.mark.parametrize("name", ["fasterrcnn", "maskrcnn", "keypointrcnn"])
+def test_saved_labels_read_back_and_are_never_replaced(name, format):
+    checkpoint, inputs = untrained_run(Path("run"), name), [photo("in/a.jpg"), photo("in/deep/a.png", (70, 60))]
+    arguments = {"out": "out", "device": "cpu", "precision": None, "score_threshold": 0, "save_labels": format}
+    assert predict.run(checkpoint, inputs, **arguments) == 0
+    dataset = read_dataset("out")
+    (split,) = dataset.splits.values()
+    assert (dataset.format, split.classes, dataset.has_masks) == (format, CLASSES, name == "maskrcnn")
+    assert dataset.has_keypoints == (name == "keypointrcnn")
+    assert [record.path.name for record in split.records] == ["a.jpg", "a-2.png"]
+    for record, image in zip(
+        split.records, json.loads(Path("out/predictions.json").read_text())["images"], strict=True
+    ):
+        found = [each for each in image["detections"] if "mask" not in each or coco_mask.area(each["mask"])]
+        assert [each.label for each in record.annotations] == [each["label"] for each in found] != []
+        if name != "maskrcnn":
+            np.testing.assert_allclose([a.box for a in record.annotations], [d["box"] for d in found], atol=1e-3)
+    with pytest.raises(InputError, match="labels are never replaced"):
+        predict.run(checkpoint, inputs, **arguments)
+
+
+def test_outlines_cover_a_mask_of_two_parts_also_as_one_yolo_row():
+    rows, columns = np.indices((80, 120))
+    pixels = (np.hypot(rows - 40, columns - 30) < 25) | ((abs(rows - 20) < 8) & (columns > 100))
+    polygons = labels.outlines(rle.from_pixels(pixels))
+    (row,) = labels._yolo_rows(Record(1, Path("a"), 80, 120, (Annotation(1, (0, 0, 1, 1), 1, polygons),)))
+    joined = (np.array(row.split()[1:], float).reshape(-1, 2) * (120, 80)).ravel()
+    assert len(polygons) == 2 and len(polygons[0]) < 2 * 60
+    for each in polygons, [joined]:
+        assert coco_mask.iou([rle.from_segmentation(each, 80, 120)], [rle.from_pixels(pixels)], [False]) > 0.97
+
+
+def test_predictions_json_is_scored_by_paths_and_names(capsys):
+    checkpoint = untrained_run(Path("run"), "fasterrcnn")
+    inputs = [photo("in/a.jpg"), photo("in/b.jpg", (70, 60))]
+    predict.run(checkpoint, inputs, out="out", device="cpu", precision=None, score_threshold=0, save_labels="coco")
+    assert main(["evaluate", "--results", "out/predictions.json", "--data", "out", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["box_ap"] == pytest.approx(100)

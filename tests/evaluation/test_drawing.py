@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, thing
 from tpu_detection.core import rle
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.evaluation.drawing import draw
+from tpu_detection.evaluation.drawing import can_write, draw
+from tpu_detection.evaluation.placement import Placer
 
 BLACK = Image.new("RGB", (WIDTH, HEIGHT))
 
@@ -30,3 +33,21 @@ def test_odd_names_and_an_empty_mask_still_give_a_box(name):
     empty = rle.from_counts([HEIGHT * WIDTH], HEIGHT, WIDTH)
     lit = np.array(draw(BLACK.convert("L"), [found(1, 20, 25, mask=empty)], [name])).any(axis=2)
     assert lit[35, 25] and not lit[30, 25]
+
+
+@pytest.mark.parametrize(
+    "names", [("行人", "汽车"), ("кот", "пёс"), ("\U000f0001", "\U000f0002"), ("a" * 60 + "1", "a" * 60 + "2")]
+)
+def test_names_in_any_script_can_be_told_apart(names):
+    first, second = (draw(Image.new("RGB", (400, 200)), [found(1, 50, 50, mask=None)], [name]) for name in names)
+    assert first.tobytes() != second.tobytes()
+    assert can_write("café") and not can_write("\U000f0001")
+
+
+def test_captions_hide_neither_small_objects_nor_one_another():
+    corners = np.random.default_rng(0).uniform(0, 380, (120, 2))
+    boxes = np.hstack([corners, corners + 12])
+    placer = Placer(400, 400, boxes)
+    places = np.array([[*each, each[0] + 40, each[1] + 11] for box in boxes if (each := placer.beside(box, 40, 11))])
+    overlaps = box_iou(torch.tensor(places), torch.tensor(np.vstack([places, boxes]))).fill_diagonal_(0)
+    assert len(places) > 60 and overlaps.max() < 1e-6 and 0 <= places.min() < places.max() <= 400

@@ -9,7 +9,8 @@ from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import line_chart
 from tpu_detection.evaluation.metrics import score
-from tpu_detection.evaluation.report import write_report
+from tpu_detection.evaluation.mistakes import find_mistakes
+from tpu_detection.evaluation.report import _marks, write_report
 
 OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
 DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}
@@ -94,3 +95,16 @@ def test_a_long_curve_is_averaged_onto_round_axes():
     chart = line_chart("Loss", "step", {"total": (range(90_000), [0.0, 2.6] * 45_000)})
     assert [label for _, label in chart.x.ticks] == ["0", "20,000", "40,000", "60,000", "80,000", "100,000"]
     assert [y * chart.y.end for _, y in chart.lines["total"]] == pytest.approx([1.3] * 250)
+
+
+def test_each_mistake_is_marked_and_a_pair_shares_its_colour():
+    objects = {1: [thing(1, 0, 0), thing(2, 20, 0), thing(1, 40, 0), thing(1, 60, 0)]}
+    detections = {1: [found(1, 60, 0), found(1, 0, 40), found(1, 20, 0), found(1, 0, 0)]}
+    truth, predicted = _marks(find_mistakes(split_of(objects), detections).images[0])
+    assert [mark.note for mark in truth] == ["", "wrong class", "missed", ""]
+    assert [mark.note for mark in predicted] == ["", "false", "wrong class", ""]
+    assert truth[0] == predicted[3] != truth[3] == predicted[0]
+
+
+def test_a_name_without_a_font_is_in_the_legend(report):
+    assert "#1 is \U000f0001" in report(split_of(OBJECTS, classes=("\U000f0001", "dog")), DETECTIONS).texts["li"]

@@ -154,3 +154,41 @@ def test_a_damaged_file_is_scored_or_refused(tmp_path_factory, field, value):
         assert 0 <= score(SPLIT, read_results(path, SPLIT), ["box"]).summary["box_ap"] <= 100
     except InputError as error:
         assert "damaged.json" in str(error)
+
+
+SCENE = {
+    key: [thing(1 + place % 3, 12 * place, 10 * (place % 2))] for place, key in enumerate([10, 20, 30, 40, 50, 60])
+}
+
+
+def scene_results(image_id, category_id, box=lambda x, y: [x, y, 10, 10]):
+    return [
+        {
+            "image_id": image_id(place, key),
+            "category_id": category_id(each.label),
+            "score": 1,
+            "bbox": box(*each.box[:2]),
+        }
+        for place, (key, (each,)) in enumerate(SCENE.items())
+    ]
+
+
+@pytest.mark.parametrize("ids", [(0, 1, 2), (1, 2, 3), (1, 3, 7)])
+@pytest.mark.parametrize("first_class", [0, 1])
+@pytest.mark.parametrize("image_id", [lambda _, key: key, lambda place, _: place, lambda place, _: place + 1])
+def test_other_tools_ids_score_right_and_are_named(read, caplog, ids, first_class, image_id):
+    split = split_of(SCENE, ("a", "b", "c"), ids)
+    detections = read(scene_results(image_id, lambda label: label - 1 + first_class), split)
+    assert score(split, detections, ["box"]).summary["box_ap"] == pytest.approx(100)
+    assert ("category_id was read as" in caplog.text) == (ids != tuple(range(first_class, first_class + 3)))
+    assert ("image_id was read as" in caplog.text) == (image_id(0, 10) != 10)
+
+
+def test_a_near_zero_ap_comes_with_its_cause(read, caplog):
+    split = split_of(SCENE, ("a", "b", "c"), (1, 2, 3))
+    read(scene_results(lambda _, key: key, lambda label: label % 3 + 1), split)
+    assert "category_id 2 is often on 'a'" in caplog.text
+    read(scene_results(lambda _, key: 70 - key, lambda label: label), split)
+    assert "image ids mean other images" in caplog.text
+    with pytest.raises(InputError, match=r"only as .centre x"):
+        read(scene_results(lambda _, key: key, lambda label: label, lambda x, y: [x + 5, y + 5, 10, 10]), split)

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import torch
 
+from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate
 from tpu_detection.cli import main
 from tpu_detection.export import pt2, torchvision_format
@@ -171,3 +172,26 @@ def test_a_pt2_file_that_could_run_code_is_refused(exported, tmp_path, entry, ol
             copy.writestr(name, source.read(name).replace(old, new, 1) if name.endswith(entry) else source.read(name))
     with pytest.raises(InputError, match="could run code"):
         pt2.load(tmp_path / "x.pt2")
+
+
+def export_under_faults(run, out, format):
+    import resource
+    import signal
+
+    from tpu_detection.commands.export_checks import Reference
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+    assert export(run, format, out) == 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    Reference.require_same = lambda *_: signal.raise_signal(signal.SIGTERM)
+    export(run, "torchvision", out)
+
+
+@pytest.mark.parametrize(
+    "format", ["torchvision", *(pytest.param(each, marks=pytest.mark.slow) for each in ("pt2", "onnx"))]
+)
+def test_a_full_disk_or_a_kill_leaves_nothing(mask_run, tmp_path, format):
+    printed = output_of(in_new_process(export_under_faults, mask_run, tmp_path / "out", format), 143)
+    assert f"error: Cannot write {tmp_path / 'out'}: File too large" in printed and not list(tmp_path.iterdir())
+    (tmp_path / "out.unfinished-export" / "new").mkdir(parents=True)  # As `kill -9` leaves it.
+    assert export(mask_run, "torchvision", tmp_path / "out") == 0 and list(tmp_path.iterdir()) == [tmp_path / "out"]

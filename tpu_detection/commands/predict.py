@@ -12,7 +12,7 @@ from tpu_detection.core.progress import progress_bar
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import frames_in
 from tpu_detection.inference.image_files import RESULTS_NAME, VIDEO_SUFFIX, PicturePlaces, find_images
-from tpu_detection.inference.journal import JOURNAL_NAME, Entry, Journal, as_json
+from tpu_detection.inference.journal import Entry, Journal, as_json
 from tpu_detection.inference.labels import LabelFormat, check_no_labels, write_labels
 from tpu_detection.inference.predict import Predictor
 from tpu_detection.inference.prediction import Prediction
@@ -49,7 +49,6 @@ def run(
         if save_labels:
             check_no_labels(out)
         journal.begin()
-        places.reserve(JOURNAL_NAME)
         for entry in journal.entries():
             places.reserve(entry.get("picture") or entry.get("video") or "")
         return {(entry["path"], entry.get("page")) for entry in journal.entries()}

@@ -9,7 +9,7 @@ import numpy as np
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import Record
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.tiling import SMALLEST_OBJECT, tile_size
+from tpu_detection.core.tiling import LEAST_TILE, SMALLEST_OBJECT, tile_size
 
 logger = logging.getLogger(__name__)
 
@@ -50,5 +50,5 @@ def _shrinking(size: Size, inputs: InputSpec, tile: int | None) -> float:
 
 
 def _advice(inputs: InputSpec, tile: int | None) -> str:
-    side = min(inputs.resized((1, 1)))
+    side = max(min(inputs.resized((1, 1))), LEAST_TILE)
     return f"Use a smaller --tile, such as {side}." if tile else f"Cut the images into tiles with --tile {side}."

@@ -48,7 +48,7 @@ def appearing_whole(out: Path) -> Iterator[Path]:
         raise InputError(f"Another process is exporting to {out}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise InputError(
-            f"Cannot write {out}: {error.strerror or error}. Nothing was kept. Free some space, or choose another --out."
+            f"Cannot write {out}: {error.strerror or error}. Nothing was kept. Free space, or choose another --out."
         ) from error
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -11,6 +12,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.inference.video import VIDEO_SUFFIXES
 
 VIDEO_SUFFIX = ".pred.mp4"
+_OURS = re.compile(r"(^predictions|\.pred)\.(jsonl?|jpg|mp4)$", re.IGNORECASE)
 _LONGEST_STEM = 200
 """Bytes. A file's name may have 255."""
 RESULTS_NAME = "predictions.json"
@@ -43,7 +45,7 @@ class PicturePlaces:
         if _identity(out / RESULTS_NAME) in self._inputs:
             raise InputError(f"{out / RESULTS_NAME} is an input, and would be overwritten. Choose another --out.")
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(each)) for each in inputs])
-        self._taken = {RESULTS_NAME}
+        self._taken: set[str] = set()
 
     def reserve(self, name: str) -> None:
         self._taken.add(name.casefold())  # Some file systems ignore case.
@@ -51,8 +53,8 @@ class PicturePlaces:
     def take(self, source: Path, page: int | None = None, suffix: str = PICTURE_SUFFIX) -> str:
         """A path below `out`."""
         folder = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)), self._root))
-        if folder.parts and folder.parts[0].casefold() in self._taken:  # A file of ours has that folder's name.
-            folder = Path(f"{folder.parts[0]}-folder", *folder.parts[1:])
+        # A folder may be named like a file of ours.
+        folder = Path(*(f"{part}-folder" if _OURS.search(part) else part for part in folder.parts))
         for stem in numbered_stems(source, page):
             name = (folder / (stem + suffix)).as_posix()
             if name.casefold() not in self._taken and _identity(self._out / name) not in self._inputs:
@@ -63,7 +65,7 @@ class PicturePlaces:
 
 def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
     """a, a-2, a-3 and so on, for the file a.jpg."""
-    stem = os.fsencode(source.stem)[:_LONGEST_STEM].decode(errors="replace") + ("" if page is None else f"-page{page}")
+    stem = os.fsencode(source.stem)[:_LONGEST_STEM].decode(errors="ignore") + ("" if page is None else f"-page{page}")
     return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
 
 

@@ -1,0 +1,59 @@
+"""`predict` and `Predictor` from Python."""
+
+import io
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.tiny_runs import CLASSES, untrained_run
+from tpu_detection import InputError, Predictor, load, predict
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return untrained_run(tmp_path_factory.mktemp("run"), "maskrcnn")
+
+
+@pytest.fixture(scope="module")
+def predictor(run):
+    return Predictor(run, score_threshold=0, device="cpu")
+
+
+def test_every_kind_of_source_gives_the_same_result(predictor, shapes):
+    photo = Image.open(path := shapes / "shapes_0001.png")
+    array = np.asarray(photo)
+    tensor = torch.tensor(array).permute(2, 0, 1)
+    sources = [path, str(shapes / "*_0001.*"), photo, array, array / 255, array.astype(np.uint16) * 257, tensor[None]]
+    first, *others = predictor(sources)
+    assert len(others) == 6 and (first.path, others[1].path, first.size) == (path, None, (64, 96))
+    assert first.masks.shape == (4, 64, 96) and first.keypoints is None
+    assert first.names.tolist() == [CLASSES[label - 1] for label in first.labels]
+    for other in others:
+        np.testing.assert_allclose(other.boxes, first.boxes, atol=1e-3)
+    assert [each.path.name for each in predictor(shapes)] == [f"shapes_000{number}.png" for number in range(1, 10)]
+
+
+def test_it_streams_an_endless_source_and_can_pass_over_bad_files(predictor, tmp_path):
+    endless = (np.zeros((20 + number, 30, 3), np.uint8) for number in itertools.count())
+    assert [each.size[0] for each in itertools.islice(predictor.stream(endless), 3)] == [20, 21, 22]
+    (tmp_path / "bad.png").write_text("no image")
+    sources, faults = [tmp_path / "bad.png", Image.new("L", (9, 9))], []
+    assert len(list(predictor.stream(sources, lambda name, _: faults.append(name)))) == len(faults) == 1
+    with pytest.raises(InputError, match=r"bad\.png"):
+        predictor(sources)
+
+
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_a_result_shows_itself_and_converts(run, shapes, threshold):
+    pytest.importorskip("supervision")
+    model = load(run)
+    (found,) = predict(model, shapes / "shapes_0001.png", score_threshold=threshold, device="cpu")
+    assert model.score_threshold == 0.05 and len(found) == 4 * (1 - threshold)
+    assert np.array_equal(Image.open(io.BytesIO(found._repr_png_())), found.draw())
+    assert ("nothing" in repr(found)) == bool(threshold)
+    converted = found.to_supervision()
+    assert np.array_equal(converted.xyxy, found.boxes) and np.array_equal(converted.mask, found.masks)
+    assert converted["class_name"].tolist() == found.names.tolist()

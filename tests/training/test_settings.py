@@ -1,0 +1,114 @@
+"""Flags over a config, over the automatic choices."""
+
+import pytest
+import yaml
+
+from tests.tiny_runs import tiny_config
+from tpu_detection import InputError, load_config, train
+from tpu_detection.cli import main
+from tpu_detection.config.nested import flattened
+
+SMALL = {"model": {"channels": 8, "weights_backbone": "random"}}
+
+
+@pytest.fixture
+def plan(shapes, tmp_path):
+    def plan(**arguments):
+        planned = train(shapes, tmp_path / "planned", device="cpu", dry_run=True, **arguments)
+        assert not (tmp_path / "planned").exists()
+        return dict(flattened(planned["config"]))
+
+    return plan
+
+
+def changes(before, after):
+    return {key: after.get(key) for key in before | after if before.get(key) != after.get(key) and "derived" not in key}
+
+
+def test_one_key_lies_over_the_choices_and_what_follows_is_worked_out(plan):
+    chosen = plan()
+    assert (chosen["model.name"], chosen["model.weights_backbone"]) == ("maskrcnn", "timm/resnet18.a1_in1k")
+    shorter = {"train.epochs": 6, "train.eval_every": 2, "schedule.warmup_steps": 4}
+    assert changes(chosen, plan(config={"train": {"epochs": 6}})) == changes(chosen, plan(epochs=6)) == shorter
+    assert (chosen["optimizer.lr"], plan(batch_size=4)["optimizer.lr"]) == (0.01, 0.02)
+    assert plan(batch_size=4, lr=0.5)["optimizer.lr"] == 0.5
+    assert plan(overrides={"optimizer.name": "adamw"})["optimizer.lr"] == 0.0004
+    assert plan(image_size=192)["data.canvases"][0] == [192, 288]
+    assert plan(image_size="160x96")["data.canvases"][0] == [96, 160]
+    assert plan(tile=48)["data.canvases"] == [[64, 64]]
+    assert plan(patience=2)["train.eval_every"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("retinanet", {"model.backbone": "resnet18", "optimizer.name": "adamw"}),
+        ("fasterrcnn", {"model.options.box_detections_per_img": 20, "optimizer.name": "sgd"}),
+        ("ssdlite320_mobilenet_v3_large", {"model.weights": "COCO_V1", "data.canvases": [[320, 320]]}),
+    ],
+)
+def test_a_models_name_is_enough(plan, name, expected):
+    assert plan(model=name).items() >= (expected | {"model.name": name}).items()
+
+
+def test_a_whole_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
+    config = tiny_config(train={"epochs": 26}, schedule={"decay": "step", "milestones": [16, 22]})
+    config = config.updated(data={"canvases": [(64, 96)]})
+    plain = plan(config=config)
+    assert (plain["schedule.warmup_steps"], plain.get("optimizer.clip_norm")) == (50, None)
+    assert changes(plain, plan(config=config, epochs=13)) == {"train.epochs": 13, "schedule.milestones": [8, 11]}
+    assert plan(config=config, image_size=128)["data.canvases"][0] == [128, 192]
+    assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The rate stays 0.01" in caplog.text
+    assert plan(config=config, batch_size=4, overrides={"optimizer.lr": None})["optimizer.lr"] == 0.02
+    other = plan(config=config, model="retinanet")
+    assert (other["model.channels"], other["model.options.min_size"], other["train.epochs"]) == (8, 64, 26)
+
+
+def test_an_edited_config_yaml_is_worked_out_again(plan, shapes, tmp_path):
+    train(shapes, tmp_path / "run", config=SMALL, image_size=64, max_steps=1, device="cpu")
+    saved = tmp_path / "run" / "config.yaml"
+    before = plan(config=saved)
+    assert before == dict(flattened(load_config(saved).model_dump(mode="json", exclude_none=True)))
+
+    settings = yaml.safe_load(saved.read_text())
+    settings["model"]["options"]["min_size"] = 128
+    settings["train"] |= {"batch_size": 4, "max_steps": 100}
+    settings["data"]["classes"] = ["circle"]
+    (edited := tmp_path / "edited.yaml").write_text(yaml.safe_dump(settings))
+    after = plan(config=edited)
+    following = ("data.canvases", "model.num_classes", "optimizer.lr", "schedule.warmup_steps")
+    assert [after[key] for key in following] == [[[128, 192], [192, 128], [192, 192]], 2, 0.02, 20]
+    settings["optimizer"]["lr"] = 0.003
+    edited.write_text(yaml.safe_dump(settings))
+    assert plan(config=edited)["optimizer.lr"] == 0.003
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"overrides": {"train.epoch": 3}}, "Did you mean train.epochs"),
+        ({"epochs": 3, "overrides": {"train.epochs": 4}}, "given twice"),
+        ({"model": "yolo"}, "model.name: .*retinanet"),
+        ({"image_size": "big"}, "Give the short side"),
+        ({"batch_size": 10**9}, "train.batch_size: .*65536"),
+        ({"overrides": {"data.object_slots": 10**9}}, "object_slots: .*100000"),
+        ({"image_size": (100_000, 100_000)}, "the limit is 16384"),
+        ({"batch_size": 60_000, "image_size": 8000}, "GiB before the model has run"),
+        ({"overrides": {"model.options.rpn_post_nms_top_n_train": 10**9}}, "100000"),
+        ({"weights": "a", "resume_from": "b"}, "Give one of them"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(shapes, tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        train(shapes, tmp_path / "run", device="cpu", **arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = "--epochs 9 --epochs 3 --set optimizer.lr=2e-3 --set augment.scale_jitter=[0.5,1] --classes circle=\x1b[31m"
+    assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split(" ")]) == 0
+    printed = capsys.readouterr()
+    assert "(3 epochs) at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
+    assert "--epochs is given twice. Using 3, and not 9" in printed.err
+    assert not list(tmp_path.iterdir())
