@@ -217,3 +217,9 @@ def test_reading_imports_no_torch():
         "import sys, tpu_detection.data.splits, tpu_detection.commands.data_summary; sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_text_that_cannot_be_decoded_whole_is_refused(tmp_path):
+    write_yolo(tmp_path, config="")
+    write(tmp_path / "classes.txt", "車\n人\n".encode("shift_jis"))
+    assert_mentions(refusal(tmp_path), "classes.txt", "save it as UTF-8")

@@ -4,6 +4,7 @@ from PIL import Image
 
 from tests.data.exports import (
     HEIGHT,
+    LABELS,
     NOISE,
     WIDTH,
     assert_mentions,
@@ -13,7 +14,9 @@ from tests.data.exports import (
     read,
     refusal,
     save_image,
+    save_images,
     warnings_of,
+    write,
 )
 from tpu_detection.data.masks import decode_mask
 from tpu_detection.data.splits import train_val
@@ -99,3 +102,17 @@ def test_penn_fudan(pennfudan):
     ids = np.asarray(Image.open(pennfudan / "PedMasks" / "FudanPed00005_mask.png"))
     masks = [decode_mask(item, record.height, record.width) for item in record.annotations]
     assert np.array_equal(sum(value * mask for value, mask in enumerate(masks, 1)), ids)
+
+
+@pytest.mark.parametrize("names", ["labelmap.txt", "class_names.txt"])
+def test_class_masks_give_the_instances_their_classes(tmp_path, names):
+    save_images(tmp_path / "JPEGImages")
+    for image, objects in LABELS.items():
+        boxes, file = [box for _, box in objects], image.replace("jpg", "png")
+        classes = Image.fromarray(paint(boxes, [["cat", "dog"].index(name) + 1 for name, _ in objects]))
+        classes.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+        save_image(tmp_path / "SegmentationClass" / file, classes)
+        save_image(tmp_path / "SegmentationObject" / file, Image.fromarray(paint(boxes)))
+    colours = "# label:color_rgb:parts:actions\nbackground:0,0,0::\ndog:0,128,0::\ncat:128,0,0::\n"
+    write(tmp_path / names, colours if names == "labelmap.txt" else "_background_\ncat\ndog\n")
+    assert labels_of(read(tmp_path)) == LABELS

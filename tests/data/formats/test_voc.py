@@ -89,3 +89,11 @@ def test_image_sets(tmp_path):
 )
 def test_broken_files_are_named(tmp_path, old, new, parts):
     assert_mentions(refusal(edited(tmp_path, old, new)), "a.xml", *parts)
+
+
+def test_cvats_corners_count_from_zero(tmp_path):
+    write_voc(tmp_path)
+    file = tmp_path / "Annotations" / "a.xml"
+    source = "<source><database>Unknown</database><annotation>Unknown</annotation></source>"
+    write(file, file.read_text().replace("<size>", source + "<size>"))
+    assert labels_of(read(tmp_path))["a.jpg"][0] == ("cat", (5, 7, 24, 36))

@@ -172,3 +172,33 @@ def test_broken_rows_are_named(tmp_path, row, parts):
 def test_broken_configs_are_named(tmp_path, config, cause):
     write_yolo(tmp_path, config=config)
     assert_mentions(refusal(tmp_path), "data.yaml", cause)
+
+
+@pytest.mark.parametrize("more", ["7", "0.83 7", "1"])
+def test_a_trackers_columns_are_left_out_and_named(tmp_path, more):
+    write_yolo(tmp_path, polygons=False)
+    for file in tmp_path.glob("labels/*.txt"):
+        write(file, "".join(f"{row} {more}\n" for row in file.read_text().splitlines()))
+    assert labels_of(dataset := read(tmp_path)) == LABELS
+    assert not dataset.has_masks
+    assert "track" in warnings_of(dataset)
+
+
+def test_landmarks_are_not_taken_for_a_polygon(tmp_path):
+    write_yolo(tmp_path, polygons=False)
+    for file in tmp_path.glob("labels/*.txt"):
+        write(file, "0 0.7 0.6 0.2 0.2 0.66 0.55 0.74 0.55 0.7 0.6 0.67 0.65 0.73 0.65\n")
+    assert "kpt_shape: [5, 2]" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("images", ["JPEGImages", "photos", "img"])
+def test_images_are_found_whatever_their_folder_is_called(tmp_path, images):
+    write_yolo(tmp_path, images=images)
+    assert labels_of(read(tmp_path)) == LABELS
+
+
+def test_a_folder_without_labels_does_not_become_background_in_silence(tmp_path):
+    write_yolo(tmp_path, images="images/monday", texts="labels/monday", config="train: images\n" + NAMES)
+    save_image(tmp_path / "images/tuesday/c.jpg")
+    write(tmp_path / "labels/monday/gone.txt", "0 0.5 0.5 0.2 0.2\n")
+    assert_mentions(warnings_of(read(tmp_path, skip_bad_images=True)), "tuesday", "gone")
