@@ -220,6 +220,6 @@ def test_reading_imports_no_torch():
 
 
 def test_text_that_cannot_be_decoded_whole_is_refused(tmp_path):
-    write_yolo(tmp_path, config="")
+    WRITERS["yolo"](tmp_path, config="")
     write(tmp_path / "classes.txt", "車\n人\n".encode("shift_jis"))
     assert_mentions(refusal(tmp_path), "classes.txt", "save it as UTF-8")

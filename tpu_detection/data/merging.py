@@ -24,7 +24,11 @@ _SHOWN_PROBLEMS = 10
 def as_places(data: Any) -> list[str] | None:
     """The paths, if `data` is one or a list of them."""
     listed = data if isinstance(data, list | tuple) else [data]
-    return [os.fspath(each) for each in listed] if listed and all(isinstance(each, Place) for each in listed) else None
+    return (
+        [os.fspath(each) for each in listed]
+        if listed and all(isinstance(each, str | os.PathLike) for each in listed)
+        else None
+    )
 
 
 def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) -> DataSet:

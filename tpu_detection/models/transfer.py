@@ -103,7 +103,7 @@ def _same_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
 
 
 def _layers(keys: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys if COUNTER not in key))
+    return sorted({key.rpartition(".")[0] or key for key in keys if COUNTER not in key})
 
 
 def _few(names: Iterable[str]) -> str:
