@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def test_a_mistake_is_one_message(home, monkeypatch, capsys, arguments, message)
     monkeypatch.chdir(home)
     assert cli(*arguments.split()) == 1
     printed = capsys.readouterr()
-    assert printed.out == "" and printed.err.startswith("error: ") and message in printed.err
+    error = re.sub(r"^Loaded step .*\n", "", printed.err)
+    assert printed.out == "" and error.startswith("error: ") and message in error
 
 
 def test_ctrl_c_leaves_no_traceback(monkeypatch, capsys):

@@ -37,7 +37,7 @@ def samples(language):
 def test_commands_have_real_flags_and_scripts(block):
     # [--flag] marks a flag as optional.
     for line in re.sub(r"\[(--.*?)\]", r"\1", block.replace("\\\n", "")).splitlines():
-        program, *words = shlex.split(line, comments=True)
+        program, *words = shlex.split(line, comments=True) or [""]
         if program == "tpu-detection":
             cli._parser().parse_args(words)
         assert not program.startswith("scripts/") or os.access(ROOT / program, os.X_OK)
@@ -86,6 +86,10 @@ OUTCOMES = {
     'load("runs/mine")': lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
     "runs/own": lambda ran: "box_ap" in ran.metrics and ran.found.boxes.shape[1:] == (4,),
     "found.draw()": lambda ran: ran.picture.size == (96, 64) and ran.printed.count("shapes_") == 9,
+    "Predictor(": lambda ran: len(ran.counts) == 9,
+    "LogToMlflow": lambda ran: (
+        {"loss_mask", "mask_ap"} <= ran.mlflow.get_run(ran.tracked.info.run_id).data.metrics.keys()
+    ),
     "to_host": lambda ran: len(ran.metric.groundtruth_labels) == 4 and ran.metric.compute()["map"] >= 0,
     "WeightedRetinaNet": lambda ran: doubles_the_box_loss(ran.WeightedRetinaNet, ran.images, ran.targets),
     "runs/pets": lambda ran: "mask_ap" in ran.metrics and (ran.home / "runs/pets/report.html").is_file(),
@@ -97,10 +101,15 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     import torch_xla
 
     monkeypatch.chdir(home)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setattr(sys, "path", sys.path.copy())
     # Small stand-ins for what would be downloaded or take long.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
-    monkeypatch.setattr(autoconfig, "choose_config", lambda data, *_: tiny_config(autoconfig._DETECTORS[data.task]))
+    monkeypatch.setattr(
+        autoconfig,
+        "choose_config",
+        lambda data, *_: autoconfig.fit_to_data(tiny_config(autoconfig._DETECTORS[data.task]), data),
+    )
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
     model = tiny_model()
     names = {

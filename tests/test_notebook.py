@@ -14,10 +14,11 @@ def test_the_notebook_runs_on_xlas_cpu_backend(xla, tmp_path):
     config = tiny_config("fasterrcnn", model={"weights_backbone": "none.safetensors", "trainable_backbone_layers": 0})
     (tmp_path / "tiny.yaml").write_text(config.to_yaml())
     tiny_shapes(tmp_path / "data")
+    tiny_shapes(tmp_path / "new", seed=1)
     settings = """
 import safetensors.torch, torchvision
 safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), "none.safetensors")
-DATA, PHOTOS, CONFIG, DEVICE = "data", "data", "tiny.yaml", "xla"
+DATA, PHOTOS, CORRECTED, CONFIG, DEVICE = "data", "new", "new", "tiny.yaml", "xla"
 """
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
@@ -29,5 +30,6 @@ DATA, PHOTOS, CONFIG, DEVICE = "data", "data", "tiny.yaml", "xla"
     assert "All checks passed" in printed and "step_seconds" in printed and "2 compiles, 0 fallbacks" in printed
     assert (tmp_path / "exported" / "weights.pth").is_file()
     shown = [output.data for output in outputs if "data" in output]
-    assert sum("image/jpeg" in each for each in shown) == 6
+    assert [sum(kind in each for each in shown) for kind in ("image/jpeg", "image/png")] == [3, 3]
+    assert (tmp_path / "prelabelled/annotations/instances_default.json").is_file() and "Classes kept from" in printed
     assert any("triangle" in each.get("text/html", "") for each in shown)

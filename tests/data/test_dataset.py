@@ -92,7 +92,7 @@ def test_bad_images_are_all_listed_and_skipped_only_on_request(tmp_path, name):
     assert_mentions(refusal(tmp_path), "gone", "missing", "cut.jpg", "text.jpg", "--skip-bad-images")
     dataset = read(tmp_path, skip_bad_images=True)
     assert list(labels_of(dataset)) == ["a.jpg"]
-    assert sorted(len(problem.places) for problem in dataset.problems if "skipped" in problem.cause) == [1, 2]
+    assert sorted(len(problem.places) for problem in dataset.problems if "skipped" in problem.cause) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".bmp"])

@@ -18,7 +18,7 @@ from tpu_detection.inference.tiles import tiled
 
 def perfect(pixels):
     """Detects each value of the first channel as one object, all of one class."""
-    masks = [rle.from_pixels(pixels[:, :, 0] == value) for value in np.unique(pixels[:, :, 0])[1:]]
+    masks = [rle.from_pixels(pixels[:, :, 0] == value) for value in np.setdiff1d(pixels[:, :, 0], 0)]
     boxes = [coco_mask.toBbox(mask).tolist() for mask in masks]
     return [
         Detection(1, (x, y, x + w, y + h), w * h / 1e4, mask) for (x, y, w, h), mask in zip(boxes, masks, strict=True)

@@ -12,7 +12,7 @@ def data(count=128, size=(400, 500), side=150, objects=2, task="mask"):
     annotations = (Annotation(1, (0, 0, side, side), side**2),) * objects
     sizes = [size[::-1] if index % 4 == 0 else size for index in range(count)]
     split = Split(tuple(Record(i, Path(f"{i}.jpg"), *sizes[i], annotations) for i in range(count)), ("a",), (1,))
-    return TrainingData(task, split, split, load=None)
+    return TrainingData(task, split, split, read=None)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_tpu_starts_from_coco_and_compiles_one_canvas_for_a_short_run(monkeypa
     config = choose_config(data(size=(800, 1200), task="box"), "tpu")
     assert (config.model.name, config.model.weights) == ("fasterrcnn_resnet50_fpn", "COCO_V1")
     assert config.data.canvases == ((1216, 1216),)
-    assert choose_config(data(count=2000), "tpu").data.canvases is None
+    assert len(choose_config(data(count=2000), "tpu").data.canvases) == 3
 
 
 def test_without_coco_weights_it_says_what_it_takes_instead(monkeypatch, caplog):

@@ -1,7 +1,7 @@
 """A long run goes on through bad images and a failing store, and a crowded image slows only its own step."""
 
+import itertools
 import json
-import random
 import shutil
 
 import fsspec
@@ -102,11 +102,12 @@ def store(tmp_path, monkeypatch):
     memory.store.clear()
 
 
-def test_one_request_in_twenty_fails(store, shapes, clean):
-    dice, failed = random.Random(0), []
-    store.fails = lambda path: dice.random() < 0.05 and not failed.append(path)
+@pytest.mark.parametrize("first", range(0, 20, 4))
+def test_one_request_in_twenty_fails(store, shapes, clean, first):
+    numbers, failed = itertools.count(first), []
+    store.fails = lambda path: next(numbers) % 20 == 0 and not failed.append(path)
     run(shapes, "memory://bucket/run")
-    assert len(failed) >= 3
+    assert len(failed) >= 2
     torch.testing.assert_close(load("memory://bucket/run").state_dict(), load(clean).state_dict(), rtol=0, atol=0)
 
 

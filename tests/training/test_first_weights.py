@@ -133,6 +133,6 @@ def test_a_kept_class_of_a_one_stage_head_scores_as_before(name):
         torch.nn.init.normal_(weight, std=0.1)
     transfer(new, old.state_dict(), "old", ["a", "b", "c"], ["c", "z"])
     with torch.no_grad():
-        maps = [torch.rand_like(each) for each in old.backbone(torch.zeros(1, 3, 64, 64)).values()]
+        maps = [torch.rand_like(each) for each in old.backbone(torch.zeros(2, 3, 64, 64)).values()]
         before, after = (each.head.classification_head(maps) for each in (old, new))
     torch.testing.assert_close(after[..., 1], before[..., 3])

@@ -75,10 +75,12 @@ def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
 
 @pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.3, 1)])
 def test_waiting_for_input_warns_once(caplog, waiting, warnings):
+    caplog.set_level("INFO", "tpu_detection")
     report, run = SpeedReport(), view(200)
     for step in range(200):
         report.on_step(run, result(step, waiting=waiting))
-    assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) == warnings
+    assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) - 1 == warnings
+    assert "16 images a second. At that pace the schedule takes 0.028 hours" in caplog.messages[0]
 
 
 def test_the_schedules_hours_at_the_measured_pace_are_said_once(caplog):

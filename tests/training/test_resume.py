@@ -28,9 +28,8 @@ from tpu_detection import InputError, evaluate, load, train
 from tpu_detection.cli import main
 from tpu_detection.core.storage import Location
 from tpu_detection.runs import run_lock
-from tpu_detection.runs.checkpoint import Progress
-from tpu_detection.runs.checkpoint_store import checkpoint_at, prune, saved_steps
-from tpu_detection.training import artifacts, schedule
+from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, prune, saved_steps
+from tpu_detection.training import schedule
 
 CONFIG = tiny_config(
     train={"batch_size": 4, "micro_batches": 2, "epochs": 2, "max_steps": 4},
@@ -279,7 +278,7 @@ def test_pruning_keeps_the_last_few_and_the_best(tmp_path):
     (checkpoint_at(run, 4) / "model.safetensors").write(b"")
     (run / "checkpoints" / "notes.txt").write(b"")
     history = [{"step": step, "mask_ap": ap, "box_ap": step} for step, ap in [(1, 10), (2, 30), (5, 20)]]
-    prune(run, 6, 2, [artifacts.best_step(Progress(history=history), "mask")])
+    prune(run, 6, 2, [best_step(history, "mask")])
     assert saved_steps(run) == [2, 5, 6] and len((run / "checkpoints").names()) == 4
 
 

@@ -128,7 +128,7 @@ def detection_limit(detections_an_image: int, split: Split, tile: int | None) ->
 
 def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:
     """Read the labels as the run did, except that other data may come in another format."""
-    chosen = ReadOptions.of(run.model_copy(update=options.as_settings()), task == "keypoint")
+    chosen = replace(ReadOptions.of(run, task == "keypoint"), **options.as_settings())
     if (run.format and not options.format) or (run.columns and not options.columns):
         with suppress(InputError):
             return read_and_warn(path, chosen)

@@ -72,7 +72,7 @@ class Trainer:
         self._predictor = tiled(predictor, config.data.tile)
         self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
-        self._most_slots = config.data.object_slots or 0
+        self._most_slots = config.data.object_slots or 1
         self._saved_at, self._saved_step = time.monotonic(), progress.step
 
     def train(self, watch: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:

@@ -112,7 +112,9 @@ def test_workers_give_the_threads_batches_and_then_an_error_as_it_was_raised():
 
     def batches(workers):
         order, found = BatchOrder([(160, 160)] * 7, 2, 4), []
-        with pytest.raises(InputError, match=r"^6\.png is damaged\.$"):
+        with pytest.raises(
+            InputError, match=r"^6\.png is damaged\. Or go on without such images, with --skip-bad-images\.$"
+        ):
             for parts in load_batches(read, AUGMENT, order, range(9), 2, [range(1), range(1, 2)], workers):
                 found += [(images.pixels, images.sizes, targets.boxes) for images, targets in parts]
         return found

@@ -49,8 +49,10 @@ def new_model(targets):
 def training(device, precision):
     images, targets = drawn([(256, 320), (256, 300)], (3, 2))
     step = train_step(new_model(targets), device, precision)
+    pooled = []
+    step.model.roi_heads.box_head.register_forward_pre_hook(lambda _, inputs: pooled.append(inputs[0].detach()))
     losses = step(*step.model.pad(images, targets), 0.0).losses.cpu()
-    return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
+    return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step), pooled[0].cpu().float().flatten(1)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,8 @@ def errors_of(found, exact):
         own = found[1][name]
         errors[f"direction of {name}"] = (own / own.norm() - gradient / gradient.norm()).norm()
         errors[f"norm of {name}"] = (own.norm() / gradient.norm() - 1).abs()
+    # A few misplaced RoIs of the background hardly move a mean over all of them.
+    errors["the worst RoI's features"] = ((found[2] - exact[2]).norm(dim=1) / exact[2].norm(dim=1)).max()
     return errors
 
 
@@ -107,7 +111,11 @@ def gradient_a_tenth_too_large(*arguments, call=pooling._Products.backward):
     ],
 )
 def test_a_broken_kernel_is_caught(xla, exact, plain, monkeypatch, owner, name, broken):
+    from tpu_detection.backend.xla import row_loop
+
     monkeypatch.setattr(owner, name, broken)
+    # torch_xla keeps the loop that it traced with the sound kernel.
+    monkeypatch.setattr(row_loop._loop_op, "_computations", {})
     assert faults(training(xla, "bf16"), exact, plain)
 
 

@@ -35,16 +35,18 @@ def read_text(path: Path, limit: int, problems: Problems) -> str:
                 f"The file is over the limit of {limit // limits.MIB:,} MiB",
                 "Check that it is a label file, and divide it if so",
                 f"{size:,} bytes",
+                path,
             )
         data = path.read_bytes()
     except OSError as error:
-        raise Fault("The file cannot be read", "Check its permissions", str(error.strerror)) from None
-    # A fixed order. Guessing from letter counts misreads short lists of Western names.
-    encodings = [json.detect_encoding(data), EncodingDetector.find_declared_encoding(data), _WINDOWS]
-    text = UnicodeDammit(data, [each for each in encodings if each])
+        raise Fault("The file cannot be read", "Check its permissions", str(error.strerror), path) from None
+    # Tools declare UTF-16 and write UTF-8, so of Unicode only the bytes are believed.
+    declared = re.sub(r"^utf.*", "", EncodingDetector.find_declared_encoding(data) or "")
+    encodings = [each for each in (declared, json.detect_encoding(data), _WINDOWS) if each]
+    text = UnicodeDammit(data, encodings)
     if data and (text.original_encoding not in encodings or text.contains_replacement_characters):
-        raise Fault("The file's text is neither Unicode nor Windows-1252", "Open it, and save it as UTF-8")
-    if text.original_encoding == _WINDOWS != encodings[1]:
+        raise Fault("The file's text is neither Unicode nor Windows-1252", "Open it, and save it as UTF-8", file=path)
+    if text.original_encoding == _WINDOWS != declared:
         fault = Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8")
         problems.warn(fault, path)
     return text.unicode_markup or ""

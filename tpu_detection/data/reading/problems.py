@@ -17,11 +17,12 @@ class Fault(Exception):
     """A bad file or record, raised where its name is not known.
 
     `cause` and `remedy` are the same for every fault of a kind, which groups them. `detail` has the values.
+    `file` is for one that may be caught while another file is read.
     """
 
-    def __init__(self, cause: str, remedy: str, detail: str = "") -> None:
+    def __init__(self, cause: str, remedy: str, detail: str = "", file: Path | None = None) -> None:
         super().__init__(cause, remedy, detail)
-        self.cause, self.remedy, self.detail = cause, remedy, detail
+        self.cause, self.remedy, self.detail, self.file = cause, remedy, detail, file
 
     def about(self, file: Path) -> InputError:
         detail = f" ({self.detail})" if self.detail else ""
@@ -84,7 +85,7 @@ class Problems:
         kind = (fatal, fault.cause, fault.remedy)
         if kind not in self._by_kind:
             self._by_kind[kind] = Problem(*kind)
-        self._by_kind[kind].places.append(Place(file, record, fault.detail))
+        self._by_kind[kind].places.append(Place(fault.file or file, record, fault.detail))
 
 
 def refusal(path: Path, problems: Sequence[Problem]) -> InputError:
