@@ -17,6 +17,7 @@ import torch
 from tpu_detection import InputError, InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.prefetch import prefetch
+from tpu_detection.core.rle import MaskCrop
 from tpu_detection.data.loading import loader
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
@@ -37,7 +38,7 @@ def example(index, objects=1):
 
 def load_batches(read, augment, order, steps, slots, parts, workers=0):
     """An index stands for its record."""
-    return loader.load_batches(BatchMaker(read, augment, order.seed, [slots]), range(7), order, steps, parts, workers)
+    return loader.load_batches(BatchMaker(read, augment, order.seed, [slots]), range(99), order, steps, parts, workers)
 
 
 def test_each_epoch_has_every_image_in_full_batches_of_one_canvas():
@@ -108,20 +109,20 @@ def test_workers_give_the_threads_batches_and_then_an_error_as_it_was_raised():
         if index == 6:
             raise InputError("6.png is damaged.")
         image = torch.randint(256, (3, 200, 200), generator=torch.Generator().manual_seed(index), dtype=torch.uint8)
-        return Example(image, torch.tensor([[2.0, 3, 20, 30]]), torch.ones(1))
+        return Example(image, torch.tensor([[2.0, 3, 20, 30]]), torch.ones(1), [MaskCrop.of(image[0].numpy() > 99)])
 
     def batches(workers):
-        order, found = BatchOrder([(160, 160)] * 7, 2, 4), []
-        with pytest.raises(
-            InputError, match=r"^6\.png is damaged\. Or go on without such images, with --skip-bad-images\.$"
-        ):
-            for parts in load_batches(read, AUGMENT, order, range(9), 2, [range(1), range(1, 2)], workers):
-                found += [(images.pixels, images.sizes, targets.boxes) for images, targets in parts]
+        order, found, previous = BatchOrder([(160, 160)] * 41, 2, 0), [], []
+        with pytest.raises(InputError, match=r"^6\.png is damaged\. Or go on without such images, with --skip-bad"):
+            for parts in load_batches(read, AUGMENT, order, range(21), 2, [range(1), range(1, 2)], workers):
+                time.sleep(0.02)  # The workers run as far ahead as they may, and must leave the last step alone.
+                found += [(images.pixels.clone(), targets.masks.clone(), targets.boxes) for images, targets in previous]
+                previous = parts
+        assert len(found) > 16 and previous[0][0].pixels.is_shared() == bool(workers)
         return found
 
-    state, in_workers = torch.get_rng_state(), batches(2)
-    torch.testing.assert_close(in_workers, batches(0), rtol=0, atol=0)
-    assert in_workers[0][0].is_shared()
+    state = torch.get_rng_state()
+    torch.testing.assert_close(batches(2), batches(0), rtol=0, atol=0)
     assert not multiprocessing.active_children() and torch.equal(state, torch.get_rng_state())
 
 
@@ -132,7 +133,7 @@ def test_threads_take_over_where_workers_cannot_be_used(monkeypatch, caplog):
     )
     assert "cannot be sent to worker processes" in caplog.text
     monkeypatch.setattr(loader.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert loader._usable_workers(2, None, batch_bytes=300) == 1
+    assert loader._usable_workers(2, None, lasting=2, batch_bytes=250) == 1
     assert "--shm-size" in caplog.text
 
 

@@ -1,4 +1,4 @@
-"""Every private torch_xla name that the package uses. They were checked against torch_xla 2.8 and 2.9."""
+"""Every private torch_xla name that the package uses. The tests hold them to torch_xla 2.9."""
 
 import sys
 from collections.abc import Callable

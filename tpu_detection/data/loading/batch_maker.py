@@ -52,10 +52,12 @@ class BatchMaker:
     blank: Example | None = None
     skip_bad: bool = False
 
-    def __call__(self, job: Job, in_worker: bool = False) -> Made:
-        """in_worker: whether the process does nothing else, so that its global generators are ours to seed."""
-        pixels = torch.empty(len(job.records), self.augment.inputs.channels, *job.canvas, dtype=torch.uint8)
-        (pixels.share_memory_() if in_worker else pixels).zero_()
+    def __call__(self, job: Job, in_worker: bool = False, empty: Callable[..., torch.Tensor] = torch.empty) -> Made:
+        """in_worker: whether the process does nothing else, so that its global generators are ours to seed.
+
+        empty: gives the memory for the pixels.
+        """
+        pixels = empty((len(job.records), self.augment.inputs.channels, *job.canvas), dtype=torch.uint8).zero_()
         sizes, targets = [], []
         faults: list[str] = []
         for row, position, record in zip(pixels, job.positions, job.records, strict=True):

@@ -16,14 +16,14 @@ from tpu_detection.core.records import Record
 from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
-from tpu_detection.data.loading.workers import in_workers
+from tpu_detection.data.loading.workers import batches_in_memory, in_workers
 
 logger = logging.getLogger(__name__)
 
 _SHARED_MEMORY = "/dev/shm"
 _WORKERS_A_CHIP, _MOST_THREADS = 4, 4
-_BATCHES_A_WORKER = 3
-"""Two that wait or are being made, and one that the trainer holds."""
+_STEPS_IN_USE = 2
+"""The device may still be running one step when the trainer asks for the next."""
 
 
 def load_batches(
@@ -34,7 +34,7 @@ def load_batches(
     parts: Sequence[range],
     workers: int = 0,
 ) -> Generator[list[Padded], None, None]:
-    """For each of `steps`, the padded `parts` of its batch.
+    """For each of `steps`, the padded `parts` of its batch. Asking for the step after the next may overwrite them.
 
     parts: places in the batch, of equal lengths.
     workers: the number of processes. With 0, threads do the work.
@@ -45,8 +45,9 @@ def load_batches(
         for part in parts
     )
     pixels = make.augment.inputs.channels * max(map(math.prod, order.groups))
-    workers = workers and _usable_workers(workers, make, len(parts[0]) * (pixels + make.slots[0] * RASTER**2))
-    made = in_workers(make, jobs, workers) if workers else prefetch(make, jobs, min(THREADS, _MOST_THREADS))
+    lasting, batch_bytes = _STEPS_IN_USE * len(parts), len(parts[0]) * (pixels + make.slots[0] * RASTER**2)
+    workers = workers and _usable_workers(workers, make, lasting, batch_bytes)
+    made = in_workers(make, jobs, workers, lasting) if workers else prefetch(make, jobs, min(THREADS, _MOST_THREADS))
     reported = set()
     with closing(made):
         for _ in steps:
@@ -63,7 +64,7 @@ def default_workers(local_chips: int) -> int:
     return min(_WORKERS_A_CHIP * local_chips, loky.cpu_count() - 1)
 
 
-def _usable_workers(wanted: int, make: BatchMaker, batch_bytes: int) -> int:
+def _usable_workers(wanted: int, make: BatchMaker, lasting: int, batch_bytes: int) -> int:
     try:
         cloudpickle.dumps(make)
     except Exception as error:  # A Dataset may hold anything.
@@ -75,11 +76,12 @@ def _usable_workers(wanted: int, make: BatchMaker, batch_bytes: int) -> int:
         return 0
     if not os.path.isdir(_SHARED_MEMORY):
         return wanted
-    fitting = shutil.disk_usage(_SHARED_MEMORY).free // (_BATCHES_A_WORKER * batch_bytes)
+    room = shutil.disk_usage(_SHARED_MEMORY).free // batch_bytes
+    fitting = max((count for count in range(1, wanted + 1) if batches_in_memory(count, lasting) <= room), default=0)
     if fitting < wanted:
         logger.warning(
             "%s has room for the batches of %d of the %d loader workers. Enlarge it (Docker: --shm-size), or set "
             "data.workers.",
             *(_SHARED_MEMORY, fitting, wanted),
         )
-    return min(wanted, fitting)
+    return fitting

@@ -4,12 +4,15 @@ They are started through loky. A forked process would inherit the TPU runtime, a
 ones would run the user's script again.
 """
 
+import itertools
+import math
 import os
 import pickle
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -33,8 +36,8 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_LEAST_SHARED_BYTES = 1 << 16
-"""Handing over shared memory takes a connection, which costs more than copying a small tensor."""
+_AHEAD = 2
+"""The batches that a worker has been given at any time."""
 
 
 class _Context(LokyContext):
@@ -42,43 +45,71 @@ class _Context(LokyContext):
 
 
 class _Batches(Dataset):
+    """Fills a few pieces of shared memory in turn. Mapping and freeing new ones would cost the trainer far more."""
+
     def __init__(self, make: BatchMaker) -> None:
         self._make = make
+        self._memory: dict[tuple[int, str], Tensor] = {}
 
-    def __getitem__(self, job: Job) -> bytes:
+    def __getitem__(self, task: tuple[int, Job]) -> bytes:
+        turn, job = task
+        result: Made | InputError
         try:
-            result: Any = pytree.tree_map_only(Tensor, _small_as_array, self._make(job, in_worker=True))
+            result = self._make(job, in_worker=True, empty=partial(self._shared, (turn, "pixels")))
         except InputError as error:  # The DataLoader would put a traceback in its message.
             result = error
+        else:
+            images, targets = result.batch
+            if (masks := targets.masks) is not None:
+                targets = targets._replace(masks=self._shared((turn, "masks"), masks.shape, masks.dtype).copy_(masks))
+            result = pytree.tree_map_only(Tensor, _unshared_as_array, result._replace(batch=(images, targets)))
         # loky's own pickler would copy the tensors through a pipe.
         return bytes(ForkingPickler.dumps(result))
 
+    def _shared(self, key: tuple[int, str], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape)
+        if key not in self._memory or len(self._memory[key]) < size:
+            self._memory[key] = torch.empty(size, dtype=dtype).share_memory_()
+        return self._memory[key][:size].view(*shape)
 
-def in_workers(make: BatchMaker, jobs: Iterable[Job], count: int) -> Generator[Made, None, None]:
-    """`map(make, jobs)`. A worker ends within seconds of its parent, even if that is killed."""
+
+def batches_in_memory(workers: int, lasting: int) -> int:
+    """Of all workers together, so that none is overwritten before `lasting` later ones have been asked for."""
+    return workers * (_AHEAD + math.ceil(lasting / workers))
+
+
+def in_workers(make: BatchMaker, jobs: Iterable[Job], count: int, lasting: int) -> Generator[Made, None, None]:
+    """`map(make, jobs)`, but a result is overwritten once `lasting` later ones have been asked for.
+
+    A worker ends within seconds of its parent, even if that is killed.
+    """
+    turns = batches_in_memory(count, lasting)
     loader = DataLoader(
         _Batches(make),
         batch_size=None,
-        sampler=jobs,
+        sampler=zip(itertools.cycle(range(turns)), jobs),
         num_workers=count,
-        prefetch_factor=2,
+        prefetch_factor=_AHEAD,
         collate_fn=bytes,
         worker_init_fn=partial(_start_worker, os.getpid()),
         multiprocessing_context=_Context(),
         generator=torch.Generator(),  # Or it would draw from the global one.
     )
     messages: Any = iter(loader)
+    mapped: deque[Made] = deque(maxlen=turns)  # torch maps shared memory again only once all its tensors are gone.
     try:
         for message in messages:
             if isinstance(result := pickle.loads(message), InputError):
                 raise result
+            mapped.append(result)
             yield pytree.tree_map_only(np.ndarray, torch.from_numpy, result)
     finally:
         messages._shutdown_workers()
 
 
-def _small_as_array(tensor: Tensor) -> Tensor | np.ndarray:
-    return tensor.numpy() if tensor.nbytes < _LEAST_SHARED_BYTES else tensor
+def _unshared_as_array(tensor: Tensor) -> Tensor | np.ndarray:
+    """Handing over shared memory takes a connection, which costs more than copying a small tensor."""
+    return tensor if tensor.is_shared() else tensor.numpy()
 
 
 def _start_worker(parent: int, _: int) -> None:
