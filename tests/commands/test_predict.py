@@ -230,3 +230,11 @@ def test_predictions_json_is_scored_by_paths_and_names(capsys):
     predict.run(checkpoint, inputs, out="out", device="cpu", precision=None, score_threshold=0, save_labels="coco")
     assert main(["evaluate", "--results", "out/predictions.json", "--data", "out", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["box_ap"] == pytest.approx(100)
+
+
+def test_a_pipe_or_a_link_to_its_own_folder_stops_no_search(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    (tmp_path / "loop").symlink_to(".")
+    os.mkfifo(tmp_path / "pipe.jpg")
+    images, problems = find_images([tmp_path])
+    assert images == [tmp_path / "a.jpg"] and list(problems) == [str(tmp_path / "pipe.jpg")]

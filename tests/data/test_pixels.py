@@ -80,3 +80,9 @@ def test_prediction_and_exports_scale_as_training_did(tmp_path):
         assert len(expected.scores)
         for found in others:
             np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5)
+
+
+def test_a_border_without_data_takes_no_contrast():
+    values = SENSORS["thermal"].copy()
+    values[:, :12] = 65535
+    assert np.ptp(to_bytes(values, choose_ranges([values]))[:, 12:]) > 250

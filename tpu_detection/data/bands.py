@@ -16,7 +16,7 @@ Ranges = Mapping[Kind, Sequence[tuple[float, float]]]
 
 _SAMPLED_SIDE = 256
 _TAILS = (0.1, 99.9)
-_NO_DATA = (-9999, -32768)
+_NO_DATA = (-9999, -32768, 65535)
 _USUAL_RANGES = {"integer": {65535: 1 / 4}, "float": {1: 1 / 20, 255: 1 / 4}}
 """The white of each, and the share of it that data must span to be left as it is."""
 

@@ -8,6 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
+from tpu_detection.data.reading.discovery import walk
+from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
 from tpu_detection.inference.video import VIDEO_SUFFIXES
 
@@ -33,7 +35,10 @@ def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str
             cause = "holds no images" if os.path.isdir(path) else "does not exist, and matches no images"
             problems[name] = f"{name} {cause}. Give image files, folders or patterns such as 'photos/*.jpg'."
         for each in found:
-            images.setdefault(each.parent.resolve() / each.name, each)
+            if os.path.exists(each) and not os.path.isfile(each):  # Opening a pipe would wait for ever.
+                problems[str(each)] = f"{each} is a pipe or a device. Save the image as a file."
+            else:
+                images.setdefault(each.parent.resolve() / each.name, each)
     return list(images.values()), problems
 
 
@@ -72,13 +77,12 @@ def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
 def _search(pattern: str) -> Iterator[Path]:
     """Images in a folder or matching a glob, but not hidden files or the pictures of an earlier run."""
     for match in [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True):
-        if os.path.isdir(match):
-            paths = glob.glob(os.path.join(glob.escape(match), "**", "*"), recursive=True)
-        else:
-            paths = [match]
-        for path in map(Path, paths):
-            is_image = path.suffix.lower() in _IMAGE_SUFFIXES and not path.is_dir()
-            if is_image and not path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)):
+        try:
+            paths = walk(Path(match), odd_ones=True) if os.path.isdir(match) else [Path(match)]
+        except Fault as fault:
+            raise fault.about(Path(match)) from None
+        for path in paths:
+            if path.suffix.lower() in _IMAGE_SUFFIXES and not path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)):
                 yield path
 
 

@@ -7,7 +7,7 @@ OBJECTS = [(image, name, *box) for image, objects in LABELS.items() for name, bo
 
 def table(folder, header, row, objects=OBJECTS, name="labels.csv"):
     save_images(folder / "images")
-    return write(folder / name, "\n".join([header, *(row(*each) for each in objects)]) + "\n")
+    return write(folder / name, "\n".join([header, *(row(*each) for each in objects)]).lstrip() + "\n")
 
 
 def with_corners(image, name, x1, y1, x2, y2):
@@ -36,6 +36,8 @@ TABLES = {
         "ImageID,LabelName,XMin,XMax,YMin,YMax",
         lambda i, n, a, b, c, d: f"{i[0]},{n},{a / 64},{c / 64},{b / 48},{d / 48}",
     ),
+    "corners from 0": ("Name,width,height,class,x0,y0,x1,y1", lambda i, n, *b: ",".join(map(str, (i, 64, 48, n, *b)))),
+    "keras-retinanet": ("", lambda i, n, *b: ",".join(map(str, (i, *b, n)))),
     "one list": ("image_id,class,bbox", with_list),
     "a European spreadsheet": (
         "sep=;\nFile;Class;xmin;ymin;xmax;ymax",
@@ -96,3 +98,31 @@ def test_tables_named_after_splits_are_those_splits(tmp_path):
     write(tmp_path / "sample_submission.csv", "image_id,PredictionString\nc,1.0 0 0 50 50\n")
     dataset = read(tmp_path)
     assert (list(labels_of(dataset, "train")), list(labels_of(dataset, "val"))) == (["a.jpg"], ["b.jpg"])
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "way_out"),
+    [
+        ("x,y,w,h", "0.5,0.5,0.2,0.2", "--columns cx=x,cy=y"),
+        ("x,y,width,height,wide,high", "9,9,64,48,5,5", "--columns w="),
+        ("x1,y1,x2,y2,x3,y3,x4,y4", "1,1,9,2,9,9,1,8", "polygons"),
+        ("boxes", "\"[{'x': 1, 'y': 2, 'width': 4, 'height': 5}]\"", "a row for each box"),
+    ],
+)
+def test_columns_that_mean_something_else_are_not_read_as_a_box(tmp_path, header, values, way_out):
+    table(tmp_path, f"image,{header}", lambda image, *_: f"{image},{values}")
+    assert way_out in refusal(tmp_path)
+
+
+def test_groups_angles_and_classes_as_pandas_writes_them(tmp_path):
+    rows = [("a.jpg,1,0",), ("a.jpg,1.0,1",)]
+    table(tmp_path, "image,class,IsGroupOf,x1,y1,x2,y2,angle", lambda start: f"{start},1,2,30,40,45", rows)
+    (split,) = (dataset := read(tmp_path)).splits.values()
+    assert split.classes == ("1",) and [each.crowd for each in split.records[0].annotations] == [False, True]
+    assert "angle" in warnings_of(dataset)
+
+
+def test_two_tables_of_the_same_images_ask_for_one(tmp_path):
+    for name in ("train.csv", "train_folds.csv"):
+        table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, name=name)
+    assert_mentions(refusal(tmp_path), "train.csv", "train_folds.csv", "Give the path of one")

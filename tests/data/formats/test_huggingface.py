@@ -69,3 +69,17 @@ def test_a_dataset_of_the_library_trains(tmp_path):
     metrics = tpu_detection.train(data, tmp_path / "run", val_data=data, config=config, device="cpu")
     assert metrics["steps"] == 1
     assert list(tpu_detection.load(tmp_path / "run").class_names[1:]) == CLASSES
+
+
+def test_an_unknown_field_is_named_and_can_be_the_class(tmp_path):
+    rows = [{"file_name": image, "objects": objects_of(image)} for image in LABELS]
+    for row in rows:
+        row["objects"]["species"] = row["objects"].pop("category")
+    write_metadata(tmp_path, rows)
+    assert_mentions(str(read(tmp_path).problems[0]), "species", "--columns class=")
+    assert labels_of(read(tmp_path, columns={"class": "species"})) == LABELS
+
+
+def test_a_set_that_was_saved_to_disk_is_not_taken_for_coco(tmp_path):
+    hub_dataset().save_to_disk(tmp_path)
+    assert "to_parquet" in refusal(tmp_path)

@@ -10,6 +10,10 @@ EXPORTS = {
     "DOTA": ("labelTxt/a.txt", "imagesource:GoogleEarth\ngsd:0.1\n1 2 9 2 9 8 1 8 small-vehicle 0\n"),
     "KITTI": ("label_2/a.txt", "Car 0.00 0 1.85 3.6 18.5 42.8 20.1 1.67 1.87 3.69 -16.53 2.39 58.49 1.57\n"),
     "VisDrone": ("annotations/a.txt", "6,8,27,11,0,0,0,0\n"),
+    "Keras": ("_annotations.txt", "a.jpg 10,20,50,40,0\n"),
+    "OIDv4": ("Label/a.txt", "Cat 10.0 20.0 50.0 40.0\n"),
+    "class masks": ("labelmap.txt", "background:0,0,0::\n"),
+    "run lengths": ("train.csv", "ImageId,EncodedPixels\na.jpg,1 3 10 5\n"),
     "Create ML": ("labels.json", [{"image": "a.jpg", "annotations": [{"label": "a", "coordinates": {"x": 1}}]}]),
 }
 

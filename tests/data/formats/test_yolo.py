@@ -202,3 +202,11 @@ def test_a_folder_without_labels_does_not_become_background_in_silence(tmp_path)
     save_image(tmp_path / "images/tuesday/c.jpg")
     write(tmp_path / "labels/monday/gone.txt", "0 0.5 0.5 0.2 0.2\n")
     assert_mentions(warnings_of(read(tmp_path, skip_bad_images=True)), "tuesday", "gone")
+
+
+def test_the_first_track_adds_no_point_to_a_polygon(tmp_path):
+    write_yolo(tmp_path)
+    for file in tmp_path.glob("labels/*.txt"):
+        write(file, "".join(f"{row} 0.91 {track}\n" for track, row in enumerate(file.read_text().splitlines(), 1)))
+    write(tmp_path / "labels/b.txt", "")
+    assert labels_of(read(tmp_path))["a.jpg"] == LABELS["a.jpg"]

@@ -20,7 +20,7 @@ from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 _SIGNATURE = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"(image_id|file_name)"\s*:')
-_OTHER_TASKS = ("captions_", "stuff_", "panoptic_", "image_info_")
+_OTHER_TASKS = ("dataset_info", "captions_", "stuff_", "panoptic_", "image_info_")
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from tpu_detection.data.formats.box_lists import LIST_ROLES
+from tpu_detection.data.formats.table_values import LIST_ROLES
 from tpu_detection.data.reading.problems import Fault, show
 
 _NAMES = {
@@ -11,8 +11,8 @@ _NAMES = {
     "imageurl | imageid imgid patientid frame | id name",
     "class": "classname labelname categoryname | class label category species | classid labelid categoryid "
     "classlabel type object name",
-    "xmin": "xmin x1 left xtl minx",
-    "ymin": "ymin y1 top ytl miny",
+    "xmin": "xmin x0 x1 left xtl minx",
+    "ymin": "ymin y0 y1 top ytl miny",
     "xmax": "xmax x2 right xbr maxx",
     "ymax": "ymax y2 bottom ybr maxy",
     "cx": "cx xc xcenter centerx xcentre centrex",
@@ -20,12 +20,14 @@ _NAMES = {
     "x": "x",
     "y": "y",
     "box": "bbox box bboxes boxes boundingbox",
-    "w": "w boxwidth bboxwidth boxw bboxw | width",
-    "h": "h boxheight bboxheight boxh bboxh | height",
+    "w": "w bw boxwidth bboxwidth boxw bboxw | width",
+    "h": "h bh boxheight bboxheight boxh bboxh | height",
     "image_width": "imagewidth imgwidth imgw | width",
     "image_height": "imageheight imgheight imgh | height",
     "split": "split subset set",
+    "crowd": "iscrowd crowd isgroupof",
     "score": "score confidence conf",
+    "angle": "angle rotation theta",
 }
 """A role's names, without case or punctuation. Those before a bar win over those after it."""
 _GEOMETRIES = (
@@ -45,11 +47,16 @@ def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, i
     if any(_key(name) not in keys for name in given.values()):
         return None
     stated = {"box" if role in LIST_ROLES else role: keys.index(_key(name)) for role, name in given.items()}
+    corners = [re.sub(r"^b?box", "", key) for key in keys]
+    if {"x3", "y3"} <= {*corners} and not stated.keys() & _CORNER_ROLES:
+        raise Fault("The table's rows hold polygons, which are not read", "Convert it to COCO", show(list(header)))
+    if {"x0", "y0"} <= {*corners}:  # They count from 0.
+        corners = [{"x1": "xmax", "y1": "ymax"}.get(key, key) for key in corners]
 
     def candidates(role: str, taken: Mapping[str, int]) -> list[int]:
         if role in stated:
             return [stated[role]]
-        plain = [re.sub(r"^b?box", "", key) if role in _CORNER_ROLES else key for key in keys]
+        plain = corners if role in _CORNER_ROLES else keys
         free = [index for index in range(len(keys)) if index not in {*taken.values(), *stated.values()}]
         tiers = ([index for index in free if plain[index] in tier.split()] for tier in _NAMES[role].split("|"))
         return next(filter(None, tiers), [])
@@ -61,7 +68,7 @@ def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, i
     else:
         return None
     columns: dict[str, int] = {}
-    for role in (*geometry, "image", "class", "image_width", "image_height", "split", "score"):
+    for role in (*geometry, "image", "class", "image_width", "image_height", "split", "crowd", "score", "angle"):
         if len(found := candidates(role, columns)) > 1:
             names = [header[index] for index in found]
             raise Fault(

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tpu_detection.core.records import Box
-from tpu_detection.data.formats.box_lists import note_fractions, settle_boxes
 from tpu_detection.data.formats.csv_columns import ROLES, find_columns
+from tpu_detection.data.formats.table_values import have_their_images_size, note_fractions, settle_boxes, table_class
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, Source
@@ -20,6 +20,9 @@ from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftIma
 SUFFIXES = (".csv", ".tsv")
 _SEPARATORS, _TITLE_ROWS = ",;\t|", 20
 _EMPTY = ("", "nan", "na", "n/a", "null", "none", "[]", "-")
+_RETINANET_COLUMNS = ["image", "xmin", "ymin", "xmax", "ymax", "class"]
+"""keras-retinanet's table, which Roboflow writes too, has no header."""
+_RETINANET_ROW = re.compile(r"[^,\n]+\.(jpe?g|png)(,\d*){4},([^\W\d][^,\r\n]*)?\r?$", re.IGNORECASE | re.MULTILINE)
 _Header = tuple[str, int, list[str], dict[str, int]]
 """The separator, the header's line, its names, and each role's column."""
 
@@ -40,7 +43,13 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     draft = Draft(images_among=source.images)
     for file in files:
         with problems.at(file):
-            draft.images += _read_file(file, source, options.columns or {}, problems)
+            images = _read_file(file, source, options.columns or {}, problems)
+            keys = {(image.split, image.names, file.parent) for image in images}
+            if twice := [each for each in draft.images if (each.split, each.names, each.label_file.parent) in keys]:
+                raise Fault(
+                    "Two tables label the same images", "Give the path of one", f"as does {twice[0].label_file}"
+                )
+            draft.images += images
     return draft
 
 
@@ -49,8 +58,8 @@ def unknown_columns(file: Path, options: ReadOptions) -> Fault:
     first = next(filter(str.strip, parsing.peek(file).splitlines()), "")
     cause = "The table lacks a column that --columns names" if options.columns else "The table has no known box columns"
     remedy = (
-        "Give it a header, and name its columns as in --columns image=file,class=kind,xmin=a,ymin=b,xmax=c,ymax=d. "
-        f"The roles are {', '.join(ROLES)}"
+        "It needs a header, and a row for each box. Name its columns as in "
+        f"--columns image=file,class=kind,xmin=a,ymin=b,xmax=c,ymax=d. The roles are {', '.join(ROLES)}"
     )
     return Fault(cause, remedy, f"{file.name} begins {show(first)}")
 
@@ -60,6 +69,8 @@ def _header(text: str, given: Mapping[str, str]) -> _Header | None:
         for line, row in itertools.islice(_rows(text[: 1 << 16], separator), _TITLE_ROWS):
             if len(row) > 1 and (columns := find_columns(row, given)):
                 return separator, line, row, columns
+    if not given and _RETINANET_ROW.match(text):
+        return ",", 0, _RETINANET_COLUMNS, find_columns(_RETINANET_COLUMNS, given) or {}
     return None
 
 
@@ -94,12 +105,19 @@ def _read_file(file: Path, source: Source, given: Mapping[str, str], problems: P
             )
             image = images.setdefault((split, name), DraftImage(file, split, (name,), size=size))
             if box := _box(cells):
-                label = parsing.class_name(cells.get("class", DEFAULT_CLASS), "the class")
-                image.objects.append(DraftObject(f"line {line}", label, box))
+                item = DraftObject(f"line {line}", table_class(cells.get("class", DEFAULT_CLASS)), box)
+                item.crowd = parsing.flag(cells.get("crowd"), "the crowd column")
+                image.objects.append(item)
     found = list(images.values())
     if "box" in columns:
         settle_boxes(found, given, names[columns["box"]], source, problems)
     note_fractions(found)
+    if "x" in columns and not given.keys() & {"x", "y"} and any(image.in_fractions for image in found):
+        x, y = (names[columns[role]] for role in "xy")
+        ways = f"--columns cx={x},cy={y} or --columns x={x},y={y}"
+        raise Fault("In fractions, x and y could be a box's centre or its corner", f"Say which with {ways}")
+    if "w" in columns and "w" not in given and have_their_images_size(found, source):
+        raise Fault("Width and height are the image's, and not the box's", "Name the box's with --columns w=A,h=B")
     _note_columns(file, names, columns, problems)
     return found
 
@@ -129,8 +147,11 @@ def _box(cells: Mapping[str, str]) -> Box | None:
 
 def _note_columns(file: Path, names: Sequence[str], columns: Mapping[str, int], problems: Problems) -> None:
     if "score" in columns:
-        fault = Fault("The table has a confidence, but every row was read as a label", "Remove the unsure rows")
+        fault = Fault("The table has a confidence, but every row was read as a label", "Remove any unsure rows")
         problems.warn(fault, file, names[columns["score"]])
+    if "angle" in columns:
+        fault = Fault("The table has an angle, but every box was read as upright", "Export turned boxes as polygons")
+        problems.warn(fault, file, names[columns["angle"]])
     if "class" not in columns and (unused := [n for i, n in enumerate(names) if n and i not in columns.values()]):
         fault = Fault(
             f"No column names a class, so all are {DEFAULT_CLASS!r}", "If one does, pass --columns class=NAME"

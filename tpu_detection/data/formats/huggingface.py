@@ -1,13 +1,14 @@
 """Hugging Face's layouts: a metadata.jsonl beside the images, or Parquet files that hold them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tpu_detection.data import hub_datasets
 from tpu_detection.data.formats import coco
-from tpu_detection.data.formats.box_lists import LIST_ROLES, note_fractions, settle_boxes
+from tpu_detection.data.formats.table_values import LIST_ROLES, note_fractions, settle_boxes, table_class
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
 from tpu_detection.data.reading.discovery import Source
@@ -16,7 +17,19 @@ from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
 
 _BOXES = ("bbox", "bboxes", "box", "boxes")
-_CLASSES = ("category", "categories", "label", "labels", "category_id", "class", "classes", "class_id", "name")
+_CLASSES = (
+    "category",
+    "categories",
+    "label",
+    "labels",
+    "category_id",
+    "class",
+    "classes",
+    "class_id",
+    "class_labels",
+    "name",
+)
+_HARMLESS = ("id", "area", "bbox_id", "image_id", "file_name", "segmentation", "iscrowd")
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
@@ -31,13 +44,20 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             split = source.split_of_table(file)
             table = hub_datasets.unpack_parquet(file) if file.suffix.lower() == ".parquet" else file
             names = _class_names(table.with_name(hub_datasets.CLASS_NAMES), problems)
-            for number, line in enumerate(parsing.read_text(table, limits.JSON_BYTES, problems).split("\n"), 1):
+            text = parsing.read_text(table, limits.JSON_BYTES, problems)
+            unread: set[str] = set()
+            for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
                 if line.strip():
                     with problems.at(file, f"row {number}"):
                         row = _parse(line)
                         image = _image(row, file, table, split)
-                        box_key, image.objects = _objects(row, f"row {number}", names, columns)
+                        box_key, image.objects = _objects(row, f"row {number}", names, columns, unread)
                         draft.images.append(image)
+            if unread:
+                fault = Fault(
+                    "Some fields of the objects are not read", "If one is the class, pass --columns class=NAME"
+                )
+                problems.warn(fault, file, show(sorted(unread)))
             fields = [columns["class"]] if "class" in columns else _CLASSES
             draft.classes += next((names[field] for field in fields if field in names), [])
     if len({(image.split, image.image_id) for image in draft.images}) < len(draft.images):
@@ -78,9 +98,9 @@ def _image(row: Mapping[str, Any], file: Path, table: Path, split: str) -> Draft
 
 
 def _objects(
-    row: Mapping[str, Any], record: str, names: Mapping[str, list[str]], columns: Mapping[str, str]
+    row: Mapping[str, Any], record: str, names: Mapping[str, list[str]], columns: Mapping[str, str], unread: set[str]
 ) -> tuple[str, list[DraftObject]]:
-    """The boxes' field, and the objects with its numbers as they stand."""
+    """The boxes' field, and the objects with its numbers as they stand. It adds the other fields to `unread`."""
     box_keys = [columns[role] for role in LIST_ROLES if role in columns] or _BOXES
     class_keys = [columns["class"]] if "class" in columns else _CLASSES
     objects = []
@@ -92,14 +112,13 @@ def _objects(
         field = next((each for each in class_keys if each in entry), None)
         if field is None and "class" in columns:
             raise Fault("An object lacks the field that --columns names", "Name one of its own", show(list(entry)))
+        unread |= entry.keys() - {key, field, *_HARMLESS}
         label = DEFAULT_CLASS if field is None else entry[field]
         if field and field in names and isinstance(label, int):
             if not 0 <= label < len(names[field]):
                 raise Fault("A class is not among the data set's names", EXPORT_AGAIN, str(label))
             label = names[field][label]
-        item = DraftObject(
-            f"{record}, object {index + 1}", parsing.class_name(label, "the class"), tuple(values.tolist())
-        )
+        item = DraftObject(f"{record}, object {index + 1}", table_class(label), tuple(values.tolist()))
         item.segmentation = coco.read_segmentation(entry.get("segmentation"))
         item.crowd = parsing.flag(entry.get("iscrowd"), "iscrowd")
         objects.append(item)

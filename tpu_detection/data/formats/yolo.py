@@ -44,16 +44,17 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
         used: set[int] = set()
-        tracked = []
+        tracked, untracked = [], []
         for image in Layout(source, config_file, problems).images(config):
             draft.images.append(image)
             if image.path not in (None, image.label_file):
-                own, has_tracks = _read_labels(image, names, keypoint_shape, problems)
+                own, plain = _read_labels(image, names, keypoint_shape, problems)
                 used |= own
-                tracked += [image.label_file] * has_tracks
+                tracked += [image.label_file] * (len(plain) < len(image.objects))
+                untracked += [(image.label_file, item) for item in plain]
         for file in tracked[:1]:
             problems.warn(TRACKED, file)
-        review_polygons(draft.images, bool(tracked), problems)
+        review_polygons(untracked, bool(tracked), problems)
         if not names:
             names = {index: str(index) for index in sorted(used)}
             fault = Fault("The classes have no names, so their numbers are used", "List them in classes.txt")
@@ -125,9 +126,9 @@ def _keypoints(config: dict) -> tuple[KeypointSchema | None, int]:
 
 def _read_labels(
     image: DraftImage, names: dict[int, str], keypoint_shape: tuple[int, int] | None, problems: Problems
-) -> tuple[set[int], bool]:
-    """Add the image's objects. Returns their classes, and whether any has a track's id."""
-    used, has_tracks = set(), False
+) -> tuple[set[int], list[DraftObject]]:
+    """Add the image's objects. Returns their classes, and those without a track's id."""
+    used, untracked = set(), []
     with problems.at(image.label_file):
         for number, line in parsing.read_lines(image.label_file, problems):
             if not (line := line.partition("#")[0].strip()):
@@ -141,7 +142,7 @@ def _read_labels(
                 item = DraftObject(f"line {number}", names.get(index, str(index)))
                 rest = list(without_track(fields, keypoint_shape))
                 set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
-                has_tracks |= len(rest) < len(fields)
+                untracked += [item] * (len(rest) == len(fields))
                 image.objects.append(item)
                 used.add(index)
-    return used, has_tracks
+    return used, untracked

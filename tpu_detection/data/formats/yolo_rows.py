@@ -1,15 +1,19 @@
 """One row of a YOLO label file: a box, a polygon, or a box and keypoints, perhaps with a track's id after it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import Fault, Problems
-from tpu_detection.data.reading.raw_labels import DraftImage, DraftObject
+from tpu_detection.data.reading.raw_labels import DraftObject
 
-TRACKED = Fault("Rows end in a track's id, which was left out with any confidence", "Nothing needs doing")
+TRACKED = Fault(
+    "Rows end in a whole number, which was taken for a track's id and left out with any confidence",
+    "If it is an angle, export the boxes' corners instead",
+)
 
 
 def fields_of(line: str) -> list[str]:
@@ -31,21 +35,32 @@ def without_track(fields: Sequence[str], keypoint_shape: tuple[int, int] | None)
     return fields[:-1] if len(fields) % 2 else fields[:-2] if values[-1] > 1 else fields
 
 
-def review_polygons(images: Sequence[DraftImage], has_tracks: bool, problems: Problems) -> None:
-    """Rows with further columns read as polygons. Only all of them together show that they are none."""
-    rows = [(image, item) for image in images for item in image.objects if isinstance(item.segmentation, list)]
+def review_polygons(untracked: Sequence[tuple[Path, DraftObject]], has_tracks: bool, problems: Problems) -> None:
+    """Rows with further columns read as polygons. Only all of them together show that they are none.
+
+    untracked: the rows in which `without_track` found nothing, with their files.
+    """
+    rows = [(file, item) for file, item in untracked if isinstance(item.segmentation, list)]
     polygons = [item.segmentation[0] for _, item in rows]  # type: ignore[index]
+    # A confidence and the track 1 look like a last point on the bottom edge.
+    if polygons and all(len(each) >= 8 and each[-1] == 1 != each[-3] for each in polygons):
+        if has_tracks:
+            for (_, item), values in zip(rows, polygons, strict=True):
+                item.segmentation = [values[:-2]]
+            return
+        fault = Fault("Every polygon ends in 1, which was read as a point", "If it is a track's id, remove that column")
+        problems.warn(fault, rows[0][0])
     if not polygons or len(set(map(len, polygons))) > 1:
         return
     table = np.array(polygons)
     if table.shape[1] == 6 and np.isin(table[:, 5], (0, 1)).all() and (has_tracks or len(table) > 1):
-        problems.warn(TRACKED, rows[0][0].label_file)
+        problems.warn(TRACKED, rows[0][0])
         for (_, item), values in zip(rows, table, strict=True):
             item.segmentation = None
             set_geometry(item, values[:4], None)
     elif table.shape[1] >= 8 and _are_landmarks(table):
         remedy = f"Add kpt_shape: [{table.shape[1] // 2 - 2}, 2] to data.yaml"
-        problems.error(Fault("The rows hold a box and keypoints, and no polygon", remedy), rows[0][0].label_file)
+        problems.error(Fault("The rows hold a box and keypoints, and no polygon", remedy), rows[0][0])
 
 
 def _are_landmarks(table: np.ndarray) -> bool:

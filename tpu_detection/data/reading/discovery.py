@@ -102,7 +102,8 @@ class Source:
         name = fold("".join(path_parts(name)[-1:]))
         if file := self._unread_images.get(name) or self._unread_images.get(os.path.splitext(name)[0]):
             return Fault("The image is in a format that is not read", "Convert it to PNG, TIFF or JPEG", str(file))
-        return Fault("The image is missing", "Restore it", detail)
+        remedy = "Restore it" if name.isascii() else "Restore it, or if its name looks wrong save the labels as UTF-8"
+        return Fault("The image is missing", remedy, detail)
 
     @cached_property
     def _unread_images(self) -> dict[str, Path]:
@@ -205,8 +206,11 @@ def _holds_only_labels(folder: Path) -> bool:
     return all(file.suffix.lower() == ".png" and not is_image_folder(file.parent.name) for file in images)
 
 
-def walk(root: Path, depth: int | None = None) -> list[Path]:
-    """Every visible file under `root`, in a fixed order. Follows links, except those that lead back up."""
+def walk(root: Path, depth: int | None = None, *, odd_ones: bool = False) -> list[Path]:
+    """Every visible file under `root`, in a fixed order. Follows links, except those that lead back up.
+
+    odd_ones: also broken links, pipes and devices.
+    """
     files: list[Path] = []
     pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])
     visited = 0
@@ -230,6 +234,6 @@ def walk(root: Path, depth: int | None = None) -> list[Path]:
             is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():
                 pending.append((folder / entry.name, (*above, real)))
-            elif os.path.isfile(entry) if is_link else entry.is_file():
+            elif odd_ones or (os.path.isfile(entry) if is_link else entry.is_file()):
                 files.append(folder / entry.name)
     return files

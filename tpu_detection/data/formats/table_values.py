@@ -1,10 +1,12 @@
-"""Boxes that a table gives as lists of four numbers, without saying which four."""
+"""What a table leaves unsaid about its values, such as which four numbers make a box."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tpu_detection.data.images import inspect_image
 from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.parsing import class_name
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import DraftImage
 
@@ -30,6 +32,19 @@ def note_fractions(images: Sequence[DraftImage]) -> None:
     if edges and max(edges) <= 1.5:
         for image in images:
             image.in_fractions = True
+
+
+def have_their_images_size(images: Sequence[DraftImage], source: Source) -> bool:
+    """Whether the first boxes are all as large as their images, though some begin well inside."""
+    boxes = [(image, item.box) for image in images[:20] for item in image.objects if item.box]
+    return any(min(box[:2]) > _OVERHANG for _, box in boxes) and all(
+        _size(image, source) == (round(y2 - y1), round(x2 - x1)) for image, (x1, y1, x2, y2) in boxes
+    )
+
+
+def table_class(value: object) -> str:
+    """pandas writes a column of whole numbers as 1.0 once it has a gap."""
+    return re.sub(r"^(\d+)\.0$", r"\1", class_name(value, "the class"))
 
 
 def _role_of(images: Sequence[DraftImage], name: str, source: Source, problems: Problems) -> str:
