@@ -77,3 +77,8 @@ def test_check_data_and_results_follow_the_choice(shapes, tmp_path, capsys):
     scoring = "evaluate", "--results", tmp_path / "found.json", "--data", shapes
     assert json.loads(command(*scoring)[1].out)["box_ap"] == pytest.approx(100 / 3)
     assert json.loads(command(*scoring, "--classes", "circle=square")[1].out)["box_ap"] == pytest.approx(100)
+
+
+def test_copies_of_an_image_in_two_sets_are_named(shapes, tmp_path, caplog):
+    from_files([shapes, tiny_shapes(tmp_path, 4)], Needs())
+    assert "4 images have a copy" in caplog.text

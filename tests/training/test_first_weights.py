@@ -14,7 +14,7 @@ import torchvision
 from torchvision.models import WeightsEnum
 
 from tests.tiny_runs import drop_masks, tiny_config, tiny_shapes
-from tpu_detection import InputError, load, load_config, train
+from tpu_detection import InputError, evaluate, load, load_config, train
 from tpu_detection.cli import main
 from tpu_detection.config import parse_config
 from tpu_detection.models.build import build_model
@@ -53,11 +53,12 @@ def test_a_run_or_export_brings_its_model(first, shapes, tmp_path, source):
     assert [each.requires_grad for each in ours.parameters()] == [each.requires_grad for each in theirs.parameters()]
 
 
-def test_classes_keep_their_rows_by_name_and_the_run_outlives_its_source(first, shapes, tmp_path, caplog):
+def test_classes_keep_their_rows_by_name_and_the_run_outlives_its_source(first, tmp_path, caplog):
+    shapes = tiny_shapes(tmp_path / "data", edit=lambda document: document["categories"][1].update(name="kite"))
     source, out = shutil.copytree(first / "run", tmp_path / "source"), tmp_path / "run"
-    arguments = STILL | {"weights": source, "classes": ["square=kite", "triangle", "circle=Circle"], "max_steps": 2}
+    arguments = STILL | {"weights": source, "classes": ["kite", "triangle", "circle=disc"], "max_steps": 2}
     assert not train(shapes, out, max_hours=1e-9, **arguments)["finished"]
-    assert "Loaded step 2" in caplog.text and "'triangle', 'Circle'. New: 'kite'." in caplog.text
+    assert "Loaded step 2" in caplog.text and "'triangle', 'disc'. New: 'kite'." in caplog.text
     shutil.rmtree(source)
     assert train(shapes, out, **arguments)["resumed_from_step"] == 1
     ours, theirs = load(out).state_dict(), load(first / "run").state_dict()
@@ -136,3 +137,9 @@ def test_a_kept_class_of_a_one_stage_head_scores_as_before(name):
         maps = [torch.rand_like(each) for each in old.backbone(torch.zeros(2, 3, 64, 64)).values()]
         before, after = (each.head.classification_head(maps) for each in (old, new))
     torch.testing.assert_close(after[..., 1], before[..., 3])
+
+
+def test_a_second_run_is_not_scored_on_what_the_first_learnt(first, shapes, tmp_path, caplog):
+    train(tiny_shapes(tmp_path / "new", 4, seed=1), tmp_path / "run", weights=first / "run/best", **STILL)
+    evaluate(tmp_path / "run", shapes, device="cpu")
+    assert "Scoring 3 images" in caplog.text

@@ -56,7 +56,11 @@ def test_a_whole_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
     config = config.updated(data={"canvases": [(64, 96)]})
     plain = plan(config=config)
     assert (plain["schedule.warmup_steps"], plain.get("optimizer.clip_norm")) == (50, None)
-    assert changes(plain, plan(config=config, epochs=13)) == {"train.epochs": 13, "schedule.milestones": [8, 11]}
+    assert changes(plain, plan(config=config, epochs=13)) == {
+        "train.epochs": 13,
+        "train.max_steps": None,
+        "schedule.milestones": [8, 11],
+    }
     assert plan(config=config, image_size=128)["data.canvases"][0] == [128, 192]
     assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The rate stays 0.01" in caplog.text
     assert plan(config=config, batch_size=4, overrides={"optimizer.lr": None})["optimizer.lr"] == 0.02
@@ -112,3 +116,8 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
     assert "(3 epochs) at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
     assert "--epochs is given twice. Using 3, and not 9" in printed.err
     assert not list(tmp_path.iterdir())
+
+
+def test_epochs_lift_a_configs_max_steps(plan):
+    assert "train.max_steps" not in plan(config=tiny_config(), epochs=3)
+    assert plan(config=tiny_config(), epochs=3, max_steps=5)["train.max_steps"] == 5

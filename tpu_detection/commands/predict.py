@@ -82,7 +82,9 @@ def run(
     journal.write_results(predictor.classes, unreadable)
     if save_labels:
         write_labels(out, save_labels, journal.entries("detections"), predictor.classes, ready.keypoints)
-        logger.info("%s is now a data set with model-made %s labels, without any videos.", out, save_labels)
+        logger.info("%s is now a data set of the images, with the model's %s labels.", out, save_labels)
+        if save_labels == "yolo" and ready.task == "mask":
+            logger.warning("Label Studio's converter misreads YOLO's polygons as boxes. For that tool, save coco.")
     _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
     journal.remove()
     if unreadable:

@@ -162,6 +162,6 @@ def check_class_names(classes: Sequence[str] | None) -> None:
     if classes is None:
         return
     if isinstance(classes, str) or not classes or not all(isinstance(name, str) for name in classes):
-        raise InputError(f"classes is {classes!r}. Give a list with the names of labels 1, 2 and so on.")
+        raise InputError(f"classes is {classes!r}. Give a list of names, such as ['cat', 'dog'].")
     if classes[0].strip("_").lower() == "background":
         raise InputError(f"classes starts with {classes[0]!r}. Leave it out: classes[0] names label 1.")

@@ -1,5 +1,6 @@
 """Pixels of any depth and any number of bands, as arrays [height, width, channels], and their way to 8 bits."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -7,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Pixels = Image.Image | np.ndarray
 """A picture, or an array [height, width, channels]."""
@@ -79,13 +82,22 @@ def choose_ranges(images: Iterable[Pixels]) -> dict[Kind, tuple[tuple[float, flo
     for image in images:
         if isinstance(image, np.ndarray) and image.dtype != np.uint8:
             samples.setdefault(kind_of(image), []).append(sample_of(image))
-    ranges = {}
+    ranges: dict[Kind, tuple[tuple[float, float], ...]] = {}
     for kind, own in samples.items():
         counts = {each.shape[1] for each in own}
         is_shared = len(counts) > 1 or max(counts) <= 3
         bands = [np.concatenate([each.ravel() for each in own])] if is_shared else np.concatenate(own).T
         ranges[kind] = tuple(_range_of(band.astype(np.float64), kind) for band in bands)
+        if flat := sum(_is_flattened(each[None], ranges) for each in own):
+            logger.warning(
+                f"{flat} of {len(own)} sampled images are almost blank in the range of the others. If some are on "
+                "another scale, such as 0..1 beside 0..255, bring all to one. Or set data.pixel_range."
+            )
     return ranges
+
+
+def _is_flattened(values: np.ndarray, ranges: Ranges) -> bool:
+    return bool(np.ptp(np.nan_to_num(values).astype(np.float64)) > 0 and np.ptp(to_unit(values, ranges)) < 0.01)
 
 
 def _range_of(values: np.ndarray, kind: Kind) -> tuple[float, float]:

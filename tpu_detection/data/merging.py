@@ -78,6 +78,15 @@ def review_together(datasets: Sequence[DataSet]) -> None:
     images = [{record.path for split in each.splits.values() for record in split.records} for each in datasets]
     if twice := [path for path, count in Counter(path for own in images for path in own).items() if count > 1]:
         raise InputError(f"{min(twice)} and {len(twice) - 1} more images are in two of the data sets. Give each once.")
+    files = Counter(
+        key for own in images for key in {(path.name, path.stat().st_size) for path in own if path.exists()}
+    )
+    if copies := sorted(name for (name, _), count in files.items() if count > 1):
+        logger.warning(
+            "%d images have a copy of the same name and size in another of the data sets: %s. Both are used, and one "
+            "may be scored after the other was learnt. Give corrected labels in place of the earlier ones.",
+            *(len(copies), show(copies)),
+        )
     classes = [next(iter(each.splits.values())).classes for each in datasets]
     for dataset, own in zip(datasets, classes, strict=True):
         if absent := sorted({name for names in classes for name in names}.difference(own)):
@@ -88,5 +97,6 @@ def review_together(datasets: Sequence[DataSet]) -> None:
             )
         if not dataset.has_masks and any(each.has_masks for each in datasets):
             logger.warning(
-                "%s has no masks, so only boxes can be learnt. --boxes-as-masks fills its boxes.", dataset.path
+                "%s has objects without a mask, so only boxes can be learnt. --boxes-as-masks fills its boxes.",
+                dataset.path,
             )

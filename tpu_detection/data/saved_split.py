@@ -92,7 +92,8 @@ def validation_split(dataset: DataSet, saved: SavedSplit | None) -> Split:
     named = list(zip(_names(pool.records), pool.records, strict=True))
     held_out, trained = set(saved.val), set(saved.train)
     if held_out and held_out <= {name for name, _ in named}:
-        logger.info("Scoring the images that the run held out. `--split %s` scores all.", next(iter(dataset.splits)))
+        whole = next(iter(dataset.splits))
+        logger.info("Scoring the images that the run held out of %s. `--split %s` scores all.", dataset.path, whole)
         return replace(pool, records=tuple(record for name, record in named if name in held_out))
     unseen = tuple(record for name, record in named if name not in trained)
     way_out = f"`--split {next(iter(dataset.splits))}` scores them all the same."

@@ -22,7 +22,6 @@ from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import read_pixels
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
@@ -30,6 +29,7 @@ from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import open_detector
 from tpu_detection.inference.tiles import tiled
+from tpu_detection.runs.lineage import split_with_ancestors
 from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)
@@ -73,14 +73,14 @@ def evaluate(
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", name)
         task = "box"
     folder = detector.folder if split is None else None
-    truth = scored_split(datasets, split, hosts.on_first(lambda: SavedSplit.read(folder) if folder else None))
+    truth = scored_split(datasets, split, hosts.on_first(lambda: split_with_ancestors(folder) if folder else None))
     renaming = new_names(options.classes or (), detector.classes)
     labels = _match_classes([renaming.get(each, each) for each in detector.classes], truth, name)
     points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
     warn_of_vanishing(truth.records, detector.inputs, tile)
     predictor = tiled(detector.predictor(), tile)
-    logger.info("Scoring %d images.", len(truth.records))
+    logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]

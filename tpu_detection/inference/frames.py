@@ -61,7 +61,9 @@ def frames_of(sources: Any, on_error: OnError) -> Iterator[Frame]:
         for each in sources:
             yield from frames_of(each, on_error)
     else:
-        raise InputError(f"An image is a {type(sources).__name__}. Pass paths, PIL images, arrays or tensors.")
+        raise InputError(
+            f"An image is of the type {type(sources).__name__}. Pass paths, PIL images, arrays or tensors."
+        )
 
 
 def frames_in(path: Path) -> Iterator[Frame]:

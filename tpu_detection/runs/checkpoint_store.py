@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tpu_detection.core.storage import Location
@@ -40,6 +41,8 @@ def find_checkpoints(place: Location) -> list[Location]:
         if int(named[1]) not in steps:
             raise InputError(f"{run} has no checkpoint of step {int(named[1])}. It has those of the steps {steps}.")
         return [checkpoint_at(run, int(named[1]))]
+    if Path(place.name).stem in (BEST, "last") and saved_steps(place.parent):
+        raise InputError(f"{place} does not exist. Give {place.parent / BEST}, or {place.parent} for the last step.")
     exists = names or (not place.is_remote and place.path.exists())
     cause = "holds no checkpoint" if exists else "does not exist"
     raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.")

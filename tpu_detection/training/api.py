@@ -14,6 +14,7 @@ from torch import nn
 
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.storage import Location
+from tpu_detection.data.class_choice import new_names
 from tpu_detection.data.hub_datasets import as_files
 from tpu_detection.data.merging import as_places
 from tpu_detection.data.options import ReadOptions
@@ -192,7 +193,9 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
         model.load_state_dict(snapshot.weights)
     elif place := config.model.weights_place:
         weights = inputs.weights or hosts.on_first(lambda: read_first_weights(place))
-        transfer(model, weights.state, weights.source, weights.classes, classes)
+        renamed = new_names(config.data.classes or (), weights.classes or ())
+        theirs = weights.classes and [name if name in classes else renamed.get(name, name) for name in weights.classes]
+        transfer(model, weights.state, weights.source, theirs, classes)
     return model
 
 

@@ -100,7 +100,11 @@ class Outputs:
             folder.location / run_folder.REPORT,
         )
         if best != self._progress.step:
-            logger.info("Step %d scored best. %s names its checkpoint.", best, folder.location / BEST)
+            logger.info(
+                "Step %d scored best, and %s names it. The final scores are the last step's.",
+                best,
+                folder.location / BEST,
+            )
         return metrics
 
 

@@ -89,6 +89,8 @@ class Request:
             values, names_model = _without(values, "model.") | _for_model(values, self.flags["model.name"]), False
         if "model.weights" in self.flags:
             values = _without(values, "model.weights_backbone", "model.base_weights")
+        if "train.epochs" in self.flags:
+            values.pop("train.max_steps", None)  # It would cut the new length short.
         if is_whole:
             reopened = dict.fromkeys(self._cleared) | reopened
             self._follow_flags(values)

@@ -210,3 +210,9 @@ def test_the_first_track_adds_no_point_to_a_polygon(tmp_path):
         write(file, "".join(f"{row} 0.91 {track}\n" for track, row in enumerate(file.read_text().splitlines(), 1)))
     write(tmp_path / "labels/b.txt", "")
     assert labels_of(read(tmp_path))["a.jpg"] == LABELS["a.jpg"]
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_an_empty_file_in_any_encoding_is_background(tmp_path, content, caplog):
+    assert labels_of(read(with_rows(tmp_path, content)))["a.jpg"] == []
+    assert not caplog.messages

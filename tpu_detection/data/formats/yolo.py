@@ -138,7 +138,8 @@ def _read_labels(
                 index = parsing.whole_number(first, "the class")
                 if index not in names and (names or index < 0):
                     detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
-                    raise Fault("A class is not among the names", "Add it there; classes count from 0", detail)
+                    remedy = "Add it to the names in data.yaml, or without those to classes.txt. They count from 0"
+                    raise Fault("A class is not among the names", remedy, detail)
                 item = DraftObject(f"line {number}", names.get(index, str(index)))
                 rest = list(without_track(fields, keypoint_shape))
                 set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)

@@ -156,7 +156,7 @@ def item_pixels(image: Any, name: str, images: ImageReader) -> Pixels:
     if isinstance(image, Image.Image):
         return stored_pixels(image, keep_alpha=images.channels not in (1, 3))
     if not (isinstance(image, Tensor) and image.dim() == 3 and not image.is_floating_point()):
-        check_image(image, name, unit_range=False)
+        check_image(image, name, unit_range=(0, 1) in (images.ranges or {}).get("float", ()))
     image = image.as_subclass(Tensor).detach().cpu()
     if image.is_floating_point() and not images.ranges and -4 < image.min() < -0.5 and image.max() < 4:
         raise InputError(

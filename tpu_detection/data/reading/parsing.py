@@ -1,5 +1,6 @@
 """Text, JSON, YAML and XML as people save them, and the values inside. Nothing here runs code from a file."""
 
+import codecs
 import io
 import json
 import math
@@ -40,11 +41,13 @@ def read_text(path: Path, limit: int, problems: Problems) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Fault("The file cannot be read", "Check its permissions", str(error.strerror), path) from None
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE):  # The library takes an empty text for a failure.
+        return ""
     # Tools declare UTF-16 and write UTF-8, so of Unicode only the bytes are believed.
     declared = re.sub(r"^utf.*", "", EncodingDetector.find_declared_encoding(data) or "")
     encodings = [each for each in (declared, json.detect_encoding(data), _WINDOWS) if each]
     text = UnicodeDammit(data, encodings)
-    if data and (text.original_encoding not in encodings or text.contains_replacement_characters):
+    if text.original_encoding not in encodings or text.contains_replacement_characters:
         raise Fault("The file's text is neither Unicode nor Windows-1252", "Open it, and save it as UTF-8", file=path)
     if text.original_encoding == _WINDOWS != declared:
         fault = Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8")
