@@ -45,7 +45,7 @@ def test_each_image_comes_out_once_as_torchvision_detects_it_alone(kind):
 
 
 def test_a_partial_batch_does_not_compile_again(xla):
-    model = tiny_model("box")
+    model = tiny_model("box", classes=7)  # A program that no other test has compiled.
     with audit(lines=False) as report:
         results = predict(model, pictures(*[LANDSCAPE] * 3), "xla")
         report.step()

@@ -171,5 +171,5 @@ def test_images_with_other_channels(channels, suffix, tmp_path):
     dataset = [(torch.tensor(each).permute(2, 0, 1), target) for each in written]
     assert tpu_detection.train(dataset, tmp_path / "from_dataset", config=config, device="cpu")["finished"]
     if channels == 6:
-        with pytest.raises(InputError, match=r"has 6 bands.*Set model.in_channels to 6"):
+        with pytest.raises(InputError, match=r"have 6 bands.*Set model.in_channels to 6"):
             tpu_detection.train(data, tmp_path / "rgb", config=small_config("retinanet"), device="cpu")

@@ -72,16 +72,20 @@ def errors_of(found, exact):
         own = found[1][name]
         errors[f"direction of {name}"] = (own / own.norm() - gradient / gradient.norm()).norm()
         errors[f"norm of {name}"] = (own.norm() / gradient.norm() - 1).abs()
-    # A few misplaced RoIs of the background hardly move a mean over all of them.
-    errors["the worst RoI's features"] = ((found[2] - exact[2]).norm(dim=1) / exact[2].norm(dim=1)).max()
     return errors
 
 
+def errors_with_rois(found, exact):
+    """A few misplaced RoIs of the background hardly move a loss or a gradient, so their features count too."""
+    worst = ((found[2] - exact[2]).norm(dim=1) / exact[2].norm(dim=1)).max()
+    return errors_of(found, exact) | {"the worst RoI's features": worst}
+
+
 def faults(found, exact, plain):
-    allowed = errors_of(plain, exact)
+    allowed = errors_with_rois(plain, exact)
     # A gradient's rounding errors point every way, so they change its norm less than its direction.
     allowed |= {name: allowed[name.replace("norm of", "direction of")] / 2 for name in allowed if "norm of" in name}
-    errors = errors_of(found, exact)
+    errors = errors_with_rois(found, exact)
     return [name for name, error in errors.items() if not error <= MARGIN * max(allowed[name], STEP / 2)]
 
 
