@@ -26,6 +26,7 @@ def allocates_by_mmap():
 
 
 def call_in_order(folder, *order):
+    os.environ.pop("TF_CPP_MIN_LOG_LEVEL", None)  # Importing jax in the test's own process has set it.
     folder, environment = Path(folder), dict(os.environ)
     data, run, config = tiny_shapes(folder / "data"), folder / "run", folder / "config.yaml"
     config.write_text(CONFIG.to_yaml())

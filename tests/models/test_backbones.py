@@ -61,6 +61,11 @@ def test_a_timm_backbone_on_xla(name, xla, monkeypatch):
     assert_xla_trains_as_the_cpu(on(f"timm/{name}"), xla)
 
 
+def test_a_pretrained_vit_switches_modes_on_xla(vit_folder, xla):
+    model = build_model(on(f"hf://{vit_folder}"), 3).to(xla)
+    assert not model.eval().backbone.body.vit.training and model.train().backbone.body.vit.training
+
+
 @pytest.mark.slow
 def test_a_vit_on_xla(vit_folder, xla):
     assert_xla_trains_as_the_cpu(on(f"hf://{vit_folder}"), xla)
@@ -173,3 +178,9 @@ def test_images_with_other_channels(channels, suffix, tmp_path):
     if channels == 6:
         with pytest.raises(InputError, match=r"have 6 bands.*Set model.in_channels to 6"):
             tpu_detection.train(data, tmp_path / "rgb", config=small_config("retinanet"), device="cpu")
+
+
+def test_the_narrowest_fcos_takes_one_small_image():
+    model = build_model(small_config("fcos"), 3).eval()
+    model.score_threshold, image = 0, torch.rand(3, 64, 64)
+    torch.testing.assert_close(model([image])[0]["scores"], model([image, image])[0]["scores"], atol=1e-4, rtol=0)

@@ -113,7 +113,7 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
     flags = "--epochs 9 --epochs 3 --set optimizer.lr=2e-3 --set augment.scale_jitter=[0.5,1] --classes circle=\x1b[31m"
     assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split(" ")]) == 0
     printed = capsys.readouterr()
-    assert "(3 epochs) at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
+    assert "(3 epochs) of sgd at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
     assert "--epochs is given twice. Using 3, and not 9" in printed.err
     assert not list(tmp_path.iterdir())
 

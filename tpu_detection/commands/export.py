@@ -38,6 +38,7 @@ from tpu_detection.models.registry import family_of
 from tpu_detection.runs.checkpoint import read_manifest
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.load import Trained, read_trained
+from tpu_detection.runtime.environment import restoring_variables
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ _CALIBRATION_IMAGES, _CHECKED_IMAGES = 100, 6
 _MOST_STAGE_ERROR = 0.5
 
 
+@restoring_variables()
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
     _check_format(read_latest(find_checkpoints(Location.of(checkpoint)), read_manifest)[1].config.model, format)
     require_packages(format, to_write=True)

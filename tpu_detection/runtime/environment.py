@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_xla", "libtpu", "jax", "numpy", "pillow")
@@ -25,6 +26,18 @@ LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}
 """The libtpu that each release of torch_xla was built for."""
 _TORCHVISION_LEAD = 15
 """torch 2.9 goes with torchvision 0.24."""
+
+
+@contextmanager
+def restoring_variables() -> Iterator[None]:
+    """Libraries set environment variables as they start, and a call of ours is to leave none behind."""
+    earlier = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - earlier.keys():
+            del os.environ[name]
+        os.environ.update(earlier)
 
 
 def version_of(package: str) -> str | None:

@@ -12,7 +12,7 @@ from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.backend.xla import private
 from tpu_detection.errors import InputError
 from tpu_detection.runtime import program_cache, sharding
-from tpu_detection.runtime.environment import CPU_BACKEND, variable_faults
+from tpu_detection.runtime.environment import CPU_BACKEND, restoring_variables, variable_faults
 from tpu_detection.runtime.hosts import Hosts
 from tpu_detection.runtime.pci import count_tpu_chips
 
@@ -58,17 +58,11 @@ def running_backend() -> str | None:
 
 @contextmanager
 def _starting_on_cpu() -> Iterator[None]:
-    """Afterwards the environment is as it was."""
-    earlier = dict(os.environ)
-    flags = " ".join([_OLDER_EMITTERS, earlier.get("XLA_FLAGS", ""), cpu_products.FLAG])
-    os.environ.update(CPU_BACKEND | earlier | {"XLA_FLAGS": flags})
-    try:
+    flags = " ".join([_OLDER_EMITTERS, os.environ.get("XLA_FLAGS", ""), cpu_products.FLAG])
+    with restoring_variables():
+        os.environ.update(CPU_BACKEND | dict(os.environ) | {"XLA_FLAGS": flags})
         yield
         cpu_products.is_cured = True
-    finally:
-        for name in os.environ.keys() - earlier.keys():
-            del os.environ[name]
-        os.environ.update(earlier)
 
 
 @contextmanager

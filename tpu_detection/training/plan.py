@@ -112,8 +112,9 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
         "Images": f"{len(data.train.records)} to train on, {len(data.val.records)} held out{tiles}",
         "Canvas": f"{canvases} (height x width), {' or '.join(map(str, slots))} object slots",
         "Batch": f"{config.train.batch_size}{parts}, on {chips} in {device.precision}",
-        "Schedule": f"{steps} steps ({steps / order.steps_per_epoch:.3g} epochs) at rate {config.optimizer.lr:g}, "
-        f"{config.schedule.warmup_steps} of warm-up{unfinished}, {config.schedule.decay} decay",
+        "Schedule": f"{steps} steps ({steps / order.steps_per_epoch:.3g} epochs) of {config.optimizer.name} at rate "
+        f"{config.optimizer.lr:g}, {config.schedule.warmup_steps} of warm-up{unfinished}, "
+        f"{config.schedule.decay} decay",
         "Config": f"{out / CONFIG}, to edit and pass as --config",
     }
     for kind, pairs in (config.data.pixel_range or {}).items():

@@ -64,8 +64,9 @@ def _pretrained(settings: ModelConfig, **options: Any) -> Any:
             f"{settings.backbone} brings its own weights. Remove model.weights_backbone, or set it to random."
         )
     try:
+        # Its kernels are code from the Hub, and refuse XLA.
         return transformers.AutoModel.from_pretrained(
-            settings.backbone_name, use_safetensors=True, trust_remote_code=False, **options
+            settings.backbone_name, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options
         )
     except (OSError, RuntimeError) as error:
         raise _out_of_reach(settings, error) from error

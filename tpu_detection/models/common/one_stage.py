@@ -47,7 +47,7 @@ class OneStageDetector(DropInDetector):
             features = self.backbone(self.normalize(images))
         maps = [features] if isinstance(features, Tensor) else list(features.values())
         with stage("heads"):
-            outputs = self.head(maps)
+            outputs = self._head_outputs(maps)
         with stage("matching"):
             anchors, level_sizes = self._anchors(images, maps)
         if (predicted := outputs["cls_logits"].shape[1]) != len(anchors):
@@ -56,6 +56,9 @@ class OneStageDetector(DropInDetector):
                 "for anchor_generator.num_anchors_per_location()."
             )
         return Predictions(outputs, anchors, level_sizes)
+
+    def _head_outputs(self, maps: list[Tensor]) -> dict[str, Tensor]:
+        return self.head(maps)
 
     def check_parts(self) -> None:
         super().check_parts()

@@ -20,6 +20,7 @@ from tpu_detection.ops.select import positions
 
 _REACH = (4, 8)
 """A level takes the objects whose farthest edge is this many of its anchor sizes away."""
+_NORM_GROUPS = 32
 _LARGEST_AREA = 1e8
 """torchvision ranks objects by this less their area, in float32, so areas within 8 square pixels can tie."""
 
@@ -58,6 +59,12 @@ class FCOS(DenseDetector, fcos.FCOS):
         yield from skipped_code("head", None, fcos.FCOSHead, ("compute_loss",))
         yield from skipped_code("box_coder", None, _utils.BoxLinearCoder, ("encode", "decode"))
         yield from patched_functions(fcos, "sigmoid_focal_loss", "generalized_box_iou_loss")
+
+    def _head_outputs(self, maps: list[Tensor]) -> dict[str, Tensor]:
+        if maps[-1].numel() > _NORM_GROUPS:
+            return self.head(maps)
+        # torch's group norm refuses a batch with one value in each group.
+        return {name: both[:1] for name, both in self.head([torch.cat([each, each]) for each in maps]).items()}
 
     def _match(self, gt: Instances, anchors: Tensor, level_sizes: list[int]) -> tuple[Tensor, Tensor]:
         """Which points are positive, and the slot of the smallest object that each one suits: [B, N] both."""
