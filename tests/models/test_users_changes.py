@@ -13,6 +13,7 @@ import tpu_detection
 from tests.conformance.test_models import batch
 from tests.detectors import tiny_model
 from tests.families import fcos, retinanet, small_ssd
+from tests.marks import needs_torchscript
 from tpu_detection import InputError
 
 
@@ -96,7 +97,7 @@ def test_a_grey_image_among_coloured_ones():
         lambda model, images: model.roi_heads({}, [], [], targets=None),
         lambda model, images: torch.onnx.export(model, (images,), io.BytesIO(), dynamo=False),
         lambda model, images: torch.export.export(model, (images,)),
-        lambda model, images: torch.jit.script(model),
+        pytest.param(lambda model, images: torch.jit.script(model), marks=needs_torchscript),
     ],
 )
 def test_what_cannot_work_names_the_way_that_does(attempt):

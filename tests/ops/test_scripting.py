@@ -5,6 +5,7 @@ import torch
 import torchvision.ops as stock
 from torchvision.models.feature_extraction import get_graph_node_names
 
+from tests.marks import needs_torchscript
 from tpu_detection import ops
 
 generator = torch.Generator().manual_seed(0)
@@ -24,13 +25,20 @@ CALLS = {
 }
 
 
+@needs_torchscript
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
-def test_a_converted_op_gives_torchvisions_result(name, convert):
+def test_a_scripted_op_gives_torchvisions_result(name):
     make, arguments = CALLS[name]
-    torch.testing.assert_close(convert(make(ops))(*arguments), make(stock)(*arguments))
+    torch.testing.assert_close(torch.jit.script(make(ops))(*arguments), make(stock)(*arguments))
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_an_op_under_fx_gives_torchvisions_result(name):
+    make, arguments = CALLS[name]
+    torch.testing.assert_close(torch.fx.symbolic_trace(make(ops))(*arguments), make(stock)(*arguments))
+
+
+@needs_torchscript
 def test_a_traced_op_holds_for_other_boxes():
     traced = torch.jit.trace(lambda boxes, scores: ops.nms(boxes, scores, 0.3), (BOXES[:5], SCORES[:5]))
     assert traced(BOXES, SCORES).equal(stock.nms(BOXES, SCORES, 0.3))
