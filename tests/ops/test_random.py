@@ -1,6 +1,8 @@
 import torch
 
+from tpu_detection.backend import fetch
 from tpu_detection.ops.random import uniform
+from tpu_detection.ops.rewrites import tpu_rewrites
 from tpu_detection.runtime.device import open_device
 
 
@@ -15,3 +17,12 @@ def test_numbers_are_uniform_and_unrelated(device):
     assert (series.corrcoef() - torch.eye(len(series))).abs().max() < 0.015
     # The sampler takes the largest, so those must be spread evenly too.
     assert (values.topk(1000).indices.float().mean(1) - 50_000).abs().max() < 4000
+
+
+def test_dropout_keeps_the_mean_and_drops_the_same_gradients(xla):
+    ones = torch.ones(4, 50, 100).to(xla).requires_grad_()
+    with tpu_rewrites(torch.nn.Identity(), xla):
+        dropped, kept = torch.nn.Dropout(0.2)(ones), torch.nn.Dropout(0.2).eval()(ones)
+    dropped, gradient = fetch([dropped.detach(), *torch.autograd.grad(dropped.sum(), ones)])
+    assert kept is ones and dropped.unique().tolist() == [0, 1.25] and abs(dropped.mean() - 1) < 0.02
+    assert torch.equal(gradient, dropped) and not torch.equal(dropped[0], dropped[1])

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.export.manifest import ModelFile, TensorSpec
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.detector import Detector
+from tpu_detection.ops.replacing import Replacing
 
 Graph = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """A loaded export of one canvas."""
@@ -42,18 +42,9 @@ class WholeDetector(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
-        with _Replacing(self._replacements):
+        with Replacing(self._replacements):
             found = detect_objects(self.model, ImageBatch(pixels, sizes))
         return tuple(getattr(found, name) for name in self.output_names)
-
-
-class _Replacing(TorchFunctionMode):
-    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self.replacements = replacements
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.replacements.get(func, func)(*args, **(kwargs or {}))
 
 
 def example_inputs(model: Detector, canvas: Size) -> tuple[Tensor, Tensor]:

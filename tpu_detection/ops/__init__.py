@@ -1,12 +1,16 @@
-"""Drop-in replacements for `torchvision.ops` that also run on XLA, and their padded and quantized forms."""
+"""Replacements for `torchvision.ops` that also run on XLA, their padded and quantized forms, and DETR's ops."""
 
+from tpu_detection.ops.deformable import deformable_attention
 from tpu_detection.ops.dropin_nms import batched_nms, nms, padded_nms
 from tpu_detection.ops.dropin_roi_align import MultiScaleRoIAlign, RoIAlign, quantized_roi_align, roi_align
+from tpu_detection.ops.hungarian import hungarian_match
 
 __all__ = [
     "MultiScaleRoIAlign",
     "RoIAlign",
     "batched_nms",
+    "deformable_attention",
+    "hungarian_match",
     "nms",
     "padded_nms",
     "quantized_roi_align",

@@ -1,6 +1,7 @@
 """Random numbers that cost a chip only its own rows."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant, is_xla
@@ -23,6 +24,15 @@ def uniform(rows: int, count: int, device: torch.device) -> Tensor:
     seeds = (torch.rand(rows, 2, device=device) * 2**_BITS).int()
     bits = _scrambled(_scrambled(positions(count, seeds) + seeds[:, :1]) + seeds[:, 1:])
     return _top_bits(bits, _BITS).float() * 2.0**-_BITS
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`F.dropout` with `uniform`'s numbers."""
+    if not training or not 0 < p < 1 or input.dim() < 2:
+        return F.dropout(input, p, training, inplace)
+    drawn = uniform(len(input), input[0].numel(), input.device).view(input.shape)
+    output = torch.where(drawn >= constant(p, drawn), input * (1 / (1 - p)), constant(0, input))
+    return input.copy_(output) if inplace else output
 
 
 def _scrambled(bits: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from tpu_detection.backend.autograd import allow_backward
 from tpu_detection.ops import stem
 from tpu_detection.ops.bias import with_bias
 from tpu_detection.ops.norms import batch_norm
+from tpu_detection.ops.random import dropout
 from tpu_detection.ops.resize import interpolate
 
 _RESNET_POOL = ((3, 3), (2, 2), (1, 1), (1, 1), False, False)
@@ -174,6 +175,7 @@ def _resize(*arguments: Any, **options: Any) -> Tensor:
 _FOR_TPUS: dict[Any, Callable[..., Tensor]] = {F.interpolate: _resize}
 _FOR_TORCH_XLA: dict[Any, Callable[..., Tensor]] = {
     F.batch_norm: batch_norm,
+    F.dropout: dropout,
     F.linear: _linear,
     F.conv_transpose2d: _transposed,
 }

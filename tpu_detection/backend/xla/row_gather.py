@@ -27,7 +27,7 @@ class RowGather(torch.autograd.Function):
         return _scatter_op(gradient, ctx.index, shape=ctx.shape), None
 
 
-def _gather(values: Op, index: Op) -> Op:
+def gather_rows(values: Op, index: Op) -> Op:
     rank, rest = len(index.shape().sizes), values.shape().sizes[2:]
     return xla_builder.mkop(
         "Gather",
@@ -63,5 +63,5 @@ def _with_rows(index: Op) -> Op:
     return Op.concat_in_dim([iota(index, shape, 0), index.cast(Type.S32).reshape(shape)], len(shape) - 1)
 
 
-_gather_op = xla_op_registry.register("row_gather", _gather)
+_gather_op = xla_op_registry.register("row_gather", gather_rows)
 _scatter_op = xla_op_registry.register("row_scatter", _scatter)

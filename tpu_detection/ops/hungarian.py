@@ -1,0 +1,117 @@
+"""Exact Hungarian matching of queries to padded objects, on the device."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpu_detection.backend import constant
+from tpu_detection.backend.assignment import Search, first_search, next_round
+from tpu_detection.errors import InputError
+from tpu_detection.ops.select import positions
+
+_LARGEST_COST = 1e25
+"""Sums of larger ones could overflow float32."""
+
+
+class Matches(NamedTuple):
+    objects: Tensor
+    """[..., Q] int32: each query's object, and 0 where it has none."""
+    matched: Tensor
+    """[..., Q] bool."""
+
+
+def hungarian_match(costs: Tensor, valid: Tensor | None = None) -> Matches:
+    """Pair objects and queries one to one at the least total cost, as `scipy.optimize.linear_sum_assignment` does.
+
+    costs: [..., G, Q], for G object slots and Q queries. They are compared in float32.
+    valid: [..., G] bool, or a shape that broadcasts to it. The other slots may hold anything.
+
+    Every object gets a query, or with more objects than queries every query an object. A pair whose cost is NaN,
+    infinite or beyond 1e25 in size is used only where that cannot be avoided.
+    """
+    if costs.dim() < 2 or (valid is not None and (valid.dtype != torch.bool or valid.shape[-1:] != costs.shape[-2:-1])):
+        given = "" if valid is None else f" and valid is {list(valid.shape)} of {valid.dtype}"
+        raise InputError(f"costs is {list(costs.shape)}{given}. Pass [..., objects, queries], and bool [..., objects].")
+    *batch, slots, queries = costs.shape
+    if costs.numel() == 0:
+        none = costs.new_zeros(*batch, queries, dtype=torch.int32)
+        return Matches(none, none.bool())
+    valid = costs.new_ones(slots, dtype=torch.bool) if valid is None else valid
+    valid = valid.expand(*batch, slots).reshape(-1, slots)
+    table = _finite_table(costs.detach().float().reshape(-1, slots, queries), valid)
+    owner = assign(table, *_first_claims(table, valid))[:, :queries].reshape(*batch, queries)
+    matched = owner < constant(slots, owner)
+    return Matches(torch.where(matched, owner, constant(0, owner)), matched)
+
+
+def _finite_table(costs: Tensor, valid: Tensor) -> Tensor:
+    """[M, G, N], with at least as many columns as rows. Each object beyond the queries opens a spare column."""
+    slots, queries = costs.shape[1:]
+    usable = (costs.abs() <= constant(_LARGEST_COST, costs)) & valid[:, :, None]
+    largest = torch.where(usable, costs.abs(), constant(0, costs)).amax((1, 2), keepdim=True)
+    count = valid.sum(1, dtype=torch.int32)[:, None, None]
+    costs = torch.where(usable, costs, (2 * largest + 1) * count.float())
+    if slots <= queries:
+        return costs
+    is_open = positions(slots - queries, count) + queries < count
+    spare = torch.where(is_open, constant(0, costs), constant(math.inf, costs))
+    return torch.cat([costs, spare.expand(-1, slots, -1)], 2)
+
+
+def _first_claims(costs: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row claims its cheapest column, and the first claim wins. In a trained model that settles most rows."""
+    slots, count = costs.shape[1:]
+    rows, columns = positions(slots, costs)[:, None], positions(count, costs)
+    none = constant(count, columns)
+    cheapest = torch.where(costs == costs.amin(2, keepdim=True), columns, none).amin(2, keepdim=True)
+    owner = torch.where((cheapest == columns) & valid[:, :, None], rows, none).amin(1)
+    waiting = valid & ~(owner[:, None] == rows).any(2)
+    return F.pad(waiting, (0, count - slots)), owner
+
+
+@torch.library.custom_op("tpu_detection::assign", mutates_args=())
+def assign(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
+    """Complete `owner` with the `waiting` rows. On XLA that is a while loop, and elsewhere a loop in Python."""
+    arrays, count = _Tensors(costs, waiting), waiting.shape[1]
+    search: Search = first_search(arrays, owner.clone(), count)
+    while (search.root < count).any():
+        search = next_round(arrays, search, count)
+    return search.owner
+
+
+@assign.register_fake
+def _(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
+    return torch.empty_like(owner)
+
+
+@assign.register_kernel("xla")
+def _(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
+    from tpu_detection.backend.xla.assignment_loop import assign
+
+    return assign(costs, waiting, owner)
+
+
+class _Tensors:
+    """Broadcasting lets a number that a problem has once be [M, 1]."""
+
+    def __init__(self, costs: Tensor, waiting: Tensor) -> None:
+        self._costs, self.waiting, self.columns = costs, waiting, positions(waiting.shape[1], waiting)[None]
+
+    def full(self, value: float) -> Tensor:
+        return self._costs.new_full((1, 1), value, dtype=torch.int32 if isinstance(value, int) else torch.float32)
+
+    def where(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        return torch.where(condition, chosen, other)
+
+    def negated(self, flags: Tensor) -> Tensor:
+        return ~flags
+
+    def least(self, values: Tensor) -> Tensor:
+        return values.amin(1, keepdim=True)
+
+    def costs_of(self, row: Tensor) -> Tensor:
+        problems = torch.arange(len(row), device=row.device)
+        return self._costs[problems, row[:, 0].clamp(max=self._costs.shape[1] - 1).long()]
