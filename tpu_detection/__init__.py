@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tpu_detection.models.dense.fcos import FCOS
     from tpu_detection.models.dense.retinanet import RetinaNet
     from tpu_detection.models.detector import Detector
+    from tpu_detection.models.detr.convert import from_transformers, to_transformers
     from tpu_detection.models.rcnn.model import FasterRCNN, KeypointRCNN, MaskRCNN
     from tpu_detection.models.ssd.model import SSD
     from tpu_detection.ops.patch import patch_torchvision
@@ -71,6 +72,7 @@ __all__ = [
     "fasterrcnn_resnet50_fpn_v2",
     "fcos_resnet50_fpn",
     "from_torchvision",
+    "from_transformers",
     "keypointrcnn_resnet50_fpn",
     "load",
     "load_config",
@@ -85,6 +87,7 @@ __all__ = [
     "ssdlite320_mobilenet_v3_large",
     "to_host",
     "to_torchvision",
+    "to_transformers",
     "train",
 ]
 
@@ -99,6 +102,7 @@ _HOMES = {
     "models.dense.fcos": ["FCOS"],
     "models.dense.retinanet": ["RetinaNet"],
     "models.detector": ["Detector"],
+    "models.detr.convert": ["from_transformers", "to_transformers"],
     "models.ssd.model": ["SSD"],
     "config": ["load_config"],
     "inference.evaluate": ["evaluate"],

@@ -33,11 +33,13 @@ from tpu_detection.inference.video import is_video
 from tpu_detection.models.build import COCO_KEYPOINTS, canvases_in_use
 from tpu_detection.models.common.building import architecture_of
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.detr.saved import write_saved
 from tpu_detection.models.family import LabelSpace
 from tpu_detection.models.registry import family_of
 from tpu_detection.runs.checkpoint import read_manifest
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.load import Trained, read_trained
+from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.runtime.environment import restoring_variables
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,10 @@ _MOST_STAGE_ERROR = 0.5
 
 @restoring_variables()
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
+    if find_transformers_folder(Location.of(checkpoint)):
+        raise InputError(
+            f"{checkpoint} is a model of transformers, and export takes a run. Train one from it, with --weights."
+        )
     _check_format(read_latest(find_checkpoints(Location.of(checkpoint)), read_manifest)[1].config.model, format)
     require_packages(format, to_write=True)
     if format == "litert" and data is None:
@@ -126,6 +132,9 @@ def _write_float(saved: Trained, manifest: ExportManifest, folder: Path) -> None
         keypoints = len(saved.keypoints.names) if saved.keypoints else COCO_KEYPOINTS
         manifest.architecture = architecture_of(saved.config.model, LabelSpace(len(saved.classes) + 1, keypoints))
         manifest.files = [torchvision_format.write(saved.model, saved.config.model.name, folder)]
+        return
+    if manifest.format == "transformers":
+        write_saved(saved.model, folder)
         return
     writer = importlib.import_module(f"tpu_detection.export.{manifest.format}")
     manifest.files = [describe_file(saved.model, canvas, writer.SUFFIX) for canvas in manifest.canvases]

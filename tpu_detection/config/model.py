@@ -126,6 +126,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_weights(self) -> "ModelConfig":
+        if self.type.hub_weights and (self.weights_backbone or self.named_weights):
+            raise ValueError(f"{self.name} starts from a whole model. Set only weights, as in {self.type.hub_weights}")
         if self.weights and self.weights_backbone:
             raise ValueError("weights already holds a backbone. Remove it or weights_backbone")
         if self.trainable_backbone_layers is not None and not (self.pretrained or self.weights):

@@ -5,9 +5,14 @@ from typing import Literal
 
 from tpu_detection.errors import InputError
 
-ExportFormat = Literal["torchvision", "pt2", "stablehlo", "onnx", "litert"]
+ExportFormat = Literal["torchvision", "transformers", "pt2", "stablehlo", "onnx", "litert"]
 
-_TO_RUN = {"stablehlo": ["jaxlib"], "onnx": ["onnxruntime"], "litert": ["ai_edge_litert"]}
+_TO_RUN = {
+    "transformers": ["transformers"],
+    "stablehlo": ["jaxlib"],
+    "onnx": ["onnxruntime"],
+    "litert": ["ai_edge_litert"],
+}
 _TO_WRITE = {"stablehlo": ["torch_xla"], "onnx": ["onnx", "onnxscript"]}
 
 

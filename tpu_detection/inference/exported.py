@@ -22,7 +22,10 @@ from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.export.runner import Detector, paste_mask
 from tpu_detection.export.runner.detector import Pipeline
 from tpu_detection.inference.predictor import Key, PaddedPredictor, Predicts
+from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.common.building import standalone_module
+from tpu_detection.models.detr.saved import read_saved
+from tpu_detection.runtime.device import open_device
 
 
 def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -> Predicts:
@@ -35,6 +38,11 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
             code = standalone_module((manifest.architecture or {})["name"])
             code.set_score_threshold(model := code.load(folder), threshold)
             return OneAtATime(partial(_stock_detections, model, manifest.inputs.channels))
+        if manifest.format == "transformers":
+            saved = read_saved(folder, str(folder))[1]
+            saved.score_threshold, saved.detections_per_img = threshold, manifest.max_detections
+            step = InferenceStep(saved, open_device("cpu", "fp32"))
+            return PaddedPredictor(step, partial(export_layout, manifest), channels=manifest.inputs.channels)
         if manifest.format == "litert":
             return runner_predictor(Detector(folder, edge_tpu=False), threshold)
         return _graph_predictor(folder, manifest, threshold)

@@ -24,6 +24,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import read_trained
+from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.runtime.batch_layout import inference_batch
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
@@ -45,6 +46,8 @@ class ReadyDetector:
     """Call it once all else has been checked: it may take long."""
     batch_size: int = 1
     """On all hosts together."""
+    weights: Location | None = None
+    """The folder that they were read from."""
 
     @property
     def images(self) -> ImageReader:
@@ -52,13 +55,17 @@ class ReadyDetector:
 
     def digest(self) -> str:
         """Tells one checkpoint or export from another."""
-        folder = self.folder
+        folder = self.weights
         assert folder is not None
 
         def read() -> bytes:
-            if MANIFEST not in folder.names():
+            if checkpoint.MANIFEST in (names := folder.names()):
                 return (folder / checkpoint.MANIFEST).read()
-            return f"{folder.path.resolve()} {(folder.path / MANIFEST).stat().st_mtime_ns}".encode(errors="replace")
+            written = [name for name in names if name.endswith((".safetensors", ".bin", "config.json"))]
+            changed = max(
+                (folder.path / name).stat().st_mtime_ns for name in ([MANIFEST] if MANIFEST in names else written)
+            )
+            return f"{folder.path.resolve()} {changed}".encode(errors="replace")
 
         return hashlib.sha256(self.hosts.on_first(read)).hexdigest()
 
@@ -113,17 +120,24 @@ def open_detector(
         hosts=opened.hosts,
         predictor=lambda: PaddedPredictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
         batch_size=batch_size,
+        weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
     )
 
 
-def _origin(model: Detector) -> tuple[Location, Manifest] | tuple[None, None]:
-    """The checkpoint that the model was loaded from, while that is still there."""
+def _origin(model: Detector) -> tuple[Location | None, Manifest | None]:
+    """The checkpoint or export that the model was loaded from, while that is still there."""
     folder = Location.of(model.trained_checkpoint) if model.trained_checkpoint else None
-    return (folder, read_manifest(folder)) if folder and checkpoint.MANIFEST in folder.names() else (None, None)
+    names = folder.names() if folder else []
+    if folder and checkpoint.MANIFEST in names:
+        return folder, read_manifest(folder)
+    return folder if MANIFEST in names else None, None
 
 
 def _export_folder(place: Location) -> Location | None:
+    """An export for transformers is loaded as a model, so it runs on any device."""
     folder = place.parent if place.name == MANIFEST else place
+    if find_transformers_folder(folder):
+        return None
     return Location.of(local_copy(folder.text)) if MANIFEST in folder.names() else None
 
 
@@ -140,6 +154,7 @@ def _from_export(folder: Location, classes: Sequence[str] | None, score_threshol
         folder=folder,
         hosts=ONE_HOST,
         predictor=lambda: export_predictor(folder.path, manifest, threshold),
+        weights=folder,
     )
 
 

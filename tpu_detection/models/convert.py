@@ -20,7 +20,8 @@ from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
 
 _WHAT_TO_PASS = (
     "Pass a FasterRCNN, MaskRCNN, KeypointRCNN, RetinaNet, FCOS or SSD, and unwrap it first if it sits inside another "
-    "module. A model of your own subclasses tpu_detection.Detector: see docs/add-a-detector.md."
+    "module. One of transformers goes through tpu_detection.from_transformers. A model of your own "
+    "subclasses tpu_detection.Detector: see docs/add-a-detector.md."
 )
 _SEGMENTERS = [(segmentation.FCN, FCN), (segmentation.DeepLabV3, DeepLabV3), (segmentation.LRASPP, LRASPP)]
 

@@ -16,6 +16,8 @@ from tpu_detection.ops.boxes import fill_padding
 from tpu_detection.ops.rewrites import tpu_rewrites
 from tpu_detection.ops.select import positions
 
+BACKGROUND = "__background__"
+
 
 class Detector(nn.Module):
     """A detector whose shapes depend only on those of its input, so that it compiles once.
@@ -45,6 +47,12 @@ class Detector(nn.Module):
 
     Training from other weights keeps those of a class with the same name.
     """
+    background_has_a_row: ClassVar[bool] = True
+    """Whether those outputs begin with label 0. Otherwise they begin with label 1, and others may follow the last."""
+    most_objects: int | None = None
+    """How many of an image's objects it can learn from, if that is limited."""
+    optimizer_settings: Mapping[str, Any] = {}
+    """Keys of a config's `optimizer` section that `train` chooses for this model, when it is passed."""
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         """Scalars, whose sum is minimised. Slots of `targets` that are not `valid` must not count."""
@@ -58,6 +66,10 @@ class Detector(nn.Module):
         """The weights that `optimizer.backbone_lr_scale` applies to: those of `backbone`, without its FPN."""
         backbone = getattr(self, "backbone", nn.Identity())
         return getattr(backbone, "body", backbone).parameters()
+
+    def rate_scale(self, name: str) -> float:
+        """A further factor on the learning rate of the parameter with that name."""
+        return 1
 
     def forward(self, images: Any, targets: Any = None) -> Any:
         """Losses in training mode, detections otherwise.

@@ -34,6 +34,10 @@ class Options(Section):
         """The task, for a model whose name does not settle it."""
         return None
 
+    def has_one_size(self) -> bool:
+        """Whether min_size and max_size name the sides of all images, whatever their aspect ratio."""
+        return False
+
     def check_levels(self, levels: int) -> None:
         """Raise ValueError unless the options suit a pyramid of that many feature maps."""
 
@@ -81,6 +85,8 @@ class ModelType:
     backbone_stages, trainable_stages: how many there are, and how many of the last train from pretrained weights.
     frozen_norm: whether a pretrained backbone's batch norm is frozen.
     weights_without_eps: the weights that came from Detectron, which had folded epsilon into the variance.
+    optimizer: the keys of that section in the model's own recipe, for `train` to choose.
+    hub_weights: what `--model` starts from, where torchvision has no weights.
     """
 
     task: Task
@@ -94,6 +100,8 @@ class ModelType:
     frozen_norm: bool = True
     weights_without_eps: str | None = None
     channel_multiple: int = 1
+    optimizer: Mapping[str, Any] = field(default_factory=dict)
+    hub_weights: str | None = None
 
 
 class LabelSpace(NamedTuple):

@@ -79,7 +79,9 @@ def pad_inputs(
     if targets is None:
         return batch, None
 
-    _make_room(model, max(len(target["boxes"]) for target in resized_targets))
+    most = max(len(target["boxes"]) for target in resized_targets)
+    _make_room(model, most)
+    warn_of_too_many_objects(model, most)
     gt = pad_targets(resized_targets, model.object_slots, canvas)
     if gt.masks is not None:
         gt.masks.mul_(INSIDE)
@@ -126,6 +128,16 @@ def _checked_targets(
     if not spec.predicts_label_zero:
         check_some_foreground([target["labels"] for target in checked], "this batch")
     return checked
+
+
+def warn_of_too_many_objects(model: "Detector", objects: int) -> None:
+    if model.most_objects is not None and objects > model.most_objects:
+        logger.warning(
+            "An image has %d objects, and the model has %d queries, so it learns from and finds only that many an "
+            "image. Train on tiles, or choose a model with more queries.",
+            objects,
+            model.most_objects,
+        )
 
 
 def _make_room(model: "Detector", objects: int) -> None:

@@ -1,9 +1,9 @@
 """Every family of detectors. A new one is a folder and an entry here."""
 
-from tpu_detection.models import custom, dense, rcnn, ssd
+from tpu_detection.models import custom, dense, detr, rcnn, ssd
 from tpu_detection.models.family import Family
 
-FAMILIES = (rcnn.FAMILY, dense.FAMILY, ssd.FAMILY, custom.FAMILY)
+FAMILIES = (rcnn.FAMILY, dense.FAMILY, ssd.FAMILY, detr.FAMILY, custom.FAMILY)
 MODELS = {name: each for family in FAMILIES for name, each in family.models.items()}
 
 

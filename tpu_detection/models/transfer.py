@@ -66,18 +66,24 @@ def _with_class_rows(
         key: width
         for key in own
         for layer, width in model.class_layers.items()
-        if re.fullmatch(rf"{layer}\.(weight|bias)", key) and key in state and state[key].shape[1:] == own[key].shape[1:]
+        if re.fullmatch(rf"(?:{layer})\.(weight|bias)", key)
+        and key in state
+        and state[key].shape[1:] == own[key].shape[1:]
     }
     if not widths or not count:
         return state
+    if not model.background_has_a_row:
+        return state | _rows_from_label_one(
+            {key: (own[key], state[key]) for key in widths}, count, source, theirs, ours
+        )
     first = next(iter(widths))
     their_count = len(theirs) + 1 if theirs else len(state[first]) * count // len(own[first])
     theirs = theirs or (_COCO_CLASSES if their_count == len(_COCO_CLASSES) + 1 else ())
     widths = {key: each for key, each in widths.items() if len(state[key]) * count == len(own[key]) * their_count}
     pairs = _same_classes(theirs, ours)
     if not widths or (not pairs and their_count == count):
-        if widths and ours:
-            logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
+        if widths:
+            _log_same_count(source, ours)
         return state
 
     rows = {0: 0, **pairs} if pairs else {}
@@ -85,13 +91,44 @@ def _with_class_rows(
         new, old = own[key].clone().unflatten(0, (-1, count, width)), state[key].unflatten(0, (-1, their_count, width))
         new[:, list(rows)] = old[:, list(rows.values())].to(new.dtype)
         state[key] = new.flatten(0, 2)
+    _log_classes(pairs, source, ours)
+    return state
+
+
+def _rows_from_label_one(
+    layers: Mapping[str, tuple[Tensor, Tensor]],
+    count: int,
+    source: str,
+    theirs: Sequence[str] | None,
+    ours: Sequence[str],
+) -> dict[str, Tensor]:
+    """layers: our tensor and theirs. Rows after the last class, such as DETR's "no object", stay the last."""
+    pairs = _same_classes(theirs or (), ours)
+    if not pairs and all(own.shape == given.shape for own, given in layers.values()):
+        _log_same_count(source, ours)
+        return {}
+    rows = {}
+    for key, (own, given) in layers.items():
+        kept = {label - 1: other - 1 for label, other in pairs.items()}
+        kept |= {row: row + len(given) - len(own) for row in range(count - 1, len(own)) if pairs}
+        rows[key] = own.clone()
+        rows[key][list(kept)] = given[list(kept.values())].to(own.dtype)
+    _log_classes(pairs, source, ours)
+    return rows
+
+
+def _log_same_count(source: str, ours: Sequence[str]) -> None:
+    if ours:
+        logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
+
+
+def _log_classes(pairs: Mapping[int, int], source: str, ours: Sequence[str]) -> None:
     if not pairs:
         logger.info("%s was trained for other classes, so its predictors are replaced.", source)
     else:
         others = [repr(name) for label, name in enumerate(ours, 1) if label not in pairs]
         kept = _few(repr(ours[label - 1]) for label in pairs)
         logger.info("Classes kept from %s: %s.%s", source, kept, f" New: {_few(others)}." if others else "")
-    return state
 
 
 def _same_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:

@@ -14,14 +14,13 @@ from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
 from tpu_detection.models.convert import as_detector
-from tpu_detection.models.detector import Detector
+from tpu_detection.models.detector import BACKGROUND, Detector
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Manifest, read_manifest, read_tensors
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
+from tpu_detection.runs.transformers_folder import find_transformers_folder, read_transformers_folder
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 logger = logging.getLogger(__name__)
-
-BACKGROUND = "__background__"
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Trained:
 
 
 def load(path: str | os.PathLike[str], *, model: nn.Module | None = None) -> Any:
-    """The model of a run folder or one of its checkpoints, in evaluation mode.
+    """The model of a run folder or one of its checkpoints, or one that transformers saved, in evaluation mode.
 
     `model.class_names[label]` names a label, and `model.canvases` are those of training.
 
@@ -93,6 +92,8 @@ def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str
 
 def read_weights(place: Location) -> tuple[Location, Manifest, dict[str, Tensor]]:
     """Of the checkpoint that `place` means, which it logs."""
+    if saved := find_transformers_folder(place):
+        return read_transformers_folder(place, saved)
     folder, (manifest, weights) = read_latest(find_checkpoints(place), _read)
     logger.info("Loaded step %d from %s.", manifest.step, folder)
     return folder, manifest, weights

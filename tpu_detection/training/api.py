@@ -23,6 +23,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.list_api import warn_of_too_many_objects
 from tpu_detection.models.transfer import transfer
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
@@ -84,7 +85,8 @@ def train(
         is chosen from the data.
     model: a model's name, as in a config. Or a detector of ours or of torchvision, or a `Detector` of your own, which
         has the trained weights when the call returns.
-    weights: a run, checkpoint, torchvision export or state dict's file to start from, or a name such as COCO_V1.
+    weights: a run, checkpoint, torchvision export or state dict's file to start from, or a name such as COCO_V1. Or a
+        model of transformers, as hf://OWNER/NAME or a folder of `save_pretrained`.
     classes: of a torch Dataset, the names of labels 1, 2 and so on. Otherwise those to keep, where "old=new" renames.
     image_size: the short side, or both sides.
     tile: train and score on overlapping tiles of this side, for large images with small objects.
@@ -117,6 +119,7 @@ def train(
     places = places or as_files(data, val_data)
     named |= {"data.classes": list(classes)} if places and classes else {}
     request = Request.of(config, as_flags(named, overrides, image_size), own)
+    request = request if resume_from else request.with_hub_weights()
     location, source = (None if each is None else Location.of(each) for each in (out, resume_from))
     opened = open_device(device, precision)
     hosts = opened.hosts
@@ -196,6 +199,7 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
         renamed = new_names(config.data.classes or (), weights.classes or ())
         theirs = weights.classes and [name if name in classes else renamed.get(name, name) for name in weights.classes]
         transfer(model, weights.state, weights.source, theirs, classes)
+    warn_of_too_many_objects(model, data.object_counts[-1])
     return model
 
 

@@ -21,7 +21,7 @@ from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.training import schedule
-from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
+from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated, own_optimizer
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +129,8 @@ def _first_weights(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.keys() & {"model.weights", "model.weights_backbone"} or values["model.name"] == custom.NAME:
         return {}
     if (backbone := values.get("model.backbone")) is None:
-        return {"model.weights": "COCO_V1"}
+        kind = MODELS.get(str(values["model.name"]))
+        return {} if kind and kind.hub_weights else {"model.weights": "COCO_V1"}
     return {"model.weights_backbone": f"timm/{backbone}.a1_in1k"} if backbone in RESNETS else {}
 
 
@@ -172,7 +173,7 @@ def _training(data: TrainingData, values: Mapping[str, Any], on_a_cpu: bool, chi
         "train.epochs": max(round(steps / steps_per_epoch), 1),
         "optimizer.name": family_of(values["model.name"]).optimizer if is_classic else "adamw",
         "optimizer.clip_norm": 10,
-    }
+    } | own_optimizer(MODELS[values["model.name"]].optimizer, values)
 
 
 def _following(config: Config, data: TrainingData) -> list[tuple[str, Any]]:
@@ -210,7 +211,11 @@ def _one_canvas(config: Config, data: TrainingData) -> Size:
 def _sizes(
     data: TrainingData, values: Mapping[str, Any], open_keys: set[str], on_a_cpu: bool, stated: Stated
 ) -> dict[str, int]:
-    sizes, own = {}, MODELS[values["model.name"]].inputs.min_sizes[-1]
+    model = _parsed({key: value for key, value in values.items() if key.startswith("model.")}, stated).model
+    if model.options.has_one_size():
+        is_tiled = MIN_SIZE in open_keys and data.tile
+        return {MIN_SIZE: round_up(data.tile or 0, model.inputs.multiple)} if is_tiled else {}
+    sizes, own = {}, model.type.inputs.min_sizes[-1]
     if MIN_SIZE in open_keys and data.tile:
         sizes[MIN_SIZE] = data.tile
     elif MIN_SIZE not in values and (MIN_SIZE in open_keys or not stated.names_model):

@@ -27,6 +27,7 @@ from tpu_detection.models.registry import MODELS
 from tpu_detection.models.transfer import COUNTER
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.load import read_weights
+from tpu_detection.runs.transformers_folder import find_transformers_folder
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class FirstWeights:
 
 def read_first_weights(text: str) -> FirstWeights:
     place = Location.of(text)
+    if find_transformers_folder(place):
+        return _from_checkpoint(place)
     is_web = urlsplit(place.text).scheme in ("http", "https")
     if not is_web and place.name in (checkpoint.WEIGHTS, _EXPORTED, EXPORT_MANIFEST):
         place = place.parent if {checkpoint.MANIFEST, EXPORT_MANIFEST} & {*place.parent.names()} else place
@@ -59,12 +62,17 @@ def read_first_weights(text: str) -> FirstWeights:
         return FirstWeights(text, _read_state(place, is_web))
     if EXPORT_MANIFEST in place.names():
         return _from_export(place)
+    return _from_checkpoint(place)
+
+
+def _from_checkpoint(place: Location) -> FirstWeights:
     folder, manifest, state = read_weights(place)
     model = manifest.config.model
     base = model.named_weights or (IMAGENET if model.pretrained else None)
     section = model.model_dump(mode="json", exclude_none=True, exclude={"weights", "weights_backbone", "num_classes"})
     data = manifest.config.data.model_dump(mode="json", exclude_none=True, include={"tile"})
-    return FirstWeights(folder.text, state, manifest.classes, section | {"base_weights": base}, data)
+    source = folder.text if manifest.step else place.text  # The Hub's cache would tell the user nothing.
+    return FirstWeights(source, state, manifest.classes, section | {"base_weights": base}, data)
 
 
 def recognise(weights: FirstWeights, stated: Settings) -> Settings:

@@ -38,7 +38,7 @@ def parameter_groups(model: Detector, settings: OptimizerConfig) -> dict[str, Gr
         is_norm = isinstance(model.get_submodule(path), _NORMS) or (weight.dim() <= 1 and not is_bias)
         decays = settings.norm_weight_decay if is_norm else None, settings.bias_weight_decay if is_bias else None
         decay = next((each for each in decays if each is not None), settings.weight_decay)
-        groups[name] = Group(settings.backbone_lr_scale if weight in backbone else 1, decay)
+        groups[name] = Group((settings.backbone_lr_scale if weight in backbone else 1) * model.rate_scale(name), decay)
     return groups
 
 

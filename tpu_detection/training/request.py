@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tpu_detection.config import Config, parse_config, read_settings
@@ -63,6 +63,17 @@ class Request:
             parse_config(settings, str(config))  # It says what is wrong.
         return Request(settings, flags, model, str(config))
 
+    def with_hub_weights(self) -> "Request":
+        """`--model` alone means pretrained weights. Those of the Hub also say what the model's layers are."""
+        stated, kind = _values(self.config), MODELS.get(str(name := self.flags.get("model.name")))
+        if (
+            not (kind and kind.hub_weights)
+            or "model.weights" in {*stated, *self.flags}
+            or stated.get("model.name") == name
+        ):
+            return self
+        return replace(self, flags={**self.flags, "model.weights": kind.hub_weights})
+
     @property
     def digest(self) -> str:
         """It names the default run folder, so a later release must compute the same."""
@@ -95,6 +106,8 @@ class Request:
             reopened = dict.fromkeys(self._cleared) | reopened
             self._follow_flags(values)
         values = {key: value for key, value in (values | dict(self.flags)).items() if key not in self._cleared}
+        if self.model is not None and not is_whole:
+            values = own_optimizer(self.model.optimizer_settings, values) | values
         if weights and self.model is None:
             values = _brought_by(weights, values) | values
         reopened = {key: value for key, value in reopened.items() if key not in values}
@@ -149,6 +162,12 @@ class Request:
                 "--set optimizer.lr=null.",
                 *(values["optimizer.lr"], self.source, values["train.batch_size"]),
             )
+
+
+def own_optimizer(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's own settings, by their keys. They do not suit another optimiser than theirs."""
+    is_other = values.get("optimizer.name", recipe.get("name")) != recipe.get("name")
+    return {} if is_other else dict(flattened({"optimizer": recipe}))
 
 
 def as_flags(named: Mapping[str, Any], overrides: Mapping[str, Any] | None, image_size: Any) -> dict[str, Any]:

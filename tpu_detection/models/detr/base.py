@@ -1,0 +1,92 @@
+"""What DETR and its successors share: transformers' layers, its form of boxes, and detections without NMS."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import constant
+from tpu_detection.core.specs import InputSpec, OutputSpec
+from tpu_detection.core.stages import stage
+from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.errors import InputError
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.detr import FAMILY
+from tpu_detection.models.detr.layers import frozen_norm, replace_layers, static_calls
+from tpu_detection.models.detr.options import Resize
+from tpu_detection.models.detr.sets import Objects, centres, corners
+from tpu_detection.ops.boxes import clip_boxes, fill_padding
+from tpu_detection.ops.division import floor_divide
+from tpu_detection.ops.select import take
+from tpu_detection.ops.top_k import top_k
+
+
+class SetDetector(Detector):
+    """It takes over the layers of `stock`, a transformers model. transformers' class 0 is our label 1."""
+
+    stock_heads: ClassVar[tuple[str, ...]] = ()
+    """The layers that transformers keeps outside its inner `model`."""
+    background_has_a_row = False
+    score_threshold = 0.0
+    backbone: Any
+    decoder: Any
+
+    def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
+        super().__init__()
+        self.config, self.inputs, self.resize_rule = stock.config, inputs, resize
+        self.config._attn_implementation = "eager"
+        self.detections_per_img = self.most_objects = self.config.num_queries
+        self.optimizer_settings = FAMILY.models[self.config.model_type].optimizer
+        for name, part in [*stock.model.named_children(), *((name, getattr(stock, name)) for name in self.stock_heads)]:
+            self.add_module(name, part)
+        replace_layers(self, "FrozenBatchNorm2d", frozen_norm)
+
+    @property
+    def outputs(self) -> OutputSpec:  # type: ignore[override]
+        return OutputSpec(self.config.num_labels + 1, min(self.detections_per_img, self.config.num_queries))
+
+    def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
+        assert targets.labels is not None
+        valid = targets.valid & (targets.labels > constant(0, targets.labels))
+        boxes = centres((targets.boxes / self._frame(images)).unbind(2))
+        objects = Objects(boxes, torch.where(valid, targets.labels - 1, constant(0, targets.labels)), valid)
+        with static_calls(boxes.device):
+            return self.set_losses(images, objects)
+
+    def detect(self, images: ImageBatch) -> Instances:
+        with static_calls(images.pixels.device):
+            logits, boxes = self.predict(images)
+        with stage("selection"):
+            scores, queries, classes = self.best(logits.float(), self.outputs.max_detections)
+            boxes = clip_boxes(torch.stack(list(corners(take(boxes, queries))), 2) * self._frame(images), images.sizes)
+            valid = scores > constant(self.score_threshold, scores)
+            return Instances(fill_padding(boxes, valid), valid, classes + 1, torch.where(valid, scores, 0))
+
+    def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
+        """Each of transformers' kinds of loss, weighted, and summed over the layers."""
+        raise NotImplementedError
+
+    def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
+        """The last layer's logits [B, Q, K] and boxes [B, Q, 4]."""
+        raise NotImplementedError
+
+    def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The scores, queries and classes of the best pairs of query and class."""
+        found, pairs = top_k(logits.flatten(1), count)
+        queries = floor_divide(pairs, logits.shape[2])
+        return found.sigmoid(), queries, pairs - queries * logits.shape[2]
+
+    def best_cells(self, scores: Tensor) -> Tensor:
+        """The cells that become queries. scores: [rows, cells]."""
+        if scores.shape[1] < self.config.num_queries:
+            raise InputError(
+                f"At this image size the feature maps have {scores.shape[1]} cells, and the model picks its "
+                f"{self.config.num_queries} queries among them. Use a larger image size."
+            )
+        return top_k(scores.detach().float(), self.config.num_queries)[1]
+
+    def _frame(self, images: ImageBatch) -> Tensor:
+        """[B, 1, 4]: what the model's boxes are fractions of."""
+        height, width = images.sizes.float().unbind(1)
+        frame = torch.stack([width, height, width, height], 1)[:, None]
+        return torch.full_like(frame, self.inputs.max_size) if self.resize_rule == "square" else frame

@@ -1,0 +1,180 @@
+"""Build these detectors from a config, and convert them from and to transformers' own."""
+
+import importlib
+import importlib.util
+import itertools
+import re
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from tpu_detection.config import ModelConfig, parse_config
+from tpu_detection.errors import InputError
+from tpu_detection.models.detector import BACKGROUND
+from tpu_detection.models.detr import FAMILY
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.options import DetrOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_CLASSES = {"detr": "detr.Detr", "rt_detr_v2": "rt_detr.RtDetr", "d_fine": "d_fine.DFine", "rf_detr": "rf_detr.RfDetr"}
+SUPPORTED = "transformers' DETR, RT-DETRv2, D-FINE and RF-DETR for object detection are supported."
+_COPIED_HEADS = ("class_embed", "bbox_embed")
+"""RT-DETR and D-FINE list their decoder's heads once more at the top."""
+
+
+def require_transformers(subject: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(f'{subject} needs transformers. In the checkout: pip install -e ".[transformers]"')
+
+
+def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
+    """A static copy of a DETR, RT-DETRv2, D-FINE or RF-DETR, on the CPU in float32. Its class 0 becomes label 1.
+
+    processor: its image processor, which says how images are resized and normalised. Without one, the copy does what
+        that kind of model usually does.
+    """
+    config = getattr(model, "config", None)
+    if getattr(config, "model_type", None) not in _CLASSES or not _is_a_detector(model):
+        raise InputError(f"A {type(model).__name__} cannot be converted. {SUPPORTED}")
+    from tpu_detection.models.detr import architecture
+
+    settings, classes = settings_of(config, processor), class_names(config)
+    stock = architecture.stock_model(_stock_config(settings, classes))
+    _require_same_layers(model, stock)
+    stock.load_state_dict(model.state_dict())
+    _copy_modes(model, stock, {name: name for name, _ in _parts(stock)})
+    ours = _adopt(stock, settings)
+    ours.class_names, ours.training = [BACKGROUND, *classes], model.training
+    return ours
+
+
+def to_transformers(model: nn.Module) -> Any:
+    """A copy of a model of `from_transformers` or of a run as transformers' own class, with its class names."""
+    if not isinstance(model, SetDetector):
+        raise InputError(f"A {type(model).__name__} has no twin in transformers. {SUPPORTED}")
+    from tpu_detection.models.detr import architecture
+
+    if type(model) is not _our_class(name := model.config.model_type):
+        warnings.warn(f"transformers' {name} does not run the code of your {type(model).__name__}.", stacklevel=2)
+    classes = model.class_names[1:] or class_names(model.config)
+    config = architecture.stock_config(name, architecture.describe(model.config), classes, model.inputs.channels)
+    stock = architecture.stock_model(config)
+
+    def our_name(theirs: str) -> str:
+        is_copy = theirs.startswith(_COPIED_HEADS) and not model.stock_heads
+        return f"decoder.{theirs}" if is_copy else theirs.removeprefix("model.")
+
+    state = model.state_dict()
+    try:
+        stock.load_state_dict({key: state[our_name(key)].cpu() for key in stock.state_dict()})
+    except (KeyError, RuntimeError) as error:
+        raise InputError(f"The model's layers are no longer those of a {name}: {error}. Put them back.") from error
+    _copy_modes(model, stock.train(model.training), {name: our_name(name) for name, _ in _parts(stock)})
+    return stock
+
+
+def build(settings: ModelConfig, num_classes: int) -> SetDetector:
+    """With random weights. num_classes counts the background."""
+    require_transformers(settings.name)
+    from tpu_detection.models.detr import architecture
+
+    names = [str(label) for label in range(1, num_classes)]
+    model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
+    _freeze_stages(model, settings)
+    return model.train()
+
+
+def settings_of(config: Any, processor: Any) -> ModelConfig:
+    """The `model` section for a transformers config and its image processor, if there is one."""
+    from tpu_detection.models.detr.architecture import describe
+    from tpu_detection.models.detr.processor import options_of
+
+    options = {} if processor is None else options_of(processor, FAMILY.models[config.model_type].inputs)
+    architecture, channels = describe(config), getattr(config.backbone_config, "num_channels", 3)
+    architecture["backbone_config"].pop("num_channels", None)
+    section = {"name": config.model_type, "in_channels": None if channels == 3 else channels}
+    section["options"] = options | {"architecture": architecture}
+    return parse_config({"model": section}, f"The image processor of this {config.model_type}").model
+
+
+def class_names(config: Any) -> list[str]:
+    return [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)]
+
+
+def _stock_config(settings: ModelConfig, classes: list[str]) -> Any:
+    from tpu_detection.models.detr.architecture import stock_config
+
+    assert isinstance(settings.options, DetrOptions)
+    return stock_config(settings.name, settings.options.architecture or {}, classes, settings.inputs.channels)
+
+
+def _our_class(name: str) -> type[SetDetector]:
+    module, _, cls = _CLASSES[name].partition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), cls)
+
+
+def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
+    options = settings.options
+    assert isinstance(options, DetrOptions)
+    model = _our_class(settings.name)(stock, settings.inputs, options.resize)
+    if (options.detections_per_img or 0) > model.detections_per_img:
+        raise InputError(
+            f"model.options.detections_per_img is {options.detections_per_img}, but the model has "
+            f"{model.detections_per_img} queries. Lower it, or raise model.options.architecture.num_queries."
+        )
+    model.detections_per_img = options.detections_per_img or model.detections_per_img
+    model.score_threshold = options.score_thresh or 0.0
+    return model
+
+
+def _freeze_stages(model: SetDetector, settings: ModelConfig) -> None:
+    """The stem is stage 0, and so is a whole ViT."""
+    kind, trainable = settings.type, settings.trainable_backbone_layers
+    if trainable is None:
+        trainable = kind.trainable_stages if settings.pretrained else kind.backbone_stages
+    backbone = set(model.backbone_parameters())
+    for name, weight in model.backbone.named_parameters():
+        found = re.search(r"\blayer(\d)\b|\bstages[._](\d)\b", name)
+        number = 0 if found is None else int(found[1]) if found[1] else int(found[2]) + 1
+        weight.requires_grad_(weight not in backbone or number >= kind.backbone_stages - trainable)
+
+
+def _is_a_detector(model: object) -> bool:
+    return any(cls.__name__.endswith("ForObjectDetection") for cls in type(model).__mro__)
+
+
+def _require_same_layers(given: nn.Module, stock: nn.Module) -> None:
+    """The copy is built from the config, so it would lack whatever was changed afterwards."""
+
+    def outline(model: nn.Module) -> list[tuple[str, object]]:
+        layers = [(name or "the model", type(each)) for name, each in model.named_modules(remove_duplicate=False)]
+        return [*layers, *((name, each.shape) for name, each in model.state_dict().items())]
+
+    for own, expected in itertools.zip_longest(outline(given), outline(stock)):
+        if own != expected:
+            raise InputError(
+                f"{(own or expected)[0]} is not what the model's config describes. For other classes, pass id2label "
+                "and ignore_mismatched_sizes=True to from_pretrained. Merge adapters first, and make other changes to "
+                "the converted model."
+            )
+    for name, layer in given.named_modules():
+        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+        is_hooked = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+        if is_hooked or vars(layer).keys() & {"forward", "_loss_function"}:
+            warnings.warn(f"The copy lacks your hook or patch on {name or 'the model'}.", stacklevel=3)
+
+
+def _parts(model: nn.Module) -> list[tuple[str, Any]]:
+    return [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
+
+
+def _copy_modes(source: nn.Module, target: nn.Module, names: dict[str, str]) -> None:
+    """Which weights train, and which layers are in training mode. names: each part's in `source`."""
+    parts = dict(_parts(source))
+    for name, part in _parts(target):
+        if (other := parts.get(names[name])) is not None:
+            flag = "training" if isinstance(part, nn.Module) else "requires_grad"
+            setattr(part, flag, getattr(other, flag))

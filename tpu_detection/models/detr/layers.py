@@ -1,0 +1,111 @@
+"""Stand-ins for those of transformers' layers that leave the device or round coordinates. State dicts stay the same."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from tpu_detection.backend import is_static, without_autocast
+from tpu_detection.core.canvas import Size
+from tpu_detection.core.stages import stage
+from tpu_detection.ops.deformable import deformable_attention
+from tpu_detection.ops.replacing import Replacing
+from tpu_detection.ops.top_k import top_k
+
+
+def replace_layers(model: nn.Module, class_suffix: str, make: Callable[[Any], nn.Module]) -> None:
+    """transformers gives each model its own copy of a class, so they have only the end of their names in common."""
+    for name, layer in list(model.named_modules()):
+        if type(layer).__module__.startswith("transformers.") and type(layer).__name__.endswith(class_suffix):
+            model.set_submodule(name, make(layer))
+
+
+def frozen_norm(stock: Any) -> nn.Module:
+    """torchvision's, which is folded into its convolution on a TPU."""
+    norm = FrozenBatchNorm2d(len(stock.weight))
+    norm.load_state_dict(stock.state_dict(), assign=True)
+    return norm
+
+
+class Float32Linear(nn.Module):
+    """The last layer of a box head. An output in bf16 would move a box by whole pixels."""
+
+    def __init__(self, stock: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = stock.weight, stock.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        with without_autocast(features.device):
+            return F.linear(features.float(), self.weight, self.bias)
+
+
+def keep_float32(*heads: Any) -> None:
+    for head in heads:
+        head.layers[-1] = Float32Linear(head.layers[-1])
+
+
+class DeformableAttention(nn.Module):
+    """Each query samples around its box. points: how many on each map. reach: an offset's unit, in box sizes."""
+
+    def __init__(self, stock: Any, points: Sequence[int], reach: float) -> None:
+        super().__init__()
+        self.heads, self.points = stock.n_heads, list(points)
+        self.steps = [reach / count for count in points for _ in range(count)]
+        self.sampling_offsets, self.attention_weights = stock.sampling_offsets, stock.attention_weights
+        self.value_proj = getattr(stock, "value_proj", nn.Identity())
+        self.output_proj = getattr(stock, "output_proj", nn.Identity())
+        for name, buffer in stock.named_buffers():  # Unused, but part of the state dict.
+            self.register_buffer(name, buffer)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *,
+        encoder_hidden_states: Tensor,
+        reference_points: Tensor,
+        spatial_shapes_list: Sequence[Size],
+        position_embeddings: Tensor | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """reference_points: [B, Q, 1, 4] of centres and sizes."""
+        queries = hidden_states if position_embeddings is None else hidden_states + position_embeddings
+        weights = self.attention_weights(queries).unflatten(2, (self.heads, -1)).float().softmax(3)
+        offsets = self.sampling_offsets(queries).unflatten(2, (self.heads, -1, 2)).float()
+        centres, sizes = reference_points[:, :, None].chunk(2, 4)
+        locations = centres + offsets * offsets.new_tensor(self.steps)[:, None] * sizes
+        values = self.value_proj(encoder_hidden_states).unflatten(2, (self.heads, -1))
+        with stage("sampling"):
+            mixed = deformable_attention(values, spatial_shapes_list, locations, weights, self.points)
+        return self.output_proj(mixed), weights
+
+
+class HostPositions(nn.Module):
+    """RT-DETR's position embedding, made on the host: it works in float64, and caches its result."""
+
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def forward(self, width: int, height: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):
+            return self.stock(width, height, torch.device("cpu"), torch.float32).to(device)
+
+
+def static_calls(device: torch.device) -> AbstractContextManager[object]:
+    """For the calls in transformers' layers that would stop the device, or sort."""
+    return Replacing({torch.isfinite: _taken_as_finite, Tensor.topk: _largest}) if is_static(device) else nullcontext()
+
+
+def _taken_as_finite(_: Tensor) -> Tensor:
+    """Each encoder layer reads this on the host, to mend float16's overflows. The trainer skips such a step."""
+    return torch.ones((), dtype=torch.bool)
+
+
+def _largest(values: Tensor, k: int, dim: int) -> Sequence[Tensor]:
+    rows = values.movedim(dim, -1)
+    found = top_k(rows.flatten(0, -2).float(), k)
+    return [each.unflatten(0, rows.shape[:-1]).movedim(-1, dim) for each in found]

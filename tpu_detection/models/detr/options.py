@@ -1,0 +1,78 @@
+"""The `model.options` of DETR and its successors."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import JsonValue
+
+from tpu_detection.core.canvas import round_up
+from tpu_detection.core.settings import Fraction, Slots
+from tpu_detection.core.specs import InputSpec
+from tpu_detection.models.family import ResizeOptions
+
+Resize = Literal["fit", "stretch", "square"]
+"""`fit` is torchvision's rule. `stretch` ignores the aspect ratio. `square` keeps it, and pads to a square."""
+
+
+class DetrOptions(ResizeOptions):
+    resize: Resize = "fit"
+    score_thresh: Fraction | None = None
+    detections_per_img: Slots | None = None
+    architecture: dict[str, JsonValue] | None = None
+    """The arguments of transformers' config class, kept with the run so that loading it needs no download."""
+
+    def has_one_size(self) -> bool:
+        return self.resize != "fit"
+
+    def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
+        spec = super().inputs(default, channels)
+        if not self.has_one_size():
+            return spec
+        if len(spec.min_sizes) > 1:
+            raise ValueError(f"with `resize: {self.resize}` all images get one size. Give one min_size")
+        multiple = self.multiple()
+        height = (self.min_size and spec.min_sizes[0]) or self.max_size or round_up(default.min_sizes[0], multiple)
+        width = self.max_size or height
+        if self.resize == "square" and height != width:
+            raise ValueError(f"with `resize: square` min_size ({height}) and max_size ({width}) must be equal")
+        if odd := [side for side in (height, width) if side % multiple]:
+            raise ValueError(
+                f"this model needs an image size that is a multiple of {multiple}, such as "
+                f"{round_up(odd[0], multiple)} (found {odd[0]})"
+            )
+        fixed_size = (height, width) if self.resize == "stretch" else None
+        return replace(spec, min_size=height, max_size=width, fixed_size=fixed_size, multiple=self.canvas_multiple())
+
+    def multiple(self) -> int:
+        """What the sides of an image must divide by. DETR masks its padding, so it takes any."""
+        return 1
+
+    def canvas_multiple(self) -> int:
+        return 32
+
+
+class RtDetrOptions(DetrOptions):
+    resize: Literal["stretch", "square"] = "stretch"
+
+    def multiple(self) -> int:
+        return 32
+
+
+class RfDetrOptions(DetrOptions):
+    resize: Literal["stretch"] = "stretch"
+
+    def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
+        spec = super().inputs(default, channels)
+        if spec.min_size != spec.max_size:
+            raise ValueError("RF-DETR takes square images. Give one side as the image size")
+        return spec
+
+    def multiple(self) -> int:
+        backbone = (self.architecture or {}).get("backbone_config")
+        given = backbone if isinstance(backbone, dict) else {}
+        patch, windows = given.get("patch_size", 14), given.get("num_windows", 4)
+        if not (isinstance(patch, int) and isinstance(windows, int) and min(patch, windows) > 0):
+            raise ValueError("architecture.backbone_config: patch_size and num_windows must be whole numbers above 0")
+        return patch * windows
+
+    canvas_multiple = multiple

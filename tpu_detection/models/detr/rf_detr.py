@@ -1,0 +1,155 @@
+"""RF-DETR: a DINOv2 that attends within windows, and a decoder that trains on several groups of queries at once."""
+
+import copy
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.models.rf_detr.modeling_rf_detr import RfDetrAttention, refine_bboxes
+
+from tpu_detection.backend import constant
+from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.stages import stage
+from tpu_detection.core.structures import ImageBatch
+from tpu_detection.models.detr import sets
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.layers import DeformableAttention, keep_float32, replace_layers
+from tpu_detection.models.detr.options import Resize
+from tpu_detection.models.detr.proposals import cell_boxes
+from tpu_detection.models.detr.sets import Objects, Predictions
+from tpu_detection.ops.select import take
+
+# Of the learning rate, in RF-DETR's recipe: for each layer of the ViT, and for each part further from the heads.
+_LAYER_DECAY, _PART_DECAY = 0.8, 0.7
+
+
+class _WithinGroups(RfDetrAttention):
+    """transformers stacks the groups in front of the images, which would move them between chips."""
+
+    def __init__(self, stock: Any) -> None:
+        config: Any = copy.copy(stock.config)
+        config.group_detr = 1
+        super().__init__(config, stock.layer_idx)
+        for name, layer in stock.named_children():
+            self.add_module(name, layer)
+
+    def forward(self, hidden_states: Tensor, position_embeddings: Any = None, **_: Any) -> Any:
+        apart = (
+            each.reshape(-1, self.config.num_queries, each.shape[2]) for each in (hidden_states, position_embeddings)
+        )
+        return super().forward(*apart)[0].reshape(hidden_states.shape), None
+
+
+class RfDetr(SetDetector):
+    stock_heads = ("class_embed", "bbox_embed")
+    class_layers: ClassVar = {r"class_embed|enc_out_class_embed\.\d+": 1}
+    reference_point_embed: Any
+    query_feat: Any
+    enc_output: Any
+    enc_output_norm: Any
+    enc_out_class_embed: Any
+    enc_out_bbox_embed: Any
+    class_embed: Any
+    bbox_embed: Any
+
+    def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
+        super().__init__(stock, inputs, resize)
+        replace_layers(self, "RfDetrAttention", _WithinGroups)
+        replace_layers(
+            self, "MultiscaleDeformableAttention", lambda each: DeformableAttention(each, [each.n_points], 0.5)
+        )
+        keep_float32(self.bbox_embed, *self.enc_out_bbox_embed)
+
+    def backbone_parameters(self) -> Iterable[nn.Parameter]:
+        return self.backbone.backbone.parameters()
+
+    def rate_scale(self, name: str) -> float:
+        if not name.startswith("backbone.backbone."):
+            return _PART_DECAY if name.startswith("decoder.") else 1
+        top = self.config.backbone_config.out_indices[-1] + 2
+        layer = re.search(r"\.layer\.(\d+)\.", name)
+        depth = int(layer[1]) + 1 if layer else 0 if ".embeddings." in name else top
+        return _PART_DECAY**2 * _LAYER_DECAY ** (top - depth)
+
+    def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
+        logits, boxes = self._layers(images, groups=1, every_layer=False)[0]
+        return logits[:, 0], boxes[:, 0]
+
+    def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
+        config = self.config
+        found = sets.joined(self._layers(images, config.group_detr, config.auxiliary_loss))
+        logits, boxes = (each.reshape(len(each), -1, config.num_queries, each.shape[3]) for each in found)
+        scores, costs = logits.sigmoid(), (config.class_cost, config.bbox_cost, config.giou_cost)
+        matched = sets.match(scores, boxes, objects, sets.focal_cost, costs)
+        with stage("losses"):
+            # A matched query's target for its class lies between its own score and its box's IoU.
+            iou = sets.overlaps(boxes.detach(), matched.boxes)[0][..., None]
+            target = (scores.detach() ** config.focal_alpha * iou ** (1 - config.focal_alpha)).clamp(min=0.01)
+            is_own = matched.one_hot(logits.shape[3])
+            weights = torch.where(is_own, target, constant(0, target)), torch.where(is_own, 1 - target, scores * scores)
+            count = (objects.valid.float().sum() * config.group_detr).clamp(min=1)
+            classes = config.class_loss_coefficient / count * sets.cross_entropy(logits, *weights).sum()
+            l1, giou = config.bbox_loss_coefficient / count, config.giou_loss_coefficient / count
+            return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou)
+
+    def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Predictions, Predictions]:
+        """Those of the decoder and of the encoder, with the groups' queries one after another."""
+        with stage("backbone"):
+            maps = self._vit_maps(self.normalize(images))
+        with stage("encoder"):
+            features = self.backbone.projector(maps)
+            sizes, memory = [(features.shape[2], features.shape[3])], features.flatten(2).transpose(1, 2)
+        with stage("proposals"):
+            proposals = self._propose(memory, sizes, groups)
+        with stage("decoder"):
+            count = groups * self.config.num_queries
+            references = refine_bboxes(proposals.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
+            states = (
+                self.decoder(
+                    inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
+                    reference_points=references,
+                    valid_ratios=references.new_ones(1, 1, 2),
+                    encoder_hidden_states=memory,
+                    spatial_shapes_list=sizes,
+                )
+                .intermediate_hidden_states[0 if every_layer else -1 :]
+                .transpose(0, 1)
+            )
+        with stage("heads"):
+            boxes = refine_bboxes(references[:, None], self.bbox_embed(states))
+            return Predictions(self.class_embed(states), boxes), proposals
+
+    def _vit_maps(self, pixels: Tensor) -> list[Tensor]:
+        """transformers' own call collects these with hooks, which it adds to the layers during the first step."""
+        vit = self.backbone.backbone
+        states = [vit.embeddings(pixels)]
+        for layer in vit.encoder.layer[: max(vit.out_indices)]:
+            states.append(layer(states[-1]))
+        norm = vit.layernorm if vit.config.apply_layernorm else nn.Identity()
+        grid = [side // vit.config.patch_size for side in pixels.shape[2:]]
+        patches = (vit.window_unpartition(norm(states[at])[:, 1:], *pixels.shape[2:]) for at in vit.out_indices)
+        return [each.reshape(len(pixels), *grid, -1).permute(0, 3, 1, 2) for each in patches]
+
+    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Predictions:
+        """Each group has heads of its own. They run again on the chosen cells, so the backward pass skips the rest."""
+        boxes, is_clear = cell_boxes(sizes)
+        anchors, is_clear = (boxes * is_clear).to(memory.device), is_clear.to(memory.device)
+        memory = torch.where(is_clear, memory, constant(0, memory))
+
+        def encoded(group: int, features: Tensor) -> Tensor:
+            return self.enc_output_norm[group](self.enc_output[group](features))
+
+        by_group = [self.enc_out_class_embed[group](encoded(group, memory.detach())).amax(2) for group in range(groups)]
+        scores = torch.stack(by_group, 1)
+        scores = torch.where(is_clear[:, 0], scores, constant(-math.inf, scores))
+        cells = self.best_cells(scores.flatten(0, 1)).reshape(len(memory), -1)
+        chosen = [encoded(group, each) for group, each in enumerate(take(memory, cells).chunk(groups, 1))]
+        logits, deltas = (
+            torch.cat([head(each) for head, each in zip(heads, chosen, strict=False)], 1)
+            for heads in (self.enc_out_class_embed, self.enc_out_bbox_embed)
+        )
+        boxes = refine_bboxes(take(anchors.expand(len(memory), -1, -1), cells), deltas)
+        return Predictions(logits[:, None], boxes[:, None])

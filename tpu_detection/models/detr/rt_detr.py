@@ -1,0 +1,150 @@
+"""RT-DETRv2: the encoder proposes the queries, and each decoder layer refines their boxes."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend import constant
+from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.stages import stage
+from tpu_detection.core.structures import ImageBatch
+from tpu_detection.models.detr import sets
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.denoising import DRAWS, Denoising, denoising_queries, slot_count
+from tpu_detection.models.detr.layers import DeformableAttention, HostPositions, keep_float32, replace_layers
+from tpu_detection.models.detr.options import Resize
+from tpu_detection.models.detr.proposals import cell_boxes
+from tpu_detection.models.detr.sets import Objects, Predictions
+from tpu_detection.ops.random import uniform
+from tpu_detection.ops.select import take
+
+_OFF_THE_EDGE = 1e4
+"""The box logit of a cell at the image's edge. Its sigmoid is 1."""
+
+
+class RtDetr(SetDetector):
+    class_layers: ClassVar = {r"enc_score_head|denoising_class_embed|decoder\.class_embed\.\d+": 1}
+    encoder_input_proj: Any
+    encoder: Any
+    decoder_input_proj: Any
+    denoising_class_embed: Any
+    enc_output: Any
+    enc_score_head: Any
+    enc_bbox_head: Any
+
+    def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
+        super().__init__(stock, inputs, resize)
+        self.draw_noise = uniform
+        replace_layers(self, "SinePositionEmbedding", HostPositions)
+        replace_layers(self, "MultiscaleDeformableAttention", self._attention)
+        keep_float32(self.enc_bbox_head, *self.decoder.bbox_embed)
+
+    def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
+        decoded = self._decode(images, None)[0]
+        return decoded.intermediate_logits[:, -1], decoded.intermediate_reference_points[:, -1]
+
+    def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
+        config, noised, slots = self.config, None, 0
+        if config.num_denoising > 0:
+            with stage("denoising"):
+                slots = slot_count(config, objects)
+                noise = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device).unflatten(
+                    1, (-1, DRAWS)
+                )
+                noised = denoising_queries(config, self.denoising_class_embed, objects, noise)
+        decoded, proposals = self._decode(images, noised)
+        logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
+        layers, own = config.decoder_layers, slice(slots, None)
+
+        supervised = [Predictions(logits[:, -1:, own], boxes[:, -1:, own])]
+        if config.auxiliary_loss:
+            supervised = [
+                Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own]),
+                *supervised,
+                proposals,
+            ]
+        found = self._bounded(sets.joined(supervised))
+        matched = self._match(found, objects)
+        with stage("losses"):
+            everywhere = torch.ones_like(matched.valid)
+            parts = [self._losses(found, matched, everywhere, objects.count)]
+            if config.auxiliary_loss:
+                parts.append(self._side_losses(decoded, own, layers - 1, matched, everywhere, objects.count))
+            if config.auxiliary_loss and noised:
+                restored = self._bounded(Predictions(logits[:, :layers, :slots].float(), boxes[:, :layers, :slots]))
+                sources = Objects(*(each[:, None].expand(-1, layers, *each.shape[1:]) for each in noised.objects))
+                counted = sources, noised.used.expand_as(sources.valid), noised.objects.count
+                parts += [self._losses(restored, *counted), self._side_losses(decoded, slice(slots), layers, *counted)]
+            names = dict.fromkeys(name for part in parts for name in part)
+            return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in names}
+
+    def _attention(self, stock: Any) -> DeformableAttention:
+        return DeformableAttention(stock, stock.n_points_list, stock.offset_scale)
+
+    def _bounded(self, found: Predictions) -> Predictions:
+        return found
+
+    def _side_losses(
+        self, decoded: Any, queries: slice, layers: int, matched: Objects, used: Tensor, count: Tensor
+    ) -> dict[str, Tensor]:
+        """D-FINE's further losses, on those queries of the first layers."""
+        return {}
+
+    def _match(self, found: Predictions, objects: Objects) -> Objects:
+        config = self.config
+
+        def class_cost(scores: Tensor) -> Tensor:
+            return sets.focal_cost(scores, config.matcher_alpha, config.matcher_gamma)
+
+        weights = config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost
+        return sets.match(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
+
+    def _losses(self, found: Predictions, matched: Objects, used: Tensor, count: Tensor) -> dict[str, Tensor]:
+        """In the varifocal loss, a matched query's target for its class is its box's IoU."""
+        config, (logits, boxes) = self.config, found
+        is_own, zero = matched.one_hot(logits.shape[3]), constant(0, logits)
+        target = torch.where(is_own, sets.overlaps(boxes.detach(), matched.boxes)[0][..., None], zero)
+        weight = torch.where(
+            is_own, target, config.focal_loss_alpha * logits.detach().sigmoid() ** config.focal_loss_gamma
+        )
+        varifocal = sets.total(sets.cross_entropy(logits, weight * target, weight * (1 - target)).sum(3), used)
+        box_losses = sets.box_losses(boxes, matched, config.weight_loss_bbox / count, config.weight_loss_giou / count)
+        return {"loss_vfl": config.weight_loss_vfl / count * varifocal} | box_losses
+
+    def _decode(self, images: ImageBatch, noised: Denoising | None) -> tuple[Any, Predictions]:
+        """transformers' record of the decoder's layers, and the encoder's proposals."""
+        with stage("backbone"):
+            maps = self.backbone.model(self.normalize(images)).feature_maps
+        with stage("encoder"):
+            maps = [layer(each) for layer, each in zip(self.encoder_input_proj, maps, strict=True)]
+            maps = self.encoder(maps).last_hidden_state
+            # A level beyond the encoder's is made from its last.
+            maps = [layer(maps[min(level, len(maps) - 1)]) for level, layer in enumerate(self.decoder_input_proj)]
+            sizes = [(each.shape[2], each.shape[3]) for each in maps]
+            memory = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
+        with stage("proposals"):
+            features, logits, box_logits = self._propose(memory, sizes)
+            queries = [features.detach().float(), box_logits.detach()]
+            if noised:
+                queries = [torch.cat(pair, 1) for pair in zip(noised[:2], queries, strict=True)]
+        with stage("decoder"):
+            decoded = self.decoder(
+                inputs_embeds=queries[0],
+                reference_points=queries[1],
+                encoder_hidden_states=memory,
+                encoder_attention_mask=noised and noised.attention_mask,
+                spatial_shapes=None,
+                spatial_shapes_list=sizes,
+            )
+        return decoded, Predictions(logits[:, None], box_logits.sigmoid()[:, None])
+
+    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor, Tensor]:
+        """The heads run again on the chosen cells, so that the backward pass leaves the others alone."""
+        boxes, is_clear = cell_boxes(sizes)
+        anchors = torch.where(is_clear, (boxes / (1 - boxes)).log(), _OFF_THE_EDGE).to(memory.device)
+        memory = torch.where(is_clear.to(memory.device), memory, constant(0, memory))
+        cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))
+        features = self.enc_output(take(memory, cells))
+        box_logits = self.enc_bbox_head(features) + take(anchors.expand(len(memory), -1, -1), cells)
+        return features, self.enc_score_head(features), box_logits

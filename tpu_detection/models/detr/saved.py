@@ -1,0 +1,118 @@
+"""Read and write what transformers' `save_pretrained` makes, in a folder or on the Hugging Face Hub."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tpu_detection.config import ModelConfig
+from tpu_detection.errors import InputError
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.detr import FAMILY
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.convert import (
+    SUPPORTED,
+    class_names,
+    from_transformers,
+    require_transformers,
+    settings_of,
+    to_transformers,
+)
+
+logger = logging.getLogger(__name__)
+
+CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+
+
+def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, SetDetector]:
+    """Code that the folder or repository holds is never run.
+
+    source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
+    """
+    stated = _read_json(folder / CONFIG)
+    name, kinds = str(stated.get("model_type")), stated.get("architectures")
+    if name not in FAMILY.models or (kinds and "ForObjectDetection" not in str(kinds)):
+        raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {name!r}'}. {SUPPORTED}")
+    if "auto_map" in stated:
+        raise InputError(f"{source} needs code of its own (auto_map in {CONFIG}), which is never run. {SUPPORTED}")
+    require_transformers(source)
+    import transformers
+
+    from tpu_detection.models.detr.architecture import stock_config
+    from tpu_detection.models.detr.processor import processor_class
+
+    with _loading(source):
+        config, processor = transformers.CONFIG_MAPPING[name].from_dict(stated), None
+        if (folder / PROCESSOR).is_file():
+            processor = processor_class(config.model_type).from_dict(_read_json(folder / PROCESSOR))
+        settings = settings_of(config, processor)
+        architecture = settings.options.model_dump()["architecture"]
+        stock, report = transformers.AutoModelForObjectDetection.from_pretrained(
+            repository or folder,
+            config=stock_config(settings.name, architecture, class_names(config), settings.inputs.channels),
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if unfit := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+        raise InputError(
+            f"The weights in {source} do not fit its {CONFIG}: {unfit[0]} is missing or of another shape. Take both "
+            "from one `save_pretrained`, unedited."
+        )
+    if processor is None:
+        logger.warning(
+            "%s has no %s, so images are resized and normalised as is usual for a %s. If it was trained otherwise, "
+            "save its image processor there.",
+            *(source, PROCESSOR, name),
+        )
+    return settings, from_transformers(stock, processor)
+
+
+def write_saved(model: Detector, folder: Path) -> None:
+    """The model and its image processor."""
+    from tpu_detection.models.detr.processor import processor_for
+
+    assert isinstance(model, SetDetector)
+    with _quiet():
+        to_transformers(model).save_pretrained(folder)
+    processor_for(model.config.model_type, model.inputs, model.resize_rule).save_pretrained(folder)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Copy it again.") from error
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+    except Exception as error:  # transformers, its validators and the Hub's client have classes of their own.
+        raise InputError(f"Cannot load {source}: {error}\nCheck that it is whole, and the connection.") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers prints a bar, and a table of the keys that we check ourselves."""
+    from transformers.utils import logging as their_logging
+
+    level, has_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    their_logging.set_verbosity_error()
+    their_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        their_logging.set_verbosity(level)
+        if has_bars:
+            their_logging.enable_progress_bar()

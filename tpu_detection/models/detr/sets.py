@@ -1,0 +1,109 @@
+"""Match predicted sets of boxes to the objects, and the losses that all DETRs share.
+
+Boxes here are a centre and a size, as fractions of the image, and classes count from 0. S is the number of sets that
+are matched apart, such as decoder layers, Q that of the queries in a set, and K that of the class outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpu_detection.backend import constant
+from tpu_detection.core.stages import stage
+from tpu_detection.ops.boxes import Corners
+from tpu_detection.ops.hungarian import hungarian_match
+from tpu_detection.ops.select import look_up, positions, take
+
+
+class Predictions(NamedTuple):
+    logits: Tensor
+    """[B, S, Q, K]."""
+    boxes: Tensor
+    """[B, S, Q, 4]."""
+
+
+class Objects(NamedTuple):
+    """An image's objects, [B, G], or each query's object, [B, S, Q]. Slots that are not valid hold a harmless box."""
+
+    boxes: Tensor
+    classes: Tensor
+    valid: Tensor
+
+    @property
+    def count(self) -> Tensor:  # type: ignore[override]
+        """At least 1, to divide by."""
+        return self.valid.float().sum().clamp(min=1)
+
+    def at(self, index: Tensor, valid: Tensor) -> "Objects":
+        """index, valid: [B, ...]."""
+        *sides, classes = (
+            look_up(each, index.flatten(1)).view(index.shape) for each in (*self.boxes.unbind(2), self.classes)
+        )
+        return Objects(torch.stack(sides, -1), classes, valid)
+
+    def one_hot(self, classes: int) -> Tensor:
+        return (self.classes[..., None] == positions(classes, self.classes)) & self.valid[..., None]
+
+
+def joined(sets: Sequence[Predictions]) -> Predictions:
+    return Predictions(*(torch.cat([each.float() for each in field], 1) for field in zip(*sets, strict=True)))
+
+
+def corners(boxes: Tensor) -> Corners:
+    x, y, width, height = boxes.unbind(-1)
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def centres(boxes: Corners) -> Tensor:
+    x1, y1, x2, y2 = boxes
+    return torch.stack([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], -1)
+
+
+def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU."""
+    a, b = corners(first), corners(second)
+    shared = _area([*map(torch.maximum, a[:2], b[:2]), *map(torch.minimum, a[2:], b[2:])])
+    hull = _area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
+    union = _area(a) + _area(b) - shared
+    return shared / union, shared / union - (hull - union) / hull
+
+
+def _area(boxes: Corners) -> Tensor:
+    return (boxes[2] - boxes[0]).clamp(min=0) * (boxes[3] - boxes[1]).clamp(min=0)
+
+
+def match(
+    scores: Tensor, boxes: Tensor, objects: Objects, class_cost: Callable[[Tensor], Tensor], weights: Sequence[float]
+) -> Objects:
+    """Each query's object. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
+    with stage("matching"):
+        own_scores = take(scores.detach().movedim(3, 1), objects.classes).transpose(1, 2)
+        ours, theirs = boxes.detach()[:, :, None], objects.boxes[:, None, :, None]
+        distance = sum((a - b).abs() for a, b in zip(ours.unbind(4), theirs.unbind(4), strict=True))
+        costs = weights[0] * class_cost(own_scores) + weights[1] * distance - weights[2] * overlaps(ours, theirs)[1]
+        return objects.at(*hungarian_match(costs, objects.valid[:, None]))
+
+
+def focal_cost(scores: Tensor, alpha: float = 0.25, gamma: float = 2) -> Tensor:
+    """How much the focal loss would rise if the query were that class, and not the background."""
+    as_object = -alpha * (1 - scores) ** gamma * (scores + 1e-8).log()
+    return as_object + (1 - alpha) * scores**gamma * (1 - scores + 1e-8).log()
+
+
+def box_losses(boxes: Tensor, matched: Objects, l1_weight: Tensor, giou_weight: Tensor) -> dict[str, Tensor]:
+    return {
+        "loss_bbox": l1_weight * total((boxes - matched.boxes).abs().sum(3), matched.valid),
+        "loss_giou": giou_weight * total(1 - overlaps(boxes, matched.boxes)[1], matched.valid),
+    }
+
+
+def cross_entropy(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    """Of sigmoids, with a weight on each of its two terms."""
+    return -positive * F.logsigmoid(logits) - negative * F.logsigmoid(-logits)
+
+
+def total(values: Tensor, counted: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
+    return torch.where(counted, values, constant(0, values)).sum(axes)

@@ -1,0 +1,70 @@
+"""A model that transformers saved, in a folder or at hf://OWNER/NAME, read as if it were a checkpoint."""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from tpu_detection.config import Config, DataConfig
+from tpu_detection.config.model import IMAGENET
+from tpu_detection.core.storage import Location
+from tpu_detection.data.remote import local_copy
+from tpu_detection.errors import InputError
+from tpu_detection.export import manifest as export
+from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved
+from tpu_detection.runs.checkpoint import Manifest
+
+logger = logging.getLogger(__name__)
+
+_REPOSITORY = re.compile(r"(?:hf://|https://huggingface\.co/)([\w.-]+(?:/[\w.-]+)?)")
+_FILES = (CONFIG, export.MANIFEST, "model.safetensors", "pytorch_model.bin")
+
+
+def find_transformers_folder(place: Location) -> Path | None:
+    """None where `place` is something else. Of a repository on the Hub, this fetches only the JSON files."""
+    if named := _REPOSITORY.fullmatch(place.text):
+        return _from_hub(named[1], place)
+    if place.text.startswith(("http://", "https://")):
+        return None
+    folder = place.parent if place.name in _FILES else place
+    names = folder.names()
+    has_weights = any(name.startswith(("model", "pytorch_model")) for name in names)
+    return local_copy(folder.text) if CONFIG in names and (has_weights or PROCESSOR in names) else None
+
+
+def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, Manifest, dict[str, Tensor]]:
+    named = _REPOSITORY.fullmatch(place.text)
+    settings, model = read_saved(folder, place.text, named and named[1])
+    settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
+    # One of our own exports also says how its run prepared the images.
+    data = export.read_export_manifest(folder).data if (folder / export.MANIFEST).is_file() else DataConfig()
+    manifest = Manifest(
+        step=0, classes=tuple(model.class_names[1:]), keypoints=None, config=Config(model=settings, data=data)
+    )
+    logger.info("Loaded a %s with %d classes from %s.", settings.name, len(manifest.classes), place)
+    return Location.of(folder), manifest, model.state_dict()
+
+
+def _from_hub(repository: str, place: Location) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        folder = Path(hf_hub_download(repository, CONFIG)).parent
+    except errors.LocalEntryNotFoundError as error:
+        raise _out_of_reach(place, error) from error
+    except errors.EntryNotFoundError:
+        return None  # The repository may hold a run.
+    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
+        raise _out_of_reach(place, error) from error
+    with suppress(errors.EntryNotFoundError):
+        hf_hub_download(repository, PROCESSOR)
+    return folder
+
+
+def _out_of_reach(place: Location, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot download {place} from the Hugging Face Hub: {error}\nCheck the name, the connection and, for a "
+        "private model, `hf auth login`. Offline, give a folder that `save_pretrained` wrote."
+    )
