@@ -1,5 +1,8 @@
 """A small model of each family, for the tests that every family must pass. A new family adds its own here."""
 
+from functools import partial
+
+import pytest
 import torch
 from torch import nn
 from torchvision.models.detection import ssd
@@ -10,8 +13,10 @@ from torchvision.models.detection.retinanet import RetinaNetHead
 
 import tpu_detection
 from tests.detectors import oracle, tiny_model
+from tests.detrs import ARCHITECTURES, Oracle, small_detr
 from tests.tiny_runs import OPTIONS, tiny_config
 from tpu_detection.config import parse_config
+from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.registry import MODELS
 
 SIZES = {"min_size": 128, "max_size": 160}
@@ -73,12 +78,14 @@ SMALL_MODELS = {
     "retinanet": retinanet,
     "fcos": fcos,
     "ssdlite320_mobilenet_v3_large": small_ssd,
-}
+} | {name: partial(small_detr, name) for name in ARCHITECTURES}
 """By the name that a config gives such a model."""
 
 
 def stock_twin(model, images):
-    """torchvision's model with the same weights and canvas, and the same samples where it draws any."""
+    """torchvision's or transformers' model with the same weights and canvas, and the same samples if it draws any."""
+    if isinstance(model, SetDetector):
+        return Oracle(model)
     if isinstance(model, tpu_detection.FasterRCNN):
         return oracle(model, images)
     stock, canvas = tpu_detection.to_torchvision(model), model.pad(images)[0].pixels.shape[2:]
@@ -89,6 +96,9 @@ def stock_twin(model, images):
 def small_options(name):
     """Of a config for that model, cut down to what trains within a test."""
     wanted = OPTIONS | {"detections_per_img": 4, "topk_candidates": 20, "score_thresh": 0.001}
+    if name in ARCHITECTURES:
+        pytest.importorskip("transformers")
+        wanted |= {"architecture": ARCHITECTURES[name]} | ({"min_size": 96} if name == "rf_detr" else {})
     return {key: value for key, value in wanted.items() if key in MODELS[name].options.model_fields}
 
 

@@ -60,7 +60,7 @@ def assert_parity(model, device, counts=(3, 0)):
 
 
 @pytest.mark.slow_on_xla
-def test_parity_with_torchvision(new_model, device):
+def test_parity_with_the_stock_model(new_model, device):
     assert_parity(new_model(), device)
 
 
@@ -75,7 +75,7 @@ class ShapeWatcher(TorchDispatchMode):
             each is None or each.dtype != torch.bool for each in args[1]
         )
         assert is_integer_index or torch.Tag.dynamic_output_shape not in func.tags, func
-        assert func.namespace != "torchvision", func
+        assert func.namespace != "torchvision" and "grid_sampler" not in str(func), func
         if func.namespace == "tpu_detection":
             with self:  # Watch inside our custom ops too.
                 return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
@@ -86,8 +86,9 @@ def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
     """The path of TorchTPU's device type, which cannot run without a chip. The CPU takes its place."""
     model = new_model()
     images, targets = model.pad(*batch())
-    with ShapeWatcher(), pytest.raises(AssertionError):
-        model.eval()(images)
+    if type(model).__name__ != "Detr":  # It has no op that needs a second kernel.
+        with ShapeWatcher(), pytest.raises(AssertionError):
+            model.eval()(images)
     monkeypatch.setattr(backend, "STATIC_DEVICE_TYPES", {"cpu"})
     with ShapeWatcher():
         model.eval()(images)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import tpu_detection
+from tests.detrs import ARCHITECTURES, enlivened
 from tests.export.test_formats import export
 from tests.families import SMALL_MODELS, small_config
 from tests.tiny_runs import in_new_process, logged_losses, output_of, saved_tensors
@@ -17,10 +18,11 @@ from tpu_detection.cli import main
 from tpu_detection.commands.compile import estimate
 from tpu_detection.config import parse_config
 from tpu_detection.models.build import build_model
+from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.training import api
 
-FORMATS = ("torchvision", "pt2", "onnx", "stablehlo", "litert")
+SLOW_FORMATS = [pytest.param(each, marks=pytest.mark.slow) for each in ("pt2", "onnx", "stablehlo")]
 SHORT = {
     "data": {"val_every": 3},
     "train": {"batch_size": 2, "max_steps": 3},
@@ -31,6 +33,8 @@ SHORT = {
 def lively(*arguments, **options):
     """A new model whose scores are spread out, as a trained one's are."""
     model = build_model(*arguments, **options)
+    if isinstance(model, SetDetector):
+        return enlivened(model)
     for layer in getattr(model, "head", nn.Identity()).modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, a=2)
@@ -71,9 +75,7 @@ def test_a_run_resumes_scores_and_predicts(run, shapes, tmp_path):
     assert min(each["label"] for image in images for each in image["detections"]) >= 1
 
 
-@pytest.mark.parametrize(
-    "format", ["torchvision", *(pytest.param(each, marks=pytest.mark.slow) for each in FORMATS[1:4]), "litert"]
-)
+@pytest.mark.parametrize("format", ["torchvision", "transformers", *SLOW_FORMATS, "litert"])
 def test_an_export_works_or_is_refused_by_name(run, format, shapes, tmp_path, capsys):
     folder, config = run
     out, exports = tmp_path / "export", family_of(config.model.name).exports
@@ -96,9 +98,15 @@ def test_an_export_works_or_is_refused_by_name(run, format, shapes, tmp_path, ca
 def test_a_config_knows_its_models_inputs_and_task_without_building_it(name):
     backbone = {"backbone": "resnet18"} if MODELS[name].takes_backbone else {}
     config = parse_config({"model": {"name": name} | backbone}, "the test")
+    if name in ARCHITECTURES:
+        pytest.importorskip("transformers")
     with torch.device("meta" if "ssdlite" not in name else "cpu"):
         model = build_model(config, 3)
-        stock = model if backbone else getattr(tpu_detection, name)(weights=None, weights_backbone=None)
+        stock = (
+            model
+            if backbone or name in ARCHITECTURES
+            else getattr(tpu_detection, name)(weights=None, weights_backbone=None)
+        )
     assert config.model.inputs == model.inputs == stock.inputs and model.outputs.task == config.model.task
 
 
@@ -108,10 +116,14 @@ def test_a_step_compiles_for_a_slice_and_exchanges_only_sums(name, xla):
     pytest.importorskip("libtpu")
     pytest.importorskip("jaxlib")
     frozen = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
+    if name in ARCHITECTURES:
+        frozen = {"num_classes": 3}
     config = small_config(name, model=frozen, train={"batch_size": 8}, data={"object_slots": 8})
     summary = estimate(config, "v5e-4", "train")
     assert summary["fits"] and summary["collectives"].keys() == {"all-reduce"}
-    assert {"backbone", "heads", "matching", "losses"} <= summary["stages"].keys()
+    assert {"backbone", "decoder" if name in ARCHITECTURES else "heads", "matching", "losses"} <= summary[
+        "stages"
+    ].keys()
 
 
 def train_each(data, out, device):

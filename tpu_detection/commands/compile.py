@@ -12,7 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torchvision.ops import FeaturePyramidNetwork
 
-from tpu_detection.config import Config
+from tpu_detection.config import Config, parse_config
+from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -28,6 +29,8 @@ from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.training import schedule
+from tpu_detection.training.first_weights import read_first_weights
+from tpu_detection.training.request import Request
 from tpu_detection.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ def estimate(
     chip, chips = parse_slice(name)
     batch = images_per_chip(config, chips) if mode == "train" else None
     require_compiler()
+    config = with_layers_of_weights(config)
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)
 
@@ -69,6 +73,15 @@ def estimate(
         summary["images"] = images or _COCO_IMAGES
         summary["estimated_hours"] = images_seen(config, mode, summary["images"]) / pace / 3600
     return summary
+
+
+def with_layers_of_weights(config: Config) -> Config:
+    """A model of transformers gets its layers and image size from its weights, until a run has written them down."""
+    model = config.model
+    if not (model.type.hub_weights and model.weights_place) or model.base_weights:
+        return config
+    stated = Request.of(config, {}, None).stated(read_first_weights(model.weights_place))
+    return parse_config(nested(stated.values), stated.source)
 
 
 def images_seen(config: Config, mode: str, images: int) -> int:

@@ -39,6 +39,17 @@ class Config(Section):
     derived: dict[str, JsonValue] = pydantic.Field(default={})
     """The keys that `train` worked out from others, each with the value that it got."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_models_optimizer(cls, settings: Any) -> Any:
+        """The section's own defaults are torchvision's, which would ruin a transformer."""
+        if not (isinstance(settings, dict) and isinstance(model := settings.get("model"), dict)):
+            return settings
+        kind, stated = MODELS.get(str(model.get("name"))), settings.get("optimizer", {})
+        if kind and kind.optimizer and isinstance(stated, dict) and "name" not in stated:
+            return settings | {"optimizer": {**kind.optimizer, **stated}}
+        return settings
+
     @model_validator(mode="after")
     def _check_sections_together(self) -> "Config":
         inputs, jitter = self.model.inputs, self.augment.large_scale_jitter

@@ -119,7 +119,7 @@ def _our_class(name: str) -> type[SetDetector]:
 def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
     options = settings.options
     assert isinstance(options, DetrOptions)
-    model = _our_class(settings.name)(stock, settings.inputs, options.resize)
+    model = _our_class(settings.name)(stock, settings.inputs, options.resize_rule)
     if (options.detections_per_img or 0) > model.detections_per_img:
         raise InputError(
             f"model.options.detections_per_img is {options.detections_per_img}, but the model has "

@@ -65,7 +65,8 @@ class DFine(RtDetr):
         units = torch.stack([width, height, width, height], -1) / scale + 1e-16
         offsets = torch.stack([x - x1, y - y1, x2 - x, y2 - y], -1) / units - scale / 2
 
-        bins = weighting_function(self.config.max_num_bins, torch.tensor([self.config.up]), scale)
+        span: Any = torch.tensor([[self.config.up], [scale]])
+        bins = weighting_function(self.config.max_num_bins, *span)
         gaps = bins.diff().to(boxes.device)
         passed = ((offsets[..., None] - bins[:-1].to(boxes.device)) / gaps).clamp(0, 1)
         edge = torch.ones_like(passed[..., :1])

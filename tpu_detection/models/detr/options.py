@@ -1,7 +1,7 @@
 """The `model.options` of DETR and its successors."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import JsonValue
 
@@ -15,32 +15,37 @@ Resize = Literal["fit", "stretch", "square"]
 
 
 class DetrOptions(ResizeOptions):
-    resize: Resize = "fit"
+    usual_resize: ClassVar[Resize] = "fit"
+    resize: Resize | None = None
     score_thresh: Fraction | None = None
     detections_per_img: Slots | None = None
     architecture: dict[str, JsonValue] | None = None
     """The arguments of transformers' config class, kept with the run so that loading it needs no download."""
 
+    @property
+    def resize_rule(self) -> Resize:
+        return self.resize or self.usual_resize
+
     def has_one_size(self) -> bool:
-        return self.resize != "fit"
+        return self.resize_rule != "fit"
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
         spec = super().inputs(default, channels)
         if not self.has_one_size():
             return spec
         if len(spec.min_sizes) > 1:
-            raise ValueError(f"with `resize: {self.resize}` all images get one size. Give one min_size")
+            raise ValueError(f"with `resize: {self.resize_rule}` all images get one size. Give one min_size")
         multiple = self.multiple()
         height = (self.min_size and spec.min_sizes[0]) or self.max_size or round_up(default.min_sizes[0], multiple)
         width = self.max_size or height
-        if self.resize == "square" and height != width:
+        if self.resize_rule == "square" and height != width:
             raise ValueError(f"with `resize: square` min_size ({height}) and max_size ({width}) must be equal")
         if odd := [side for side in (height, width) if side % multiple]:
             raise ValueError(
                 f"this model needs an image size that is a multiple of {multiple}, such as "
                 f"{round_up(odd[0], multiple)} (found {odd[0]})"
             )
-        fixed_size = (height, width) if self.resize == "stretch" else None
+        fixed_size = (height, width) if self.resize_rule == "stretch" else None
         return replace(spec, min_size=height, max_size=width, fixed_size=fixed_size, multiple=self.canvas_multiple())
 
     def multiple(self) -> int:
@@ -52,14 +57,16 @@ class DetrOptions(ResizeOptions):
 
 
 class RtDetrOptions(DetrOptions):
-    resize: Literal["stretch", "square"] = "stretch"
+    usual_resize = "stretch"
+    resize: Literal["stretch", "square"] | None = None
 
     def multiple(self) -> int:
         return 32
 
 
 class RfDetrOptions(DetrOptions):
-    resize: Literal["stretch"] = "stretch"
+    usual_resize = "stretch"
+    resize: Literal["stretch"] | None = None
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
         spec = super().inputs(default, channels)

@@ -1,0 +1,144 @@
+"""Small models of transformers, and transformers as an oracle that sees the same canvas and noise."""
+
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import box_convert, clip_boxes_to_image
+
+import tpu_detection
+from tpu_detection.models.detr.denoising import DRAWS
+from tpu_detection.ops.replacing import Replacing
+
+_RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"}
+_HGNET = {"model_type": "hgnet_v2", "stem_channels": [3, 8, 8], "hidden_sizes": [8, 8, 16, 16], "out_indices": [3, 4]}
+_HGNET |= {"stage_in_channels": [8, 8, 8, 16], "stage_mid_channels": [8] * 4, "stage_out_channels": [8, 8, 16, 16]}
+_HGNET |= {"stage_num_blocks": [1] * 4, "stage_numb_of_layers": [1] * 4, "use_learnable_affine_block": True}
+_VIT = {"model_type": "rf_detr_dinov2", "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+_VIT |= {"image_size": 64, "patch_size": 16, "num_windows": 2, "out_indices": [1, 2]}
+_DECODER = {"d_model": 32, "decoder_ffn_dim": 32, "decoder_layers": 2, "num_queries": 10, "dropout": 0.0}
+_BOTH = _DECODER | {
+    "encoder_layers": 1,
+    "encoder_ffn_dim": 32,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+}
+_HYBRID = _BOTH | {"encoder_hidden_dim": 16, "encoder_in_channels": [16, 16], "decoder_in_channels": [16, 16]}
+_HYBRID |= {"feat_strides": [16, 32], "encode_proj_layers": [1], "num_feature_levels": 2, "num_denoising": 7}
+ARCHITECTURES = {
+    "detr": _BOTH | {"backbone_config": _RESNET | {"model_type": "resnet", "out_indices": [4]}, "auxiliary_loss": True},
+    "rt_detr_v2": _HYBRID
+    | {"backbone_config": _RESNET | {"model_type": "rt_detr_resnet", "out_indices": [3, 4]}, "decoder_n_levels": 2},
+    "d_fine": _HYBRID | {"backbone_config": _HGNET, "decoder_n_points": [3, 2], "depth_mult": 0.34, "max_num_bins": 8},
+    "rf_detr": _DECODER
+    | {"backbone_config": _VIT, "group_detr": 2, "c2f_num_blocks": 1}
+    | {"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 4, "decoder_n_points": 2},
+}
+_SIZES = {"detr": {"shortest_edge": 128, "longest_edge": 160}, "rf_detr": {"height": 96, "width": 96}}
+
+
+def stock_detr(name, classes=("cat", "dog"), **settings):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    settings = ARCHITECTURES[name] | {"id2label": dict(enumerate(classes))} | settings
+    settings["backbone_config"] = transformers.AutoConfig.for_model(**settings["backbone_config"])
+    model = transformers.AutoModelForObjectDetection.from_config(transformers.AutoConfig.for_model(name, **settings))
+    return enlivened(model).train()
+
+
+def stock_processor(name, **settings):
+    transformers = pytest.importorskip("transformers")
+    kind = {"detr": "Detr", "rf_detr": "RfDetr"}.get(name, "RTDetr")
+    size = _SIZES.get(name, {"height": 96, "width": 128})
+    return getattr(transformers, f"{kind}ImageProcessor")(**{"size": size} | settings)
+
+
+@torch.no_grad()
+def enlivened(model):
+    """transformers starts many layers at zero, where all queries tie and most gradients vanish."""
+    for name, weight in model.named_parameters():
+        is_small = re.search(r"bbox.*layers\.2|reference_point_embed|sampling_offsets", name)
+        if weight.dim() > 1:
+            gain = 0.3 if is_small else 1.4 if weight.dim() == 4 else 1
+            weight.normal_(std=1 if re.search("query_(feat|position)", name) else gain / weight[0].numel() ** 0.5)
+        elif not name.endswith(("decoder.up", "reg_scale")):
+            weight.add_(torch.randn_like(weight) / 10).requires_grad_()
+        weight.requires_grad_(not name.endswith(("decoder.up", "reg_scale")))
+    return model
+
+
+def same_noise(rows, count, device):
+    return torch.rand(rows, count, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def small_detr(name, classes=3, **settings):
+    stock = stock_detr(name, [f"class {label}" for label in range(1, classes)], **settings)
+    return repeatable(tpu_detection.from_transformers(stock, stock_processor(name)))
+
+
+def repeatable(model):
+    model.object_slots, model.draw_noise = 8, same_noise
+    return model
+
+
+class Oracle(nn.Module):
+    """A transformers model behind torchvision's lists. Its parameters have the names that `ours` gives them."""
+
+    def __init__(self, ours, stock=None):
+        super().__init__()
+        self.stock, self.pad, self.inputs = stock or tpu_detection.to_transformers(ours), ours.pad, ours.inputs
+
+    def named_parameters(self, *arguments, **options):
+        return [
+            (name.removeprefix("model."), each) for name, each in self.stock.named_parameters(*arguments, **options)
+        ]
+
+    def forward(self, images, targets=None):
+        (pixels, sizes), padded = self.pad(images, targets)
+        mask = torch.zeros_like(pixels[:, 0], dtype=torch.long)
+        for each, (height, width) in zip(mask, sizes, strict=True):
+            each[:height, :width] = 1
+        mean, std = (torch.tensor(each)[:, None, None] for each in (self.inputs.mean, self.inputs.std))
+        inputs = {"pixel_values": (pixels - mean) / std * mask[:, None], "pixel_mask": mask}
+        if targets is None:
+            return self._detections(self.stock(**inputs), [each.shape[1:] for each in images])
+        labels = [
+            {
+                "boxes": box_convert(boxes[valid], "xyxy", "cxcywh") / size.flip(0).repeat(2),
+                "class_labels": classes[valid].long() - 1,
+            }
+            for boxes, valid, classes, size in zip(*padded[:3], sizes, strict=True)
+        ]
+        slots = 2 * max(getattr(self.stock.config, "num_denoising", 0), padded.valid.shape[1])
+        with Replacing(_drawing(same_noise(len(images), slots * DRAWS, "cpu").unflatten(1, (-1, DRAWS)))):
+            return self._by_kind(self.stock(**inputs, labels=labels))
+
+    def _detections(self, outputs, sizes):
+        found = stock_processor(self.stock.config.model_type).post_process_object_detection(outputs, 0.0, sizes)
+        for each, size in zip(found, sizes, strict=True):
+            order = each["scores"].argsort(descending=True, stable=True)
+            each |= {"boxes": clip_boxes_to_image(each["boxes"], size), "labels": each["labels"] + 1}
+            each |= {key: value[order] for key, value in each.items()}
+        return found
+
+    def _by_kind(self, outputs):
+        config, sums = self.stock.config, defaultdict(float)
+        for name, value in outputs.loss_dict.items():
+            if kind := re.match("loss_([a-z]+)", name):  # RT-DETR's and D-FINE's are weighted already.
+                sums[kind[0]] += value * getattr(config, f"{kind[1]}_loss_coefficient", 1)
+        torch.testing.assert_close(sum(sums.values()), outputs.loss)
+        return sums
+
+
+def _drawing(noise):
+    """transformers draws for the classes, [B, slots], and then for the boxes, [B, slots, 4]."""
+
+    def fractions(like, **_):
+        return noise[:, : like.shape[1], 0 if like.dim() == 2 else slice(6, 10)]
+
+    def integers(like, _, high, dtype=torch.float32):
+        return (noise[:, : like.shape[1], 1 if like.dim() == 2 else slice(2, 6)] * high).floor().to(dtype)
+
+    return {torch.rand_like: fractions, torch.randint_like: integers}
