@@ -1,21 +1,23 @@
-"""Train stock torchvision on a config's recipe, on the CPU, to compare its AP with that of `tpu-detection train`.
+"""Train the stock model on a config's recipe, on the CPU, to compare its AP with that of `tpu-detection train`.
 
     python benchmarks/stock_training.py pennfudan_retinanet_r18 PennFudanPed
 
-It starts from the same weights and sees the same images. The model, its padding, the optimiser and the EMA are
-torchvision's and PyTorch's. For models with boxes only.
+It starts from the same weights and sees the same images. The model, its padding and its losses are torchvision's or
+transformers', and the optimiser and the EMA are PyTorch's. For models with boxes only.
 """
 
 import argparse
 import json
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
+from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
-from tpu_detection.config import Config
+from tpu_detection.config import Config, parse_config
 from tpu_detection.core.records import Detection
 from tpu_detection.data.images import load_image
 from tpu_detection.data.loading.augment import Augmenter
@@ -26,20 +28,60 @@ from tpu_detection.data.sources import Needs, from_files
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.models.build import build_model
+from tpu_detection.models.detector import Detector
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.transfer import transfer
 from tpu_detection.training import schedule
-from tpu_detection.training.autoconfig import fit_to_data
+from tpu_detection.training.first_weights import read_first_weights
 from tpu_detection.training.optimizer import parameter_groups
 from tpu_detection.training.plan import training_canvases
 
 
+class Transformers(torch.nn.Module):
+    """A model of transformers and its image processor, called as torchvision's models are."""
+
+    def __init__(self, ours: SetDetector) -> None:
+        from tpu_detection.models.detr.processor import processor_for
+
+        super().__init__()
+        self.stock = tpu_detection.to_transformers(ours)
+        self.processor = processor_for(ours.config.model_type, ours.inputs, ours.resize_rule)
+
+    def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> Any:
+        inputs = self.processor(images, do_rescale=False, do_resize=targets is None, return_tensors="pt")
+        if targets is None:
+            sizes = [each.shape[1:] for each in images]
+            found = self.processor.post_process_object_detection(self.stock(**inputs), 0.0, sizes)
+            return [each | {"labels": each["labels"] + 1} for each in found]
+        labels = [
+            {
+                "boxes": box_convert(target["boxes"], "xyxy", "cxcywh") / torch.tensor(image.shape[:0:-1] * 2),
+                "class_labels": target["labels"] - 1,
+            }
+            for image, target in zip(images, targets, strict=True)
+        ]
+        return {"loss": self.stock(**inputs, labels=labels).loss}
+
+
+def first_model(config: Config, data: TrainingData) -> Detector:
+    torch.manual_seed(config.train.seed)
+    model = build_model(config, len(data.train.classes) + 1)
+    if place := config.model.weights_place:
+        weights = read_first_weights(place)
+        transfer(model, weights.state, weights.source, weights.classes, data.train.classes)
+    return model
+
+
 def train(config: Config, data: TrainingData) -> torch.nn.Module:
-    config = fit_to_data(config, data)
     canvases = training_canvases(config, data)
     settings, size = config.optimizer, config.train.batch_size
-    torch.manual_seed(config.train.seed)
-    ours = build_model(config, len(data.train.classes) + 1)
-    model, groups = tpu_detection.to_torchvision(ours).train(), parameter_groups(ours, settings)
-    weights = [{"params": [each], **groups[name]._asdict()} for name, each in model.named_parameters()]
+    ours = first_model(config, data)
+    model = Transformers(ours) if isinstance(ours, SetDetector) else tpu_detection.to_torchvision(ours)
+    groups = parameter_groups(ours, settings)
+    weights = [
+        {"params": [each], **groups[name.removeprefix("stock.").removeprefix("model.")]._asdict()}
+        for name, each in model.train().named_parameters()
+    ]
     if settings.name == "adamw":
         optimizer: torch.optim.Optimizer = torch.optim.AdamW(weights, betas=(settings.momentum, settings.beta2))
     else:
@@ -76,7 +118,8 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    config = tpu_detection.load_config(arguments.config).updated(train={"seed": arguments.seed})
+    plan = tpu_detection.train(arguments.data, config=arguments.config, seed=arguments.seed, device="cpu", dry_run=True)
+    config = parse_config(plan["config"], arguments.config)
     data = from_files(arguments.data, Needs(config.data, "box"))
     model, detections = train(config, data), {}
     for record in data.val.records:

@@ -16,6 +16,7 @@ from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
 from tests.conftest import DATA
+from tpu_detection.backend import mark_step
 from tpu_detection.config import OptimizerConfig
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.runtime.device import open_device
@@ -183,6 +184,7 @@ def losses_and_gradients(model, images, targets):
     model.train().zero_grad()
     losses = model(images, targets)
     sum(losses.values()).backward()
+    mark_step(next(model.parameters()).device)  # Each gradient that is read would compile its own program.
     gradients = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
     return {name: loss.item() for name, loss in losses.items()}, gradients
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 import tpu_detection
+from tests.detectors import drawn
 from tpu_detection.models.detr.denoising import DRAWS
 from tpu_detection.ops.replacing import Replacing
 
@@ -45,7 +47,10 @@ def stock_detr(name, classes=("cat", "dog"), **settings):
     settings = ARCHITECTURES[name] | {"id2label": dict(enumerate(classes))} | settings
     settings["backbone_config"] = transformers.AutoConfig.for_model(**settings["backbone_config"])
     model = transformers.AutoModelForObjectDetection.from_config(transformers.AutoConfig.for_model(name, **settings))
-    return enlivened(model).train()
+    enlivened(model)
+    with calibrating(model):
+        model(torch.stack(drawn([(96, 96)] * 4, [3] * 4)[0]))
+    return model.train()
 
 
 def stock_processor(name, **settings):
@@ -67,6 +72,21 @@ def enlivened(model):
             weight.add_(torch.randn_like(weight) / 10).requires_grad_()
         weight.requires_grad_(not name.endswith(("decoder.up", "reg_scale")))
     return model
+
+
+@contextmanager
+def calibrating(model):
+    """Norms take the statistics of what passes. Otherwise biases drown the image, and rounding decides gradients."""
+
+    def measure(norm, inputs):
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 0.01)
+        norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
+
+    with ExitStack() as stack, torch.no_grad():
+        for layer in model.eval().modules():
+            if hasattr(layer, "running_mean"):
+                stack.enter_context(layer.register_forward_pre_hook(measure))
+        yield
 
 
 def same_noise(rows, count, device):

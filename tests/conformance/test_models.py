@@ -17,9 +17,11 @@ from tests.detectors import (
     losses_and_gradients,
     train_step,
 )
+from tests.detrs import ARCHITECTURES
 from tests.families import SMALL_MODELS, stock_twin
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
+from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.registry import FAMILIES
 from tpu_detection.runtime.device import open_device
@@ -32,16 +34,25 @@ def new_model(request):
     return SMALL_MODELS[request.param]
 
 
+def slow_for(*names):
+    """Compiling these models takes a minute."""
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in names)) for name in SMALL_MODELS]
+    return pytest.mark.parametrize("new_model", cases, indirect=True)
+
+
 def batch(counts=(3, 0), seed=0):
     return drawn([(100, 125), (120, 200)], counts, seed=seed)
 
 
 def training(model, device, precision, batches):
-    """The losses and gradients of each batch."""
+    """The losses and gradients of each batch. D-FINE's scalar weights have no direction, so they count as one vector."""
     step = train_step(model, device, precision)
     for each in batches:
         losses = step(*each, 0.0).losses.cpu()
-        yield dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
+        gradients = gradients_of(step)
+        if scalars := [gradients.pop(name) for name in list(gradients) if ".lab." in name]:
+            gradients["the scalars"] = torch.cat(scalars)
+        yield dict(zip(step.loss_names, losses, strict=True)), gradients
 
 
 def test_every_family_that_a_config_can_build_is_here():
@@ -96,6 +107,7 @@ def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
     assert_parity(model, CPU)
 
 
+@slow_for("rt_detr_v2", "d_fine", "rf_detr")
 def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla):
     model = new_model()
     batches = [model.pad(*batch(counts, seed)) for seed, counts in enumerate([(3, 0), (0, 0), (6, 8)])]
@@ -138,6 +150,9 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
 
     model = new_model()
     images, targets = model.pad(*batch((4, 2)))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 0.0  # So that every call is of the same model.
 
     def results(device):
         with torch.no_grad():
@@ -155,6 +170,7 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
         torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
 
 
+@slow_for(*ARCHITECTURES)
 def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla):
     def model():
         built = new_model()
@@ -171,6 +187,10 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla):
         return {name: torch.stack([each[name] for each in errors]).nanmedian() for name in errors[0]}
 
     allowed, ours = typical_errors(CPU), typical_errors(xla)
+    if isinstance(model(), SetDetector):
+        # Among hundreds of weights PyTorch gets some norms nearly right by luck. So these have the R-CNNs' bound.
+        for name in [name for name in allowed if name.startswith("norm of")]:
+            allowed[name] = allowed[name].maximum(allowed[name.replace("norm of", "direction of")] / 2)
     trained = [name for name, error in allowed.items() if not error.isnan()]
     assert len(trained) > len(allowed) / 2
     assert {

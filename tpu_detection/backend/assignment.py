@@ -72,7 +72,7 @@ def next_round(arrays: Arrays, search: Search, count: int) -> Search:
     # Of equally near columns a free one ends the search at once.
     unvisited = where(visited, far, distance)
     shortest = least(unvisited)
-    nearest = least(where(unvisited == shortest, where(owner == none, columns, columns + none), none + none))
+    nearest = least(where(unvisited <= shortest, where(owner == none, columns, columns + none), none + none))
     arrived = searching & (nearest < none)
     price = where(arrived & visited, price + (distance - shortest), price)
     at = where(searching, where(arrived, nearest, nearest - none), at)

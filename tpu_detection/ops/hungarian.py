@@ -66,7 +66,7 @@ def _first_claims(costs: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     slots, count = costs.shape[1:]
     rows, columns = positions(slots, costs)[:, None], positions(count, costs)
     none = constant(count, columns)
-    cheapest = torch.where(costs == costs.amin(2, keepdim=True), columns, none).amin(2, keepdim=True)
+    cheapest = torch.where(costs <= costs.amin(2, keepdim=True), columns, none).amin(2, keepdim=True)
     owner = torch.where((cheapest == columns) & valid[:, :, None], rows, none).amin(1)
     waiting = valid & ~(owner[:, None] == rows).any(2)
     return F.pad(waiting, (0, count - slots)), owner

@@ -33,7 +33,7 @@ def interpolate(
         return _repeat_cells(input, rows.shape[1] // len(rows), columns.shape[1] // len(columns))
     with without_autocast(input.device):
         wide = input @ columns.to(input.dtype).to(input.device)
-        return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3)
+        return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3).contiguous()
 
 
 def _repeat_cells(input: Tensor, down: int, across: int) -> Tensor:

@@ -150,6 +150,20 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return with_bias(lambda bias: cpu_products.linear(input, weight, bias), bias, -1)
 
 
+def _average_pool(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """torch_xla leaves the device for `ceil_mode` with `count_include_pad`, even where there is no padding to count."""
+    counts_padding = count_include_pad and any(padding if isinstance(padding, Sequence) else [padding])
+    return F.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, counts_padding, divisor_override)
+
+
 class _ReluWithoutMask(torch.autograd.Function):
     """The TPU compiler packs a ReLU's mask into bits. In the RoI heads that costs a pass and saves nothing."""
 
@@ -174,6 +188,7 @@ def _resize(*arguments: Any, **options: Any) -> Tensor:
 
 _FOR_TPUS: dict[Any, Callable[..., Tensor]] = {F.interpolate: _resize}
 _FOR_TORCH_XLA: dict[Any, Callable[..., Tensor]] = {
+    F.avg_pool2d: _average_pool,
     F.batch_norm: batch_norm,
     F.dropout: dropout,
     F.linear: _linear,

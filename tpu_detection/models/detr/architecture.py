@@ -77,4 +77,5 @@ def _config(kind: str, values: Mapping[str, Any], **others: Any) -> Any:
 def _keys(cls: Any) -> list[str]:
     """Those that every config has say how to run a model, and can name kernels on the Hub."""
     shared = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)} | {"_out_features"}
-    return [field.name.removeprefix("_") for field in dataclasses.fields(cls) if field.name not in shared]
+    keys = [field.name.removeprefix("_") for field in dataclasses.fields(cls) if field.name not in shared]
+    return list(dict.fromkeys([*keys, *["out_indices"] * hasattr(cls, "out_indices")]))  # No field of ResNet's.

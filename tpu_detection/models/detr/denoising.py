@@ -40,7 +40,7 @@ def slot_count(config: Any, objects: Objects) -> int:
 def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, noise: Tensor) -> Denoising:
     """noise: [B, slots, DRAWS] in [0, 1)."""
     slot = positions(noise.shape[1], noise)
-    most = objects.valid.sum(1, dtype=torch.int32).amax()
+    most = objects.valid.sum(1, dtype=torch.int32).amax(0)
     # Counting multiples divides exactly, which a TPU's division does not.
     multiples = (slot + 1) * most
     block = (multiples[:, None] <= slot).sum(0, dtype=torch.int32)

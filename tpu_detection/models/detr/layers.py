@@ -13,6 +13,7 @@ from tpu_detection.backend import is_static, without_autocast
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.stages import stage
 from tpu_detection.ops.deformable import deformable_attention
+from tpu_detection.ops.division import floor_divide
 from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.top_k import top_k
 
@@ -96,8 +97,16 @@ class HostPositions(nn.Module):
 
 
 def static_calls(device: torch.device) -> AbstractContextManager[object]:
-    """For the calls in transformers' layers that would stop the device, or sort."""
-    return Replacing({torch.isfinite: _taken_as_finite, Tensor.topk: _largest}) if is_static(device) else nullcontext()
+    """For the calls in transformers' layers that would stop the device, sort, or round a quotient."""
+    replacements = {torch.isfinite: _taken_as_finite, Tensor.topk: _largest, torch.div: _quotient}
+    return Replacing(replacements) if is_static(device) else nullcontext()
+
+
+def _quotient(dividend: Tensor, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """A TPU's quotient can fall just short of a whole number."""
+    if rounding_mode == "floor":
+        return floor_divide(dividend, divisor)
+    return torch.div(dividend, divisor, rounding_mode=rounding_mode)
 
 
 def _taken_as_finite(_: Tensor) -> Tensor:

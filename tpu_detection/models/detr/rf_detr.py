@@ -20,6 +20,7 @@ from tpu_detection.models.detr.layers import DeformableAttention, keep_float32, 
 from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.proposals import cell_boxes
 from tpu_detection.models.detr.sets import Objects, Predictions
+from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.select import take
 
 # Of the learning rate, in RF-DETR's recipe: for each layer of the ViT, and for each part further from the heads.
@@ -43,6 +44,11 @@ class _WithinGroups(RfDetrAttention):
         return super().forward(*apart)[0].reshape(hidden_states.shape), None
 
 
+def _for_each_window(class_tokens: Tensor, windows: int, *_: int) -> Tensor:
+    """All images start with the same token. transformers tiles the batch, which would move it between chips."""
+    return class_tokens.expand(-1, windows, -1).flatten(0, 1)[:, None]
+
+
 class RfDetr(SetDetector):
     stock_heads = ("class_embed", "bbox_embed")
     class_layers: ClassVar = {r"class_embed|enc_out_class_embed\.\d+": 1}
@@ -62,6 +68,8 @@ class RfDetr(SetDetector):
             self, "MultiscaleDeformableAttention", lambda each: DeformableAttention(each, [each.n_points], 0.5)
         )
         keep_float32(self.bbox_embed, *self.enc_out_bbox_embed)
+        for layer in self.backbone.modules():
+            layer._forward_hooks.clear()  # transformers collects the ViT's maps with hooks that cannot be pickled.
 
     def backbone_parameters(self) -> Iterable[nn.Parameter]:
         return self.backbone.backbone.parameters()
@@ -123,9 +131,9 @@ class RfDetr(SetDetector):
             return Predictions(self.class_embed(states), boxes), proposals
 
     def _vit_maps(self, pixels: Tensor) -> list[Tensor]:
-        """transformers' own call collects these with hooks, which it adds to the layers during the first step."""
         vit = self.backbone.backbone
-        states = [vit.embeddings(pixels)]
+        with Replacing({Tensor.repeat: _for_each_window}):
+            states = [vit.embeddings(pixels)]
         for layer in vit.encoder.layer[: max(vit.out_indices)]:
             states.append(layer(states[-1]))
         norm = vit.layernorm if vit.config.apply_layernorm else nn.Identity()

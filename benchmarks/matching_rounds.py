@@ -1,0 +1,57 @@
+"""Count the rounds that Hungarian matching takes on real images, which `tpu-detection compile` has to charge for.
+
+    python benchmarks/matching_rounds.py hf://facebook/detr-resnet-50 tiny_coco
+    python benchmarks/matching_rounds.py d_fine tiny_coco
+
+The model is a checkpoint, or a name for random weights. A batch of 8 takes as many rounds as its slowest problem.
+"""
+
+import argparse
+import statistics
+from unittest import mock
+
+import torch
+from torchvision.transforms.functional import to_tensor
+
+import tpu_detection
+from tpu_detection.config import DataConfig, parse_config
+from tpu_detection.data.images import load_image
+from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.models.build import build_model
+from tpu_detection.models.registry import MODELS
+from tpu_detection.ops import hungarian
+
+BATCH = 8
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    arguments = parser.parse_args()
+
+    data = from_files(arguments.data, Needs(DataConfig(), "box"))
+    torch.manual_seed(0)
+    if arguments.model in MODELS:
+        config = parse_config({"model": {"name": arguments.model}}, "the model")
+        model = build_model(config, len(data.val.classes) + 1, class_names=data.val.classes)
+    else:
+        model = tpu_detection.load(arguments.model)
+    labels = torch.tensor([0, *(model.class_names.index(name) for name in data.val.classes)])
+
+    rounds, objects = [], []
+    for record in data.val.records:
+        kept = ~torch.as_tensor(record.crowd)
+        target = {"boxes": torch.as_tensor(record.boxes)[kept], "labels": labels[torch.as_tensor(record.labels)[kept]]}
+        with mock.patch.object(hungarian, "next_round", wraps=hungarian.next_round) as counted:
+            model.train()([to_tensor(load_image(record.path))], [target])
+        rounds.append(counted.call_count)
+        objects.append(len(target["boxes"]))
+    batches = [max(rounds[start : start + BATCH]) for start in range(0, len(rounds), BATCH)]
+    print(f"{len(rounds)} images with {statistics.mean(objects):.1f} objects on average, {max(objects)} at most")
+    print(f"{len(batches)} batches: {statistics.mean(batches):.0f} rounds on average, {max(batches)} at most")
+
+
+if __name__ == "__main__":
+    main()
