@@ -42,12 +42,13 @@ def main() -> None:
 
     rounds, objects = [], []
     for record in data.val.records:
-        kept = ~torch.as_tensor(record.crowd)
-        target = {"boxes": torch.as_tensor(record.boxes)[kept], "labels": labels[torch.as_tensor(record.labels)[kept]]}
+        kept = [each for each in record.annotations if not each.crowd]
+        boxes = torch.tensor([each.box for each in kept]).view(-1, 4)
+        target = {"boxes": boxes, "labels": labels[[each.label for each in kept]]}
         with mock.patch.object(hungarian, "next_round", wraps=hungarian.next_round) as counted:
             model.train()([to_tensor(load_image(record.path))], [target])
         rounds.append(counted.call_count)
-        objects.append(len(target["boxes"]))
+        objects.append(len(kept))
     batches = [max(rounds[start : start + BATCH]) for start in range(0, len(rounds), BATCH)]
     print(f"{len(rounds)} images with {statistics.mean(objects):.1f} objects on average, {max(objects)} at most")
     print(f"{len(batches)} batches: {statistics.mean(batches):.0f} rounds on average, {max(batches)} at most")

@@ -50,24 +50,24 @@ _MOST_STAGE_ERROR = 0.5
 
 @restoring_variables()
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
-    if find_transformers_folder(Location.of(checkpoint)):
-        raise InputError(
-            f"{checkpoint} is a model of transformers, and export takes a run. Train one from it, with --weights."
-        )
-    _check_format(read_latest(find_checkpoints(Location.of(checkpoint)), read_manifest)[1].config.model, format)
+    place = Location.of(checkpoint)
+    saved = read_trained(checkpoint) if find_transformers_folder(place) else None
+    _check_format((saved or read_latest(find_checkpoints(place), read_manifest)[1]).config.model, format)
     require_packages(format, to_write=True)
     if format == "litert" and data is None:
         raise InputError("int8 is calibrated on images. Give --data: the training set, or a folder of similar images.")
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
-    saved = read_trained(checkpoint)
-    paths = [] if data is None else _image_paths(data, saved)
+    is_ours = saved is None or SPLIT_FILE in saved.folder.names()
+    saved = saved or read_trained(checkpoint)
+    split = SavedSplit.read(saved.folder) if is_ours else SavedSplit((), ())
+    paths = [] if data is None else _image_paths(data, saved, split)
     manifest = _describe(saved, format)
     saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.
     reference = Reference(saved.model, manifest, list(_model_inputs(spread(paths, _CHECKED_IMAGES), manifest)))
 
     with appearing_whole(out) as folder:
-        (folder / SPLIT_FILE).write_text(SavedSplit.read(saved.folder).to_json())
+        (folder / SPLIT_FILE).write_text(split.to_json())
         if format == "litert":
             notes = _export_int8(saved.model, manifest, folder, spread(paths, _CALIBRATION_IMAGES), reference, out)
         else:
@@ -185,12 +185,12 @@ def _model_inputs(paths: Iterable[Path], manifest: ExportManifest) -> Iterator[n
         yield pixels[top:bottom, left:right]
 
 
-def _image_paths(data: str, saved: Trained) -> list[Path]:
+def _image_paths(data: str, saved: Trained, split: SavedSplit) -> list[Path]:
     """The run's training images where `data` is a labelled set, and otherwise the images in it."""
     options = ReadOptions.of(saved.config.data, saved.config.model.task == "keypoint")
     dataset = survey_dataset(data, replace(options, skip_bad_images=True), "quick")
     if dataset.splits:
-        return [record.path for record in training_records(dataset, SavedSplit.read(saved.folder))]
+        return [record.path for record in training_records(dataset, split)]
     paths, faults = find_images([dataset.path])
     if not paths:
         raise InputError("\n".join(faults.values()))

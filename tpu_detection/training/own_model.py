@@ -1,6 +1,7 @@
 """A model that the user passes to `train`, and the config that describes it."""
 
 import copy
+import logging
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,8 @@ from tpu_detection.models.common.stock_checks import skipped_code, warn_of
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.training.resuming import digest
+
+logger = logging.getLogger(__name__)
 
 
 def working_copy(model: nn.Module) -> Detector:
@@ -35,6 +38,13 @@ def check_fit(model: Detector, data: TrainingData) -> None:
         raise InputError(
             f"The model has num_classes={outputs.num_classes}, but the data needs {needed}: its {needed - 1} classes "
             f"and the background. Build the model, or its predictors, with num_classes={needed}."
+        )
+    named = dict(zip(model.class_names[1:], data.train.classes, strict=False))
+    if moved := [name for name, other in named.items() if name != other and name in data.train.classes]:
+        logger.warning(
+            "The model's output for %r will be trained as %r: the data has its classes in another order. To match "
+            "them by name, give the saved model as `weights`, not as `model`.",
+            *(moved[0], named[moved[0]]),
         )
     if data.keypoints and outputs.num_keypoints not in (0, count := len(data.keypoints.names)):
         raise InputError(

@@ -1,0 +1,185 @@
+"""What `save_pretrained` wrote, as a checkpoint and as first weights."""
+
+import json
+import logging
+
+import pytest
+import torch
+from PIL import Image
+
+import tpu_detection
+from tests.detrs import ARCHITECTURES, stock_detr, stock_processor
+from tests.export.test_formats import export
+from tests.tiny_runs import logged_losses
+from tpu_detection.cli import main
+from tpu_detection.config import parse_config
+from tpu_detection.errors import InputError
+from tpu_detection.training.optimizer import parameter_groups
+
+transformers = pytest.importorskip("transformers")
+CLASSES = ("triangle", "dog", "circle", "square")
+
+
+def save(name, folder, classes=CLASSES):
+    stock = stock_detr(name, classes)
+    stock.save_pretrained(folder)
+    stock_processor(name).save_pretrained(folder)
+    return stock.eval()
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def planned(shapes, out, **arguments):
+    return parse_config(tpu_detection.train(shapes, out, device="cpu", dry_run=True, **arguments)["config"], "the plan")
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_predictions_are_those_of_transformers(name, tmp_path):
+    stock, processor = save(name, tmp_path), stock_processor(name)
+    size = {"detr": (160, 128), "rf_detr": (96, 96)}.get(name, (128, 96))  # Neither side has to resize.
+    image = Image.effect_mandelbrot(size, (-2, -1, 1, 1), 20).convert("RGB")
+    with torch.no_grad():
+        outputs = stock(**processor(image, return_tensors="pt"))
+    (expected,) = processor.post_process_object_detection(outputs, 0, [size[::-1]])
+    order = expected["scores"].argsort(descending=True)
+    (found,) = tpu_detection.predict(tmp_path, image, score_threshold=0, device="cpu")
+    assert found.scores == pytest.approx(expected["scores"][order].numpy(), abs=1e-4)
+    assert list(found.names) == [CLASSES[label] for label in expected["labels"][order]]
+    inside = expected["boxes"][order].clamp(min=0).minimum(torch.tensor(size * 2))
+    assert found.boxes == pytest.approx(inside.numpy(), abs=0.02)
+
+
+def test_evaluation_matches_classes_by_name(shapes, tmp_path):
+    save("detr", tmp_path / "model", ("square",))
+    tpu_detection.evaluate(tmp_path / "model", shapes, device="cpu", save_results=tmp_path / "results.json")
+    ids = {each["name"]: each["id"] for each in json.loads((shapes / "annotations.json").read_text())["categories"]}
+    assert {each["category_id"] for each in json.loads((tmp_path / "results.json").read_text())} == {ids["square"]}
+    assert ids["square"] != 1
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_training_keeps_the_rows_of_classes_with_the_same_name(name, shapes, tmp_path):
+    stock = save(name, tmp_path / "model")
+    settings = {"weights": tmp_path / "model", "max_steps": 1, "lr": 1e-12, "device": "cpu"}
+    tpu_detection.train(shapes, tmp_path / "run", **settings)
+    ours = tpu_detection.to_transformers(tpu_detection.load(tmp_path / "run"))
+    assert list(ours.config.id2label.values()) == ["circle", "square", "triangle"]
+    before, resized = dict(stock.named_parameters()), []
+    for key, weight in ours.named_parameters():
+        if weight.shape != before[key].shape:
+            resized.append(key)
+        rows = [2, 3, 0, 4][: len(weight)] if key in resized else slice(None)  # The last may be "no object".
+        torch.testing.assert_close(weight, before[key][rows], rtol=0, atol=1e-6)
+    assert resized
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "backbone", "ema"),
+    [("detr", 1e-4, 0.1, None), ("rt_detr_v2", 1e-4, 0.1, 0.9999), ("d_fine", 2e-4, 0.1, 0.9999)]
+    + [("rf_detr", 1e-4, 1.5, 0.993)],
+)
+def test_each_model_brings_its_own_optimiser(name, lr, backbone, ema, shapes, tmp_path):
+    save(name, tmp_path / "model", ("circle", "square", "triangle"))
+    for source in ({"weights": tmp_path / "model"}, {"model": tpu_detection.load(tmp_path / "model")}):
+        found = planned(shapes, tmp_path / "run", **source).optimizer
+        assert (found.name, found.lr, found.backbone_lr_scale, found.ema) == ("adamw", lr, backbone, ema)
+        assert found.clip_norm == 0.1
+    found = planned(shapes, tmp_path / "run", weights=tmp_path / "model", lr=0.5).optimizer
+    assert (found.lr, found.clip_norm) == (0.5, 0.1)
+    found = planned(shapes, tmp_path / "run", weights=tmp_path / "model", overrides={"optimizer.name": "sgd"}).optimizer
+    assert (found.name, found.ema, found.backbone_lr_scale) == ("sgd", None, 1)
+
+
+def test_a_passed_model_whose_classes_are_in_another_order_is_said(shapes, tmp_path, caplog):
+    planned(shapes, tmp_path, model=tpu_detection.from_transformers(stock_detr("detr", ("circle", "square", "dog"))))
+    assert "another order" not in caplog.text
+    planned(shapes, tmp_path, model=tpu_detection.from_transformers(stock_detr("detr", ("square", "circle", "dog"))))
+    assert "'square' will be trained as 'circle'" in caplog.text
+
+
+def test_rf_detrs_rates_fall_towards_the_first_layer(shapes, tmp_path):
+    save("rf_detr", tmp_path / "model")
+    settings = planned(shapes, tmp_path / "run", weights=tmp_path / "model").optimizer
+    groups = parameter_groups(tpu_detection.load(tmp_path / "model"), settings)
+    parts = ("embeddings.cls_token", "layer.0.norm1.weight", "layer.1.norm1.weight", "decoder.layernorm.weight")
+    scales = [next(group.lr_scale for name, group in groups.items() if name.endswith(part)) for part in parts]
+    assert scales == pytest.approx([1.5 * 0.49 * 0.8**4, 1.5 * 0.49 * 0.8**3, 1.5 * 0.49 * 0.8**2, 0.7])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "canvas"),
+    [
+        ("d_fine", {"image_size": 64}, (64, 64)),
+        ("d_fine", {"image_size": "64x96"}, (64, 96)),
+        ("rf_detr", {"tile": 60}, (64, 64)),
+        ("rt_detr_v2", {"overrides": {"model.in_channels": 1}}, (96, 128)),
+    ],
+    ids=str,
+)
+def test_flags_change_the_images(name, settings, canvas, shapes, tmp_path):
+    save(name, tmp_path / "model")
+    tpu_detection.train(shapes, tmp_path / "run", weights=tmp_path / "model", max_steps=1, device="cpu", **settings)
+    assert tpu_detection.load(tmp_path / "run").canvases == [canvas] and logged_losses(tmp_path / "run")[0] > 0
+
+
+def test_a_size_that_the_model_cannot_take_is_refused(shapes, tmp_path):
+    save("rf_detr", tmp_path / "model")
+    with pytest.raises(InputError, match="multiple of 32, such as 128"):
+        planned(shapes, tmp_path / "run", weights=tmp_path / "model", image_size=100)
+
+
+def test_a_saved_folder_can_be_exported(shapes, tmp_path, capsys):
+    save("detr", tmp_path / "model")
+    assert export(tmp_path / "model", "torchvision", tmp_path / "out") == 1
+    assert "detr has no torchvision export" in capsys.readouterr().err
+    assert export(tmp_path / "model", "transformers", tmp_path / "out", "--data", shapes) == 0
+    scores = [tpu_detection.evaluate(tmp_path / each, shapes, device="cpu") for each in ("model", "out")]
+    assert scores[0] == scores[1]
+    found = transformers.pipeline("object-detection", str(tmp_path / "out"), model_kwargs={"use_kernels": False})
+    assert {each["label"] for each in found(str(shapes / "shapes_0001.png"), threshold=0)} <= {*CLASSES}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "yolos", "architectures": ["YolosForObjectDetection"]}, "is a YolosForObjectDetection"),
+        ({"architectures": ["DetrForSegmentation"]}, "is a DetrForSegmentation"),
+        ({"auto_map": {"AutoModelForObjectDetection": "own.Model"}}, "code of its own"),
+        ({"decoder_layers": 3}, "do not fit its config.json: model.decoder.layers.2"),
+        ({"num_queries": 11}, "do not fit its config.json: model.query_position"),
+        ({"backbone_config": {"model_type": "timm_backbone", "backbone": "hf-hub:a/b"}}, "'hf-hub:a/b' is not"),
+    ],
+)
+def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shapes, tmp_path, capsys):
+    save("detr", folder := tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(folder, **changes)
+    commands = [["evaluate", "--checkpoint", folder], ["train", "--weights", folder, "--out", tmp_path / "run"]]
+    for command in commands:
+        assert main([*map(str, command), "--data", str(shapes), "--device", "cpu"]) == 1
+        assert message in capsys.readouterr().err
+    assert [each.name for each in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_missing_processor_is_said(tmp_path, caplog):
+    stock_detr("d_fine").save_pretrained(tmp_path)
+    with caplog.at_level(logging.WARNING, "tpu_detection"):
+        assert tpu_detection.load(tmp_path).inputs.fixed_size == (640, 640)
+    assert "has no preprocessor_config.json" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_published_detr_from_the_hub(shapes, tmp_path):
+    try:
+        stock = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", use_kernels=False)
+    except OSError:
+        pytest.skip("the Hugging Face Hub is out of reach")
+    assert planned(shapes, tmp_path / "run", model="detr").model.weights == "hf://facebook/detr-resnet-50"
+    model = tpu_detection.load("hf://facebook/detr-resnet-50")
+    assert model.class_names[2] == "person" and (model.inputs.min_sizes, model.inputs.max_size) == ((800,), 1333)
+    pixels = tpu_detection.ImageBatch(torch.rand(1, 3, 128, 160), torch.tensor([[128, 160]], dtype=torch.int32))
+    with torch.no_grad():
+        expected, (logits, boxes) = stock(model.normalize(pixels)), model.predict(pixels)
+    torch.testing.assert_close([logits, boxes], [expected.logits, expected.pred_boxes], rtol=0, atol=1e-3)
