@@ -35,7 +35,8 @@ def main() -> None:
     torch.manual_seed(0)
     if arguments.model in MODELS:
         config = parse_config({"model": {"name": arguments.model}}, "the model")
-        model = build_model(config, len(data.val.classes) + 1, class_names=data.val.classes)
+        model = build_model(config, len(data.val.classes) + 1)
+        model.class_names = ["", *data.val.classes]
     else:
         model = tpu_detection.load(arguments.model)
     labels = torch.tensor([0, *(model.class_names.index(name) for name in data.val.classes)])

@@ -14,6 +14,7 @@ from PIL import Image
 
 import tpu_detection
 from tests.detectors import drawn, tiny_model
+from tests.detrs import stock_detr, stock_processor
 from tests.families import retinanet
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
@@ -92,6 +93,9 @@ OUTCOMES = {
     ),
     "to_host": lambda ran: len(ran.metric.groundtruth_labels) == 4 and ran.metric.compute()["map"] >= 0,
     "WeightedRetinaNet": lambda ran: doubles_the_box_loss(ran.WeightedRetinaNet, ran.images, ran.targets),
+    "from_transformers": lambda ran: (
+        sum(ran.losses.values()) > 0 and tpu_detection.load("exports/plain").class_names[1:] == ["cat", "dog"]
+    ),
     "runs/pets": lambda ran: "mask_ap" in ran.metrics and (ran.home / "runs/pets/report.html").is_file(),
 }
 
@@ -132,6 +136,8 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
         "train_one_step": model,
         "metric": pytest.importorskip("torchmetrics.detection").MeanAveragePrecision(),
     }
+    if "stock_detr" in block:
+        names |= {"stock_detr": stock_detr("detr"), "processor": stock_processor("detr")}
     exec(block, names)
     (outcome,) = (check for marker, check in OUTCOMES.items() if marker in block)
     assert outcome(SimpleNamespace(**names, printed=capsys.readouterr().out, home=home))

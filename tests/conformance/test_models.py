@@ -45,7 +45,7 @@ def batch(counts=(3, 0), seed=0):
 
 
 def training(model, device, precision, batches):
-    """The losses and gradients of each batch. D-FINE's scalar weights have no direction, so they count as one vector."""
+    """The losses and gradients of each batch. D-FINE's scalar weights have no direction, so they make one vector."""
     step = train_step(model, device, precision)
     for each in batches:
         losses = step(*each, 0.0).losses.cpu()

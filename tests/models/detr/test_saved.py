@@ -77,8 +77,12 @@ def test_training_keeps_the_rows_of_classes_with_the_same_name(name, shapes, tmp
 
 @pytest.mark.parametrize(
     ("name", "lr", "backbone", "ema"),
-    [("detr", 1e-4, 0.1, None), ("rt_detr_v2", 1e-4, 0.1, 0.9999), ("d_fine", 2e-4, 0.1, 0.9999)]
-    + [("rf_detr", 1e-4, 1.5, 0.993)],
+    [
+        ("detr", 1e-4, 0.1, None),
+        ("rt_detr_v2", 1e-4, 0.1, 0.9999),
+        ("d_fine", 2e-4, 0.1, 0.9999),
+        ("rf_detr", 1e-4, 1.5, 0.993),
+    ],
 )
 def test_each_model_brings_its_own_optimiser(name, lr, backbone, ema, shapes, tmp_path):
     save(name, tmp_path / "model", ("circle", "square", "triangle"))

@@ -98,7 +98,7 @@ class HostPositions(nn.Module):
 
 def static_calls(device: torch.device) -> AbstractContextManager[object]:
     """For the calls in transformers' layers that would stop the device, sort, or round a quotient."""
-    replacements = {torch.isfinite: _taken_as_finite, Tensor.topk: _largest, torch.div: _quotient}
+    replacements: dict[Any, Any] = {torch.isfinite: _taken_as_finite, Tensor.topk: _largest, torch.div: _quotient}
     return Replacing(replacements) if is_static(device) else nullcontext()
 
 
