@@ -28,7 +28,9 @@ class _Arrays:
         return spread(values.reduce(most, Op.min, [1]), values)
 
     def costs_of(self, row: Op) -> Op:
-        return gather_rows(self._costs, row.slice_in_dim(0, 1, 1).reshape(self._shape[:1]))
+        # The row is read twice. With one index a problem, SPMD does not see that each chip reads only its own costs.
+        twice = row.slice_in_dim(0, 1, 1).broadcast_in_dim([self._shape[0], 2], [0, 1])
+        return gather_rows(self._costs, twice).slice_in_dim(0, 1, 1).reshape(self._shape)
 
 
 def _assign(costs: Op, waiting: Op, owner: Op) -> Op:

@@ -20,7 +20,9 @@ SORT_CYCLES_PER_VECTOR = 8
 BANDWIDTH_SHARE = 0.5
 LOOP_CYCLES_PER_ROUND = 1000
 NMS_ROUNDS_PER_TILE = 32
-"""For the one loop whose count depends on the data. benchmarks/nms_rounds.py measures it."""
+"""This loop's count depends on the data. benchmarks/nms_rounds.py measures it."""
+MATCHING_ROUNDS = 200
+"""Likewise for Hungarian matching: benchmarks/matching_rounds.py."""
 
 _NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
 _EXCHANGES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all", "send", "recv")
@@ -125,6 +127,8 @@ def _sort_cycles(sort: Instruction) -> float:
 
 def _rounds(module: Module, loop: Instruction) -> int:
     """The bound that the loop's counter is compared with. A loop that may stop early is charged in full."""
+    if "hungarian_assign" in loop.text("op_name"):
+        return MATCHING_ROUNDS
     condition = module.computations[loop.text("condition")]
     inside = [inner for each in condition.values() for inner, _ in module.fused(each, condition)]
     bounds = [int(each.arguments) for each in inside if each.opcode == "constant" and each.arguments.isdigit()]
