@@ -97,7 +97,8 @@ def _check_format(settings: ModelConfig, format: ExportFormat) -> None:
     if not formats:
         raise InputError(
             "This run's model was built in Python, and a run stores no code to export. tpu_detection.load(run, "
-            "model=my_model) gives it its weights, and tpu_detection.to_torchvision converts one of our classes."
+            "model=my_model) gives it its weights, and tpu_detection.to_torchvision or to_transformers converts one of "
+            "our classes."
         )
     if format not in formats:
         raise InputError(f"{subject} has no {format} export. Use one of: {', '.join(formats)}.")

@@ -59,6 +59,11 @@ def check_target(
     """
     if not isinstance(target, Mapping):
         raise InputError(f"The target of {image} is a {type(target).__name__}. Pass a dict with 'boxes' and 'labels'.")
+    if "class_labels" in target and "labels" not in target:
+        raise InputError(
+            f"The target of {image} is in transformers' form. Pass 'boxes' as x1, y1, x2, y2 in pixels, and 'labels' "
+            "as its class_labels + 1."
+        )
     boxes = _field(target, "boxes", image, None, (4,)).float()
     box_format = getattr(getattr(target["boxes"], "format", None), "name", "XYXY")
     if box_format != "XYXY":

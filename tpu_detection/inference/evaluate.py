@@ -145,7 +145,7 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
     if not labels:
         raise InputError(
             f"The model's classes {list(names[:10])} and those of {path}, {list(truth.classes[:10])}, "
-            "have no name in common. Rename the classes in the labels, or use other data."
+            "have no name in common. Give the labels the model's names with --classes OLD=NEW, or use other data."
         )
     if unknown := [name for name in truth.classes if name not in names]:
         logger.warning("The model has no class named %s, so these count as missed.", ", ".join(map(repr, unknown)))

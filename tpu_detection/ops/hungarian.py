@@ -32,6 +32,8 @@ def hungarian_match(costs: Tensor, valid: Tensor | None = None) -> Matches:
     Every object gets a query, or with more objects than queries every query an object. A pair whose cost is NaN,
     infinite or beyond 1e25 in size is used only where that cannot be avoided.
     """
+    if not isinstance(costs, Tensor) or not isinstance(valid, Tensor | None):
+        raise InputError("costs and valid must be tensors. Convert them with torch.as_tensor.")
     if costs.dim() < 2 or (valid is not None and (valid.dtype != torch.bool or valid.shape[-1:] != costs.shape[-2:-1])):
         given = "" if valid is None else f" and valid is {list(valid.shape)} of {valid.dtype}"
         raise InputError(f"costs is {list(costs.shape)}{given}. Pass [..., objects, queries], and bool [..., objects].")

@@ -45,7 +45,19 @@ def find_checkpoints(place: Location) -> list[Location]:
         raise InputError(f"{place} does not exist. Give {place.parent / BEST}, or {place.parent} for the last step.")
     exists = names or (not place.is_remote and place.path.exists())
     cause = "holds no checkpoint" if exists else "does not exist"
-    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.")
+    hint = _transformers_hint(place, names)
+    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.{hint}")
+
+
+def _transformers_hint(place: Location, names: Sequence[str]) -> str:
+    if steps := [int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint-(\d+)", name))]:
+        return f" For a model of transformers' Trainer, give {place / f'checkpoint-{max(steps)}'}."
+    if "config.json" in names:
+        return " A model of transformers needs its weights beside config.json, and starts a run as --weights."
+    if "preprocessor_config.json" in names:
+        return " A model of transformers needs its config.json."
+    is_repository = not names and re.fullmatch(r"\w[\w.-]*/[\w.-]+", place.text) and not place.parent.path.exists()
+    return f" For a model on the Hugging Face Hub, write hf://{place.text}." if is_repository else ""
 
 
 def best_step(history: Sequence[Mapping[str, Any]], task: str) -> int | None:

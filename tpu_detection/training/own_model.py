@@ -37,7 +37,8 @@ def check_fit(model: Detector, data: TrainingData) -> None:
     if outputs.num_classes not in (None, needed):
         raise InputError(
             f"The model has num_classes={outputs.num_classes}, but the data needs {needed}: its {needed - 1} classes "
-            f"and the background. Build the model, or its predictors, with num_classes={needed}."
+            f"and the background. Build the model, or its predictors, with num_classes={needed}. If it is saved, or on "
+            "the Hub, pass that place as `weights` instead, which fits it to the data's classes."
         )
     named = dict(zip(model.class_names[1:], data.train.classes, strict=False))
     if moved := [name for name, other in named.items() if name != other and name in data.train.classes]:

@@ -123,6 +123,17 @@ def test_images_are_prepared_as_the_processor_does(name, settings):
     torch.testing.assert_close(found[..., : expected.shape[2], : expected.shape[3]], expected, rtol=0, atol=0.03)
 
 
+def test_what_is_given_in_transformers_form_is_named():
+    with pytest.raises(InputError, match="processor is a str"):
+        tpu_detection.from_transformers(stock_detr("detr"), "a/folder")
+    model, target = small_detr("detr"), {"boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]]), "class_labels": torch.zeros(1)}
+    with pytest.raises(InputError, match=r"class_labels \+ 1"):
+        model([torch.rand(3, 64, 64)], [target])
+    model.class_names = ["cat", "dog"]
+    with pytest.raises(InputError, match="the background and then 2 names"):
+        tpu_detection.to_transformers(model)
+
+
 def test_a_processor_that_we_cannot_follow_is_refused():
     with pytest.raises(InputError, match="do_resize=False"):
         tpu_detection.from_transformers(stock_detr("detr"), stock_processor("detr", do_resize=False))

@@ -128,10 +128,30 @@ def test_flags_change_the_images(name, settings, canvas, shapes, tmp_path):
     assert tpu_detection.load(tmp_path / "run").canvases == [canvas] and logged_losses(tmp_path / "run")[0] > 0
 
 
-def test_a_size_that_the_model_cannot_take_is_refused(shapes, tmp_path):
-    save("rf_detr", tmp_path / "model")
-    with pytest.raises(InputError, match="multiple of 32, such as 128"):
-        planned(shapes, tmp_path / "run", weights=tmp_path / "model", image_size=100)
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("rf_detr", 100, "multiple of 32, such as 128"),
+        ("rf_detr", 32, "have 4 cells.*size of 64 or more"),
+        ("d_fine", 32, "have 5 cells.*size of 64 or more"),
+    ],
+)
+def test_a_size_that_the_model_cannot_take_is_refused_before_a_run_begins(name, size, message, shapes, tmp_path):
+    save(name, tmp_path / "model")
+    with pytest.raises(InputError, match=message):
+        tpu_detection.train(shapes, tmp_path / "run", weights=tmp_path / "model", image_size=size, device="cpu")
+    assert not list(tmp_path.glob("run/*.*"))
+
+
+def test_a_near_miss_of_a_saved_model_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step in (900, 1000):
+        save("detr", tmp_path / f"trainer/checkpoint-{step}")
+    (tmp_path / "trainer/checkpoint-900/config.json").unlink()
+    hints = {"trainer": "give trainer/checkpoint-1000", "trainer/checkpoint-900": "needs its config.json"}
+    for place, hint in (hints | {"owner/name": "write hf://owner/name"}).items():
+        with pytest.raises(InputError, match=hint):
+            tpu_detection.load(place)
 
 
 def test_a_saved_folder_can_be_exported(shapes, tmp_path, capsys):
@@ -151,6 +171,7 @@ def test_a_saved_folder_can_be_exported(shapes, tmp_path, capsys):
         ({"model_type": "yolos", "architectures": ["YolosForObjectDetection"]}, "is a YolosForObjectDetection"),
         ({"architectures": ["DetrForSegmentation"]}, "is a DetrForSegmentation"),
         ({"auto_map": {"AutoModelForObjectDetection": "own.Model"}}, "code of its own"),
+        ({"id2label": dict(enumerate(CLASSES, 1))}, "names the class 4 ('square')"),
         ({"decoder_layers": 3}, "do not fit its config.json: model.decoder.layers.2"),
         ({"num_queries": 11}, "do not fit its config.json: model.query_position"),
         ({"backbone_config": {"model_type": "timm_backbone", "backbone": "hf-hub:a/b"}}, "'hf-hub:a/b' is not"),

@@ -1,5 +1,8 @@
 """What DETR and its successors share: transformers' layers, its form of boxes, and detections without NMS."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -78,12 +81,21 @@ class SetDetector(Detector):
 
     def best_cells(self, scores: Tensor) -> Tensor:
         """The cells that become queries. scores: [rows, cells]."""
-        if scores.shape[1] < self.config.num_queries:
-            raise InputError(
-                f"At this image size the feature maps have {scores.shape[1]} cells, and the model picks its "
-                f"{self.config.num_queries} queries among them. Use a larger image size."
-            )
         return top_k(scores.detach().float(), self.config.num_queries)[1]
+
+    def require_cells(self, strides: Sequence[int]) -> None:
+        """Refuse an image size that leaves `best_cells` fewer cells than queries. strides: the feature maps'."""
+
+        def cells(height: int, width: int) -> int:
+            return sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in strides)
+
+        height, width, step = self.inputs.min_sizes[-1], self.inputs.max_size, self.inputs.multiple
+        if cells(height, width) < (queries := self.config.num_queries):
+            least = next(side for side in itertools.count(step, step) if cells(side, side) >= queries)
+            raise InputError(
+                f"At {height}x{width} the feature maps have {cells(height, width)} cells, and the model picks its "
+                f"{queries} queries among them. Use an image size of {least} or more."
+            )
 
     def _frame(self, images: ImageBatch) -> Tensor:
         """[B, 1, 4]: what the model's boxes are fractions of."""

@@ -39,6 +39,8 @@ def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) not in _CLASSES or not _is_a_detector(model):
         raise InputError(f"A {type(model).__name__} cannot be converted. {SUPPORTED}")
+    if processor is not None and not hasattr(processor, "do_resize"):
+        raise InputError(f"processor is a {type(processor).__name__}. Pass AutoImageProcessor.from_pretrained(...).")
     from tpu_detection.models.detr import architecture
 
     settings, classes = settings_of(config, processor), class_names(config)
@@ -60,6 +62,8 @@ def to_transformers(model: nn.Module) -> Any:
     if type(model) is not _our_class(name := model.config.model_type):
         warnings.warn(f"transformers' {name} does not run the code of your {type(model).__name__}.", stacklevel=2)
     classes = model.class_names[1:] or class_names(model.config)
+    if len(classes) != model.config.num_labels:
+        raise InputError(f"class_names must be the background and then {model.config.num_labels} names. Set it so.")
     config = architecture.stock_config(name, architecture.describe(model.config), classes, model.inputs.channels)
     stock = architecture.stock_model(config)
 
@@ -101,7 +105,12 @@ def settings_of(config: Any, processor: Any) -> ModelConfig:
 
 
 def class_names(config: Any) -> list[str]:
-    return [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)]
+    if unused := sorted(config.id2label.keys() - range(config.num_labels)):
+        raise InputError(
+            f"id2label names the class {unused[0]} ({config.id2label[unused[0]]!r}), but the model's outputs are 0 to "
+            f"{config.num_labels - 1}. Number the classes from 0, as they were in training."
+        )
+    return [str(config.id2label[row]) for row in range(config.num_labels)]
 
 
 def _stock_config(settings: ModelConfig, classes: list[str]) -> Any:

@@ -63,6 +63,7 @@ class RfDetr(SetDetector):
 
     def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
         super().__init__(stock, inputs, resize)
+        self.require_cells([self.config.backbone_config.patch_size])
         replace_layers(self, "RfDetrAttention", _WithinGroups)
         replace_layers(
             self, "MultiscaleDeformableAttention", lambda each: DeformableAttention(each, [each.n_points], 0.5)

@@ -35,6 +35,8 @@ class RtDetr(SetDetector):
 
     def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
         super().__init__(stock, inputs, resize)
+        strides = list(self.config.feat_strides)
+        self.require_cells(strides + [2 * strides[-1]] * (len(self.decoder_input_proj) - len(strides)))
         self.draw_noise = uniform
         replace_layers(self, "SinePositionEmbedding", HostPositions)
         replace_layers(self, "MultiscaleDeformableAttention", self._attention)

@@ -99,7 +99,8 @@ def _loading(source: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     except Exception as error:  # transformers, its validators and the Hub's client have classes of their own.
-        raise InputError(f"Cannot load {source}: {error}\nCheck that it is whole, and the connection.") from error
+        advice = "Check the connection." if "://" in source else "Check that it is whole. A clone needs `git lfs pull`."
+        raise InputError(f"Cannot load {source}: {error}\n{advice}") from error
 
 
 @contextmanager
