@@ -11,8 +11,10 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 
 import tpu_detection
 from tests.detectors import drawn
+from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.denoising import DRAWS
 from tpu_detection.ops.replacing import Replacing
+from tpu_detection.ops.select import positions
 
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"}
 _HGNET = {"model_type": "hgnet_v2", "stem_channels": [3, 8, 8], "hidden_sizes": [8, 8, 16, 16], "out_indices": [3, 4]}
@@ -101,6 +103,18 @@ def small_detr(name, classes=3, **settings):
 def repeatable(model):
     model.object_slots, model.draw_noise = 8, same_noise
     return model
+
+
+def fix_choices(model, monkeypatch):
+    """Rounding picks other proposals or matches in over half of all batches, which would hide the arithmetic."""
+
+    def in_order(costs, valid):
+        queries = positions(costs.shape[-1], costs).expand(*costs.shape[:-2], -1)
+        matched = queries < valid.sum(-1, keepdim=True)
+        return torch.where(matched, queries, 0), matched
+
+    model.best_cells = lambda scores: (3 * positions(model.config.num_queries, scores)).expand(len(scores), -1)
+    monkeypatch.setattr(sets, "hungarian_match", in_order)
 
 
 class Oracle(nn.Module):

@@ -17,7 +17,7 @@ from tests.detectors import (
     losses_and_gradients,
     train_step,
 )
-from tests.detrs import ARCHITECTURES
+from tests.detrs import ARCHITECTURES, fix_choices
 from tests.families import SMALL_MODELS, stock_twin
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
@@ -34,25 +34,29 @@ def new_model(request):
     return SMALL_MODELS[request.param]
 
 
-def slow_for(*names):
-    """Compiling these models takes a minute."""
-    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in names)) for name in SMALL_MODELS]
-    return pytest.mark.parametrize("new_model", cases, indirect=True)
+slow_for_detrs = pytest.mark.parametrize(
+    "new_model",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ARCHITECTURES)) for name in SMALL_MODELS],
+    indirect=True,
+)
 
 
 def batch(counts=(3, 0), seed=0):
     return drawn([(100, 125), (120, 200)], counts, seed=seed)
 
 
+def with_scalars_joined(gradients):
+    """The gradient of one of D-FINE's scalar weights has no direction, and its terms all but cancel."""
+    scalars = [gradients.pop(name) for name in sorted(gradients) if ".lab." in name]
+    return gradients | ({"the scalars": torch.cat(scalars)} if scalars else {})
+
+
 def training(model, device, precision, batches):
-    """The losses and gradients of each batch. D-FINE's scalar weights have no direction, so they make one vector."""
+    """The losses and gradients of each batch."""
     step = train_step(model, device, precision)
     for each in batches:
         losses = step(*each, 0.0).losses.cpu()
-        gradients = gradients_of(step)
-        if scalars := [gradients.pop(name) for name in list(gradients) if ".lab." in name]:
-            gradients["the scalars"] = torch.cat(scalars)
-        yield dict(zip(step.loss_names, losses, strict=True)), gradients
+        yield dict(zip(step.loss_names, losses, strict=True)), with_scalars_joined(gradients_of(step))
 
 
 def test_every_family_that_a_config_can_build_is_here():
@@ -67,7 +71,7 @@ def assert_parity(model, device, counts=(3, 0)):
         assert_same_detections(model.eval()(images), stock.eval()(images))
     ours, expected = (losses_and_gradients(each, images, targets) for each in (model, stock))
     assert list(ours[0]) == list(expected[0])
-    assert_same_training(ours, expected)
+    assert_same_training(*((losses, with_scalars_joined(gradients)) for losses, gradients in (ours, expected)))
 
 
 @pytest.mark.slow_on_xla
@@ -107,7 +111,7 @@ def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
     assert_parity(model, CPU)
 
 
-@slow_for("rt_detr_v2", "d_fine", "rf_detr")
+@slow_for_detrs
 def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla):
     model = new_model()
     batches = [model.pad(*batch(counts, seed)) for seed, counts in enumerate([(3, 0), (0, 0), (6, 8)])]
@@ -170,12 +174,14 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
         torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
 
 
-@slow_for(*ARCHITECTURES)
-def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla):
+@slow_for_detrs
+def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla, monkeypatch):
     def model():
         built = new_model()
         if isinstance(built, tpu_detection.FasterRCNN):
             make_repeatable(built)
+        if isinstance(built, SetDetector):
+            fix_choices(built, monkeypatch)
         return built
 
     batches = [model().pad(*batch((8, 8), seed)) for seed in range(12)]

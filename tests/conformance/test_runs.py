@@ -131,7 +131,10 @@ def train_each(data, out, device):
         model = new_model(4) if name != "fasterrcnn" else None
         if model is not None:
             model.canvases = [model.inputs.layout((64, 96))[1]]
-            tpu_detection.train(data, f"{out}/{name}", model=model, config=SHORT, device=device)
+            # AdamW takes whole steps along the rounding errors of a bias whose true gradient is 0, and at a higher
+            # rate the small D-FINE multiplies rounding errors by ten in each step.
+            overrides = {"optimizer.name": "sgd", "optimizer.lr": 1e-4} if name in ARCHITECTURES else {}
+            tpu_detection.train(data, f"{out}/{name}", model=model, config=SHORT, overrides=overrides, device=device)
 
 
 @pytest.mark.slow
