@@ -55,7 +55,7 @@ def test_a_backbones_float32_maps_are_pooled_at_the_steps_precision(xla, precisi
 
 
 @pytest.mark.parametrize("kind", ["mask", "keypoint"])
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, training):
     """Users who call the core in a loop of their own trace it every step."""
     programs = []

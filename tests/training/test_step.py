@@ -15,6 +15,7 @@ RATES = [0.0, 0.1, 1.0, 0.01, 0.05, 0.05]
 
 class Regression(nn.Sequential):
     backbone_parameters = tpu_detection.Detector.backbone_parameters
+    rate_scale = tpu_detection.Detector.rate_scale
 
     def forward(self, inputs, targets):
         with tpu_rewrites(self, inputs.device):

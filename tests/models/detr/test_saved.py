@@ -112,6 +112,7 @@ def test_rf_detrs_rates_fall_towards_the_first_layer(shapes, tmp_path):
     assert scales == pytest.approx([1.5 * 0.49 * 0.8**4, 1.5 * 0.49 * 0.8**3, 1.5 * 0.49 * 0.8**2, 0.7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "canvas"),
     [
