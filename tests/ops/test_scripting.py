@@ -60,7 +60,8 @@ def test_less_usual_inputs():
     boxes, scores = (torch.quantize_per_tensor(each, 0.1, 3, torch.quint8) for each in (BOXES[:6], torch.arange(6.0)))
     assert ops.nms(boxes, scores, 0.2).equal(stock.nms(boxes, scores, 0.2))
     nothing = torch.tensor([])
-    assert ops.batched_nms(nothing, nothing, nothing.long(), 0.5).tolist() == []
+    for others in [(nothing, nothing.long(), 0.5), (None, None, None)]:
+        torch.testing.assert_close(ops.batched_nms(nothing, *others), stock.batched_nms(nothing, *others))
     for boxes, size in [(ROIS, torch.tensor([3, 2]).numpy()), ([BOXES, BOXES, BOXES[:0]], 2), ((BOXES,), [2, 3])]:
         torch.testing.assert_close(ops.roi_align(FEATURES, boxes, size), stock.roi_align(FEATURES, boxes, size))
 

@@ -41,7 +41,7 @@ def _nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: floa
         if idxs is None:
             return torchvision.ops.nms(boxes, scores, iou_threshold)
         return torchvision.ops.batched_nms(boxes, scores, idxs, iou_threshold)
-    if boxes.numel() == scores.numel() == 0:
+    if boxes.numel() == 0 and (scores is None or scores.numel() == 0):
         return torch.empty(0, dtype=torch.int64).to(boxes.device)
     boxes, scores = (each.dequantize() if each.is_quantized else each for each in (boxes, scores))
     idxs = torch.zeros_like(scores, dtype=torch.bool) if idxs is None else idxs
