@@ -66,6 +66,18 @@ def test_steps_equal_torchs_and_skip_a_nan(device, name, micro_batches):
     assert report.fallback_count == 0
 
 
+def test_zero_turns_clipping_and_the_ema_off():
+    model, batch = regression(), (torch.randn(5, 3), torch.randn(5, 1))
+    plain, zero = (
+        TrainStep(copy.deepcopy(model), open_device("cpu"), OptimizerConfig(clip_norm=off, ema=off))
+        for off in (None, 0)
+    )
+    for step in (plain, zero):
+        step(*batch, 0.1)
+    torch.testing.assert_close(zero.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+    assert zero.result is zero.model
+
+
 def test_a_step_built_from_saved_state_goes_on_alike(device):
     settings, opened = OptimizerConfig(name="adamw", ema=0.9), open_device(device.type)
     first, batch = TrainStep(regression(), opened, settings), (torch.randn(5, 3), torch.randn(5, 1))

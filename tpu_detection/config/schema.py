@@ -18,6 +18,7 @@ from tpu_detection.config.sections import (
     OptimizerConfig,
     ScheduleConfig,
     TrainConfig,
+    own_optimizer,
 )
 from tpu_detection.config.yaml_dialect import Dumper
 from tpu_detection.core.settings import Section
@@ -46,9 +47,10 @@ class Config(Section):
         if not (isinstance(settings, dict) and isinstance(model := settings.get("model"), dict)):
             return settings
         kind, stated = MODELS.get(str(model.get("name"))), settings.get("optimizer", {})
-        if kind and kind.optimizer and isinstance(stated, dict) and "name" not in stated:
-            return settings | {"optimizer": {**kind.optimizer, **stated}}
-        return settings
+        if not (kind and kind.optimizer and isinstance(stated, dict)):
+            return settings
+        own = own_optimizer(kind.optimizer, stated.get("name"))
+        return settings | {"optimizer": stated | {key: own[key] for key in own if stated.get(key) is None}}
 
     @model_validator(mode="after")
     def _check_sections_together(self) -> "Config":

@@ -1,5 +1,6 @@
 """The sections of a config, other than `model`. docs/configuration.md explains each key."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -91,13 +92,18 @@ class OptimizerConfig(Section):
     norm_weight_decay: NotNegative | None = None
     bias_weight_decay: NotNegative | None = None
     backbone_lr_scale: Positive = 1.0
-    clip_norm: Positive | None = None
-    ema: Annotated[Decay, Field(gt=0)] | None = None
+    clip_norm: NotNegative | None = None
+    ema: Decay | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _lower_adamws_rate(cls, settings: Any) -> Any:
         return {"lr": 1e-4} | settings if isinstance(settings, dict) and settings.get("name") == "adamw" else settings
+
+
+def own_optimizer(recipe: Mapping[str, Any], stated_name: str | None) -> Mapping[str, Any]:
+    """A model's own `optimizer` keys, unless the user names another optimiser, which they would not suit."""
+    return recipe if stated_name in (None, recipe.get("name")) else {}
 
 
 class CheckpointConfig(Section):

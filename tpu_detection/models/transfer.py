@@ -21,16 +21,24 @@ _NAMED = 12
 
 
 def transfer(
-    model: Detector, state: Mapping[str, Tensor], source: str, theirs: Sequence[str] | None, ours: Sequence[str]
+    model: Detector,
+    state: Mapping[str, Tensor],
+    source: str,
+    theirs: Sequence[str] | None,
+    ours: Sequence[str],
+    other_model: str | None = None,
 ) -> None:
     """Load all of `state` that fits, and log what does not.
 
     theirs, ours: the names of labels 1, 2 and so on in `state`, if known, and in the model.
+    other_model: the model that `state` comes from, if it is known to be another.
     """
     own = model.state_dict()
     state = _with_class_rows(model, for_first_convolution(model, state), source, theirs, ours)
     reshaped = [key for key in state if key in own and state[key].shape != own[key].shape]
     way_out = "Name the model that they were trained in with --model, or use other weights."
+    if other_model:
+        way_out = f"They were trained in a {other_model}. Name that model instead, or use other weights."
     try:
         # This, and no comparison of keys, since torchvision's layers also know their older names.
         missing, unused = model.load_state_dict({**state, **{key: own[key] for key in reshaped}}, strict=False)

@@ -21,6 +21,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.sources import Needs, from_datasets, from_files
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
+from tpu_detection.models import custom
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.list_api import warn_of_too_many_objects
@@ -198,7 +199,9 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
         weights = inputs.weights or hosts.on_first(lambda: read_first_weights(place))
         renamed = new_names(config.data.classes or (), weights.classes or ())
         theirs = weights.classes and [name if name in classes else renamed.get(name, name) for name in weights.classes]
-        transfer(model, weights.state, weights.source, theirs, classes)
+        name = (weights.model or {}).get("name")
+        other_model = None if name in (config.model.name, custom.NAME) else name
+        transfer(model, weights.state, weights.source, theirs, classes, other_model)
     warn_of_too_many_objects(model, data.object_counts[-1])
     return model
 

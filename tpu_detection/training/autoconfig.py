@@ -10,6 +10,7 @@ import numpy as np
 from tpu_detection.config import Config, Task, parse_config
 from tpu_detection.config.model import RESNETS
 from tpu_detection.config.nested import flattened, nested
+from tpu_detection.config.sections import own_optimizer
 from tpu_detection.core.canvas import Size, round_up, smallest_canvas
 from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.loading.examples import training_objects
@@ -21,7 +22,7 @@ from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.training import schedule
-from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated, own_optimizer
+from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
 
 logger = logging.getLogger(__name__)
 
@@ -168,12 +169,13 @@ def _training(data: TrainingData, values: Mapping[str, Any], on_a_cpu: bool, chi
     epochs, least_steps, most_steps = (6, 300, 3000) if on_a_cpu else (12, 500, 90_000)
     steps = min(max(epochs * steps_per_epoch, least_steps), most_steps)
     is_classic = values.get("model.backbone", RESNETS[0]) in RESNETS
+    own = own_optimizer(MODELS[values["model.name"]].optimizer, values.get("optimizer.name"))
     return {
         "train.batch_size": chosen,
         "train.epochs": max(round(steps / steps_per_epoch), 1),
         "optimizer.name": family_of(values["model.name"]).optimizer if is_classic else "adamw",
         "optimizer.clip_norm": 10,
-    } | own_optimizer(MODELS[values["model.name"]].optimizer, values)
+    } | dict(flattened({"optimizer": own}))
 
 
 def _following(config: Config, data: TrainingData) -> list[tuple[str, Any]]:

@@ -71,7 +71,7 @@ class Optimizer:
     def update(self, gradients: Mapping[str, Tensor], norm: Tensor, lr: Tensor, allowed: Tensor) -> None:
         """norm: that of all the gradients. Nothing changes unless `allowed`."""
         limit = self._settings.clip_norm
-        scale = None if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+        scale = (limit / (norm + 1e-6)).clamp(max=1) if limit else None
         rule = self._adamw if self._settings.name == "adamw" else self._sgd
         for name, gradient in gradients.items():
             weight, lr_scale = self._weights[name], self._groups[name].lr_scale

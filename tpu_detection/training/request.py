@@ -10,6 +10,7 @@ from typing import Any
 from tpu_detection.config import Config, parse_config, read_settings
 from tpu_detection.config.model import IMAGENET, is_weights_place
 from tpu_detection.config.nested import Settings, flattened, merged, nested
+from tpu_detection.config.sections import own_optimizer
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.detector import Detector
@@ -107,7 +108,8 @@ class Request:
             self._follow_flags(values)
         values = {key: value for key, value in (values | dict(self.flags)).items() if key not in self._cleared}
         if self.model is not None and not is_whole:
-            values = own_optimizer(self.model.optimizer_settings, values) | values
+            own = own_optimizer(self.model.optimizer_settings, values.get("optimizer.name"))
+            values = _values({"optimizer": own}) | values
         if weights and self.model is None:
             values = _brought_by(weights, values) | values
         reopened = {key: value for key, value in reopened.items() if key not in values}
@@ -162,12 +164,6 @@ class Request:
                 "--set optimizer.lr=null.",
                 *(values["optimizer.lr"], self.source, values["train.batch_size"]),
             )
-
-
-def own_optimizer(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's own settings, by their keys. They do not suit another optimiser than theirs."""
-    is_other = values.get("optimizer.name", recipe.get("name")) != recipe.get("name")
-    return {} if is_other else dict(flattened({"optimizer": recipe}))
 
 
 def as_flags(named: Mapping[str, Any], overrides: Mapping[str, Any] | None, image_size: Any) -> dict[str, Any]:

@@ -99,7 +99,7 @@ def _changes(earlier: Config, now: Config) -> list[str]:
 
 
 def _refused(earlier: Config, now: Config) -> list[str]:
-    toggles_average = (earlier.optimizer.ema is None) != (now.optimizer.ema is None)
+    toggles_average = bool(earlier.optimizer.ema) != bool(now.optimizer.ema)
     fixed = (*_FIXED, "optimizer.ema") if toggles_average else _FIXED
     return [change for change in _changes(earlier, now) if change.startswith(fixed)]
 

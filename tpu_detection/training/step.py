@@ -44,7 +44,7 @@ class TrainStep:
     ) -> None:
         # A part that the user put in eval mode stays so, unless the whole model is.
         self._kept_in_eval = [each for each in model.modules() if model.training and not each.training]
-        self._average = None if settings.ema is None else WeightEma(model, settings.ema)
+        self._average = WeightEma(model, settings.ema) if settings.ema else None
         if saved and self._average:
             model.load_state_dict({key: saved[UNAVERAGED + key] for key in model.state_dict()})
         self.model = move_model(model, device.torch)

@@ -96,6 +96,27 @@ def test_each_model_brings_its_own_optimiser(name, lr, backbone, ema, shapes, tm
     assert (found.name, found.ema, found.backbone_lr_scale) == ("sgd", None, 1)
 
 
+@pytest.mark.parametrize("stated", [{}, {"name": "adamw"}, {"ema": None}])
+def test_a_config_defaults_to_the_models_optimiser(stated):
+    found = parse_config({"model": {"name": "d_fine"}, "optimizer": stated}, "the test").optimizer
+    assert (found.name, found.lr, found.clip_norm, found.ema) == ("adamw", 2e-4, 0.1, 0.9999)
+
+
+def test_the_ema_and_clipping_can_be_turned_off_for_good(shapes, tmp_path):
+    save("d_fine", tmp_path / "model")
+    off = {"optimizer.ema": 0, "optimizer.clip_norm": 0}
+    first = planned(shapes, tmp_path / "run", weights=tmp_path / "model", overrides=off)
+    (tmp_path / "config.yaml").write_text(first.to_yaml())
+    found = planned(shapes, tmp_path / "run", config=tmp_path / "config.yaml").optimizer
+    assert (found.lr, found.clip_norm, found.ema) == (2e-4, 0, 0)
+
+
+def test_weights_of_another_model_are_named(shapes, tmp_path):
+    save("d_fine", tmp_path / "model")
+    with pytest.raises(InputError, match="They were trained in a d_fine"):
+        planned(shapes, tmp_path / "run", weights=tmp_path / "model", model="ssdlite320_mobilenet_v3_large")
+
+
 def test_a_passed_model_whose_classes_are_in_another_order_is_said(shapes, tmp_path, caplog):
     planned(shapes, tmp_path, model=tpu_detection.from_transformers(stock_detr("detr", ("circle", "square", "dog"))))
     assert "another order" not in caplog.text
