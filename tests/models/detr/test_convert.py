@@ -76,6 +76,13 @@ def test_more_objects_than_queries_is_said_and_matched_as_in_transformers(caplog
     assert "has 7 objects, and the model has 5 queries" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["d_fine", "rf_detr"])
+def test_a_padded_batch_with_too_few_cells_is_refused(name):
+    images = tpu_detection.ImageBatch(torch.rand(1, 3, 32, 32), torch.tensor([[32, 32]], dtype=torch.int32))
+    with pytest.raises(InputError, match="cells, and the model has 10 queries"):
+        small_detr(name).eval()(images)
+
+
 def test_other_models_are_refused_by_name():
     config = transformers.YolosConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     for model in (transformers.YolosForObjectDetection(config), stock_detr("detr").model, nn.Linear(1, 1)):

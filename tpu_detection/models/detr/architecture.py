@@ -78,4 +78,6 @@ def _keys(cls: Any) -> list[str]:
     """Those that every config has say how to run a model, and can name kernels on the Hub."""
     shared = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)} | {"_out_features"}
     keys = [field.name.removeprefix("_") for field in dataclasses.fields(cls) if field.name not in shared]
-    return list(dict.fromkeys([*keys, *["out_indices"] * hasattr(cls, "out_indices")]))  # No field of ResNet's.
+    if hasattr(cls, "out_indices") and "out_indices" not in keys:  # It is no field of ResNet's.
+        keys.append("out_indices")
+    return keys

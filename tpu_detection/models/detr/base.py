@@ -81,7 +81,9 @@ class SetDetector(Detector):
 
     def best_cells(self, scores: Tensor) -> Tensor:
         """The cells that become queries. scores: [rows, cells]."""
-        return top_k(scores.detach().float(), self.config.num_queries)[1]
+        if (cells := scores.shape[1]) < (queries := self.config.num_queries):
+            raise InputError(f"These images give {cells} cells, and the model has {queries} queries. Use larger ones.")
+        return top_k(scores.detach().float(), queries)[1]
 
     def require_cells(self, strides: Sequence[int]) -> None:
         """Refuse an image size that leaves `best_cells` fewer cells than queries. strides: the feature maps'."""
