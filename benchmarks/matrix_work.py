@@ -9,7 +9,6 @@ such as matching and softmax, not at all.
 
 import argparse
 import math
-import re
 from collections import Counter
 from typing import Any
 
@@ -22,7 +21,7 @@ from tpu_detection.config import parse_config, shipped_configs
 from tpu_detection.models.registry import MODELS
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.offline.chips import CHIPS
-from tpu_detection.runtime.offline.tracing import SCOPE_PREFIX
+from tpu_detection.runtime.offline.tracing import stage_in
 from tpu_detection.testing.programs import kind, opened, operations
 
 BATCH = 8
@@ -51,8 +50,8 @@ def report(name: str) -> str:
     with opened(traced.bytecode) as module:
         for each in operations(module):
             if kind(each) in ("dot", "dot_general", "convolution"):
-                names = re.findall(rf"{SCOPE_PREFIX}([a-z]+)", str(each.location)) or ["other"]
-                stages[names[-1]] += 2 * multiplications(each) / CHIPS["v5e"].flops_per_cycle / BATCH / 1e6
+                stage = stage_in(str(each.location)) or "other"
+                stages[stage] += 2 * multiplications(each) / CHIPS["v5e"].flops_per_cycle / BATCH / 1e6
     parts = ", ".join(f"{stage} {mcycles:.2f}" for stage, mcycles in stages.most_common())
     return f"{name} at {height}x{width}: {stages.total():.2f} Mcycles an image ({parts})"
 

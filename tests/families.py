@@ -13,10 +13,12 @@ from torchvision.models.detection.retinanet import RetinaNetHead
 
 import tpu_detection
 from tests.detectors import oracle, tiny_model
-from tests.detrs import ARCHITECTURES, Oracle, small_detr
+from tests.detrs import ARCHITECTURES, Oracle, enlivened, fix_choices, small_detr
 from tests.tiny_runs import OPTIONS, tiny_config
 from tpu_detection.config import parse_config
+from tpu_detection.models.build import build_model
 from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.registry import MODELS
 
 SIZES = {"min_size": 128, "max_size": 160}
@@ -91,6 +93,36 @@ def stock_twin(model, images):
     stock, canvas = tpu_detection.to_torchvision(model), model.pad(images)[0].pixels.shape[2:]
     stock.transform.max_by_axis = lambda shapes: [shapes[0][0], *canvas]
     return stock
+
+
+def with_fixed_choices(model, monkeypatch):
+    """Its proposals, samples and matches no longer depend on rounding."""
+    if isinstance(model, tpu_detection.FasterRCNN):
+        make_repeatable(model)
+    if isinstance(model, SetDetector):
+        fix_choices(model, monkeypatch)
+    return model
+
+
+def with_scalars_joined(gradients):
+    """The gradient of one of D-FINE's scalar weights has no direction, and its terms all but cancel."""
+    scalars = [gradients.pop(name) for name in sorted(gradients) if ".lab." in name]
+    return gradients | ({"the scalars": torch.cat(scalars)} if scalars else {})
+
+
+def lively(*arguments, **options):
+    """A new model whose scores are spread out, as a trained one's are."""
+    model = build_model(*arguments, **options)
+    if isinstance(model, SetDetector):
+        return enlivened(model)
+    for layer in getattr(model, "head", nn.Identity()).modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, a=2)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+            nn.init.constant_(layer.weight, 0.5)
+    return model
 
 
 def small_options(name):

@@ -17,12 +17,11 @@ from tests.detectors import (
     losses_and_gradients,
     train_step,
 )
-from tests.detrs import ARCHITECTURES, fix_choices
-from tests.families import SMALL_MODELS, stock_twin
+from tests.detrs import ARCHITECTURES
+from tests.families import SMALL_MODELS, stock_twin, with_fixed_choices, with_scalars_joined
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
 from tpu_detection.models.detr.base import SetDetector
-from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.registry import FAMILIES
 from tpu_detection.runtime.device import open_device
 
@@ -43,12 +42,6 @@ slow_for_detrs = pytest.mark.parametrize(
 
 def batch(counts=(3, 0), seed=0):
     return drawn([(100, 125), (120, 200)], counts, seed=seed)
-
-
-def with_scalars_joined(gradients):
-    """The gradient of one of D-FINE's scalar weights has no direction, and its terms all but cancel."""
-    scalars = [gradients.pop(name) for name in sorted(gradients) if ".lab." in name]
-    return gradients | ({"the scalars": torch.cat(scalars)} if scalars else {})
 
 
 def training(model, device, precision, batches):
@@ -177,12 +170,7 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
 @slow_for_detrs
 def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla, monkeypatch):
     def model():
-        built = new_model()
-        if isinstance(built, tpu_detection.FasterRCNN):
-            make_repeatable(built)
-        if isinstance(built, SetDetector):
-            fix_choices(built, monkeypatch)
-        return built
+        return with_fixed_choices(new_model(), monkeypatch)
 
     batches = [model().pad(*batch((8, 8), seed)) for seed in range(12)]
     exact = list(training(model(), CPU, "fp32", batches))

@@ -7,18 +7,16 @@ import sys
 
 import pytest
 import torch
-from torch import nn
 
 import tpu_detection
-from tests.detrs import ARCHITECTURES, enlivened
+from tests.detrs import ARCHITECTURES
 from tests.export.test_formats import export
-from tests.families import SMALL_MODELS, small_config
+from tests.families import SMALL_MODELS, lively, small_config
 from tests.tiny_runs import in_new_process, logged_losses, output_of, saved_tensors
 from tpu_detection.cli import main
 from tpu_detection.commands.compile import estimate
 from tpu_detection.config import parse_config
 from tpu_detection.models.build import build_model
-from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.training import api
 
@@ -28,21 +26,6 @@ SHORT = {
     "train": {"batch_size": 2, "max_steps": 3},
     "optimizer": {"lr": 1e-3, "clip_norm": 10},
 }
-
-
-def lively(*arguments, **options):
-    """A new model whose scores are spread out, as a trained one's are."""
-    model = build_model(*arguments, **options)
-    if isinstance(model, SetDetector):
-        return enlivened(model)
-    for layer in getattr(model, "head", nn.Identity()).modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, a=2)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-            nn.init.constant_(layer.weight, 0.5)
-    return model
 
 
 @pytest.fixture(scope="module", params=SMALL_MODELS)

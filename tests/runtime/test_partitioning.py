@@ -10,7 +10,7 @@ from tpu_detection.runtime.offline import costs
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.hlo import parse_module
 from tpu_detection.runtime.offline.tracing import trace
-from tpu_detection.runtime.offline.worker import _sharded
+from tpu_detection.runtime.offline.worker import partition_as_torch_xla, sharded
 
 xla_client = pytest.importorskip("jaxlib.xla_client")
 
@@ -28,11 +28,9 @@ def matching(xla):
 
     traced, client = trace(function, [], {}, inputs), xla_client.make_cpu_client(num_devices=4)
     options = get_compile_options(1, 4, np.arange(4)[None])
-    build = options.executable_build_options
-    build.use_spmd_partitioning, build.use_shardy_partitioner = True, False
-    build.allow_spmd_sharding_propagation_to_output = [True]
+    partition_as_torch_xla(options)
     devices = xla_client.DeviceList(tuple(client.devices()))
-    program = client.compile_and_load(_sharded(traced.bytecode, 4, set(traced.batched)), devices, options)
+    program = client.compile_and_load(sharded(traced.bytecode, 4, set(traced.batched)), devices, options)
     return parse_module(program.hlo_modules()[0].to_string())
 
 

@@ -36,10 +36,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.saved import write_saved
 from tpu_detection.models.family import LabelSpace
 from tpu_detection.models.registry import family_of
-from tpu_detection.runs.checkpoint import read_manifest
-from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
-from tpu_detection.runs.load import Trained, read_trained
-from tpu_detection.runs.transformers_folder import find_transformers_folder
+from tpu_detection.runs.load import Trained, read_weights, rebuilt
 from tpu_detection.runtime.environment import restoring_variables
 
 logger = logging.getLogger(__name__)
@@ -50,17 +47,17 @@ _MOST_STAGE_ERROR = 0.5
 
 @restoring_variables()
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
-    place = Location.of(checkpoint)
-    saved = read_trained(checkpoint) if find_transformers_folder(place) else None
-    _check_format((saved or read_latest(find_checkpoints(place), read_manifest)[1]).config.model, format)
+    source, stored, weights = read_weights(Location.of(checkpoint))
+    _check_format(stored.config.model, format)
     require_packages(format, to_write=True)
     if format == "litert" and data is None:
         raise InputError("int8 is calibrated on images. Give --data: the training set, or a folder of similar images.")
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
-    is_ours = saved is None or SPLIT_FILE in saved.folder.names()
-    saved = saved or read_trained(checkpoint)
-    split = SavedSplit.read(saved.folder) if is_ours else SavedSplit((), ())
+    saved = rebuilt(source, stored, weights)
+    saved.model.eval()
+    # What transformers saved has no steps of ours, and no split.
+    split = SavedSplit.read(source) if stored.step or SPLIT_FILE in source.names() else SavedSplit((), ())
     paths = [] if data is None else _image_paths(data, saved, split)
     manifest = _describe(saved, format)
     saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trained:
-    folder: Location
     model: Detector
     config: Config
     classes: tuple[str, ...]
@@ -53,7 +52,13 @@ def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST, model: n
 
 def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Module | None) -> Trained:
     """Only the first host needs to see the folder."""
-    folder, manifest, weights = hosts.on_first(lambda: read_weights(Location.of(path)))
+    return rebuilt(*hosts.on_first(lambda: read_weights(Location.of(path))), given)
+
+
+def rebuilt(
+    folder: Location, manifest: Manifest, weights: dict[str, Tensor], given: nn.Module | None = None
+) -> Trained:
+    """The manifest's model, or `given`, with those weights."""
     config, keypoints = manifest.config, manifest.keypoints
     if given is None:
         num_keypoints = len(keypoints.names) if keypoints else None
@@ -78,7 +83,7 @@ def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Mod
     }
     for each in [model] if given is None else [model, given]:
         vars(each).update(notes)
-    return Trained(folder, model, config, manifest.classes, keypoints)
+    return Trained(model, config, manifest.classes, keypoints)
 
 
 def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tpu_detection.runtime.offline.chips import Chip
 from tpu_detection.runtime.offline.hlo import Computation, Instruction, Module
-from tpu_detection.runtime.offline.tracing import SCOPE_PREFIX
+from tpu_detection.runtime.offline.tracing import stage_in
 
 GATHER_CYCLES_PER_ROW = 30
 SCATTER_CYCLES_PER_ROW = 150
@@ -145,14 +145,9 @@ def _stages(module: Module, computation: Computation) -> dict[str, str]:
     for instruction in reversed(computation.values()):
         inside = [inner for inner, _ in module.fused(instruction, computation)]
         for candidates in ([each for each in inside if each.opcode == "convolution"], [instruction], inside):
-            if names := Counter(filter(None, map(_stage_in_name, candidates))):
+            if names := Counter(filter(None, (stage_in(each.text("op_name")) for each in candidates))):
                 stages[instruction.name] = names.most_common(1)[0][0]
                 break
         if instruction.name in stages:
             stages.update(dict.fromkeys(instruction.operands, stages[instruction.name]))
     return stages
-
-
-def _stage_in_name(instruction: Instruction) -> str | None:
-    names = re.findall(rf"{SCOPE_PREFIX}([a-z]+)", instruction.text("op_name"))
-    return names[-1] if names else None

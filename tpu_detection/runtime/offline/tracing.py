@@ -1,5 +1,6 @@
 """Trace a step to StableHLO without running it, with each op named after the stage that made it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -23,6 +24,12 @@ class Traced(NamedTuple):
     arguments: Sequence[Tensor]
     batched: Sequence[int]
     """The numbers of the arguments that hold the batch."""
+
+
+def stage_in(op_name: str) -> str | None:
+    """The innermost stage in the name of a traced op."""
+    names = re.findall(rf"{SCOPE_PREFIX}([a-z]+)", op_name)
+    return names[-1] if names else None
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

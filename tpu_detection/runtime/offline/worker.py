@@ -27,11 +27,8 @@ def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
     options.executable_build_options.debug_options.xla_dump_hlo_as_text = True
     bytecode = (folder / "step.mlirbc").read_bytes()
     if count > 1:
-        # As torch_xla sets them.
-        options.executable_build_options.use_spmd_partitioning = True
-        options.executable_build_options.use_shardy_partitioner = False
-        options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
-        bytecode = _sharded(bytecode, count, batched)
+        partition_as_torch_xla(options)
+        bytecode = sharded(bytecode, count, batched)
     program = chips[0].client.compile(bytecode, xla_client.DeviceList(chips), options)
     memory = program.get_compiled_memory_stats()
     stats = {
@@ -48,7 +45,13 @@ def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
     (folder / "stats.json").write_text(json.dumps(stats))
 
 
-def _sharded(bytecode: bytes, count: int, batched: set[int]) -> bytes:
+def partition_as_torch_xla(options: Any) -> None:
+    options.executable_build_options.use_spmd_partitioning = True
+    options.executable_build_options.use_shardy_partitioner = False
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
+
+
+def sharded(bytecode: bytes, count: int, batched: set[int]) -> bytes:
     """Annotate the arguments as `runtime/sharding.py` does on a real slice."""
     from jax._src.interpreters import mlir
     from jax._src.lib.mlir import ir
