@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train", _train, "Train a detector, score it, and write a report. Run it again to resume.")
     _add_data_flag(train)
-    train.add_argument("--config", type=_path, metavar="FILE", help=f"{_CONFIG_HELP}; default: chosen from the data")
+    train.add_argument("--config", type=_place, metavar="FILE", help=f"{_CONFIG_HELP}; default: chosen from the data")
     train.add_argument("--out", type=_place, metavar="DIR", help="a folder or URL; default: a folder in runs/")
     train.add_argument("--overwrite", action="store_true", help="replace the run in --out, instead of resuming it")
     train.add_argument("--resume-from", type=_place, metavar="DIR", help="go on from another run folder or checkpoint")
@@ -133,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--overwrite", action="store_true", help="replace an export that is already in --out")
 
     offline = command("compile", _compile, "Compile a step for a TPU without one: memory and estimated speed.")
-    offline.add_argument("--config", type=_path, required=True, metavar="FILE", help=_CONFIG_HELP)
+    offline.add_argument("--config", type=_place, required=True, metavar="FILE", help=_CONFIG_HELP)
     offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's")
     offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
     offline.add_argument("--images", type=_count, metavar="N", help="to estimate the hours for; default: COCO's 118287")

@@ -7,6 +7,7 @@ from tests.tiny_runs import tiny_config
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
 from tpu_detection.config.nested import flattened
+from tpu_detection.core.storage import Location
 
 SMALL = {"model": {"channels": 8, "weights_backbone": "random"}}
 
@@ -121,3 +122,10 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
 def test_epochs_lift_a_configs_max_steps(plan):
     assert "train.max_steps" not in plan(config=tiny_config(), epochs=3)
     assert plan(config=tiny_config(), epochs=3, max_steps=5)["train.max_steps"] == 5
+
+
+def test_the_command_takes_a_config_from_a_store(shapes, tmp_path, capsys):
+    config = Location.of(f"memory://{tmp_path.name}/config.yaml")
+    config.write(b"optimizer: {lr: 0.0123}")
+    assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", "--config", config.text]) == 0
+    assert "0.0123" in capsys.readouterr().out
