@@ -21,7 +21,7 @@ from tpu_detection.runtime.allocator import keep_freed_memory
 from tpu_detection.runtime.pci import count_tpu_chips
 
 _DEVICES = ("tpu", "xla", "cpu", "cuda")
-_CONFIG_HELP = "a YAML file, or the name of a shipped one such as maskrcnn_resnet50_fpn"
+_CONFIG_HELP = "a YAML file or URL, or the name of a shipped one such as maskrcnn_resnet50_fpn"
 _DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, VOC, labelme, masks, CSV or Parquet"
 _MODEL_HELP = "a run folder, RUN/best, a checkpoint, an export, or transformers' hf://NAME or saved folder"
 _TILE_HELP = "detect in overlapping tiles of this side; default: as in training; 0 takes each image whole"
@@ -149,7 +149,12 @@ def _add_data_flag(parser: argparse.ArgumentParser) -> None:
 
 def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings, which lie over --config and the automatic choices").add_argument
-    add("--weights", type=_place, metavar="PATH", help="start from a run, torchvision export, .pth file or hf://NAME")
+    add(
+        "--weights",
+        type=_place,
+        metavar="PATH",
+        help="start from a run, torchvision export, .pth file, save_pretrained folder or hf://NAME",
+    )
     add("--model", metavar="NAME", help="such as maskrcnn, retinanet, detr, d_fine or fasterrcnn_resnet50_fpn_v2")
     add("--epochs", type=_count, metavar="N")
     add("--batch-size", type=_count, metavar="N", help="on all chips together")

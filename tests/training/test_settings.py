@@ -116,7 +116,18 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
     printed = capsys.readouterr()
     assert "(3 epochs) of sgd at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
     assert "--epochs is given twice. Using 3, and not 9" in printed.err
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and "config.yaml" not in printed.out
+
+
+@pytest.mark.parametrize(
+    ("ema", "clip_norm", "shown"),
+    [("0.99", "5", "gradient norm clipped to 5, EMA 0.99"), ("off", "off", "no clipping, no EMA")],
+)
+def test_the_plan_shows_the_ema_and_clipping(shapes, tmp_path, monkeypatch, capsys, ema, clip_norm, shown):
+    monkeypatch.chdir(tmp_path)
+    flags = f"--set optimizer.ema={ema} --set optimizer.clip_norm={clip_norm} --set optimizer.backbone_lr_scale=0.5"
+    assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split()]) == 0
+    assert f"backbone at 0.5 times the rate, {shown}" in capsys.readouterr().out
 
 
 def test_epochs_lift_a_configs_max_steps(plan):

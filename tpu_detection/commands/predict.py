@@ -128,7 +128,9 @@ def _detections(result: Prediction) -> list[Entry]:
 def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
     counts = [len(entry["detections"]) for entry in journal.entries("detections")]
     if counts:
-        logger.info(f"Found {sum(counts)} objects in {len(counts)} images. Wrote {out / RESULTS_NAME} and pictures.")
+        logger.info(
+            f"Found {sum(counts)} object(s) in {len(counts)} image(s). Wrote {out / RESULTS_NAME} and pictures."
+        )
     for entry in journal.entries("frames"):
         logger.info(f"Wrote {out / entry['video']} and {out / entry['lines']}, of {entry['frames']} frames.")
     if limit and (full := counts.count(limit)):

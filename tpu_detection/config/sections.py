@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tpu_detection.core.settings import Count, Decay, Fraction, Integer, NotNegative, Number, Positive, Section, ordered
+from tpu_detection.core.settings import (
+    Count,
+    Decay,
+    Fraction,
+    Integer,
+    NotNegative,
+    Number,
+    OffIsZero,
+    Positive,
+    Section,
+    ordered,
+)
 from tpu_detection.core.tiling import LEAST_TILE
 
 MOST_BATCH, MOST_SLOTS, MOST_EPOCHS, MOST_SIDE = 65_536, 100_000, 1_000_000, 16_384
@@ -92,8 +103,8 @@ class OptimizerConfig(Section):
     norm_weight_decay: NotNegative | None = None
     bias_weight_decay: NotNegative | None = None
     backbone_lr_scale: Positive = 1.0
-    clip_norm: NotNegative | None = None
-    ema: Decay | None = None
+    clip_norm: Annotated[NotNegative, OffIsZero] | None = None
+    ema: Annotated[Decay, OffIsZero] | None = None
 
     @model_validator(mode="before")
     @classmethod

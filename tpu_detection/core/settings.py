@@ -20,6 +20,8 @@ def ordered(pair: tuple[float, float]) -> tuple[float, float]:
 
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
+OffIsZero = BeforeValidator(lambda value: 0 if value is False else value)
+"""For a number whose 0 turns something off. YAML reads `off` as False."""
 Count = Annotated[Integer, Field(gt=0)]
 Slots = Annotated[Count, Field(le=100_000)]
 """How many proposals, samples or detections an image has room for."""

@@ -39,8 +39,8 @@ def shrinking_warning(name: str, size: Size, inputs: InputSpec, tile: int | None
     if (factor := _shrinking(size, inputs, tile)) < _MOST_SHRINKING:
         return None
     return (
-        f"{name} is shrunk {factor:.1f} times, so objects under {SMALLEST_OBJECT * factor:.0f} pixels vanish. "
-        f"If yours are that small: {_advice(inputs, tile)}"
+        f"{name} is shrunk {factor:.1f} times, so objects under {SMALLEST_OBJECT * factor:.0f} pixels vanish, "
+        f"if it has any. {_advice(inputs, tile)}"
     )
 
 

@@ -43,7 +43,7 @@ def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, M
     manifest = Manifest(
         step=0, classes=tuple(model.class_names[1:]), keypoints=None, config=Config(model=settings, data=data)
     )
-    logger.info("Loaded a %s with %d classes from %s.", settings.name, len(manifest.classes), place)
+    logger.info("Loaded a %s with %d class(es) from %s.", settings.name, len(manifest.classes), place)
     return Location.of(folder), manifest, model.state_dict()
 
 

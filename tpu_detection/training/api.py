@@ -150,7 +150,7 @@ def train(
             if inputs.weights:  # For the list of what does not fit.
                 _first_model(plan, inputs, opened)
             settings = plan.record.config.model_dump(mode="json", exclude_none=True)
-            return {"finished": False, "plan": describe(plan, splits, opened, inputs.out), "config": settings}
+            return {"finished": False, "plan": describe(plan, splits, opened, inputs.out, dry_run), "config": settings}
         stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
         if metrics is None:
             with explaining_lack_of_memory(

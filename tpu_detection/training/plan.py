@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tpu_detection.config import Config
+from tpu_detection.config import Config, OptimizerConfig
 from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
@@ -92,7 +92,7 @@ def make_plan(
     return plan
 
 
-def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> str:
+def describe(plan: Plan, data: TrainingData, device: Device, out: Location, dry_run: bool = False) -> str:
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
     canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
@@ -115,14 +115,25 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location) -> s
         "Schedule": f"{steps} steps ({steps / order.steps_per_epoch:.3g} epochs) of {config.optimizer.name} at rate "
         f"{config.optimizer.lr:g}, {config.schedule.warmup_steps} of warm-up{unfinished}, "
         f"{config.schedule.decay} decay",
-        "Config": f"{out / CONFIG}, to edit and pass as --config",
+        "Updates": _describe_updates(config.optimizer),
     }
+    if not dry_run:
+        rows["Config"] = f"{out / CONFIG}, to edit and pass as --config"
     for kind, pairs in (config.data.pixel_range or {}).items():
         spans = ", ".join(f"{low:g} to {high:g}" for low, high in pairs)
         rows["Pixels"] = f"{rows.get('Pixels', '')} {kind} values from {spans} become 0 to 1.".strip()
     if plan.snapshot:
         rows["Resuming"] = f"from step {plan.snapshot.progress.step} of {plan.borrowed_from or out}"
     return "\n".join(f"{name:<9} {printable(text)}" for name, text in rows.items())
+
+
+def _describe_updates(optimizer: OptimizerConfig) -> str:
+    parts = [f"weight decay {optimizer.weight_decay:g}"]
+    if optimizer.backbone_lr_scale != 1:
+        parts.append(f"backbone at {optimizer.backbone_lr_scale:g} times the rate")
+    parts.append(f"gradient norm clipped to {optimizer.clip_norm:g}" if optimizer.clip_norm else "no clipping")
+    parts.append(f"EMA {optimizer.ema:g}" if optimizer.ema else "no EMA")
+    return ", ".join(parts)
 
 
 def training_canvases(config: Config, data: TrainingData) -> list[Size]:
