@@ -49,7 +49,7 @@ def transfer(
     faults["Not in the model, so they are left out"] = unused
     listed = "".join(f"\n  {kind}: {_few(_layers(keys))}" for kind, keys in faults.items() if _layers(keys))
     if len(reshaped) + sum(COUNTER not in key for key in missing) > (1 - _LEAST_LOADED) * len(own):
-        raise InputError(f"Most of the weights {source} do not fit the model. {way_out}{'' if other_model else listed}")
+        raise InputError(f"Most of the weights {source} do not fit the model. {way_out}{listed}")
     if listed:
         logger.warning("Some layers of %s do not fit the model.%s", source, listed)
 
