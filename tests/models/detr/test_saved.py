@@ -113,7 +113,7 @@ def test_the_ema_and_clipping_can_be_turned_off_for_good(shapes, tmp_path):
 
 def test_weights_of_another_model_are_named(shapes, tmp_path):
     save("d_fine", tmp_path / "model")
-    with pytest.raises(InputError, match="They were trained in a d_fine"):
+    with pytest.raises(InputError, match=r"They were trained in a d_fine.*other weights\.\n.*start anew"):
         planned(shapes, tmp_path / "run", weights=tmp_path / "model", model="ssdlite320_mobilenet_v3_large")
 
 
