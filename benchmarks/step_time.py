@@ -20,8 +20,8 @@ from tpu_detection.core.records import Record
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
+from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.models.build import build_model
-from tpu_detection.runtime.allocator import keep_freed_memory
 from tpu_detection.runtime.device import open_device
 from tpu_detection.training.step import TrainStep
 

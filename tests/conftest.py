@@ -14,7 +14,7 @@ DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] 
 
 
 def pytest_configure():
-    from tpu_detection.runtime.allocator import keep_freed_memory
+    from tpu_detection.machine.allocator import keep_freed_memory
 
     keep_freed_memory()  # As the command does on XLA's CPU backend.
 

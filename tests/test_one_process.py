@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from tpu_detection.runtime.startup import running_backend
 
 from tests.tiny_runs import in_new_process, output_of, tiny_config, tiny_shapes
 from tpu_detection import evaluate, load, train
 from tpu_detection.cli import main
-from tpu_detection.runtime.startup import running_backend
 
 pytest.importorskip("jaxlib")
 pytestmark = pytest.mark.slow

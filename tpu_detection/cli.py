@@ -17,8 +17,8 @@ from tpu_detection.data.options import Format, ReadOptions
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
-from tpu_detection.runtime.allocator import keep_freed_memory
-from tpu_detection.runtime.pci import count_tpu_chips
+from tpu_detection.machine.allocator import keep_freed_memory
+from tpu_detection.machine.pci import count_tpu_chips
 
 _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file or URL, or the name of a shipped one such as maskrcnn_resnet50_fpn"

@@ -9,7 +9,7 @@ from tpu_detection import InputError
 from tpu_detection.cli import main
 from tpu_detection.commands import benchmark
 from tpu_detection.commands.doctor_checks import Trials
-from tpu_detection.runtime import environment
+from tpu_detection.machine import environment
 from tpu_detection.runtime.device import Device
 
 KAGGLE = {"torch": "2.8.0+cpu", "torchvision": "0.23.0", "torch_xla": "2.8.0", "libtpu": "0.0.17"}

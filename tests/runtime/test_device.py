@@ -10,7 +10,7 @@ from tpu_detection.runtime.device import open_device
 
 @pytest.fixture
 def pci(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpu_detection.runtime.pci._DEVICES", tmp_path)
+    monkeypatch.setattr("tpu_detection.machine.pci._DEVICES", tmp_path)
 
     def plug(slot, vendor, device):
         (tmp_path / slot).mkdir()

@@ -1,21 +1,46 @@
-"""What ops and models need to know about the device. torch_xla is imported on first use."""
+"""What ops, models and the runtime need to know about a device. A front end's library is imported on first use."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from tpu_detection.backend.xla import private
+from tpu_detection.backend.front_end import EAGER, FrontEnd
+from tpu_detection.backend.torchtpu.front_end import TORCH_TPU
+from tpu_detection.backend.xla.front_end import TORCH_XLA
+from tpu_detection.machine.pci import count_tpu_chips
 
-STATIC_DEVICE_TYPES = {"xla", "tpu"}
-"""torch_xla's and TorchTPU's. Only the first has a graph builder; the other gets plain ATen."""
+_FRONT_ENDS: dict[str, FrontEnd] = {"xla": TORCH_XLA, "tpu": TORCH_TPU}
+"""By the type of their torch device."""
+STATIC_DEVICE_TYPES = set(_FRONT_ENDS)
 _shard_counts = [1]
 
 
-def is_xla(device: torch.device) -> bool:
-    """Whether torch_xla runs the device, with its lazy tensors, graph builder and quirks."""
-    return device.type == "xla"
+def front_end_of(device: torch.device) -> FrontEnd:
+    return _FRONT_ENDS.get(device.type, EAGER)
+
+
+def front_end_named(name: str) -> FrontEnd:
+    """name: tpu, xla, cpu or cuda, as the user writes it. TorchTPU gets the TPU if it reports a chip."""
+    if name == "tpu" and TORCH_TPU.chips():
+        return TORCH_TPU
+    return TORCH_XLA if name in ("tpu", "xla") else EAGER
+
+
+def imported_front_ends() -> list[FrontEnd]:
+    """Those that compile, and that this process may have used."""
+    return [each for name, each in (("torch_xla", TORCH_XLA), ("torch_tpu", TORCH_TPU)) if sys.modules.get(name)]
+
+
+def dispatch_keys() -> list[str]:
+    """Those under which an op gets a kernel for the TPU. Another vendor's device may have TorchTPU's key."""
+    return ["XLA", "AutogradXLA", *(["PrivateUse1", "AutogradPrivateUse1"] if TORCH_TPU.chips() else [])]
+
+
+def has_tpu() -> bool:
+    return bool(TORCH_TPU.chips() or count_tpu_chips())
 
 
 def is_static(device: torch.device) -> bool:
@@ -29,22 +54,19 @@ def host_of(device: torch.device) -> torch.device:
 
 
 def mark_step(device: torch.device) -> None:
-    """Run what XLA has traced so far, so that the next trace starts from data."""
-    if is_xla(device):
-        import torch_xla
-
-        torch_xla.sync()
+    """Run what has been traced so far, so that the next trace starts from data."""
+    front_end_of(device).mark_step()
 
 
 def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Bring tensors to their host. On XLA that runs the pending graph once, and keeps all that it computed."""
+    """Bring tensors to their host. On torch_xla that runs the pending graph once, and keeps all that it computed."""
     mark_step(tensors[0].device)
     return [tensor.to(host_of(tensor.device)) for tensor in tensors]
 
 
 @contextmanager
 def sharded_among(chips: int) -> Iterator[None]:
-    """Tell the ops that the batch being traced is split by rows among that many chips."""
+    """Tell the ops that the compiler splits the batch being traced by rows among that many chips."""
     _shard_counts.append(chips)
     try:
         yield
@@ -69,16 +91,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 def computed_once(tensor: Tensor) -> Tensor:
     """Keep XLA from fusing the ops behind `tensor` into its reader, which would repeat them for every tile."""
-    return computed_together(tensor)[0]
-
-
-def computed_together(*tensors: Tensor) -> Sequence[Tensor]:
-    """XLA finishes all of these before it reads any of the results."""
-    if not is_xla(tensors[0].device):
-        return tensors
-    copies = [tensor.clone() for tensor in tensors]
-    private.optimization_barrier(copies)
-    return copies
+    return front_end_of(tensor.device).computed_together(tensor)[0]
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ from tpu_detection.commands.doctor_checks import SMALL_CONFIG
 from tpu_detection.config import Config, load_config
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.machine.pci import tpu_chips
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.offline.chips import CHIPS
-from tpu_detection.runtime.pci import tpu_chips
 from tpu_detection.training.step import TrainStep
 
 STANDARD, STANDARD_BATCH = "maskrcnn_r50_fpn_v5e", 8
@@ -31,7 +31,7 @@ _WARM_UP, _ROUNDS, _STEPS_A_ROUND = 2, 5, 4
 
 def benchmark(device: Device) -> dict[str, Any]:
     """Off a TPU the standard step would take minutes, so a small model stands in, and nothing is compared."""
-    is_tpu = device.name == "tpu"
+    is_tpu = device.is_tpu
     config, batch = (load_config(STANDARD), STANDARD_BATCH) if is_tpu else (SMALL_CONFIG, 1)
     with explaining_lack_of_memory("The standard step does not fit in this chip's memory."):
         first, seconds, fallbacks = _time_steps(config, device.at_precision("bf16"), batch)

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tpu_detection.backend import has_tpu
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset
@@ -15,7 +16,6 @@ from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.results import read_results
 from tpu_detection.runs import run_folder
 from tpu_detection.runtime.device import open_device
-from tpu_detection.runtime.pci import count_tpu_chips
 from tpu_detection.training.api import train
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,9 @@ def run(out: Path, *, device: str | None, precision: str | None, max_steps: int 
     is_rerun = earlier is not None and earlier.model == CONFIG.model
     if not is_rerun and out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
         raise InputError(f"{out} holds files that are not from a demo. Choose another --out.")
-    device = device or ("tpu" if count_tpu_chips() else "xla")
+    device = device or ("tpu" if has_tpu() else "xla")
     # More chips take larger batches, and the same number of steps.
-    batch_size = round_up(CONFIG.train.batch_size, open_device(device, precision).chips)
+    batch_size = round_up(CONFIG.train.batch_size, open_device(device, precision, every_chip_for="train").chips)
     epochs = _EPOCHS * batch_size // CONFIG.train.batch_size
     length = {"batch_size": batch_size, "epochs": epochs, "eval_every": epochs // _EPOCHS, "max_steps": max_steps}
     config = CONFIG.updated(train=length | {"precision": precision})

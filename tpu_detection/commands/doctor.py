@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from tpu_detection.errors import InputError
-from tpu_detection.runtime import environment
-from tpu_detection.runtime.pci import count_tpu_chips
+from tpu_detection.machine import environment
+from tpu_detection.machine.pci import count_tpu_chips
 
 
 def run(device: str | None, *, benchmark: bool = False, as_json: bool = False) -> int:

@@ -30,6 +30,7 @@ from tpu_detection.export.manifest import ExportManifest, Preprocessing
 from tpu_detection.inference.exported import export_predictor, runner_predictor
 from tpu_detection.inference.image_files import find_images
 from tpu_detection.inference.video import is_video
+from tpu_detection.machine.environment import restoring_variables
 from tpu_detection.models.build import COCO_KEYPOINTS, canvases_in_use
 from tpu_detection.models.common.building import architecture_of
 from tpu_detection.models.detector import Detector
@@ -37,7 +38,6 @@ from tpu_detection.models.detr.saved import write_saved
 from tpu_detection.models.family import LabelSpace
 from tpu_detection.models.registry import family_of
 from tpu_detection.runs.load import Trained, read_weights, rebuilt
-from tpu_detection.runtime.environment import restoring_variables
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ import torch
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
+from tpu_detection.export import nms_rounds
 from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
 from tpu_detection.models.detector import Detector
-from tpu_detection.ops import nms_rounds
 
 SUFFIX = "pt2"
 _PLAIN_ENTRY = re.compile(
@@ -32,8 +31,8 @@ _EXPRESSIONS = ("as_expr", "expr_str", "guards_code", "range_constraints", "use_
 def write(model: Detector, canvas: Size, path: Path) -> None:
     ops = torch.ops.tpu_detection
     loops = {
-        ops.nms_keep.default: partial(nms_rounds.keep_mask, torch.while_loop),
-        ops.nms_top.default: partial(nms_rounds.top_indices, torch.while_loop),
+        ops.nms_keep.default: nms_rounds.keep_mask,
+        ops.nms_top.default: nms_rounds.top_indices,
     }
     detector = WholeDetector(model, loops)
     with torch.no_grad():

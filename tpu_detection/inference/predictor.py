@@ -18,7 +18,7 @@ from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.data.bands import Pixels, to_array
-from tpu_detection.inference.step import InferenceStep
+from tpu_detection.inference.step import DelegatedInferenceStep, InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.postprocess import unpad
 from tpu_detection.runtime.device import Device
@@ -59,7 +59,8 @@ class PaddedPredictor:
         """
         inputs, hosts = model.inputs, device.hosts
         layout = partial(inputs.layout, canvases=canvases or ())
-        return PaddedPredictor(InferenceStep(model, device), layout, batch_size // hosts.count, hosts, inputs.channels)
+        step = DelegatedInferenceStep(model, device) if device.is_delegated else InferenceStep(model, device)
+        return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels)
 
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.

@@ -92,7 +92,7 @@ def open_detector(
             )
         return _from_export(folder, classes, score_threshold)
 
-    opened = open_device(device, precision)
+    opened = open_device(device, precision, every_chip_for="infer")
     if isinstance(source, str | os.PathLike):
         saved = read_trained(source, opened.hosts)
         model = saved.model

@@ -1,6 +1,9 @@
 """An inference step, as one program for each canvas."""
 
 import math
+import uuid
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -8,8 +11,10 @@ from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.detector import Detector
-from tpu_detection.runtime.device import Device
+from tpu_detection.runtime import host_state
+from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
+from tpu_detection.runtime.processes import Processes
 from tpu_detection.runtime.program import Program, move_model
 
 
@@ -39,3 +44,35 @@ class InferenceStep:
         self.model.eval()
         with torch.no_grad(), self._device.computing():
             return detect_objects(self.model, images)
+
+
+class DelegatedInferenceStep:
+    """`InferenceStep` in a process for each chip. Each gets an equal part of the batch."""
+
+    def __init__(self, model: Detector, device: Device) -> None:
+        self._model, self._device, self._key = model.cpu().eval(), device, uuid.uuid4().hex
+        self._sent: Any = None
+
+    def __call__(self, images: ImageBatch) -> Instances:
+        name, chips, model = self._device.name, self._device.chips, self._model
+        processes = Processes.shared(name, chips)
+        # The user may have changed the model since the last call, and a failure may have replaced the processes.
+        state = processes, host_state.attributes(model), [each._version for each in model.state_dict().values()]
+        if state != self._sent:
+            processes.call(partial(_build_step, self._key, model, name, self._device.precision))
+            self._sent = state
+        rows = zip(images.pixels.chunk(chips), images.sizes.chunk(chips), strict=True)
+        parts = [ImageBatch(pixels.clone(), sizes.clone()) for pixels, sizes in rows]  # A view is pickled whole.
+        found = processes.call(partial(_run_step, self._key), parts)
+        return Instances._make(None if field[0] is None else torch.cat(field) for field in zip(*found, strict=True))
+
+
+_delegated_steps: dict[str, InferenceStep] = {}
+
+
+def _build_step(key: str, model: Detector, device: str, precision: str) -> None:
+    _delegated_steps[key] = InferenceStep(model, open_device(device, precision))
+
+
+def _run_step(key: str, images: ImageBatch) -> Instances:
+    return _delegated_steps[key](images)

@@ -89,8 +89,13 @@ class Detector(nn.Module):
 
     def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
         """`losses` or `detect`, with a TPU's kernels. It neither resizes nor checks values."""
-        with tpu_rewrites(self, images.pixels.device):
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot tell whose method a part has.
+            self.check_changes()
+        with tpu_rewrites(images.pixels.device):
             return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
+
+    def check_changes(self) -> None:
+        """Refuse, or warn of, what the user has changed in the model and it cannot honour."""
 
     def normalize(self, images: ImageBatch) -> Tensor:
         """Pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from tpu_detection.backend import host_of, is_xla, mark_step
-from tpu_detection.backend.autograd import allow_backward
-from tpu_detection.backend.xla import private
+from tpu_detection.backend import front_end_of, host_of, mark_step
 from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.core.input_checks import check_image, check_some_foreground, check_target, on_host
 from tpu_detection.core.input_listeners import note_inputs
@@ -30,8 +28,8 @@ def run_on_lists(
 ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
     device = next(model.parameters()).device
     _require_host_work(device)
-    if is_xla(device):
-        allow_backward(device)  # Leaving the block below would undo it.
+    front_end = front_end_of(device)
+    front_end.allow_backward(device)  # Leaving the block below would undo it.
     # torch_xla fails under inference_mode, and no_grad does the same job.
     grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -39,11 +37,17 @@ def run_on_lists(
         mark_step(device)
         batch, gt = pad_inputs(model, images, targets if model.training else None)
         note_inputs({"images": batch, "targets": gt})
-        result = model.forward_padded(batch.to(device), None if gt is None else gt.to(device))
+        if (forward := front_end.compiled(_forward_padded)) is not _forward_padded:
+            model.check_changes()
+        result = forward(model, batch.to(device), None if gt is None else gt.to(device))
         mark_step(device)
         if isinstance(result, dict):
             return result
         return _to_lists(result, batch, [_size(image) for image in images])
+
+
+def _forward_padded(model: "Detector", images: ImageBatch, targets: Instances | None) -> dict[str, Tensor] | Instances:
+    return model.forward_padded(images, targets)
 
 
 def _require_host_work(device: torch.device) -> None:
@@ -53,7 +57,7 @@ def _require_host_work(device: torch.device) -> None:
             "A call on lists cannot be traced or exported. Pass tpu_detection.to_torchvision(model) to "
             "torch.onnx.export or torch.jit.trace. `tpu-detection export` writes a trained run as ONNX or pt2."
         )
-    if is_xla(device) and not private.execution_is_allowed():
+    if front_end_of(device).requires_one_graph():
         raise InputError(
             "With full_graph=True the model takes only padded batches. Call images, targets = model.pad(images, "
             "targets) outside the compiled function, and pass both on the device."
@@ -156,7 +160,7 @@ def _make_room(model: "Detector", objects: int) -> None:
 
 
 def _to_lists(detections: Instances, batch: ImageBatch, original_sizes: list[Size]) -> list[dict[str, Tensor]]:
-    """On XLA the results stay on the host: their sizes vary, so any use of them on the device would compile."""
+    """On a TPU the results stay on the host: their sizes vary, so any use of them on the device would compile."""
     sizes = [(height, width) for height, width in batch.sizes.tolist()]
     results = unpad(detections.to(host_of(detections.boxes.device)), sizes, original_sizes)
     for result, size in zip(results, original_sizes, strict=True):

@@ -16,7 +16,7 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         """torchvision's dict of logits or, given labels [B, H, W], each one's cross-entropy as `loss_<key>`."""
-        with tpu_rewrites(self, images.device):
+        with tpu_rewrites(images.device):
             outputs = super().forward(images)
         if labels is None:
             return outputs

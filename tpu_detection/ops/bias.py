@@ -1,6 +1,6 @@
 """Add a layer's bias so that its gradient is summed in float32.
 
-In bf16 torch_xla asks XLA for a bf16 sum. The CPU backend rounds after every term, and loses half of a large sum.
+In bf16 both front ends ask XLA for a bf16 sum. The CPU backend rounds after every term, and loses half of a large sum.
 """
 
 from collections.abc import Callable

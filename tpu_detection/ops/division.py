@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant, is_static
-from tpu_detection.backend.quotient import SPLIT, corrected_quotient
+from tpu_detection.backend.kernels.quotient import SPLIT, corrected_quotient
 
 
 def divide(numerator: Tensor, divisor: Tensor) -> Tensor:

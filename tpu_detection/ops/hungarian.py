@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import constant
-from tpu_detection.backend.assignment import Search, first_search, next_round
+from tpu_detection.backend import constant, front_end_of
+from tpu_detection.backend.kernels.assignment import hungarian_assign
 from tpu_detection.errors import InputError
 from tpu_detection.ops.select import positions
 
@@ -32,7 +32,7 @@ def hungarian_match(costs: Tensor, valid: Tensor | None = None) -> Matches:
     Every object gets a query, or with more objects than queries every query an object. A pair whose cost is NaN,
     infinite or beyond 1e25 in size is used only where that cannot be avoided.
     """
-    if not isinstance(costs, Tensor) or not isinstance(valid, Tensor | None):
+    if not isinstance(costs, Tensor) or not (valid is None or isinstance(valid, Tensor)):
         raise InputError("costs and valid must be tensors. Convert them with torch.as_tensor.")
     if costs.dim() < 2 or (valid is not None and (valid.dtype != torch.bool or valid.shape[-1:] != costs.shape[-2:-1])):
         given = "" if valid is None else f" and valid is {list(valid.shape)} of {valid.dtype}"
@@ -76,44 +76,10 @@ def _first_claims(costs: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("tpu_detection::assign", mutates_args=())
 def assign(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
-    """Complete `owner` with the `waiting` rows. On XLA that is a while loop, and elsewhere a loop in Python."""
-    arrays, count = _Tensors(costs, waiting), waiting.shape[1]
-    search: Search = first_search(arrays, owner.clone(), count)
-    while (search.root < count).any():
-        search = next_round(arrays, search, count)
-    return search.owner
+    """Complete `owner` with the `waiting` rows. On a TPU that is a while loop, and elsewhere a loop in Python."""
+    return front_end_of(costs.device).run(hungarian_assign, costs, waiting, owner.clone())
 
 
 @assign.register_fake
 def _(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
     return torch.empty_like(owner)
-
-
-@assign.register_kernel("xla")
-def _(costs: Tensor, waiting: Tensor, owner: Tensor) -> Tensor:
-    from tpu_detection.backend.xla.assignment_loop import assign
-
-    return assign(costs, waiting, owner)
-
-
-class _Tensors:
-    """Broadcasting lets a number that a problem has once be [M, 1]."""
-
-    def __init__(self, costs: Tensor, waiting: Tensor) -> None:
-        self._costs, self.waiting, self.columns = costs, waiting, positions(waiting.shape[1], waiting)[None]
-
-    def full(self, value: float) -> Tensor:
-        return self._costs.new_full((1, 1), value, dtype=torch.int32 if isinstance(value, int) else torch.float32)
-
-    def where(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-        return torch.where(condition, chosen, other)
-
-    def negated(self, flags: Tensor) -> Tensor:
-        return ~flags
-
-    def least(self, values: Tensor) -> Tensor:
-        return values.amin(1, keepdim=True)
-
-    def costs_of(self, row: Tensor) -> Tensor:
-        problems = torch.arange(len(row), device=row.device)
-        return self._costs[problems, row[:, 0].clamp(max=self._costs.shape[1] - 1).long()]

@@ -1,36 +1,36 @@
-"""Norm layers that behave on torch_xla as they do on other devices."""
+"""Batch norm over a batch that several processes share."""
 
-from typing import Any
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
-    """Keeps the input's type, as on other devices. torch_xla's autocast widens it, and with it all that follows."""
-    if running_mean is None or running_var is None:
-        output = F.batch_norm(input, running_mean, running_var, **options)
-    elif options["training"]:
-        output = _norm_by_batch(input, running_mean, running_var, **options)
-    else:
-        output = _norm_by_running(input, running_mean, running_var, **options)
-    return output.to(input.dtype)
+from tpu_detection.backend.peers import of_each_process, process_count
 
 
-def _norm_by_batch(input: Tensor, running_mean: Tensor, running_var: Tensor, **options: Any) -> Tensor:
-    """torch_xla adds the batch's biased variance to the running one, where PyTorch adds the unbiased."""
-    updated, momentum = running_var.clone(), options["momentum"]
-    output = F.batch_norm(input, running_mean, updated, **options)
-    added = updated.detach() - running_var * (1 - momentum)
-    running_var.copy_(updated.detach() + added / (input.numel() // input.shape[1] - 1))
-    return output
-
-
-def _norm_by_running(
-    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Tensor:
-    """torch_xla's own fails in the backward pass, which people run who freeze a norm with `eval()`."""
-    per_channel = [-1, *[1] * (input.dim() - 2)]
+    """`F.batch_norm`, with the statistics of all processes' rows."""
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    values, axes, per_channel = input.float(), [0, *range(2, input.dim())], [-1, *[1] * (input.dim() - 2)]
+    own_mean = values.mean(axes)
+    own_variance = (values - own_mean.view(per_channel)).square().mean(axes)
+    # Sums of squares would be simpler to exchange, but lose their digits where a mean is large.
+    means, variances = of_each_process(torch.stack([own_mean, own_variance])).unbind(1)
+    mean = means.mean(0)
+    variance = (variances + (means - mean).square()).mean(0)
+    if running_mean is not None and running_var is not None:
+        count = input.numel() // input.shape[1] * process_count()
+        running_mean.add_(momentum * (mean.detach() - running_mean))
+        running_var.add_(momentum * (variance.detach() * (count / max(count - 1, 1)) - running_var))
     scale = (variance + eps).rsqrt()
-    output = (input - mean.view(per_channel)) * (scale if weight is None else scale * weight).view(per_channel)
-    return output if bias is None else output + bias.view(per_channel)
+    output = (values - mean.view(per_channel)) * (scale if weight is None else scale * weight).view(per_channel)
+    return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)

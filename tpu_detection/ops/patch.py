@@ -1,16 +1,17 @@
-"""Give torchvision's own `roi_align` and `nms` XLA kernels."""
+"""Give torchvision's own `roi_align` and `nms` kernels for a TPU."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from tpu_detection.backend import dispatch_keys
 from tpu_detection.ops.dropin_nms import nms
 from tpu_detection.ops.dropin_roi_align import roi_align
 
 
 def patch_torchvision() -> None:
-    """Make `torchvision.ops.roi_align` and `nms`, and all that calls them, stay on an XLA device.
+    """Make `torchvision.ops.roi_align` and `nms`, and all that calls them, run on torch_xla and on TorchTPU.
 
     It lasts for the process, reaches names that were imported earlier, and changes nothing on other devices.
     """
@@ -22,10 +23,9 @@ def _kernels() -> torch.library.Library:
     """The kernels stay registered for as long as the cache holds this library."""
     library = torch.library.Library("torchvision", "IMPL")
     # Ours is made of differentiable ops, so it takes the place of torchvision's autograd rule too.
-    library.impl("roi_align", _roi_align, "AutogradXLA")
-    library.impl("roi_align", _roi_align, "XLA")
-    library.impl("nms", nms, "AutogradXLA")
-    library.impl("nms", nms, "XLA")
+    for key in dispatch_keys():
+        library.impl("roi_align", _roi_align, key)
+        library.impl("nms", nms, key)
     return library
 
 

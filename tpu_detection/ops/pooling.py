@@ -14,16 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import (
-    computed_once,
-    computed_together,
-    constant,
-    is_static,
-    is_xla,
-    rows_per_chip,
-    without_autocast,
-)
-from tpu_detection.backend.autograd import allow_backward
+from tpu_detection.backend import computed_once, constant, front_end_of, is_static, rows_per_chip, without_autocast
+from tpu_detection.backend.kernels.pooling import pool_image, pool_tile, spread_rows
 from tpu_detection.ops.interpolation import Bins, box_bins
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions
@@ -76,8 +68,7 @@ def pool(
 
     scales: one for each map. boxes: [B, R, 4]. level: [B, R] int32. Returns [B, R, C, *output_size].
     """
-    if is_xla(boxes.device):
-        allow_backward(boxes.device)
+    front_end_of(boxes.device).allow_backward(boxes.device)
     top, left, height, width = plane.places_of(level)
     boxes = boxes.detach() * pick(boxes.new_tensor(scales), level)[..., None]
     if plane.transposed:
@@ -124,7 +115,7 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Axis, columns: Axis) -> Tensor:
         ctx.shape, ctx.axes = values.shape, (rows, columns)
-        if _is_xla_bf16(values):
+        if _is_static_bf16(values):
             return _pool_in_tiles(values, rows, columns)
         pooled: list[Tensor] = []
         for chunk in _chunks(values.shape, values.dtype, rows, columns):
@@ -136,14 +127,13 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, columns = ctx.axes
-        if _is_xla_bf16(gradient):
-            from tpu_detection.backend.xla.fused_products import spread_rows
-
+        if _is_static_bf16(gradient):
+            front_end, down = front_end_of(gradient.device), rows.weights(ctx.shape[1], gradient.dtype)
             # These lines never reach memory, which saves half the cycles and any need for chunks.
-            lines = spread_rows(rows.weights(ctx.shape[1], gradient.dtype), gradient.permute(0, 1, 3, 4, 2))
+            lines = front_end.run(spread_rows, down, gradient.permute(0, 1, 3, 4, 2))
             across = columns.weights(ctx.shape[2], gradient.dtype)
             # The compiler keeps this order of operands, and the other takes twice the cycles.
-            return torch.einsum("brqyc,brqx->bycx", lines, across).transpose(2, 3), None, None
+            return front_end.einsum("brqyc,brqx->bycx", lines, across).transpose(2, 3), None, None
 
         total, start = None, 0
         for chunk in _chunks(ctx.shape, gradient.dtype, rows, columns):
@@ -155,36 +145,20 @@ class _Products(torch.autograd.Function):
         return total, None, None
 
 
-def _is_xla_bf16(values: Tensor) -> bool:
-    return is_xla(values.device) and values.dtype == torch.bfloat16
+def _is_static_bf16(values: Tensor) -> bool:
+    return is_static(values.device) and values.dtype == torch.bfloat16
 
 
 def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
     """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles."""
-    from tpu_detection.backend.xla.row_loop import map_rows
-
-    batch, height, width, channels = values.shape
+    front_end, (batch, height, width, channels) = front_end_of(values.device), values.shape
     down, across = rows.weights(height, values.dtype), columns.weights(width, values.dtype)
     roi_bytes = values.dtype.itemsize * columns.bins.bins * height * channels
     if rows_per_chip(batch) * down.shape[1] * roi_bytes <= _TILE_BYTES:
-        return _pool_tile(values, down, across).permute(0, 1, 4, 2, 3)
+        return pool_tile(front_end, values, down, across).permute(0, 1, 4, 2, 3)
     # A multiple of 8 RoIs fills whole vector registers.
     most = max(_TILE_BYTES // roi_bytes // 8, 1) * 8
-    return map_rows(_pool_image, values, down, across, most=most).permute(0, 1, 4, 2, 3)
-
-
-def _pool_image(values: Tensor, down: Tensor, across: Tensor, most: int) -> Tensor:
-    values = computed_once(values)  # Otherwise every tile reads the plane from main memory.
-    tiles: list[Tensor] = []
-    for start in range(0, down.shape[1], most):
-        if tiles:  # Otherwise XLA makes the lines of all tiles first, and they no longer fit.
-            tiles[-1], across = computed_together(tiles[-1], across)
-        tiles.append(_pool_tile(values, down[:, start : start + most], across[:, start : start + most]))
-    return torch.cat(tiles, 1)
-
-
-def _pool_tile(values: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    return torch.einsum("brpy,brqyc->brpqc", down, torch.einsum("brqx,byxc->brqyc", across, values))
+    return front_end.map_rows(pool_image, values, down, across, most=most).permute(0, 1, 4, 2, 3)
 
 
 def _chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) -> Iterator[tuple[Axis, Axis]]:
@@ -205,9 +179,8 @@ def _weights(
 
 
 def _contract(equation: str, weights: Tensor, values: Tensor) -> Tensor:
-    """XLA's einsum needs no reshape, each of which is a copy on a TPU. But it ignores the setting that keeps fp32
-    products exact, so wider types go through `bmm`."""
-    if not is_xla(values.device) or values.dtype == torch.bfloat16:
+    """On a TPU through `bmm`, since torch_xla's einsum ignores the setting that keeps fp32 products exact."""
+    if not is_static(values.device):
         return torch.einsum(equation, weights, values)
     left, right, result = re.split(",|->", equation)
     sizes = dict(zip(left + right, (*weights.shape, *values.shape), strict=True))

@@ -1,10 +1,13 @@
 """Random numbers that cost a chip only its own rows."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpu_detection.backend import constant, is_xla
+from tpu_detection.backend import constant, is_static
+from tpu_detection.backend.peers import own_rows, process_count
 from tpu_detection.ops.select import positions
 
 _BITS = 23
@@ -14,14 +17,15 @@ _MULTIPLIERS = (0x6A09E667, 0x5DB3D743)
 
 
 def uniform(rows: int, count: int, device: torch.device) -> Tensor:
-    """[rows, count] in [0, 1).
+    """[rows, count] in [0, 1). A row gets the same numbers however many chips share the batch.
 
     XLA cannot shard its generator, so every chip would draw the numbers of the whole slice. There each row draws
     two seeds, and hashes them with its positions.
     """
-    if not is_xla(device):
-        return torch.rand(rows, count, device=device)
-    seeds = (torch.rand(rows, 2, device=device) * 2**_BITS).int()
+    drawn = own_rows(torch.rand(rows * process_count(), 2 if is_static(device) else count, device=device))
+    if not is_static(device):
+        return drawn
+    seeds = (drawn * 2**_BITS).int()
     bits = _scrambled(_scrambled(positions(count, seeds) + seeds[:, :1]) + seeds[:, 1:])
     return _top_bits(bits, _BITS).float() * 2.0**-_BITS
 
@@ -33,6 +37,14 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     drawn = uniform(len(input), input[0].numel(), input.device).view(input.shape)
     output = torch.where(drawn >= constant(p, drawn), input * (1 / (1 - p)), constant(0, input))
     return input.copy_(output) if inplace else output
+
+
+def fill_by_chance(input: Tensor, p: float | Tensor = 0.5, **options: Any) -> Tensor:
+    """`Tensor.bernoulli_` with `uniform`'s numbers, as stochastic depth calls it."""
+    if options or isinstance(p, Tensor) or input.dim() < 2:
+        return input.bernoulli_(p, **options)
+    drawn = uniform(len(input), input[0].numel(), input.device).view(input.shape)
+    return input.copy_(drawn < constant(p, drawn))
 
 
 def _scrambled(bits: Tensor) -> Tensor:

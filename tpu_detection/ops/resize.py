@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tpu_detection.backend import without_autocast
 
@@ -21,16 +22,13 @@ def interpolate(
     if input.dim() != 4 or not input.is_floating_point():
         return F.interpolate(input, size, scale_factor, mode, **options)
 
-    def matrix(axis: int) -> Tensor:
-        """Resizing is linear and separable, so resizing the identity gives one axis's exact weights: [old, new]."""
-        length = input.shape[2 + axis]
-        new_size = None if size is None else (length, _along(size, axis))
-        factor = None if scale_factor is None else (1.0, _along(scale_factor, axis))
-        return F.interpolate(torch.eye(length)[None, None], new_size, factor, mode, **options)[0, 0]
-
-    rows, columns = matrix(0), matrix(1)
-    if _repeats(rows) and _repeats(columns):
-        return _repeat_cells(input, rows.shape[1] // len(rows), columns.shape[1] // len(columns))
+    sides = [
+        (input.shape[2 + axis], _along(size, axis), _along(scale_factor, axis), mode, tuple(options.items()))
+        for axis in (0, 1)
+    ]
+    if all(repeats := [_repeats(*side) for side in sides]):
+        return _repeat_cells(input, *repeats)
+    rows, columns = (_matrix(*side) for side in sides)
     with without_autocast(input.device):
         wide = input @ columns.to(input.dtype).to(input.device)
         return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3).contiguous()
@@ -50,7 +48,16 @@ def _along(value: Any, axis: int) -> Any:
     return value[axis] if isinstance(value, Sequence) else value
 
 
-def _repeats(matrix: Tensor) -> bool:
-    """Whether resizing by `matrix` only repeats each cell a whole number of times."""
-    old, new = matrix.shape
-    return torch.equal(matrix, torch.eye(old).repeat_interleave(new // old, dim=1))
+def _matrix(length: int, size: int | None, factor: float | None, mode: str, options: Any) -> Tensor:
+    """Resizing is linear and separable, so resizing the identity gives one axis's exact weights: [old, new]."""
+    identity = torch.eye(length)[None, None]
+    return F.interpolate(identity, size and (length, size), factor and (1.0, factor), mode, **dict(options))[0, 0]
+
+
+@torch.compiler.assume_constant_result
+def _repeats(*side: Any) -> int:
+    """How often resizing repeats each cell, or 0 if it does anything else."""
+    with _disable_current_modes():  # A tracer would hide the matrix's values.
+        matrix = _matrix(*side)
+        times = matrix.shape[1] // len(matrix)
+        return times if torch.equal(matrix, torch.eye(len(matrix)).repeat_interleave(times, dim=1)) else 0

@@ -4,53 +4,48 @@ This reaches torchvision's backbones and users' own without changing their class
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import cpu_products, is_static, is_xla
-from tpu_detection.backend.autograd import allow_backward
+from tpu_detection.backend import front_end_of, is_static
+from tpu_detection.backend.peers import has_peers
+from tpu_detection.backend.tracing import tensors_in
 from tpu_detection.ops import stem
 from tpu_detection.ops.bias import with_bias
 from tpu_detection.ops.norms import batch_norm
-from tpu_detection.ops.random import dropout
+from tpu_detection.ops.random import dropout, fill_by_chance
+from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.resize import interpolate
 
 _RESNET_POOL = ((3, 3), (2, 2), (1, 1), (1, 1), False, False)
 _MASK_ROI = (14, 14)
+_LOOKS = ("__get__", "dim", "size", "numel")
+"""Calls that neither change a tensor nor use its values."""
 
 applied: Counter[str] = Counter()
 """How often each rewrite has matched. Tests hold these counts, so that one cannot stop matching unnoticed."""
 
 
-def tpu_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
-    """Apply the rewrites to all that runs in the `with` block, if the device wants them."""
-    if is_xla(device):
-        allow_backward(device)
-    return _rewriting(model, device) if is_static(device) else nullcontext()
-
-
-@contextmanager
-def _rewriting(model: nn.Module, device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        rewrites = stack.enter_context(_Rewrites(_FOR_TPUS | (_FOR_TORCH_XLA if is_xla(device) else {})))
-        for module in model.modules():
-            if type(module) is FrozenBatchNorm2d:
-                stack.enter_context(module.register_forward_hook(rewrites.fold_norm, prepend=True))
-        yield
+def tpu_rewrites(device: torch.device) -> AbstractContextManager[object]:
+    """Apply the rewrites to all that runs in the `with` block, if the device or a shared batch wants them."""
+    front_end, for_peers = front_end_of(device), _FOR_PEERS if has_peers() else {}
+    front_end.allow_backward(device)
+    if is_static(device):
+        return _Rewrites({**_FOR_TPUS, **front_end.corrections(), **for_peers})
+    return Replacing(for_peers) if for_peers else nullcontext()
 
 
 class _Convolution(NamedTuple):
     arguments: Sequence[Any]
     output: Tensor
-    version: int
-    """The output's count of in-place changes when it was made."""
+    scale: Tensor | None = None
+    """The factor for each channel that `output` has been multiplied by."""
     rectified: bool = False
 
 
@@ -63,59 +58,82 @@ class _Rewrites(TorchFunctionMode):
         self._latest: _Convolution | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name, source = kwargs or {}, getattr(func, "__name__", ""), self._latest
+        if source is not None and name not in _LOOKS and any(each is source.output for each in _given(args, kwargs)):
+            self._latest = None  # This call may change it in place.
+            if args and args[0] is source.output and (result := self._continue(source, name, args, kwargs)) is not None:
+                return result
         if func is F.conv2d:
             return self._convolve(*_conv_arguments(*args, **kwargs))
         if func is F.relu:
-            return self._rectify(*args, **kwargs)
-        if func is F.max_pool2d and (pooled := self._pool_stem(*args, **kwargs)) is not None:
-            return pooled
+            return _rectify(*args, **kwargs)
         return self._replacements.get(func, func)(*args, **kwargs)
 
-    def fold_norm(self, norm: FrozenBatchNorm2d, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor | None:
-        """Replace a convolution and its frozen norm with one convolution.
+    def _continue(self, source: _Convolution, name: str, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of a call on the latest convolution's output, if a rewrite covers both."""
+        if source.rectified:
+            return _pooled_stem(source, *args[1:], **kwargs) if name.endswith("max_pool2d") else None
+        if name == "relu" and source.scale is None:
+            self._latest = _Convolution(source.arguments, _rectify(*args, **kwargs), rectified=True)
+            return self._latest.output
+        if kwargs or len(args) != 2 or not _is_frozen_per_channel(args[1], source.output):
+            return None
+        if name in ("mul", "__mul__") and source.scale is None:
+            self._latest = _Convolution(source.arguments, args[0] * args[1], args[1].flatten())
+            return self._latest.output
+        if name in ("add", "__add__") and source.scale is not None:
+            return self._fold_norm(source.arguments, source.scale, args[1].flatten())
+        return None
+
+    def _fold_norm(self, arguments: Sequence[Any], scale: Tensor, shift: Tensor) -> Tensor:
+        """Replace a convolution and its frozen norm, which is a product and a sum, with one convolution.
 
         The norm would also turn bf16 into float32, and double the traffic of a ResNet's shortcuts.
         """
-        source = self._source_of(inputs[0])
-        if source is None or source.rectified:
-            return None
-        applied["folded norm"] += 1
-        features, weight, bias, *settings = source.arguments
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+        _count("folded norm")
+        features, weight, bias, *settings = arguments
+        shift = shift if bias is None else shift + scale * bias
         return self._convolve(features, weight * scale.view(-1, 1, 1, 1), shift, *settings)
-
-    def _source_of(self, tensor: Tensor) -> _Convolution | None:
-        latest = self._latest
-        return latest if latest and tensor is latest.output and tensor._version == latest.version else None
 
     def _convolve(self, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         if stem.is_stem(images, weight, settings):
-            applied["stem"] += 1
+            _count("stem")
             output = with_bias(lambda bias: stem.convolve_blocks(images, weight, bias), bias, -3)
         else:
             output = with_bias(lambda bias: F.conv2d(images, weight, bias, *settings), bias, -3)
-        self._latest = _Convolution((images, weight, bias, *settings), output, output._version)
+        self._latest = _Convolution((images, weight, bias, *settings), output)
         return output
 
-    def _rectify(self, input: Tensor, inplace: bool = False) -> Tensor:
-        source = self._source_of(input)
-        is_roi = input.dtype == torch.bfloat16 and input.shape[2:] == _MASK_ROI and input.requires_grad
-        applied["maskless ReLU"] += is_roi
-        output = _ReluWithoutMask.apply(input, inplace) if is_roi else F.relu(input, inplace)
-        if source:
-            self._latest = _Convolution(source.arguments, output, output._version, rectified=True)
-        return output
 
-    def _pool_stem(self, input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
-        source = self._source_of(input)
-        if source is None or not source.rectified or _pool_settings(*arguments, **options) != _RESNET_POOL:
-            return None
-        images, weight, bias, *settings = source.arguments
-        fits = stem.is_stem(images, weight, settings) and stem.can_pool(images, weight)
-        applied["pooled stem"] += fits
-        return stem.convolve_and_pool(images, weight, bias) if fits else None
+def _given(args: Any, kwargs: Any) -> list[Tensor]:
+    return tensors_in([*args, *kwargs.values()])
+
+
+def _is_frozen_per_channel(values: Any, maps: Tensor) -> bool:
+    is_per_channel = isinstance(values, Tensor) and maps.dim() == 4 and values.shape == (1, maps.shape[1], 1, 1)
+    return is_per_channel and values.dtype == torch.float32 and not values.requires_grad
+
+
+def _rectify(input: Tensor, inplace: bool = False) -> Tensor:
+    if input.dtype == torch.bfloat16 and input.shape[2:] == _MASK_ROI and input.requires_grad:
+        _count("maskless ReLU")
+        return _ReluWithoutMask.apply(input, inplace)
+    return F.relu(input, inplace)
+
+
+def _pooled_stem(source: _Convolution, *arguments: Any, **options: Any) -> Tensor | None:
+    images, weight, bias, *settings = source.arguments
+    if _pool_settings(*arguments, **options) != _RESNET_POOL:
+        return None
+    if not (stem.is_stem(images, weight, settings) and stem.can_pool(images, weight)):
+        return None
+    _count("pooled stem")
+    return stem.convolve_and_pool(images, weight, bias)
+
+
+def _count(rewrite: str) -> None:
+    if not torch.compiler.is_compiling():  # torch.compile would compile again whenever a count changed.
+        applied[rewrite] += 1
 
 
 def _conv_arguments(
@@ -147,21 +165,7 @@ def _transposed(input: Tensor, weight: Tensor, bias: Tensor | None = None, *sett
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return with_bias(lambda bias: cpu_products.linear(input, weight, bias), bias, -1)
-
-
-def _average_pool(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """torch_xla leaves the device for `ceil_mode` with `count_include_pad`, even where there is no padding to count."""
-    counts_padding = count_include_pad and any(padding if isinstance(padding, Sequence) else [padding])
-    return F.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, counts_padding, divisor_override)
+    return with_bias(lambda bias: front_end_of(input.device).linear(input, weight, bias), bias, -1)
 
 
 class _ReluWithoutMask(torch.autograd.Function):
@@ -182,15 +186,19 @@ class _ReluWithoutMask(torch.autograd.Function):
 
 
 def _resize(*arguments: Any, **options: Any) -> Tensor:
-    applied["resize"] += 1
+    _count("resize")
     return interpolate(*arguments, **options)
 
 
-_FOR_TPUS: dict[Any, Callable[..., Tensor]] = {F.interpolate: _resize}
-_FOR_TORCH_XLA: dict[Any, Callable[..., Tensor]] = {
-    F.avg_pool2d: _average_pool,
-    F.batch_norm: batch_norm,
+_FOR_TPUS: dict[Any, Callable[..., Tensor]] = {
+    F.interpolate: _resize,
     F.dropout: dropout,
     F.linear: _linear,
     F.conv_transpose2d: _transposed,
 }
+_FOR_PEERS: dict[Any, Callable[..., Tensor]] = {
+    F.batch_norm: batch_norm,
+    F.dropout: dropout,
+    Tensor.bernoulli_: fill_by_chance,
+}
+"""All processes have the same seed, so their own draws would repeat one another's."""

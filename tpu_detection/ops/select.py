@@ -1,9 +1,12 @@
 """Indexing with fixed shapes. The batch axis stays an axis, so that it can be sharded."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import constant, is_static, is_xla
+from tpu_detection.backend import constant, front_end_of, is_static
+from tpu_detection.backend.kernels.selection import gather_rows, scatter_rows
 
 
 def positions(count: int, like: Tensor) -> Tensor:
@@ -11,16 +14,31 @@ def positions(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
+def running_count(flags: Tensor) -> Tensor:
+    """How many flags are set up to each place of the last axis, as int32."""
+    return front_end_of(flags.device).running_count(flags)
+
+
 def take(values: Tensor, index: Tensor) -> Tensor:
     """values: [B, N, ...]. index: [B, R]. Returns [B, R, ...].
 
     Not `torch.gather`, which moves single elements and which torch_xla lowers differently on a TPU.
     """
-    if is_xla(values.device):
-        from tpu_detection.backend.xla.row_gather import RowGather
-
-        return RowGather.apply(values, index)
+    if is_static(values.device):
+        return _RowGather.apply(values, index)
     return values[torch.arange(len(values), device=index.device)[:, None], index.long()]
+
+
+class _RowGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = tuple(values.shape)
+        return front_end_of(values.device).run(gather_rows, values, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return front_end_of(gradient.device).run(scatter_rows, gradient, *ctx.saved_tensors, shape=ctx.shape), None
 
 
 def look_up(table: Tensor, index: Tensor) -> Tensor:

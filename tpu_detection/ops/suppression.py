@@ -1,15 +1,15 @@
 """Exact greedy NMS on padded boxes.
 
-Both forms are custom ops, since their number of rounds depends on the data. On XLA that is a while loop in the
-graph, and on TorchTPU a loop in Python. On other devices it is torchvision's kernel, called a row at a time.
+Both forms are custom ops, since their number of rounds depends on the data. On a TPU that is a while loop in the
+program. On other devices it is torchvision's kernel, called a row at a time.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import is_static
-from tpu_detection.ops import nms_rounds
+from tpu_detection.backend import front_end_of, is_static
+from tpu_detection.backend.kernels.nms import nms_keep_mask, nms_top_indices
 
 
 @torch.library.custom_op("tpu_detection::nms_keep", mutates_args=())
@@ -20,7 +20,7 @@ def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> 
     """
     if is_static(boxes.device):
         threshold = _round_down(threshold, boxes.dtype)
-        return nms_rounds.keep_mask(nms_rounds.python_loop, boxes, valid, groups, threshold)
+        return front_end_of(boxes.device).run(nms_keep_mask, boxes, valid, groups, threshold=threshold)
     keep = torch.zeros_like(valid)
     for row in range(len(boxes)):
         keep[row] = _keep_row(boxes[row], valid[row], groups[row], threshold)
@@ -35,8 +35,8 @@ def nms_top(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, thresh
     Group ids must lie below 2**24.
     """
     if is_static(boxes.device):
-        threshold = _round_down(threshold, torch.float32)
-        return nms_rounds.top_indices(nms_rounds.python_loop, boxes, scores, valid, groups, threshold, limit)
+        settings = {"threshold": _round_down(threshold, torch.float32), "limit": limit}
+        return front_end_of(boxes.device).run(nms_top_indices, boxes, scores, valid, groups, **settings)
     chosen = torch.full((len(boxes), limit), boxes.shape[1], dtype=torch.int32, device=boxes.device)
     for row in range(len(boxes)):
         order = valid[row].nonzero()[:, 0]
@@ -64,20 +64,6 @@ def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
 @nms_top.register_fake
 def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     return boxes.new_empty((len(boxes), limit), dtype=torch.int32)
-
-
-@nms_keep.register_kernel("xla")
-def _(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    from tpu_detection.backend.xla.nms_loops import keep_mask
-
-    return keep_mask(boxes, valid, groups, threshold=_round_down(threshold, boxes.dtype))
-
-
-@nms_top.register_kernel("xla")
-def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    from tpu_detection.backend.xla.nms_loops import top_indices
-
-    return top_indices(boxes, scores, valid, groups, threshold=_round_down(threshold, torch.float32), limit=limit)
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tpu_detection.backend import is_static
 from tpu_detection.ops.division import floor_divide
-from tpu_detection.ops.select import look_up, pick, positions, take
+from tpu_detection.ops.select import look_up, pick, positions, running_count, take
 from tpu_detection.ops.top_mask import top_mask
 
 _MOST_RANKED = 2560
@@ -73,7 +73,7 @@ def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     block = passed.sum(1, dtype=torch.int32)
     remaining = slot - torch.where(passed, totals[:, :, None], 0).amax(1)
     own = take(blocks, block)
-    place = ((own == own).int().cumsum(2, dtype=torch.int32) <= remaining[:, :, None]).sum(2, dtype=torch.int32)
+    place = (running_count(own == own) <= remaining[:, :, None]).sum(2, dtype=torch.int32)
     return pick(own, place), block * _BLOCK + place
 
 

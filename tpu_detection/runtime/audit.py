@@ -1,4 +1,4 @@
-"""Why did it recompile? Counts compiles, executions and CPU fallbacks around any torch_xla code."""
+"""Why did it recompile? Counts compiles, executions and CPU fallbacks around any code on a TPU."""
 
 import sys
 from collections import Counter
@@ -9,16 +9,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tpu_detection.backend.xla import private
+from tpu_detection.backend import imported_front_ends, is_static
 from tpu_detection.core.input_listeners import listeners
 
-# A user's own .item() raises this counter. It is a read, not an op without a lowering.
-_READ = "aten::_local_scalar_dense"
-_LIBRARIES = ("torch", "torchvision", "torch_xla", "tpu_detection", "contextlib", "functools")
+_LIBRARIES = ("torch", "torchvision", "torch_xla", "torch_tpu", "tpu_detection", "contextlib", "functools")
 
 
 @dataclass(frozen=True)
@@ -130,9 +129,9 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name == "__get__" or "torch_xla" not in sys.modules:
+        if name == "__get__" or torch.compiler.is_compiling() or not imported_front_ends():
             return result
-        if name == "to" and result.is_xla and not args[0].is_xla and not _called_from_package():
+        if name == "to" and is_static(result.device) and not is_static(args[0].device) and not _called_from_package():
             self._report._note_transfer(result)
         if _fallback_counters() != self._report._counters:
             self._report._collect_fallbacks(_users_line())
@@ -141,7 +140,7 @@ class _Watcher(TorchFunctionMode):
 
 @contextmanager
 def audit(*, lines: bool = True) -> Iterator[Audit]:
-    """Watch the torch_xla code in a `with` block. Off XLA every count is 0.
+    """Watch what torch_xla or TorchTPU does in a `with` block. On a CPU or GPU every count is 0.
 
     lines: find the line behind each fallback and each tensor sent to the device. That slows tracing down.
     """
@@ -161,35 +160,21 @@ def audit(*, lines: bool = True) -> Iterator[Audit]:
         listeners.remove(report._note_inputs)
 
 
-def device_round_trips() -> int:
-    """The programs that this process has run and the reads that it has made, once those under way have finished."""
-    _wait_for_device()
-    return _executions() + _samples("TransferFromDeviceTime")
-
-
 def _wait_for_device() -> None:
-    if private.is_running():
-        private.wait_for_devices([])
+    for front_end in imported_front_ends():
+        front_end.wait()
 
 
 def _executions() -> int:
-    return _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
+    return sum(front_end.counters().executions for front_end in imported_front_ends())
 
 
 def _compiles() -> int:
-    return _samples("CompileTime")
-
-
-def _samples(metric: str) -> int:
-    data = private.is_imported() and private.metric(metric)
-    return data[0] if data else 0
+    return sum(front_end.counters().compiles for front_end in imported_front_ends())
 
 
 def _fallback_counters() -> Counter[str]:
-    if not private.is_imported():
-        return Counter()
-    ops = private.fallback_ops()
-    return Counter({op: private.counter(op) for op in ops if op != _READ})
+    return sum((front_end.fallbacks() for front_end in imported_front_ends()), Counter())
 
 
 def _describe(tensor: Tensor) -> str:

@@ -1,22 +1,25 @@
 """The device that a command runs on, and its precision."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tpu_detection.backend import is_xla, sharded_among
-from tpu_detection.backend.xla import private
+from tpu_detection.backend import front_end_named, front_end_of, has_tpu, sharded_among
+from tpu_detection.backend.front_end import FrontEnd
+from tpu_detection.backend.job import Job
+from tpu_detection.backend.peers import Peers, among
+from tpu_detection.backend.tracing import tensors_in, with_tensors
 from tpu_detection.errors import InputError
-from tpu_detection.runtime import sharding
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
-from tpu_detection.runtime.pci import count_tpu_chips
-from tpu_detection.runtime.program import tensors_in
-from tpu_detection.runtime.startup import start_xla
+
+PROCESSES = "TPU_DETECTION_PROCESSES"
+"""The variable that says how many processes to start, in place of one for each chip."""
 
 
 @dataclass(frozen=True)
@@ -28,35 +31,43 @@ class Device:
     chips: int = 1
     """On all hosts together. Each gets an equal part of every batch."""
     hosts: Hosts = ONE_HOST
+    peers: Peers | None = None
+    """Set where each chip has a process of its own, and this is one of them."""
+    is_delegated: bool = False
+    """Whether this process only directs others, one for each chip. `torch` is then the CPU."""
+
+    @property
+    def front_end(self) -> FrontEnd:
+        return front_end_of(self.torch)
+
+    @property
+    def is_tpu(self) -> bool:
+        """Through either front end."""
+        return self.name == "tpu"
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether steps leave the host's cores free."""
+        return self.name in ("tpu", "cuda")
 
     def at_precision(self, precision: str) -> "Device":
         return replace(self, precision=precision)
 
-    @contextmanager
-    def products(self) -> Iterator[None]:
-        """In fp32, keep a TPU from rounding the operands of products to bf16. XLA reads this when it compiles."""
-        if not is_xla(self.torch):
-            yield
-            return
-
-        # The public setter logs a warning about benchmarking on every call.
-        earlier = private.matmul_precision()
-        private.set_matmul_precision("highest" if self.precision == "fp32" else "default")
-        try:
-            yield
-        finally:
-            private.set_matmul_precision(earlier)
+    def products(self) -> AbstractContextManager[object]:
+        """In fp32, keep a TPU from rounding the operands of products to bf16."""
+        return self.front_end.precision(exact=self.precision == "fp32")
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """The context of a forward pass."""
-        with torch.autocast(self.torch.type, torch.bfloat16, self.precision == "bf16"), sharded_among(self.chips):
+        autocast = torch.autocast(self.torch.type, torch.bfloat16, self.precision == "bf16")
+        with autocast, sharded_among(1 if self.peers else self.chips), among(self.peers):
             yield
 
     @contextmanager
     def reproducible(self) -> Iterator[None]:
         """On the CPU, PyTorch's threads otherwise add up an index's gradient in any order."""
-        if self.name != "cpu" or torch.are_deterministic_algorithms_enabled():
+        if self.torch.type != "cpu" or torch.are_deterministic_algorithms_enabled():
             yield
             return
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -67,43 +78,48 @@ class Device:
 
     def upload(self, batch: Any) -> Any:
         """batch: a nest of tensors with this host's rows."""
-        if not (is_xla(self.torch) and sharding.is_sharding()):
-            return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.torch), batch)
-        uploaded = iter(sharding.scatter_rows(tensors_in(batch), self.torch))
-        return pytree.tree_map_only(Tensor, lambda _: next(uploaded), batch)
+        return with_tensors(batch, self.front_end.upload(tensors_in(batch), self.torch))
 
     def download(self, batch: Any) -> Any:
         """This host's rows of a nest of tensors."""
-        is_sharded = is_xla(self.torch) and sharding.is_sharding()
-        return pytree.tree_map_only(Tensor, sharding.own_rows if is_sharded else Tensor.cpu, batch)
+        return pytree.tree_map_only(Tensor, self.front_end.download, batch)
 
     def seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-        if is_xla(self.torch):
-            import torch_xla
-
-            torch_xla.manual_seed(seed)
+        self.front_end.seed(seed)
 
     def wait(self) -> None:
         """Block until the device has finished what it was given."""
-        if is_xla(self.torch):
-            from torch_xla.core import xla_model
-
-            xla_model.wait_device_ops()
-        elif self.torch.type == "cuda":
-            torch.cuda.synchronize()
+        self.front_end.wait()
 
 
-def open_device(name: str | None = None, precision: str | None = None) -> Device:
-    """name: None takes a TPU, else a GPU, else the CPU. precision: None means bf16 on a TPU and fp32 elsewhere."""
-    name = name or ("tpu" if count_tpu_chips() else "cuda" if torch.cuda.is_available() else "cpu")
+def open_device(
+    name: str | None = None, precision: str | None = None, *, every_chip_for: Literal["train", "infer"] | None = None
+) -> Device:
+    """name: None takes a TPU, else a GPU, else the CPU. precision: None means bf16 on a TPU and fp32 elsewhere.
+
+    every_chip_for: if using all chips takes several processes, claim none, and return a device that `is_delegated`.
+    """
+    name = name or ("tpu" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu")
     if name not in ("tpu", "xla", "cpu", "cuda"):
         raise InputError(f"There is no device {name!r}. Choose tpu, xla, cpu or cuda.")
     if precision not in (None, "fp32", "bf16"):
         raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("PyTorch finds no CUDA GPU. Check the driver with nvidia-smi, or choose the device cpu.")
-    if name in ("cpu", "cuda"):
-        return Device(name, precision or "fp32", torch.device(name))
-    name, device, chips, hosts = start_xla(name)
-    return Device(name, precision or ("bf16" if name == "tpu" else "fp32"), device, chips, hosts)
+    front_end, job = front_end_named(name), Job.current()
+    if every_chip_for and job is None:
+        count = front_end.processes(name, _processes_asked_for(), training=every_chip_for == "train")
+        if count > 1:
+            return Device(name, precision or _usual_precision(name), torch.device("cpu"), count, is_delegated=True)
+    name, device, chips, job, peers = front_end.start(name, job)
+    hosts = Hosts.connect(job.address, job.index, job.count) if job else ONE_HOST
+    return Device(name, precision or _usual_precision(name), device, chips, hosts, peers)
+
+
+def _usual_precision(name: str) -> str:
+    return "bf16" if name == "tpu" else "fp32"
+
+
+def _processes_asked_for() -> int | None:
+    text = os.environ.get(PROCESSES, "").strip()
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise InputError(f"{PROCESSES} is {text!r}. Set it to a whole number of 1 or more, or unset it.")
+    return int(text) if text else None

@@ -1,23 +1,22 @@
-"""What the hosts of a slice tell one another. Gradients never pass through here: XLA exchanges those.
+"""What the processes of a job tell one another, on the CPU. Gradients never pass through here.
 
+A host here is one process: torch_xla has one on each machine, and TorchTPU and GPUs have one for each chip.
 Hosts that run different programs hang the slice, so every host must make the same calls in the same order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from tpu_detection.backend.job import PATIENCE
+from tpu_detection.backend.peers import reporting_lost_peers
 from tpu_detection.errors import InputError
 
 Value = TypeVar("Value")
-
-# The others wait while one host downloads a data set or scores it. A host that dies is noticed at once.
-_PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,12 @@ class Hosts:
     group: Any = None
 
     @staticmethod
+    @cache
     def connect(address: str, index: int, count: int) -> "Hosts":
         """address: a rendezvous of torch.distributed."""
         if not dist.is_initialized():
-            dist.init_process_group("gloo", address, _PATIENCE, count, index)
-        return Hosts(index, count, dist.new_group(timeout=_PATIENCE, backend="gloo"))
+            dist.init_process_group("gloo", address, PATIENCE, count, index)
+        return Hosts(index, count, dist.new_group(timeout=PATIENCE, backend="gloo"))
 
     @property
     def is_first(self) -> bool:
@@ -45,7 +45,7 @@ class Hosts:
         """Every host's value, in the hosts' order."""
         values = [value] * self.count
         if self.count > 1:
-            with _connected():
+            with reporting_lost_peers():
                 dist.all_gather_object(values, value, self.group)
         return values
 
@@ -53,7 +53,7 @@ class Hosts:
         """The largest of each number on any host. Cheap enough for every step."""
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.count > 1:
-            with _connected():
+            with reporting_lost_peers():
                 dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
         return values.tolist()
 
@@ -66,22 +66,12 @@ class Hosts:
             try:
                 outcome[0] = function()
             except InputError as error:
-                outcome[1] = str(error)
-        with _connected():
+                outcome[1] = error
+        with reporting_lost_peers():
             dist.broadcast_object_list(outcome, 0, self.group)
         if outcome[1] is not None:
-            raise InputError(outcome[1])
+            raise outcome[1]
         return outcome[0]
 
 
 ONE_HOST = Hosts()
-
-
-@contextmanager
-def _connected() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise InputError(
-            "Another host of the slice has stopped, and its log says why. Run the same command again on all hosts."
-        ) from error

@@ -5,9 +5,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
-from tpu_detection.backend import is_xla
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
@@ -54,14 +51,7 @@ class Profiler:
         self._device.wait()
         scratch = Path(self._recording.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
         self._recording.callback(self._save, scratch)
-        if is_xla(self._device.torch):
-            from torch_xla.debug import profiler
-
-            profiler.start_trace(scratch)
-            self._recording.callback(profiler.stop_trace)
-        else:
-            save = torch.profiler.tensorboard_trace_handler(str(scratch), "steps")
-            self._recording.enter_context(torch.profiler.profile(on_trace_ready=save))
+        self._recording.enter_context(self._device.front_end.profile(scratch))
 
     def _save(self, scratch: Path) -> None:
         if not self._is_saved:
@@ -72,5 +62,5 @@ class Profiler:
         except InputError as error:
             logger.warning("The profile was not saved. %s", error)
             return
-        viewer = "XProf" if is_xla(self._device.torch) else "Perfetto"
+        viewer = self._device.front_end.profile_viewer
         logger.info("Saved a trace of %d steps in %s. Open it with %s.", _RECORDED_STEPS, self._folder, viewer)

@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import resuming
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks
+from tpu_detection.training.delegation import on_every_chip
 from tpu_detection.training.first_weights import read_first_weights
 from tpu_detection.training.inputs import Inputs, gather_inputs
 from tpu_detection.training.loop import Trainer
@@ -122,47 +124,12 @@ def train(
     request = Request.of(config, as_flags(named, overrides, image_size), own)
     request = request if resume_from else request.with_hub_weights()
     location, source = (None if each is None else Location.of(each) for each in (out, resume_from))
-    opened = open_device(device, precision)
-    hosts = opened.hosts
-
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
-
-        def read(needs: Needs) -> TrainingData:
-            if places:
-                return from_files(places, needs, options.keypoints if options else None)
-            return from_datasets(data, val_data, needs, classes, scratch)
-
-        inputs = gather_inputs(request, read, opened, location or name, source, overwrite)
-        request, splits = inputs.request, inputs.data
-        if own is not None:
-            check_fit(own, splits)
-        if len(set(hosts.gather((request.digest, splits.digest, bool(places) and splits.content_digest)))) > 1:
-            raise InputError("The hosts differ in their data, config or flags. Run the same command on all of them.")
-
-        folder = RunFolder(inputs.out, scratch, overwrite)
-        stack.callback(folder.close)
-        plan = hosts.on_first(
-            lambda: make_plan(request, inputs.stated, splits, opened, inputs.out, folder.open(not dry_run), source)
-        )
-        opened = opened.at_precision(plan.record.config.train.precision or opened.precision)
-        if dry_run:
-            if inputs.weights:  # For the list of what does not fit.
-                _first_model(plan, inputs, opened)
-            settings = plan.record.config.model_dump(mode="json", exclude_none=True)
-            return {"finished": False, "plan": describe(plan, splits, opened, inputs.out, dry_run), "config": settings}
-        stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
-        if metrics is None:
-            with explaining_lack_of_memory(
-                f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
-                "train.batch_size or the image size, raise train.micro_batches, or use bf16."
-            ):
-                trainer = _prepare(plan, _first_model(plan, inputs, opened), splits, opened, folder, profile)
-                # Frees a second copy of the weights and the optimiser's state.
-                plan, inputs = replace(plan, snapshot=None), replace(inputs, weights=None)
-                stop, metrics = trainer.train(watch, callbacks)
-        if passed is not None and stop in (Stop.NO, Stop.OUT_OF_TIME):
-            with_saved_weights(folder.location.text, hosts, passed)
+    reading = partial(_read_files, places, options) if places else partial(_read_datasets, data, val_data, classes)
+    run = _Run(request, reading, bool(places), location or name, source, watch, overwrite, profile, dry_run)
+    opened = open_device(device, precision, every_chip_for="train")
+    stop, metrics, folder = on_every_chip(run, opened, callbacks, plans_only=dry_run)
+    if passed is not None and not dry_run and stop in (Stop.NO, Stop.OUT_OF_TIME):
+        with_saved_weights(folder, opened.hosts, passed)
 
     if stop:
         cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
@@ -172,6 +139,70 @@ def train(
     if stop == Stop.INTERRUPTED:
         raise KeyboardInterrupt
     return metrics
+
+
+def _read_files(places: Sequence[str], options: ReadOptions | None, _: Path, needs: Needs) -> TrainingData:
+    return from_files(places, needs, options.keypoints if options else None)
+
+
+def _read_datasets(
+    data: Any, val_data: Any, classes: Sequence[str] | None, scratch: Path, needs: Needs
+) -> TrainingData:
+    return from_datasets(data, val_data, needs, classes, scratch)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The part of `train` that every process of a job goes through."""
+
+    request: Request
+    read: Callable[[Path, Needs], TrainingData]
+    reads_files: bool
+    out: Location | str
+    """The run's folder, or else the name for a default one."""
+    source: Location | None
+    watch: StopRequest
+    overwrite: bool
+    profile: bool
+    dry_run: bool
+
+    def __call__(self, device: Device, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any], str]:
+        """Why the run is unfinished, if it is, its metrics, and its folder."""
+        hosts, source, dry_run = device.hosts, self.source, self.dry_run
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
+            inputs = gather_inputs(self.request, partial(self.read, scratch), device, self.out, source, self.overwrite)
+            request, splits = inputs.request, inputs.data
+            if self.request.model is not None:
+                check_fit(self.request.model, splits)
+            if len(set(hosts.gather((request.digest, splits.digest, self.reads_files and splits.content_digest)))) > 1:
+                raise InputError(
+                    "The hosts differ in their data, config or flags. Run the same command on all of them."
+                )
+
+            folder = RunFolder(inputs.out, scratch, self.overwrite)
+            stack.callback(folder.close)
+            plan = hosts.on_first(
+                lambda: make_plan(request, inputs.stated, splits, device, inputs.out, folder.open(not dry_run), source)
+            )
+            device = device.at_precision(plan.record.config.train.precision or device.precision)
+            if dry_run:
+                if inputs.weights:  # For the list of what does not fit.
+                    _first_model(plan, inputs, device)
+                text = describe(plan, splits, device, inputs.out, dry_run)
+                settings = plan.record.config.model_dump(mode="json", exclude_none=True)
+                return Stop.NO, {"finished": False, "plan": text, "config": settings}, folder.location.text
+            stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
+            if metrics is None:
+                with explaining_lack_of_memory(
+                    f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
+                    "train.batch_size or the image size, raise train.micro_batches, or use bf16."
+                ):
+                    trainer = _prepare(plan, _first_model(plan, inputs, device), splits, device, folder, self.profile)
+                    # Frees a second copy of the weights and the optimiser's state.
+                    plan, inputs = replace(plan, snapshot=None), replace(inputs, weights=None)
+                    stop, metrics = trainer.train(self.watch, callbacks)
+            return stop, metrics, folder.location.text
 
 
 def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
@@ -229,7 +260,9 @@ def _prepare(
         logger.info("%s", describe(plan, data, device, folder.location))
 
     device.hosts.on_first(start)
-    programs = StoredPrograms(folder.location / f"{run_folder.PROGRAMS}-{device.hosts.index}")
+    programs = StoredPrograms(
+        folder.location / f"{run_folder.PROGRAMS}-{device.hosts.index}", device.front_end.program_folder()
+    )
     programs.restore()
     profiler = Profiler(device, folder.location / run_folder.PROFILE) if profile and device.hosts.is_first else None
     outputs = Outputs(folder, plan.record, data, progress)

@@ -95,7 +95,7 @@ class Outputs:
         counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks. "
         logger.info(
             "%s%sOpen %s.",
-            counts if metrics["device"] in ("tpu", "xla") else "",
+            counts if metrics["compiles"] else "",
             pace,
             folder.location / run_folder.REPORT,
         )

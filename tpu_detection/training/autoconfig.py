@@ -21,6 +21,7 @@ from tpu_detection.models import custom, pretrained
 from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
 from tpu_detection.models.registry import MODELS, family_of
+from tpu_detection.runtime.device import Device
 from tpu_detection.training import schedule
 from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
 
@@ -38,18 +39,18 @@ _FROM_THE_DATA = (CANVASES, "model.num_classes", "data.object_slots", "data.pixe
 _NOTHING = Stated()
 
 
-def needs_of(stated: Stated, device: str) -> Needs:
+def needs_of(stated: Stated, device: Device) -> Needs:
     """This also checks the settings, before any data is read."""
     values = stated.values
-    named = _model(values, "box", _is_cpu(device)) | values
+    named = _model(values, "box", not device.is_accelerator) | values
     config = _parsed(named if stated.names_model else _first_weights(named) | named, stated)
     task = config.model.task if "model.name" in values else None
     has_channels = stated.names_model or "model.in_channels" in values
     return Needs(config.data, task, config.model.inputs.channels if has_channels else None, config.model.num_classes)
 
 
-def choose_config(data: TrainingData, device: str, chips: int = 1, stated: Stated = _NOTHING) -> Config:
-    on_a_cpu = _is_cpu(device)
+def choose_config(data: TrainingData, device: Device, stated: Stated = _NOTHING) -> Config:
+    on_a_cpu, chips = not device.is_accelerator, device.chips
     values = _model(stated.values, data.task, on_a_cpu) | stated.values
     if not stated.names_model:
         values = _model_choices(data, values, on_a_cpu) | values
@@ -105,10 +106,6 @@ def fit_to_data(config: Config, data: TrainingData) -> Config:
         model={"num_classes": count_classes(config, data)},
         data={"canvases": model_canvases(config), "object_slots": slots, "pixel_range": data.images.ranges},
     )
-
-
-def _is_cpu(device: str) -> bool:
-    return device not in ("tpu", "cuda")
 
 
 def _parsed(values: Mapping[str, Any], stated: Stated) -> Config:
@@ -195,10 +192,10 @@ def _steps(config: Config, data: TrainingData) -> int:
     return schedule.total_steps(config, math.ceil(len(data.examples) / config.train.batch_size))
 
 
-def _wants_one_canvas(config: Config, data: TrainingData, device: str, stated: Stated) -> bool:
+def _wants_one_canvas(config: Config, data: TrainingData, device: Device, stated: Stated) -> bool:
     if data.tile or stated.is_whole:
         return bool(data.tile) or len(stated.reopened.get(CANVASES) or ()) == 1
-    return device == "tpu" and _steps(config, data) < _SHORT_RUN
+    return device.is_tpu and _steps(config, data) < _SHORT_RUN
 
 
 def _one_canvas(config: Config, data: TrainingData) -> Size:

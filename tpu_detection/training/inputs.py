@@ -64,7 +64,7 @@ def gather_inputs(
         if place and not (earlier and source):
             weights = hosts.on_first(lambda: read_first_weights(place))
         stated = request.stated(weights)
-    needs = autoconfig.needs_of(stated, device.name)
+    needs = autoconfig.needs_of(stated, device)
     data = read(_with_ranges(needs, earlier))
 
     if not isinstance(out, Location):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpu_detection.backend.peers import PeerLost
 from tpu_detection.config import Config
 from tpu_detection.core.padding import with_slots
 from tpu_detection.core.progress import progress_bar
@@ -17,7 +18,6 @@ from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
-from tpu_detection.errors import InputError
 from tpu_detection.inference.evaluate import detect, detection_limit
 from tpu_detection.inference.predictor import PaddedPredictor
 from tpu_detection.inference.tiles import tiled
@@ -78,7 +78,7 @@ class Trainer:
     def train(self, watch: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
         """Why the run is unfinished, if it is, and its metrics so far."""
         progress, first, is_first = self._progress, self._progress.step, self._hosts.is_first
-        if self._device.name in ("tpu", "xla") and is_first:
+        if self._device.front_end.compiles and is_first:
             logger.info("The first step on each canvas compiles, which can take minutes.")
         bar = progress_bar("Training", self._total_steps, "step", initial=first, disable=not is_first)
         own = [RunLog(self._outputs.log), ProgressBar(bar), SpeedReport(), EarlyStopping()]
@@ -116,7 +116,7 @@ class Trainer:
         if stop in (Stop.NO, Stop.OUT_OF_TIME, Stop.FAILED) and self._callbacks.failure:
             raise self._callbacks.failure
         if stop == Stop.FAILED:
-            raise InputError("Another host of the slice has failed, and its log says why.")
+            raise PeerLost("Another process of this job has failed, and its log says why.")
         return stop, metrics
 
     def _train_and_validate(
@@ -186,7 +186,7 @@ class Trainer:
         config, device, data = self._config, self._device, self._data
         augment = Augmenter(config.augment, config.model.inputs, data.keypoints.flip_order if data.keypoints else None)
         if (workers := config.data.workers) is None:
-            workers = default_workers(device.chips // self._hosts.count) if device.name in ("tpu", "cuda") else 0
+            workers = default_workers(device.chips // self._hosts.count) if device.is_accelerator else 0
         slots = data.slot_counts(self._most_slots)
         make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
         return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)

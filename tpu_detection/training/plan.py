@@ -67,7 +67,7 @@ def make_plan(
         skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
         config = autoconfig.fit_to_data(earlier.config.updated(**nested(skipping)), data)
     else:
-        config = autoconfig.choose_config(data, device.name, device.chips, stated)
+        config = autoconfig.choose_config(data, device, stated)
     canvases = training_canvases(config, data)
     _check_memory(config, data, device, max(canvases, key=math.prod))
     record = RunRecord(

@@ -4,12 +4,11 @@ import enum
 import math
 import os
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
+from tpu_detection.core.signals import handling_signals
 from tpu_detection.errors import InputError
 
 
@@ -34,19 +33,9 @@ class StopRequest:
     def reason(self) -> Stop:
         return max(self._signalled, Stop.OUT_OF_TIME if time.monotonic() > self._deadline else Stop.NO)
 
-    @contextmanager
-    def deferring_signals(self) -> Iterator[None]:
+    def deferring_signals(self) -> AbstractContextManager[None]:
         """For as long as there is unsaved work. At any other time a signal may end the process as usual."""
-        # Only the main thread can have handlers, and one that was set outside Python cannot be put back.
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {each: handler for each in numbers if (handler := signal.getsignal(each)) is not None}
-        for number in earlier:
-            signal.signal(number, self._note)
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+        return handling_signals(self._note)
 
     def _note(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._signalled:

@@ -99,6 +99,10 @@ class TrainStep:
         gradients = {name: each for name, each in zip(self._weights, found, strict=True) if each is not None}
         with stage("optimizer"), torch.no_grad():
             lr, last = controls[0], controls[1].bool()
+            if peers := self._device.peers:
+                joined = not self._device.front_end.compiles
+                values, *means = peers.means([values, *gradients.values()], joined=joined)
+                gradients = dict(zip(gradients, means, strict=True))
             if self._sums:
                 gradients = self._accumulate(gradients, last)
             norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()

@@ -1,1 +1,1 @@
-"""What is particular to torch_xla: its private names, and kernels written in its graph builder."""
+"""The front end torch_xla."""

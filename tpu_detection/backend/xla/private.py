@@ -43,7 +43,7 @@ local_shards = _private("_get_local_shards")
 _is_initialized = _private("_xla_runtime_is_initialized")
 
 # Counters
-metric = _private("_xla_metric_data")
+_metric = _private("_xla_metric_data")
 counter = _private("_xla_counter_value")
 fallback_ops = _private("_get_executed_fallback_ops")
 
@@ -81,3 +81,12 @@ def is_imported() -> bool:
 def is_running() -> bool:
     """Whether the runtime has started. Most other calls would start it, and claim the TPU."""
     return is_imported() and _is_initialized()
+
+
+def samples(metric: str) -> int:
+    data = _metric(metric)
+    return data[0] if data else 0
+
+
+def executions() -> int:
+    return samples("ExecuteTime") + samples("ExecuteReplicatedTime")

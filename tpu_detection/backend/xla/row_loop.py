@@ -12,16 +12,13 @@ from torch import Tensor
 from torch_xla.core import xla_builder, xla_op_registry
 from torch_xla.core.xla_builder import Op
 
-from tpu_detection.backend import rows_per_chip
+from tpu_detection.backend import front_end_of, rows_per_chip
 from tpu_detection.backend.xla import private
-from tpu_detection.backend.xla.builder import integer, repeat
+from tpu_detection.backend.xla.graph import BuilderGraph
 
 
 def map_rows(function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
-    """`function(*tensors, **settings)`, for a function that treats rows apart, reads every tensor and makes none.
-
-    The tensors share one type. The function must stand at the top of a module, as it is part of a cache's key.
-    """
+    """The tensors share one type, and the function reads all of them and makes none."""
     rounds = rows_per_chip(len(tensors[0]))
     return _loop_op(*tensors, function=partial(function, **settings), rounds=rounds, dtype=tensors[0].dtype)
 
@@ -30,16 +27,16 @@ def _loop(*operands: Op, function: Callable[..., Tensor], rounds: int, dtype: to
     shapes = [each.shape().sizes[1:] for each in operands]
     chips = operands[0].shape().sizes[0] // rounds
     samples = [xla_builder.create_placeholder_tensor((chips, *shape), dtype) for shape in shapes]
-    sample_result = function(*samples)
+    sample_result = function(front_end_of(samples[0].device), *samples)
     context = private.lowering_context("row")
     context.build([sample_result])
     order = sorted(range(len(samples)), key=lambda index: context.tensor_parameter_id(samples[index]))
     body = xla_builder.computation_from_module_proto("row", context.hlo())
     row_shape = list(sample_result.shape[1:])
 
-    def one_round(number: Op, results: Op, *operands: Op) -> Sequence[Op]:
+    def one_round(graph: BuilderGraph, number: Op, results: Op, *operands: Op) -> Sequence[Op]:
         def start(operand: Op) -> list[Op]:
-            return [integer(number, 0), number, *[integer(number, 0)] * (len(operand.shape().sizes) - 2)]
+            return [graph.integer(0), number, *[graph.integer(0)] * (len(operand.shape().sizes) - 2)]
 
         def row(operand: Op) -> Op:
             rest = operand.shape().sizes[2:]
@@ -49,8 +46,8 @@ def _loop(*operands: Op, function: Callable[..., Tensor], rounds: int, dtype: to
         return [results.dynamic_update_slice(result.reshape([chips, 1, *row_shape]), start(results)), *operands]
 
     by_chip = [each.reshape([chips, rounds, *shape]) for each, shape in zip(operands, shapes, strict=True)]
-    zero = Op.scalar(operands[0].builder(), 0, dtype=operands[0].shape().dtype)
-    results = repeat(rounds, [zero.broadcast([chips, rounds, *row_shape]), *by_chip], one_round)
+    graph = BuilderGraph(operands[0])
+    results = graph.repeat(rounds, one_round, [graph.full([chips, rounds, *row_shape], 0, dtype), *by_chip])
     return results.reshape([chips * rounds, *row_shape])
 
 

@@ -60,8 +60,9 @@ def load_batches(
 
 
 def default_workers(local_chips: int) -> int:
-    """For a TPU or a GPU. One core is left to the trainer."""
-    return min(_WORKERS_A_CHIP * local_chips, loky.cpu_count() - 1)
+    """For a TPU or a GPU. The machine's training processes share its cores, and each keeps one for itself."""
+    cores = loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(_WORKERS_A_CHIP * local_chips, max(cores - 1, 0))
 
 
 def _usable_workers(wanted: int, make: BatchMaker, lasting: int, batch_bytes: int) -> int:

@@ -9,8 +9,6 @@ import math
 import os
 import pickle
 import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from functools import partial
@@ -25,12 +23,14 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
+from tpu_detection.core.orphans import end_with
 from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Made
 from tpu_detection.errors import InputError
 
 _ENVIRONMENT = {
     "PJRT_DEVICE": "CPU",
     "TPU_SKIP_MDS_QUERY": "1",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
@@ -116,11 +116,4 @@ def _start_worker(parent: int, _: int) -> None:
     # Ctrl-C and a shutdown reach every process. A worker's death would interrupt the trainer as it saves.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    """The DataLoader's own watch is not enough: its worker then waits for ever to flush its queue."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+    end_with(parent)  # The DataLoader's own watch is not enough: its worker then waits for ever to flush its queue.

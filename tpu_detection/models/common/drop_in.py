@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
-import torch
 from torch import Tensor, nn
 from torchvision.models.detection import _utils
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import boxes
 
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.stock_checks import patched_functions, require_stock, skipped_code, warn_of
 from tpu_detection.models.detector import Detector
@@ -43,11 +41,9 @@ class DropInDetector(Detector):
     def resize(self, image: Tensor, target: dict[str, Tensor] | None) -> tuple[Tensor, dict[str, Tensor] | None]:
         return self.transform.resize(image, target)
 
-    def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
-        if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot tell whose method a part has.
-            self.check_parts()
-            warn_of(self.ignored_changes())
-        return super().forward_padded(images, targets)
+    def check_changes(self) -> None:
+        self.check_parts()
+        warn_of(self.ignored_changes())
 
     def check_parts(self) -> None:
         """Refuse, by name, a swapped part that cannot be made static."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.ops.select import pick, positions
 
 _SMOOTH_L1_BETA = 1 / 9
@@ -17,18 +18,18 @@ _EPSILON = 1e-7
 def binary_loss(logits: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
     """logits, targets: [B, R, ...]. valid: [B, R]."""
     losses = F.binary_cross_entropy_with_logits(logits.float(), targets.float(), reduction="none")
-    return _total(losses.view(*valid.shape, -1).mean(2), valid) / _count(valid)
+    return _total(losses.view(*valid.shape, -1).mean(2), valid) / batch_count(valid)
 
 
 def class_loss(logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
     """logits: [..., classes]. labels, valid: [...]. On XLA `cross_entropy` has NaN gradients if all are ignored."""
-    return _total(-pick(logits.float().log_softmax(-1), labels), valid) / _count(valid)
+    return _total(-pick(logits.float().log_softmax(-1), labels), valid) / batch_count(valid)
 
 
 def box_loss(deltas: Tensor, targets: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
     """Smooth L1, summed over the positives and divided by all samples. deltas, targets: [B, R, 4]."""
     losses = smooth_l1(deltas.float() - torch.where(positive[..., None], targets, 0), _SMOOTH_L1_BETA)
-    return _total(losses.sum(-1), positive) / _count(valid)
+    return _total(losses.sum(-1), positive) / batch_count(valid)
 
 
 def smooth_l1(difference: Tensor, beta: float) -> Tensor:
@@ -73,7 +74,3 @@ def _area(size: Tensor) -> Tensor:
 
 def _total(losses: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, losses, 0).sum()
-
-
-def _count(valid: Tensor) -> Tensor:
-    return valid.float().sum().clamp(min=1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchvision.models.detection import _utils, fcos
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.losses import focal_loss, iou_loss
@@ -38,7 +39,7 @@ class FCOS(DenseDetector, fcos.FCOS):
             boxes, labels = matched_objects(targets, slots)
             boxes = torch.where(positive[..., None], boxes, anchors)  # Or a point outside its box would give NaN.
         with stage("losses"):
-            count = positive.float().sum().clamp(min=1)
+            count = batch_count(positive)
             predicted = _decode(self.head.box_coder, outputs["bbox_regression"].float(), anchors)
             logits, wanted = outputs["bbox_ctrness"][..., 0].float(), _centerness(boxes, anchors)
             centerness = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")

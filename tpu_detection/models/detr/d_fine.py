@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.d_fine.modeling_d_fine import weighting_function
 
+from tpu_detection.backend.peers import batch_sum
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32
 from tpu_detection.models.detr.options import Resize
@@ -75,8 +76,9 @@ class DFine(RtDetr):
 
 def _balanced_mean(values: Tensor, matched: Tensor, others: Tensor) -> Tensor:
     """For each layer, the means of the two kinds of query, weighted by the roots of their numbers."""
-    roots = [each.float().sum((0, 2)).sqrt() for each in (matched, others)]
+    roots = [batch_sum(each.float().sum((0, 2))).sqrt() for each in (matched, others)]
     first, second = (
-        total(values, each, (0, 2)) / root.clamp(min=1) for each, root in zip((matched, others), roots, strict=True)
+        batch_sum(total(values, each, (0, 2))) / root.clamp(min=1)
+        for each, root in zip((matched, others), roots, strict=True)
     )
     return (first + second) / (roots[0] + roots[1]).clamp(min=1)

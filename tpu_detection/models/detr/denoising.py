@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_max
 from tpu_detection.models.detr.sets import Objects, centres, corners
-from tpu_detection.ops.select import positions
+from tpu_detection.ops.select import positions, running_count
 
 DRAWS = 10
 """Random numbers a slot: whether its class changes, the new class, and each side's direction and distance."""
@@ -40,7 +41,7 @@ def slot_count(config: Any, objects: Objects) -> int:
 def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, noise: Tensor) -> Denoising:
     """noise: [B, slots, DRAWS] in [0, 1)."""
     slot = positions(noise.shape[1], noise)
-    most = objects.valid.sum(1, dtype=torch.int32).amax(0)
+    most = batch_max(objects.valid.sum(1, dtype=torch.int32).amax(0))
     # Counting multiples divides exactly, which a TPU's division does not.
     multiples = (slot + 1) * most
     block = (multiples[:, None] <= slot).sum(0, dtype=torch.int32)
@@ -48,7 +49,7 @@ def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, no
     used = slot < 2 * groups * most
     is_far = (block & 1).bool()
 
-    rank = objects.valid.int().cumsum(1, dtype=torch.int32) - 1
+    rank = running_count(objects.valid) - 1
     is_source = (rank[:, None] == (slot - block * most)[:, None]) & objects.valid[:, None] & used[:, None]
     source = torch.where(is_source, positions(rank.shape[1], rank), constant(0, rank)).amax(2)
     copies = objects.at(source, is_source.any(2))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count, batch_sum
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch
@@ -47,8 +48,9 @@ class Detr(SetDetector):
         with stage("losses"):
             classes = torch.where(matched.valid, matched.classes, constant(config.num_labels, matched.classes))
             weights = torch.where(matched.valid, constant(1, logits), constant(config.eos_coefficient, logits))
-            by_layer = (weights * -pick(logits.log_softmax(3), classes)).sum((0, 2)) / weights.sum((0, 2))
-            l1, giou = config.bbox_loss_coefficient / objects.count, config.giou_loss_coefficient / objects.count
+            sums = (weights * -pick(logits.log_softmax(3), classes)).sum((0, 2))
+            by_layer, count = batch_sum(sums) / batch_sum(weights.sum((0, 2))), batch_count(objects.valid)
+            l1, giou = config.bbox_loss_coefficient / count, config.giou_loss_coefficient / count
             return {"loss_ce": by_layer.sum()} | box_losses(boxes, matched, l1, giou)
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -98,8 +98,10 @@ class HostPositions(nn.Module):
 
 def static_calls(device: torch.device) -> AbstractContextManager[object]:
     """For the calls in transformers' layers that would stop the device, sort, or round a quotient."""
-    replacements: dict[Any, Any] = {torch.isfinite: _taken_as_finite, Tensor.topk: _largest, torch.div: _quotient}
-    return Replacing(replacements) if is_static(device) else nullcontext()
+    replacements: dict[Any, Any] = {torch.isfinite: _TakenAsFinite, Tensor.topk: _largest, torch.div: _quotient}
+    if is_static(device):
+        return Replacing(replacements)
+    return Replacing({torch.isfinite: _TakenAsFinite}) if torch.compiler.is_compiling() else nullcontext()
 
 
 def _quotient(dividend: Tensor, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
@@ -109,9 +111,17 @@ def _quotient(dividend: Tensor, divisor: Any, *, rounding_mode: str | None = Non
     return torch.div(dividend, divisor, rounding_mode=rounding_mode)
 
 
-def _taken_as_finite(_: Tensor) -> Tensor:
-    """Each encoder layer reads this on the host, to mend float16's overflows. The trainer skips such a step."""
-    return torch.ones((), dtype=torch.bool)
+class _TakenAsFinite:
+    """Each encoder layer reads `isfinite(...).all()` on the host, to mend float16's overflows.
+
+    The trainer skips such a step instead.
+    """
+
+    def __init__(self, _: Tensor) -> None:
+        pass
+
+    def all(self) -> bool:
+        return True
 
 
 def _largest(values: Tensor, k: int, dim: int) -> Sequence[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.models.rf_detr.modeling_rf_detr import RfDetrAttention, refine_bboxes
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch
@@ -99,7 +100,7 @@ class RfDetr(SetDetector):
             target = (scores.detach() ** config.focal_alpha * iou ** (1 - config.focal_alpha)).clamp(min=0.01)
             is_own = matched.one_hot(logits.shape[3])
             weights = torch.where(is_own, target, constant(0, target)), torch.where(is_own, 1 - target, scores * scores)
-            count = (objects.valid.float().sum() * config.group_detr).clamp(min=1)
+            count = batch_count(objects.valid.float() * config.group_detr)
             classes = config.class_loss_coefficient / count * sets.cross_entropy(logits, *weights).sum()
             l1, giou = config.bbox_loss_coefficient / count, config.giou_loss_coefficient / count
             return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch
@@ -69,14 +70,14 @@ class RtDetr(SetDetector):
         found = self._bounded(sets.joined(supervised))
         matched = self._match(found, objects)
         with stage("losses"):
-            everywhere = torch.ones_like(matched.valid)
-            parts = [self._losses(found, matched, everywhere, objects.count)]
+            everywhere, count = torch.ones_like(matched.valid), batch_count(objects.valid)
+            parts = [self._losses(found, matched, everywhere, count)]
             if config.auxiliary_loss:
-                parts.append(self._side_losses(decoded, own, layers - 1, matched, everywhere, objects.count))
+                parts.append(self._side_losses(decoded, own, layers - 1, matched, everywhere, count))
             if config.auxiliary_loss and noised:
                 restored = self._bounded(Predictions(logits[:, :layers, :slots].float(), boxes[:, :layers, :slots]))
                 sources = Objects(*(each[:, None].expand(-1, layers, *each.shape[1:]) for each in noised.objects))
-                counted = sources, noised.used.expand_as(sources.valid), noised.objects.count
+                counted = sources, noised.used.expand_as(sources.valid), batch_count(noised.objects.valid)
                 parts += [self._losses(restored, *counted), self._side_losses(decoded, slice(slots), layers, *counted)]
             names = dict.fromkeys(name for part in parts for name in part)
             return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in names}

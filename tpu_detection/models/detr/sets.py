@@ -32,11 +32,6 @@ class Objects(NamedTuple):
     classes: Tensor
     valid: Tensor
 
-    @property
-    def count(self) -> Tensor:  # type: ignore[override]
-        """At least 1, to divide by."""
-        return self.valid.float().sum().clamp(min=1)
-
     def at(self, index: Tensor, valid: Tensor) -> "Objects":
         """index, valid: [B, ...]."""
         *sides, classes = (

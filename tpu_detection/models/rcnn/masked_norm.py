@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tpu_detection.backend.peers import batch_sum
+
 
 def run_head(head: nn.Module, rois: Tensor, valid: Tensor) -> Tensor:
     """rois: [N, C, ...]. valid: [N]. Batch norm must sit in plain Sequentials, which `check_parts` ensures."""
@@ -27,12 +29,12 @@ def _masked_batch_norm(norm: _BatchNorm, rois: Tensor, valid: Tensor) -> Tensor:
     axes = [0, *range(2, rois.dim())]
     per_channel = [1, -1, *[1] * (rois.dim() - 2)]
     real = valid.view(-1, *[1] * (rois.dim() - 1))
-    count = valid.float().sum() * rois.shape[2:].numel()
+    count = batch_sum(valid.float().sum()) * rois.shape[2:].numel()
 
     values = torch.where(real, rois.float(), 0)
-    mean = values.sum(axes) / count.clamp(min=1)
+    mean = batch_sum(values.sum(axes)) / count.clamp(min=1)
     centred = torch.where(real, values - mean.view(per_channel), 0)
-    variance = (centred * centred).sum(axes) / count.clamp(min=1)
+    variance = batch_sum((centred * centred).sum(axes)) / count.clamp(min=1)
     if norm.training:
         _update_running_statistics(norm, mean.detach(), variance.detach(), count)
 

@@ -11,6 +11,7 @@ from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.specs import OutputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -51,7 +52,7 @@ class SSD(OneStageDetector, ssd.SSD):
             class_losses = -pick(outputs["cls_logits"].float().log_softmax(-1), labels)
             foreground = labels > constant(0, labels)
             weights = foreground.float() + self._hard_negatives(class_losses.detach(), foreground).float()
-            count = positive.float().sum().clamp(min=1)
+            count = batch_count(positive)
             return {
                 "bbox_regression": box_losses.sum() / count,
                 "classification": (class_losses * weights).sum() / count,

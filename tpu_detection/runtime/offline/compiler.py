@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_detection.errors import InputError
-from tpu_detection.runtime.environment import CPU_BACKEND
+from tpu_detection.machine.environment import CPU_BACKEND
 from tpu_detection.runtime.offline.chips import Chip
 from tpu_detection.runtime.offline.costs import Cost, Exchange, costs_of, exchanges_of
 from tpu_detection.runtime.offline.hlo import parse_module

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import loky
 
 from tpu_detection.errors import InputError
-from tpu_detection.runtime.environment import CPU_BACKEND
+from tpu_detection.machine.environment import CPU_BACKEND
 
 Result = TypeVar("Result")
 _ONE_DEVICE = {"CPU_NUM_DEVICES": "1", "XLA_USE_SPMD": "0", "XLA_PERSISTENT_CACHE_PATH": ""}

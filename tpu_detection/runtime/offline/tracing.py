@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tpu_detection.backend.tracing import tensors_in
 from tpu_detection.backend.xla import private
+from tpu_detection.backend.xla.tracer import changed_by_trace
 from tpu_detection.core.stages import observe_stages, stage
-from tpu_detection.runtime.program import changed_by_trace, tensors_in
 
 SCOPE_PREFIX = "stage_"
 

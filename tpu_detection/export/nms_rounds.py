@@ -1,6 +1,4 @@
-"""Exact NMS as rounds of plain ATen ops on fixed shapes. The arguments are those of `suppression`'s two ops."""
-
-from collections.abc import Callable, Sequence
+"""Exact NMS in plain ATen ops, for a pt2 file. The arguments are those of the two ops in `ops.suppression`."""
 
 import torch
 from torch import Tensor
@@ -8,18 +6,8 @@ from torch import Tensor
 from tpu_detection.ops.boxes import iou, pairwise_iou
 from tpu_detection.ops.select import positions
 
-Loop = Callable[..., Sequence[Tensor]]
-"""`torch.while_loop`, or `python_loop`."""
 
-
-def python_loop(condition: Callable[..., Tensor], body: Loop, state: Sequence[Tensor]) -> Sequence[Tensor]:
-    """For a device without a while loop. It reads one flag a round."""
-    while condition(*state):
-        state = body(*state)
-    return state
-
-
-def keep_mask(loop: Loop, boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
+def keep_mask(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
     """The fixed point of "a box is kept if no kept box before it overlaps it"."""
     place = positions(boxes.shape[1], boxes)
     rivals = (
@@ -29,12 +17,12 @@ def keep_mask(loop: Loop, boxes: Tensor, valid: Tensor, groups: Tensor, threshol
     def refine(kept: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return valid & ~(kept[:, :, None] & rivals).any(1), kept.clone()
 
-    return loop(lambda kept, before: (kept != before).any(), refine, (valid.clone(), torch.zeros_like(valid)))[0]
+    return torch.while_loop(
+        lambda kept, before: (kept != before).any(), refine, (valid.clone(), torch.zeros_like(valid))
+    )[0]
 
 
-def top_indices(
-    loop: Loop, boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int
-) -> Tensor:
+def top_indices(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     """Take the best box and drop those that it suppresses, `limit` times. Scores must not be negative."""
     rows, count = scores.shape
     corners, groups, place = boxes.permute(2, 0, 1).clone(), groups.clone(), positions(count, boxes)
@@ -48,4 +36,4 @@ def top_indices(
 
     chosen = boxes.new_zeros(rows, limit, dtype=torch.int32)
     start = torch.zeros((), dtype=torch.int32), torch.where(valid, scores, -1), chosen
-    return loop(lambda done, *_: done < limit, take_best, start)[2]
+    return torch.while_loop(lambda done, *_: done < limit, take_best, start)[2]

@@ -11,7 +11,7 @@ SPLIT = 2.0**12
 
 
 def corrected_quotient(numerator: Any, divisor: Any, reciprocal: Any, split: Any) -> Any:
-    """For tensors and for XLA's builder ops. reciprocal: 1 / divisor, as the device gives it. split: `SPLIT`.
+    """For tensors and for a kernel's arrays. reciprocal: 1 / divisor, as the device gives it. split: `SPLIT`.
 
     The result is correctly rounded where the divisor is a whole number of up to a few hundred. Otherwise fewer than
     one quotient in a thousand is off in its last bit.

@@ -7,21 +7,18 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from tpu_detection.backend import cpu_products
-from tpu_detection.backend.autograd import allow_backward
-from tpu_detection.backend.xla import private
+from tpu_detection.backend.front_end import Started
+from tpu_detection.backend.xla import cpu_products, private, sharding
 from tpu_detection.errors import InputError
-from tpu_detection.runtime import program_cache, sharding
-from tpu_detection.runtime.environment import CPU_BACKEND, restoring_variables, variable_faults
-from tpu_detection.runtime.hosts import Hosts
-from tpu_detection.runtime.pci import count_tpu_chips
+from tpu_detection.machine.environment import CPU_BACKEND, explaining_a_busy_tpu, restoring_variables, variable_faults
+from tpu_detection.machine.pci import count_tpu_chips
 
 _OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
 """They compile a detector for the CPU in two thirds of the time, and it runs no slower."""
 
 
-def start_xla(wanted: str) -> tuple[str, torch.device, int, Hosts]:
-    """wanted: tpu, or xla. Returns which of them runs, its device, and the slice's chips and hosts."""
+def start(wanted: str) -> Started:
+    """wanted: tpu, or xla."""
     running = running_backend()
     if wanted == "tpu":
         _require_tpu()
@@ -33,20 +30,15 @@ def start_xla(wanted: str) -> tuple[str, torch.device, int, Hosts]:
     if faults := list(variable_faults(on_tpu=wanted == "tpu" and not running)):
         raise InputError("\n".join(faults))
     on_cpu = wanted == "xla" and os.environ.get("PJRT_DEVICE", "CPU") == "CPU"
-    with _explaining_faults(wanted):
+    with _explaining_imports(wanted), explaining_a_busy_tpu():
         # On a TPU, what importing torch_xla sets must stay: it reads PJRT_DEVICE again in every SPMD op.
         with _starting_on_cpu() if on_cpu and not running else nullcontext():
             import torch_xla
             from torch_xla import runtime
 
             runtime.global_runtime_device_count()
-        name = running_backend() or wanted
-        chips, hosts = sharding.start()
-        device = torch_xla.device()
-    if name == "tpu":
-        program_cache.start()
-    allow_backward(device)
-    return name, device, chips, hosts
+        chips, job = sharding.start()
+        return Started(running_backend() or wanted, torch_xla.device(), chips, job)
 
 
 def running_backend() -> str | None:
@@ -66,23 +58,11 @@ def _starting_on_cpu() -> Iterator[None]:
 
 
 @contextmanager
-def _explaining_faults(extra: str) -> Iterator[None]:
+def _explaining_imports(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
         raise InputError(_import_advice(error, extra)) from error
-    except RuntimeError as error:
-        if "permission denied" in str(error).lower():
-            raise InputError(
-                f"This user may not open the TPU ({str(error).splitlines()[0]}). Give it access to /dev/accel* or "
-                "/dev/vfio/*. A Docker container needs --privileged."
-            ) from error
-        if "busy" not in str(error).lower():
-            raise
-        raise InputError(
-            "Another process holds the TPU, and only one can. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
-            "it); in a notebook, restart the kernel that used the TPU."
-        ) from error
 
 
 def _require_tpu() -> None:

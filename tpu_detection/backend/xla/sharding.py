@@ -4,22 +4,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpu_detection.backend.job import Job
 from tpu_detection.backend.xla import private
-from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 
-def start() -> tuple[int, Hosts]:
-    """Join the slice. Returns the number of chips on all hosts, and the hosts."""
+def start() -> tuple[int, Job | None]:
+    """Join the slice. Returns the number of chips on all hosts, and the hosts if there are several."""
     from torch_xla import runtime
 
     chips = runtime.global_runtime_device_count()
     if chips > 1 and not runtime.is_spmd():
         runtime.use_spmd()
     if runtime.process_count() == 1:
-        return chips, ONE_HOST
+        return chips, None
     import torch_xla.distributed.xla_backend  # noqa: F401  It registers xla://, which finds the first host.
 
-    return chips, Hosts.connect("xla://", runtime.process_index(), runtime.process_count())
+    return chips, Job("xla://", runtime.process_index(), runtime.process_count())
 
 
 def is_sharding() -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from tpu_detection.errors import InputError
+
 PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_xla", "libtpu", "jax", "numpy", "pillow")
 VARIABLES = (
     "PJRT_DEVICE",
@@ -38,6 +40,24 @@ def restoring_variables() -> Iterator[None]:
         for name in os.environ.keys() - earlier.keys():
             del os.environ[name]
         os.environ.update(earlier)
+
+
+@contextmanager
+def explaining_a_busy_tpu() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "permission denied" in str(error).lower():
+            raise InputError(
+                f"This user may not open the TPU ({str(error).splitlines()[0]}). Give it access to /dev/accel* or "
+                "/dev/vfio/*. A Docker container needs --privileged."
+            ) from error
+        if "busy" not in str(error).lower():
+            raise
+        raise InputError(
+            "Another process holds the TPU, and only one can. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
+            "it); in a notebook, restart the kernel that used the TPU."
+        ) from error
 
 
 def version_of(package: str) -> str | None:

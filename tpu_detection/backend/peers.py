@@ -1,0 +1,116 @@
+"""Sums over the whole batch, where each of several processes holds a part of it.
+
+Each process computes losses whose mean over the processes is the whole batch's, and the gradients are averaged. In one
+process, and under torch_xla's SPMD, a tensor already has all rows, so nothing here does anything.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpu_detection.errors import InputError
+
+
+class Peers(NamedTuple):
+    group: str
+    """The name of their process group."""
+    size: int
+    own: Tensor
+    """[1]: this process's number. It is a tensor so that all processes compile the same program."""
+
+    def reduced(self, tensor: Tensor, reduction: str = "sum") -> Tensor:
+        """These ops of torch.distributed change nothing in place, so a traced program can hold them."""
+        ops = torch.ops._c10d_functional
+        with reporting_lost_peers(torch.distributed.DistError if tensor.device.type != "cpu" else RuntimeError):
+            return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), reduction, self.group))
+
+    def means(self, tensors: Sequence[Tensor], *, joined: bool) -> list[Tensor]:
+        """joined: send them as one buffer. A compiler joins all-reduces itself, and without the copies."""
+        if not joined:
+            return [self.reduced(each) / self.size for each in tensors]
+        means = self.reduced(torch.cat([each.flatten() for each in tensors])) / self.size
+        parts = means.split([each.numel() for each in tensors])
+        return [part.view(each.shape).to(each.dtype) for part, each in zip(parts, tensors, strict=True)]
+
+
+class PeerLost(InputError):
+    """The process that raises this is not the one at fault."""
+
+
+@contextmanager
+def reporting_lost_peers(kind: type[Exception] = RuntimeError) -> Iterator[None]:
+    """kind: what the group raises when a connection breaks. gloo has no class of its own for that."""
+    try:
+        yield
+    except kind as error:
+        raise PeerLost(
+            "Another process of this job has stopped, and its log says why. Run the same command again on all hosts."
+        ) from error
+
+
+_current: list[Peers | None] = [None]
+
+
+@contextmanager
+def among(peers: Peers | None) -> Iterator[None]:
+    """Tell the ops that the batch is split by rows among these processes."""
+    _current.append(peers)
+    try:
+        yield
+    finally:
+        _current.pop()
+
+
+def has_peers() -> bool:
+    return _current[-1] is not None
+
+
+def process_count() -> int:
+    return 1 if _current[-1] is None else _current[-1].size
+
+
+def batch_sum(tensor: Tensor) -> Tensor:
+    """The sum over all processes, with its gradient."""
+    return tensor if _current[-1] is None else _Sum.apply(tensor, _current[-1])
+
+
+def batch_max(tensor: Tensor) -> Tensor:
+    return tensor if _current[-1] is None else _current[-1].reduced(tensor, "max")
+
+
+def batch_count(counted: Tensor) -> Tensor:
+    """What to divide a summed loss by, to get its mean over the counted elements of the whole batch.
+
+    counted: flags or weights of any shape. With none, the count is 1. In one process this is
+    `counted.sum().clamp(min=1)`. Where each chip has a process of its own, it is this one's share of their total.
+    """
+    total = batch_sum(counted.float().sum()).clamp(min=1)
+    return total / process_count() if has_peers() else total
+
+
+def of_each_process(tensor: Tensor) -> Tensor:
+    """[processes, ...], with its gradient."""
+    if (peers := _current[-1]) is None:
+        return tensor[None]
+    is_own = torch.arange(peers.size, device=tensor.device) == peers.own
+    return batch_sum(torch.where(is_own.view(-1, *[1] * tensor.dim()), tensor, 0))
+
+
+def own_rows(whole: Tensor) -> Tensor:
+    """This process's part of a tensor that has the rows of all."""
+    peers = _current[-1]
+    return whole if peers is None else whole.unflatten(0, (peers.size, -1)).index_select(0, peers.own)[0]
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return peers.reduced(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.peers.reduced(gradient), None

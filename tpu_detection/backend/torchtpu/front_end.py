@@ -1,0 +1,138 @@
+"""TorchTPU behind the interface. It runs ops one by one unless told otherwise, and has one process for each chip."""
+
+import importlib
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpu_detection.backend.front_end import Counters, FrontEnd, Module, Started
+from tpu_detection.backend.job import Job
+from tpu_detection.backend.kernels.graph import Kernel
+from tpu_detection.backend.torchtpu import private, startup
+from tpu_detection.backend.torchtpu.tracer import RecordingTracer
+from tpu_detection.backend.tracing import Tracer, new_program_folder
+
+logger = logging.getLogger(__name__)
+
+_MOST_SHAPES = 256
+"""That torch.compile keeps programs for. By default it gives up after 8, which canvases and modes soon reach."""
+_torch: Any = torch
+"""`torch.tpu` exists only once TorchTPU has found a chip."""
+
+
+class TorchTpu(FrontEnd):
+    compiles = True
+    profile_viewer = "XProf"
+    _programs: Path | None = None
+
+    def chips(self) -> int:
+        """Those of this host that TorchTPU reports. It loads itself with torch, if it is installed and finds any."""
+        is_loaded = getattr(torch.accelerator.current_accelerator(), "type", None) == "tpu"
+        return private.count_chips() if is_loaded else 0
+
+    def processes(self, name: str, asked_for: int | None, *, training: bool) -> int:
+        if (count := asked_for or self.chips()) > 1 and private.is_running():
+            logger.warning(
+                "This process has already used the TPU, so it can drive only one of the %d chips. To use all, restart "
+                "it (in a notebook, the kernel) and put nothing on the TPU yourself.",
+                count,
+            )
+            return 1
+        return count
+
+    def start(self, name: str, job: Job | None) -> Started:
+        return startup.start(job)
+
+    def run(self, kernel: Kernel, *tensors: Tensor, **settings: Any) -> Tensor:
+        from tpu_detection.backend.torchtpu import graph
+
+        return graph.run(_name_of(kernel), f"{tuple(settings.items())}", [each.detach() for each in tensors])
+
+    def map_rows(self, function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
+        from tpu_detection.backend.torchtpu import graph
+
+        return self.run(graph.map_rows, *tensors, function=_name_of(function), **settings)
+
+    def einsum(self, equation: str, first: Tensor, second: Tensor) -> Tensor:
+        from tpu_detection.backend.torchtpu import graph
+
+        return self.run(graph.einsum, first, second, equation=equation)
+
+    def running_count(self, flags: Tensor) -> Tensor:
+        """TorchTPU's own `cumsum` is a loop with a round for each place."""
+        from tpu_detection.backend.torchtpu import graph
+
+        return self.run(graph.running_count, flags)
+
+    def computed_together(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return [_Barrier.apply(tensors[0])] if len(tensors) == 1 else _torch.tpu.ops.optimization_barrier(tensors)
+
+    def move_model(self, model: Module, device: torch.device) -> Module:
+        """A program's outputs are contiguous, so the weights that they replace must be too."""
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            tensor.data = tensor.data.contiguous()
+        return model.to(device)
+
+    def upload(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+        return [tensor.contiguous().to(device) for tensor in tensors]
+
+    def precision(self, *, exact: bool) -> AbstractContextManager[object]:
+        return _torch.tpu.precision(_torch.tpu.Precision.HIGHEST if exact else _torch.tpu.Precision.DEFAULT)
+
+    def tracer(self, function: Callable[..., Any], device: torch.device) -> Tracer:
+        # Importing JAX draws from NumPy's generator, which inside a trace would look like the step's doing.
+        importlib.import_module("tpu_detection.backend.torchtpu.graph")
+        return RecordingTracer(function, lambda: self._programs)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _compiled(function)
+
+    def wait(self) -> None:
+        if private.is_running():
+            torch.accelerator.synchronize()
+
+    def counters(self) -> Counters:
+        return Counters(*private.compiles_and_executions()) if private.is_running() else Counters()
+
+    def program_folder(self) -> Path | None:
+        self._programs = self._programs or new_program_folder()
+        return self._programs
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1]
+        settings = _torch.tpu.profiler.TpuProfilerConfig(run_dir=folder)
+        with torch.profiler.profile(activities=activities, experimental_config=settings):
+            yield
+
+
+class _Barrier(torch.autograd.Function):
+    """TorchTPU's barrier has no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return _torch.tpu.ops.optimization_barrier([tensor])[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    limits = {"recompile_limit": _MOST_SHAPES, "accumulated_recompile_limit": _MOST_SHAPES}
+    return torch._dynamo.config.patch(limits)(torch.compile(function, backend="tpu", dynamic=False))
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}:{function.__name__}"
+
+
+TORCH_TPU = TorchTpu()

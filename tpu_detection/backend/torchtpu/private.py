@@ -1,0 +1,112 @@
+"""Every private TorchTPU name that the package uses. The tests hold them to TorchTPU 0.2."""
+
+import pkgutil
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, wraps
+from typing import Any
+
+from tpu_detection.errors import InputError
+
+_COMPILE = "compile.tpu_torch_compile:"
+_DEVICE = "device._device_ops_backend:"
+NAMES: list[str] = []
+
+
+@cache
+def find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch_tpu._internal.{name}")
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f'This TorchTPU has no {name}, which tpu_detection needs. Run: pip install "torch-tpu==0.2.*"'
+        ) from error
+
+
+def _private(name: str) -> Callable[..., Any]:
+    """A function that looks `name` up when called, so that importing this module does not import TorchTPU."""
+    NAMES.append(name)
+    return lambda *arguments, **options: find(name)(*arguments, **options)
+
+
+# The runtime
+count_chips = _private("utils.hardware:get_tpu_device_count")
+_is_initialized = _private(_DEVICE + "_is_initialized")
+_cache_stats = _private(_DEVICE + "_get_cache_stats")
+_set_eager_mode = _private("execution_mode:set_eager_mode")
+
+# Tracing
+placeholder_like = _private(_COMPILE + "placeholder_like")
+build_module = _private(_COMPILE + "build_mlir")
+module_text = _private(_COMPILE + "serialize_mlir_text")
+module_bytecode = _private(_COMPILE + "serialize_mlir_bytecode")
+
+# Random numbers
+default_generator = _private(_DEVICE + "get_eager_default_generator")
+generator_state = _private(_COMPILE + "get_device_state_tensor")
+set_generator_state = _private(_COMPILE + "set_device_state_tensor")
+new_traced_generator = _private(_COMPILE + "make_export_mode_device_generator")
+use_traced_generator = _private(_COMPILE + "set_export_mode_default_device_generator")
+forget_traced_generators = _private(_COMPILE + "clear_export_mode_default_device_generators")
+
+# Programs
+_compile = _private(_COMPILE + "traverse_and_compile")
+_execute = _private(_COMPILE + "execute")
+serialize = _private(_COMPILE + "serialize_executable")
+deserialize = _private(_COMPILE + "load_serialized_executable")
+
+_uncounted: Counter[str] = Counter()
+
+
+def is_running() -> bool:
+    """Whether the runtime has started. Most other calls would start it, and claim the chip."""
+    return sys.modules.get("torch_tpu") is not None and _is_initialized()
+
+
+def recording() -> AbstractContextManager[object]:
+    """In this block ops only extend a graph, as they do while torch.compile lowers one."""
+    return _set_eager_mode(find("execution_mode:EagerMode._INTERNAL_COMPILE_FX_GRAPH"))
+
+
+def fusing() -> AbstractContextManager[object]:
+    """In this block ops run in programs of several, and not one by one."""
+    return _set_eager_mode(find("execution_mode:EagerMode.DEFER_AND_FUSE"))
+
+
+def is_read_while_recording(error: RuntimeError) -> bool:
+    return "during an FX trace" in str(error) or "placeholder tensor" in str(error)
+
+
+def compile_graph(outputs: list[Any], inputs: list[Any], donated: list[int]) -> Any:
+    _uncounted["lookups"] += 1
+    with recording():
+        return _compile(outputs, inputs, donated_inputs=donated).executable
+
+
+def execute(executable: Any, inputs: list[Any]) -> list[Any]:
+    _uncounted["executions"] += 1
+    return _execute(executable, inputs)
+
+
+def compiles_and_executions() -> tuple[int, int]:
+    """TorchTPU counts only the lookups in its cache. An eager program makes one a run, and a compiled one just one."""
+    _count_torch_compile()
+    stats = _cache_stats()
+    return stats.num_compilations, stats.num_cache_reqs - _uncounted["lookups"] + _uncounted["executions"]
+
+
+@cache
+def _count_torch_compile() -> None:
+    def counted(method: Callable[..., Any], kind: str) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            _uncounted[kind] += 1
+            return method(*arguments, **options)
+
+        return call
+
+    compiler = find("compile.compiler:StaticCompiler")
+    program = find("compile.torch_tpu_compiled_executable:TorchTpuCompiledExecutable")
+    compiler._compile, program.__call__ = counted(compiler._compile, "lookups"), counted(program.__call__, "executions")

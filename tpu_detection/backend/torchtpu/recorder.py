@@ -1,0 +1,175 @@
+"""Record a function as one graph, without running any of it.
+
+TorchTPU builds a graph from ops on placeholders. So each tensor of the device that the function reads is swapped for
+one, below autograd. The graph's inputs are found that way, whether they are weights, buffers or constants.
+"""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tpu_detection.backend.torchtpu import private
+from tpu_detection.backend.tracing import tensors_in, with_tensors, without_tensors
+
+aten = torch.ops.aten
+_TAKE_HOST_TENSORS = (aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+@dataclass
+class Input:
+    source: Tensor | None
+    """The tensor that was read, or None for one of the function's arguments."""
+    placeholder: Tensor
+    value: Tensor
+    """What ops get in its place. The function may change it in place."""
+    on_host: Tensor | None = None
+    """Its values, if it is a constant that the function sent to the device."""
+    is_changed: bool = False
+
+
+@dataclass
+class Recording:
+    inputs: list[Input]
+    """The function's arguments come first."""
+    result: Any
+    """With the class `Tensor` where each of `returned` goes."""
+    returned: list[Tensor]
+    kept: list[Tensor]
+    """Those that the function left elsewhere, as in a cache. They need their values too."""
+    generator: tuple[Tensor, Tensor] | None
+    """The random generator's state before and after, if the function draws."""
+
+    @property
+    def placeholders(self) -> list[Tensor]:
+        return [*(each.placeholder for each in self.inputs), *(self.generator or ())[:1]]
+
+    @property
+    def changed(self) -> list[int]:
+        return [number for number, each in enumerate(self.inputs) if each.is_changed]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        new_values = [self.inputs[number].value for number in self.changed]
+        return [*new_values, *(self.generator or ())[1:], *self.returned, *self.kept]
+
+    def module(self) -> Any:
+        """The graph as StableHLO."""
+        with private.recording():
+            return private.build_module(self.outputs, self.placeholders)
+
+
+def record(function: Callable[..., Any], arguments: Any) -> Recording:
+    """It raises a RuntimeError that `private.is_read_while_recording` knows, if the function reads from the device."""
+    recorder, generator = _Recorder(), private.default_generator(torch.accelerator.current_device_index())
+    with ExitStack() as stack:
+        traced = private.new_traced_generator(generator)
+        private.use_traced_generator(traced)
+        stack.callback(private.forget_traced_generators)
+        stack.enter_context(private.recording())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The .grad attribute")  # TorchTPU's own `clone` looks at it.
+        first_state = private.generator_state(traced)
+        given = with_tensors(arguments, [recorder.new_input(each, None).value for each in tensors_in(arguments)])
+        # The modes belong to this thread, so the backward pass must stay on it.
+        with torch.autograd.set_multithreading_enabled(False), _making_constants_on_the_host(), recorder:
+            result = function(*given)
+        last_state = private.generator_state(traced)
+        # Aliases, so that whatever else is still alive below was kept by the function.
+        returned, result = [recorder.stand_in(each).detach() for each in tensors_in(result)], without_tensors(result)
+    draws = first_state.data_ptr() != last_state.data_ptr()
+    return Recording(recorder.inputs, result, returned, recorder.kept(), (first_state, last_state) if draws else None)
+
+
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same elements of the same storage."""
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Input] = []
+        self._by_place: dict[tuple[Any, ...], Input] = {}
+        self._by_storage: dict[torch.UntypedStorage, Input] = {}
+        self._uploads: dict[tuple[Any, ...], Tensor] = {}
+        self._traced: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten._to_copy.default and args[0].is_cpu and _is_tpu(kwargs.get("device")):
+            return self._upload(args[0].to(kwargs.get("dtype")), kwargs["device"])
+        if func.overloadpacket in _TAKE_HOST_TENSORS and _is_tpu(device := args[0].device):
+            args = pytree.tree_map_only(Tensor, lambda each: self._upload(each, device) if each.is_cpu else each, args)
+        args, kwargs = pytree.tree_map_only(Tensor, self.stand_in, (args, kwargs))
+        for written in _written_by(func, args, kwargs):
+            if source := self._by_storage.get(written.untyped_storage()):
+                source.is_changed = True
+        result = func(*args, **kwargs)
+        for each in tensors_in(result):
+            if _is_tpu(each.device):
+                self._traced.add(each.untyped_storage())
+                self._made[id(each)] = each
+        return result
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if not _is_tpu(tensor.device) or tensor.untyped_storage() in self._traced:
+            return tensor
+        if (place := place_of(tensor)) not in self._by_place:
+            self._by_place[place] = found = self.new_input(tensor, tensor)
+            self._by_storage[found.value.untyped_storage()], found.on_host = found, self._uploads.get(place)
+        return self._by_place[place].value
+
+    def new_input(self, like: Tensor, source: Tensor | None) -> Input:
+        with torch.no_grad():
+            placeholder = private.placeholder_like(like).detach()
+            self.inputs.append(made := Input(source, placeholder, placeholder.clone()))
+        self._traced.add(made.value.untyped_storage())
+        return made
+
+    def kept(self) -> list[Tensor]:
+        """The traced tensors that something still refers to."""
+        own = {id(each.value) for each in self.inputs}
+        if set(self._made) - own:
+            gc.collect()
+        return [each for key, each in self._made.items() if key not in own]
+
+    def _upload(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A constant is an input too, so that one with other values needs no new program."""
+        values = tensor.detach().clone(memory_format=torch.contiguous_format)
+        uploaded = values.to(device)
+        self._uploads[place_of(uploaded)] = values
+        return uploaded
+
+
+def _is_tpu(device: torch.device | None) -> bool:
+    return device is not None and device.type == "tpu"
+
+
+def _written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    if func is aten.native_batch_norm.default:  # Its schema does not say that it updates the running statistics.
+        return tensors_in(args[3:5]) if args[5] else []
+    if not func._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    return tensors_in([given.get(each.name) for each in func._schema.arguments if each.is_write])
+
+
+@contextmanager
+def _making_constants_on_the_host() -> Iterator[None]:
+    """`torch.tensor(..., device=...)` then sends its values with an op that the recorder sees."""
+    earlier = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(earlier)

@@ -1,0 +1,63 @@
+"""Start TorchTPU's runtime, alone or as one of a job's processes. Each process drives one chip."""
+
+import importlib.util
+import json
+import os
+import warnings
+
+import torch
+
+from tpu_detection.backend.front_end import Started
+from tpu_detection.backend.job import Job
+from tpu_detection.backend.torchtpu import private
+from tpu_detection.errors import InputError
+from tpu_detection.machine.environment import explaining_a_busy_tpu, restoring_variables
+
+_SHARED = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY", "TORCH_TPU_XPROF_SESSION_ID")
+"""The variables on which all processes of a job must agree."""
+
+
+def start(job: Job | None) -> Started:
+    if importlib.util.find_spec("jax") is None:
+        raise InputError('On TorchTPU, NMS and matching need jax. In the checkout, run: pip install ".[torchtpu]"')
+    # They are about calls that this package makes, so the user can do nothing about them.
+    warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/", module=r"tpu_detection\.|contextlib|torch\.random")
+    device = torch.device("tpu")
+    with explaining_a_busy_tpu():
+        if job is None:
+            _require_all_hosts(1)
+            torch.accelerator.current_device_index()  # This claims the chip.
+            return Started("tpu", device)
+        if not private.is_running():
+            _agree_on_the_slice(job)
+        return Started("tpu", device, job.count, job, job.peers("tpu_dist", device))
+
+
+def _agree_on_the_slice(job: Job) -> None:
+    """TorchTPU expects whoever starts the processes to set its variables. A plain torchrun does not."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", job.count))
+    hosts = job.count // local
+    _require_all_hosts(hosts)
+    if all(name in os.environ for name in _SHARED[:2]):
+        return
+    if hosts > 1 and "TORCH_TPU_TOPOLOGY" not in os.environ:
+        raise InputError("On several hosts, set TORCH_TPU_TOPOLOGY to the whole slice's shape, such as 4,4,1.")
+    if job.index == 0:
+        with restoring_variables():
+            try:
+                torch.tpu.distributed.set_tpu_launch_env(nnodes=hosts, nproc_per_node=local)  # type: ignore[attr-defined]
+                job.store().set("variables", json.dumps({name: os.environ[name] for name in _SHARED}))
+            except (RuntimeError, ValueError) as error:
+                job.store().set("variables", json.dumps(str(error)))
+    if isinstance(variables := json.loads(job.store().get("variables")), str):
+        raise InputError(f"TorchTPU cannot run {local} processes a host here ({variables}). Start one for each chip.")
+    os.environ.update(variables)
+
+
+def _require_all_hosts(started: int) -> None:
+    """started: the hosts that take part."""
+    if started == 1 and (hosts := len(os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(",").split(","))) > 1:
+        raise InputError(
+            f"This slice has {hosts} hosts, and TorchTPU needs all of them. Start the command on each with torchrun, "
+            "as docs/slices.md shows."
+        )

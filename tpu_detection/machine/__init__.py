@@ -1,0 +1,1 @@
+"""What this machine has: its chips, packages and variables. Nothing here imports torch."""

@@ -1,0 +1,174 @@
+"""Start a process for each chip, as torchrun would, and call functions in all of them.
+
+The caller claims no chip. So a notebook outlives whatever happens to them, and can start them again.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import cloudpickle
+import loky
+
+from tpu_detection.backend.job import RENDEZVOUS
+from tpu_detection.backend.peers import PeerLost
+from tpu_detection.core.signals import handling_signals
+from tpu_detection.errors import InputError
+from tpu_detection.runtime.device import PROCESSES
+
+_GRACE_SECONDS = 10
+"""After one process has failed, for the others to say why they did. They may be stuck in an all-reduce."""
+_open: weakref.WeakValueDictionary[tuple[str, int], "Processes"] = weakref.WeakValueDictionary()
+
+
+class Processes:
+    """They end when nothing refers to this object, when a call fails, and with the caller's process."""
+
+    @staticmethod
+    def shared(device: str, count: int) -> "Processes":
+        """Only one process can hold a chip, so all users of a device share them."""
+        found = _open.get((device, count))
+        if found is None or not found.are_alive:
+            found = _open[device, count] = Processes(count)
+        return found
+
+    def __init__(self, count: int) -> None:
+        meeting = tempfile.TemporaryDirectory(prefix="tpu-detection-")
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Connection] = []
+        self.close = weakref.finalize(self, _end, self._children, self._pipes, meeting)
+        self._lock = threading.Lock()
+        threads = {"OMP_NUM_THREADS": str(max(loky.cpu_count() // count, 1))}
+        shared = threads | dict(os.environ) | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        shared |= {RENDEZVOUS: f"file://{meeting.name}/rendezvous", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": meeting.name}
+        shared |= {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)}
+        for index in map(str, range(count)):
+            own, theirs = Pipe()
+            self._pipes.append(own)
+            with theirs:
+                serve = f"from tpu_detection.runtime.chip_process import serve; serve({theirs.fileno()}, {os.getpid()})"
+                # In a session of its own, a terminal's Ctrl-C reaches it once, through `call`.
+                child = subprocess.Popen(
+                    [sys.executable, "-c", serve],
+                    env=shared | {"RANK": index, "LOCAL_RANK": index},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            self._children.append(child)
+
+    @property
+    def are_alive(self) -> bool:
+        if any(child.poll() is not None for child in self._children):
+            self.close()
+        return self.close.alive
+
+    def call(self, function: Callable[..., Any], *each: Sequence[Any], answer: Callable[..., Any] | None = None) -> Any:
+        """The list of each process's result. each: for every argument, a value for each process.
+
+        answer: is called here, whenever a process calls `chip_process.ask`.
+        """
+        level = logging.getLogger("tpu_detection").getEffectiveLevel()
+        try:
+            calls = [
+                cloudpickle.dumps((os.getcwd(), level, function, [values[index] for values in each]))
+                for index in range(len(self._pipes))
+            ]
+        except Exception as error:  # A Dataset or a model may hold anything.
+            raise InputError(
+                f"Each chip has a process of its own, and the data or the model cannot be sent there ({error}). Open "
+                f"files in __getitem__, start your script with torchrun, or use one chip with {PROCESSES}=1."
+            ) from error
+        with self._lock:
+            try:
+                with self._passing_on_signals():
+                    for pipe, call in zip(self._pipes, calls, strict=True):
+                        with suppress(OSError):  # Listening finds the process that has died.
+                            pipe.send_bytes(call)
+                    return self._listen(answer)
+            except BaseException:
+                for child in self._children:
+                    child.kill()
+                self.close()
+                raise
+
+    def _listen(self, answer: Callable[..., Any] | None) -> list[Any]:
+        results: dict[int, Any] = {}
+        errors: list[BaseException] = []
+        waiting, deadline = {pipe: index for index, pipe in enumerate(self._pipes)}, None
+        first_to_say: dict[str, int] = {}
+        while waiting and (ready := wait(waiting, deadline and max(deadline - time.monotonic(), 0))):
+            for pipe in (each for each in self._pipes if each in ready):
+                index = waiting[pipe]
+                try:
+                    kind, value = pickle.loads(pipe.recv_bytes())
+                except (EOFError, OSError):
+                    kind, value = "error", self._death_of(index)
+                if kind == "log" and first_to_say.setdefault(value.getMessage(), index) == index:
+                    logging.getLogger(value.name).handle(value)
+                elif kind in ("stdout", "stderr"):
+                    print(value, end="", file=getattr(sys, kind), flush=True)
+                elif kind == "ask" and answer:
+                    with suppress(ConnectionError):
+                        pipe.send_bytes(cloudpickle.dumps(answer(*value)))
+                elif kind == "result":
+                    results[waiting.pop(pipe)] = value
+                elif kind == "error":
+                    del waiting[pipe]
+                    errors.append(value)
+                    deadline = deadline or time.monotonic() + _GRACE_SECONDS
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, PeerLost))
+        return [results[index] for index in sorted(results)]
+
+    def _death_of(self, index: int) -> InputError:
+        status = self._children[index].wait()
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        cause = " The usual cause is that the host ran out of memory." if status == -signal.SIGKILL else ""
+        return InputError(
+            f"The process for chip {index} {how}, so all were stopped.{cause} The same command goes on from the last "
+            "checkpoint."
+        )
+
+    @contextmanager
+    def _passing_on_signals(self) -> Iterator[None]:
+        """The processes decide whether there is work to save. A second Ctrl-C does not wait for them."""
+        received: list[int] = []
+
+        def pass_on(number: int, _: Any) -> None:
+            if number == signal.SIGINT and received:
+                raise KeyboardInterrupt
+            received.append(number)
+            for child in self._children:
+                child.send_signal(number)
+
+        try:
+            with handling_signals(pass_on):
+                yield
+        except InputError:
+            if not received:
+                raise
+        if received:
+            raise SystemExit(128 + signal.SIGTERM) if signal.SIGTERM in received else KeyboardInterrupt
+
+
+def _end(children: list[subprocess.Popen[bytes]], pipes: list[Connection], meeting: Any) -> None:
+    for pipe in pipes:
+        pipe.close()  # An idle process takes that as its signal to exit.
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
+        child.kill()
+        child.wait()
+    meeting.cleanup()
