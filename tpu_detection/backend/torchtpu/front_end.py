@@ -16,6 +16,7 @@ from tpu_detection.backend.front_end import Counters, FrontEnd, Module, Started
 from tpu_detection.backend.job import Job
 from tpu_detection.backend.kernels.graph import Kernel
 from tpu_detection.backend.torchtpu import private, startup
+from tpu_detection.backend.torchtpu.convolutions import LOWERINGS
 from tpu_detection.backend.torchtpu.tracer import RecordingTracer
 from tpu_detection.backend.tracing import Tracer, new_program_folder
 
@@ -53,12 +54,12 @@ class TorchTpu(FrontEnd):
     def run(self, kernel: Kernel, *tensors: Tensor, **settings: Any) -> Tensor:
         from tpu_detection.backend.torchtpu import graph
 
-        return graph.run(_name_of(kernel), f"{tuple(settings.items())}", [each.detach() for each in tensors])
+        return graph.run_kernel(kernel, *tensors, **settings)
 
     def map_rows(self, function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
         from tpu_detection.backend.torchtpu import graph
 
-        return self.run(graph.map_rows, *tensors, function=_name_of(function), **settings)
+        return self.run(graph.map_rows, *tensors, function=graph.name_of(function), **settings)
 
     def einsum(self, equation: str, first: Tensor, second: Tensor) -> Tensor:
         from tpu_detection.backend.torchtpu import graph
@@ -114,11 +115,13 @@ class TorchTpu(FrontEnd):
 
 
 class _Barrier(torch.autograd.Function):
-    """TorchTPU's barrier has no gradient."""
+    """The gradient passes by the barrier, as it does on torch_xla."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return _torch.tpu.ops.optimization_barrier([tensor])[0]
+        from tpu_detection.backend.torchtpu import graph
+
+        return graph.run_kernel(graph.barrier, tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -128,11 +131,8 @@ class _Barrier(torch.autograd.Function):
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     limits = {"recompile_limit": _MOST_SHAPES, "accumulated_recompile_limit": _MOST_SHAPES}
-    return torch._dynamo.config.patch(limits)(torch.compile(function, backend="tpu", dynamic=False))
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    return f"{function.__module__}:{function.__name__}"
+    compiled = torch._dynamo.config.patch(limits)(torch.compile(function, backend="tpu", dynamic=False))
+    return private.decomposing(LOWERINGS)(compiled)
 
 
 TORCH_TPU = TorchTpu()

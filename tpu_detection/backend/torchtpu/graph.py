@@ -11,7 +11,8 @@ import torch
 from jax import lax
 from torch import Tensor
 
-from tpu_detection.backend.kernels.graph import Array, Graph, Reduction, identity_of
+from tpu_detection.backend.kernels.graph import Array, Graph, Kernel, Reduction, identity_of
+from tpu_detection.backend.torchtpu import private
 
 _REDUCERS: dict[Reduction, Any] = {"or": lax.bitwise_or, "min": lax.min, "max": lax.max, "sum": lax.add}
 _ROWS = (0, 1)
@@ -93,6 +94,33 @@ def running_count(_: JaxGraph, flags: Array) -> Array:
     return lax.cumsum(flags.astype(jnp.int32), flags.ndim - 1)
 
 
+def barrier(graph: JaxGraph, array: Array) -> Array:
+    """XLA's CPU backend drops barriers before it fuses. So there the array also passes through a loop.
+
+    That loop changes nothing, and has a round only if the array begins with a NaN, which no compiler can know.
+    """
+    (array,) = graph.computed_together(array)
+    if private.device_attributes()["device_kind"] != "cpu" or not array.size:
+        return array
+
+    def unchanged(_: Graph, is_nan: Array, array: Array) -> Sequence[Array]:
+        return [~is_nan, jnp.where(is_nan, array, jnp.zeros_like(array))]
+
+    return graph.loop(lambda _, is_nan, array: is_nan, unchanged, [jnp.isnan(array.ravel()[0]), array])[1]
+
+
+def transposed_convolution(
+    _: JaxGraph, maps: Array, weight: Array, *, stride: Any, margins: Any, dilation: Any, groups: int, precision: str
+) -> Array:
+    """weight: [channels of the maps, channels of the result / groups, height, width], as torch has it."""
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1)
+    kernel = lax.rev(by_group.reshape(len(by_group), -1, *weight.shape[2:]), (2, 3))
+    axes = "NCHW", "IOHW", "NCHW"
+    return lax.conv_general_dilated(
+        maps, kernel, (1, 1), margins, stride, dilation, axes, groups, precision=lax.Precision[precision]
+    )
+
+
 def map_rows(graph: JaxGraph, *arrays: Array, function: str, **settings: Any) -> Array:
     def one_row(*rows: Array) -> Array:
         return pkgutil.resolve_name(function)(graph, *rows, **settings)
@@ -108,6 +136,14 @@ def map_rows(graph: JaxGraph, *arrays: Array, function: str, **settings: Any) ->
     return graph.repeat(whole.shape[0], one_round, [jnp.zeros(whole.shape, whole.dtype), *arrays])
 
 
+def run_kernel(kernel: Kernel, *tensors: Tensor, **settings: Any) -> Tensor:
+    return _run(name_of(kernel), f"{tuple(settings.items())}", [each.detach() for each in tensors])
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}:{function.__name__}"
+
+
 def _call(kernel: str, settings: str, arrays: list[jax.Array]) -> jax.Array:
     return pkgutil.resolve_name(kernel)(JaxGraph(), *arrays, **dict(ast.literal_eval(settings)))
 
@@ -116,7 +152,7 @@ _jax_op = torch.tpu.pallas.jax_op("tpu_detection::jax_kernel", _call)  # type: i
 
 
 @torch.library.custom_op("tpu_detection::kernel", mutates_args=())
-def run(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
+def _run(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
     """kernel: as module:name. settings: pairs of name and value, as a Python literal.
 
     An op's arguments can hold neither a function nor a dict. Without 64 bits, JAX would misread int64 and float64.
@@ -125,7 +161,7 @@ def run(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
         return _jax_op(kernel, settings, tensors)
 
 
-@run.register_fake
+@_run.register_fake
 def _(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
     arrays = [jax.ShapeDtypeStruct(each.shape, _jax_type(each.dtype)) for each in tensors]
     with jax.enable_x64(True):

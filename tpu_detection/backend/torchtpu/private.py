@@ -3,8 +3,8 @@
 import pkgutil
 import sys
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -36,6 +36,8 @@ count_chips = _private("utils.hardware:get_tpu_device_count")
 _is_initialized = _private(_DEVICE + "_is_initialized")
 _cache_stats = _private(_DEVICE + "_get_cache_stats")
 _set_eager_mode = _private("execution_mode:set_eager_mode")
+device_attributes = _private(_DEVICE + "_get_local_device_attributes")
+precision = _private("precision.precision_impl:_get_precision")
 
 # Tracing
 placeholder_like = _private(_COMPILE + "placeholder_like")
@@ -73,6 +75,19 @@ def recording() -> AbstractContextManager[object]:
 def fusing() -> AbstractContextManager[object]:
     """In this block ops run in programs of several, and not one by one."""
     return _set_eager_mode(find("execution_mode:EagerMode.DEFER_AND_FUSE"))
+
+
+@contextmanager
+def decomposing(lowerings: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """In this block torch.compile's back end `tpu` replaces those ops with those functions."""
+    table = find("compile._backend:_TPU_DECOMPOSITIONS")
+    added = lowerings.keys() - table.keys()
+    table.update({op: lowerings[op] for op in added})
+    try:
+        yield
+    finally:
+        for op in added:
+            del table[op]
 
 
 def is_read_while_recording(error: RuntimeError) -> bool:

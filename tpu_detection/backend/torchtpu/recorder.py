@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tpu_detection.backend.torchtpu import private
+from tpu_detection.backend.torchtpu.convolutions import LOWERINGS
 from tpu_detection.backend.tracing import tensors_in, with_tensors, without_tensors
 
 aten = torch.ops.aten
@@ -114,7 +115,9 @@ class _Recorder(TorchDispatchMode):
         for written in _written_by(func, args, kwargs):
             if source := self._by_storage.get(written.untyped_storage()):
                 source.is_changed = True
-        result = func(*args, **kwargs)
+        result = LOWERINGS[func](*args, **kwargs) if func in LOWERINGS else NotImplemented
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
         for each in tensors_in(result):
             if _is_tpu(each.device):
                 self._traced.add(each.untyped_storage())
