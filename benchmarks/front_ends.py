@@ -64,13 +64,11 @@ def main() -> None:
         for name, side in sides.items():
             print(file=side.stdin)
             seconds[name].append(float(next(line for line in side.stdout if line.startswith("seconds")).split()[1]))
+    medians = {name: statistics.median(each[WARM_UP_STEPS:]) for name, each in seconds.items()}
     for name, side in sides.items():
         side.communicate()
-        print(
-            f"{name}: {statistics.median(seconds[name][WARM_UP_STEPS:]):.3f} s a step, {seconds[name][0]:.0f} s the first"
-        )
-    old, new = (statistics.median(each[WARM_UP_STEPS:]) for each in seconds.values())
-    print(f"ratio: {new / old:.2f}")
+        print(f"{name}: {medians[name]:.3f} s a step, after a first of {seconds[name][0]:.0f} s")
+    print(f"ratio: {medians['TorchTPU'] / medians['torch_xla']:.2f}")
 
 
 if __name__ == "__main__":

@@ -14,12 +14,12 @@ import torch
 from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
+from tpu_detection.backend.kernels import assignment
 from tpu_detection.config import DataConfig, parse_config
 from tpu_detection.data.images import load_image
 from tpu_detection.data.sources import Needs, from_files
 from tpu_detection.models.build import build_model
 from tpu_detection.models.registry import MODELS
-from tpu_detection.ops import hungarian
 
 BATCH = 8
 
@@ -46,7 +46,7 @@ def main() -> None:
         kept = [each for each in record.annotations if not each.crowd]
         boxes = torch.tensor([each.box for each in kept]).view(-1, 4)
         target = {"boxes": boxes, "labels": labels[[each.label for each in kept]]}
-        with mock.patch.object(hungarian, "next_round", wraps=hungarian.next_round) as counted:
+        with mock.patch.object(assignment, "next_round", wraps=assignment.next_round) as counted:
             model.train()([to_tensor(load_image(record.path))], [target])
         rounds.append(counted.call_count)
         objects.append(len(kept))

@@ -62,7 +62,7 @@ def dense_layers() -> dict[str, Any]:
 
     def step() -> tuple[Tensor, ...]:
         # Only the FPN's resizing is rewritten, since the CPU backend cannot trace its gradient.
-        with DEVICE.computing(), tpu_rewrites(torch.nn.Identity(), DEVICE.torch):
+        with DEVICE.computing(), tpu_rewrites(DEVICE.torch):
             logits, deltas = model.rpn.head(list(model.backbone(images).values()))
             outputs = [*logits, *deltas, *heads.box_predictor(heads.box_head(box_rois))]
             outputs.append(heads.mask_predictor(heads.mask_head(mask_rois)))

@@ -14,7 +14,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 import tpu_detection
 from tpu_detection import Detector, ImageBatch, InputSpec, Instances, OutputSpec
-from tpu_detection.ops import padded_nms
+from tpu_detection.ops import batch_count, padded_nms
 
 STRIDE = 8
 
@@ -44,7 +44,7 @@ class CentreDetector(Detector):
         is_class = targets.labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=logits.device)
         wanted = (owns[..., None] & is_class[:, :, None]).any(1)
         errors = (boxes[:, None] - targets.boxes[:, :, None]).abs().mean(3) / STRIDE
-        count = owns.float().sum().clamp(min=1)
+        count = batch_count(owns)
         return {
             "centres": sigmoid_focal_loss(logits, wanted.float(), reduction="sum") / count,
             "edges": torch.where(owns, errors, 0).sum() / count,

@@ -2,7 +2,7 @@
 
     python scripts/tutorial_loop.py PennFudanPed
 
-Only the two marked lines differ from a torchvision script. The audit shows what XLA does in each step.
+Only the marked lines differ from a torchvision script. The audit shows what the TPU does in each step.
 """
 
 import argparse
@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch_xla
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
@@ -42,6 +41,16 @@ class Pedestrians(torch.utils.data.Dataset):
             "labels": torch.ones(len(masks), dtype=torch.int64),
         }
         return self.transform(image, target)
+
+
+def tpu_device() -> torch.device:
+    """TorchTPU's if it has found a chip, and otherwise torch_xla's."""
+    if hasattr(torch, "tpu"):
+        torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE  # new: or each op of the optimiser is a program
+        return torch.device("tpu")
+    import torch_xla
+
+    return torch_xla.device()
 
 
 def small_model() -> MaskRCNN:
@@ -83,7 +92,7 @@ def main() -> None:
     if not files:
         parser.error(f"{arguments.data} has no PNGImages/*.png")
 
-    device = torch_xla.device()  # was: torch.device("cuda")
+    device = tpu_device()  # was: torch.device("cuda")
     torch.manual_seed(0)
     training = Pedestrians([file for index, file in enumerate(files) if index % 4], flip=0.5)
     loader = torch.utils.data.DataLoader(

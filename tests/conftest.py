@@ -1,4 +1,4 @@
-"""Keeps torch_xla on its CPU backend, and finds the optional data sets."""
+"""Keeps torch_xla on its CPU backend, offers the devices that are there, and finds the optional data sets."""
 
 import os
 from pathlib import Path
@@ -11,6 +11,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 
 DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+ON_THE_NEWEST_TORCH = ("conformance", "parity", "ops", "models", "rcnn", "graph", "export", "inference", "loading")
+"""The folders whose tests of the CPU run beside TorchTPU too, since torch_xla holds the others to an old torch."""
 
 
 def pytest_configure():
@@ -50,27 +52,51 @@ def xla():
     return open_device("xla").torch
 
 
-@pytest.fixture(params=["cpu", "xla", "cuda"])
+@pytest.fixture(scope="session")
+def tpu():
+    """TorchTPU's device, which scripts/on_cpu_plugin.sh provides."""
+    from tpu_detection.backend import TORCH_TPU
+    from tpu_detection.runtime.device import open_device
+
+    if not TORCH_TPU.chips():
+        pytest.skip("TorchTPU is not here; scripts/test_torchtpu.sh runs this")
+    return open_device("tpu").torch
+
+
+@pytest.fixture(scope="session")
+def chip(request):
+    """The device of whichever front end this environment has."""
+    from tpu_detection.backend import TORCH_TPU
+
+    return request.getfixturevalue("tpu" if TORCH_TPU.chips() else "xla")
+
+
+@pytest.fixture(params=["cpu", "xla", "tpu", "cuda"])
 def device(request):
     import torch
 
-    if request.param == "xla":
-        return request.getfixturevalue("xla")
+    if request.param in ("xla", "tpu"):
+        return request.getfixturevalue(request.param)
     return torch.device(request.param)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run the CUDA cases only where there is a GPU, without a page of skips elsewhere."""
+    """Run each device's cases only where it is, without a page of skips elsewhere."""
     import torch
 
+    from tpu_detection.backend import TORCH_TPU
+
     for item in items:
-        if _device_of(item) == "xla" and item.get_closest_marker("slow_on_xla"):
+        if _device_of(item) in ("xla", "tpu") and item.get_closest_marker("slow_on_xla"):
             item.add_marker(pytest.mark.slow)
-    if torch.cuda.is_available():
-        torch.backends.cudnn.allow_tf32 = False
-    else:
-        items[:] = [item for item in items if _device_of(item) != "cuda"]
+        if _device_of(item) == "tpu" or {"tpu", "chip"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.torchtpu)
+        if item.path.parent.name in ON_THE_NEWEST_TORCH and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.newest_torch)
+    torch.backends.cudnn.allow_tf32 = False
+    absent = {"xla" if TORCH_TPU.chips() else "tpu", *([] if torch.cuda.is_available() else ["cuda"])}
+    items[:] = [item for item in items if absent.isdisjoint([_device_of(item), *item.fixturenames])]
 
 
 def _device_of(item):

@@ -20,6 +20,7 @@ from tpu_detection.models.build import build_model
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.registry import MODELS
+from tpu_detection.ops.random import uniform
 
 SIZES = {"min_size": 128, "max_size": 160}
 DETECTIONS = {"score_thresh": 0.0, "detections_per_img": 8, "topk_candidates": 30}
@@ -138,3 +139,12 @@ def small_config(name, **sections):
     backbone = {"backbone": "resnet18", "stages": 3, "channels": 32} if MODELS[name].takes_backbone else {}
     model = {"name": name, "options": small_options(name)} | backbone
     return parse_config(tiny_config().model_dump() | {"model": model}, "the test").updated(**sections)
+
+
+def with_own_draws(model):
+    """It draws its samples and noise on the device again, as users' models do."""
+    if isinstance(model, tpu_detection.FasterRCNN):
+        del model.rpn.fg_bg_sampler.draw_keys, model.roi_heads.fg_bg_sampler.draw_keys
+    if hasattr(model, "draw_noise"):
+        model.draw_noise = uniform
+    return model

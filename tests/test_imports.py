@@ -11,6 +11,7 @@ import tpu_detection
 PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = {"cli": 9, "testing": 9, "commands": 8, "training": 7, "inference": 6, "runs": 5, "export": 4}
 LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "config": 2, "ops": 2, "core": 1, "backend": 0}
+LAYERS |= {"machine": -1}
 
 
 def imports_of(file):
@@ -21,11 +22,13 @@ def imports_of(file):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_imports_point_one_way_and_only_two_packages_know_torch_xla():
+def test_imports_point_one_way_and_only_the_backend_knows_the_front_ends():
     for file in PACKAGE.rglob("*.py"):
         home = file.relative_to(PACKAGE).with_suffix("").parts[0]
         for root, *rest in imports_of(file):
-            assert root != "torch_xla" or home in ("backend", "runtime"), file
+            place = file.relative_to(PACKAGE).parent.as_posix()
+            assert root != "torch_xla" or place in ("backend/xla", "runtime/offline"), file
+            assert root != "torch_tpu", file
             if home == "config" and rest[:1] == ["models"]:  # The families' records, which import no torch.
                 continue
             if root == "tpu_detection" and rest and rest[0] in LAYERS and rest[0] != home and "__" not in home:
@@ -34,7 +37,13 @@ def test_imports_point_one_way_and_only_two_packages_know_torch_xla():
 
 @pytest.mark.parametrize(
     ("pattern", "home"),
-    [(r"\.(roi_heads|rpn)\b", "models/rcnn"), (r"_XLAC", "backend/xla/private.py"), (r"\bmodel: Any\b", "nowhere")],
+    [
+        (r"\.(roi_heads|rpn)\b", "models/rcnn"),
+        (r"_XLAC", "backend/xla/private.py"),
+        (r"torch_tpu\._|ops\.tpu\._", "backend/torchtpu/private.py"),
+        (r"\.type (==|!=|in) .?.(xla|tpu)|\bis_xla\b", "backend"),
+        (r"\bmodel: Any\b", "nowhere"),
+    ],
 )
 def test_inside_knowledge_stays_in_its_place(pattern, home):
     for file in PACKAGE.rglob("*.py"):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tpu_detection.runtime.startup import running_backend
 
 from tests.tiny_runs import in_new_process, output_of, tiny_config, tiny_shapes
 from tpu_detection import evaluate, load, train
+from tpu_detection.backend.xla.startup import running_backend
 from tpu_detection.cli import main
 
 pytest.importorskip("jaxlib")

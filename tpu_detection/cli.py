@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -34,8 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(arguments, "device", None) == "xla" or (arguments.run is _demo and not count_tpu_chips())
     ):
         keep_freed_memory()
+    # Of the processes that torchrun starts on a host, the first speaks for all.
+    is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
     try:
-        with _log_to_stderr():
+        with (
+            _log_to_stderr(logging.WARNING if is_quiet else logging.INFO),
+            redirect_stdout(None if is_quiet else sys.stdout),
+        ):
             return arguments.run(arguments)
     except InputError as error:
         print(f"error: {_escaped(str(error))}", file=sys.stderr)
@@ -74,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     doctor = command("doctor", _doctor, "Check the set-up and the chips, and print a report.")
-    doctor.add_argument("--device", choices=_DEVICES, help="default: a TPU, else XLA's CPU backend")
+    doctor.add_argument(
+        "--device", choices=_DEVICES, help="default: a TPU, else XLA's CPU backend, else a GPU or the CPU"
+    )
     doctor.add_argument("--benchmark", action="store_true", help="also time the standard step, beside our estimate")
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -374,11 +382,11 @@ class _AboveProgressBar(logging.Handler):
 
 
 @contextmanager
-def _log_to_stderr() -> Iterator[None]:
+def _log_to_stderr(least: int) -> Iterator[None]:
     logger, handler = logging.getLogger("tpu_detection"), _AboveProgressBar()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(least)
     logger.propagate = False  # torch_xla gives the root logger a handler, which would repeat each line.
     try:
         yield

@@ -13,7 +13,8 @@ from tpu_detection.machine import environment
 from tpu_detection.runtime.device import Device
 
 KAGGLE = {"torch": "2.8.0+cpu", "torchvision": "0.23.0", "torch_xla": "2.8.0", "libtpu": "0.0.17"}
-COLAB = {"torch": "2.9.0", "torchvision": "0.24.0", "torch_xla": "2.9.0", "libtpu": "0.0.21.1"}
+OLD_COLAB = {"torch": "2.9.0", "torchvision": "0.24.0", "torch_xla": "2.9.0", "libtpu": "0.0.21.1"}
+COLAB = {"torch": "2.14.1", "torchvision": "0.29.1", "torch_tpu": "0.2.0", "libtpu": "0.0.50", "jax": "0.11.2"}
 
 
 def doctor_on_chips():
@@ -28,6 +29,15 @@ def test_a_sound_machine_passes_on_two_chips(xla):
     timing = report["benchmark"]
     assert (timing["chips"], timing["fallbacks"], timing["measured_over_estimated"]) == (2, 0, None)
     assert timing["images_per_second_per_chip"] > 0 and "not a TPU" in printed
+
+
+def test_torchtpu_passes_on_its_cpu_plugin(tpu, capsys):
+    assert main(["doctor", "--benchmark", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    lines = dict(report["lines"])
+    assert sum(text.startswith("ok: ") for text in lines.values()) == 9
+    assert "through TorchTPU" in lines["Device"] and "not a TPU" in lines["Device"]
+    assert float(lines["Host memory"].split()[0]) >= report["benchmark"]["peak_host_gib"] > 0.3
 
 
 def test_a_chips_timing_stands_beside_its_estimate(monkeypatch):
@@ -56,7 +66,7 @@ def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
     assert "FAILED: RoIAlign" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("versions", [KAGGLE, COLAB])
+@pytest.mark.parametrize("versions", [KAGGLE, OLD_COLAB, COLAB])
 def test_the_notebook_platforms_have_no_fault(versions, monkeypatch):
     monkeypatch.setattr(environment, "version_of", versions.get)
     assert list(environment.version_faults(has_chips=True)) == []
@@ -66,13 +76,14 @@ def test_the_notebook_platforms_have_no_fault(versions, monkeypatch):
     ("versions", "variables", "cure"),
     [
         (KAGGLE | {"libtpu": "0.0.23"}, {}, 'pip install "libtpu==0.0.17.*"'),
-        (COLAB | {"libtpu": None}, {}, 'has none. Run: pip install "libtpu==0.0.21.*"'),
-        (COLAB | {"torch_xla": None}, {}, 'pip install ".[tpu]"'),
-        (COLAB | {"torch_xla": "2.8.0"}, {}, 'pip install "torch==2.8.*"'),
-        (COLAB | {"torchvision": "0.23.0"}, {}, 'pip install "torchvision==0.24.*"'),
-        (COLAB, {"PJRT_DEVICE": "CPU"}, "keeps XLA off the TPU. Unset it"),
-        (COLAB, {"XLA_USE_BF16": "1"}, "use --precision bf16"),
-        (COLAB, {"TPU_SKIP_MDS_QUERY": "1"}, "or set TPU_ACCELERATOR_TYPE"),
+        (OLD_COLAB | {"libtpu": None}, {}, 'has none. Run: pip install "libtpu==0.0.21.*"'),
+        (OLD_COLAB | {"torch_xla": None}, {}, 'pip install ".[tpu]"'),
+        (COLAB | {"jax": None}, {}, 'needs jax here. In the checkout, run: pip install ".[torchtpu]"'),
+        (OLD_COLAB | {"torch_xla": "2.8.0"}, {}, 'pip install "torch==2.8.*"'),
+        (OLD_COLAB | {"torchvision": "0.23.0"}, {}, 'pip install "torchvision==0.24.*"'),
+        (OLD_COLAB, {"PJRT_DEVICE": "CPU"}, "keeps XLA off the TPU. Unset it"),
+        (OLD_COLAB, {"XLA_USE_BF16": "1"}, "use --precision bf16"),
+        (OLD_COLAB, {"TPU_SKIP_MDS_QUERY": "1"}, "or set TPU_ACCELERATOR_TYPE"),
     ],
 )
 def test_each_known_fault_gets_its_cure(versions, variables, cure, monkeypatch, capsys):

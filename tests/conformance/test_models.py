@@ -18,11 +18,12 @@ from tests.detectors import (
     train_step,
 )
 from tests.detrs import ARCHITECTURES
-from tests.families import SMALL_MODELS, stock_twin, with_fixed_choices, with_scalars_joined
+from tests.families import SMALL_MODELS, stock_twin, with_fixed_choices, with_own_draws, with_scalars_joined
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.registry import FAMILIES
+from tpu_detection.models.replayed_calls import call_padded
 from tpu_detection.runtime.device import open_device
 
 CPU = torch.device("cpu")
@@ -91,7 +92,7 @@ class ShapeWatcher(TorchDispatchMode):
 
 
 def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
-    """The path of TorchTPU's device type, which cannot run without a chip. The CPU takes its place."""
+    """The static kernels on the CPU, which the tests of several processes rest on."""
     model = new_model()
     images, targets = model.pad(*batch())
     if type(model).__name__ != "Detr":  # It has no op that needs a second kernel.
@@ -105,7 +106,7 @@ def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
 
 
 @slow_for_detrs
-def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla):
+def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, chip):
     model = new_model()
     batches = [model.pad(*batch(counts, seed)) for seed, counts in enumerate([(3, 0), (0, 0), (6, 8)])]
     images, targets = batches[0]
@@ -119,7 +120,7 @@ def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla)
         )
     )
 
-    step, outcomes = train_step(model, xla), []
+    step, outcomes = train_step(model, chip), []
     with tpu_detection.audit(lines=False) as report:
         for each in batches:
             outcomes.append([value.cpu() for value in step(*each, 0.0)])
@@ -128,7 +129,7 @@ def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla)
     assert all(value.isfinite().all() for each in outcomes for value in each)
     torch.testing.assert_close(outcomes[3], outcomes[0], rtol=0, atol=0)
 
-    step, found = inference_step(model, xla), []
+    step, found = inference_step(model, chip), []
     with tpu_detection.audit(lines=False) as report:
         for each, _ in batches:
             found.append(step(each))
@@ -139,7 +140,7 @@ def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, xla)
 
 
 @pytest.mark.slow
-def test_a_tpus_arithmetic_decides_alike(new_model, xla):
+def test_a_tpus_arithmetic_decides_alike(new_model, chip):
     pytest.importorskip("jaxlib")
     from tpu_detection.testing.programs import trace_call
     from tpu_detection.testing.quotients import fragile_uses
@@ -157,10 +158,10 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
             return found.boxes, found.valid, found.labels, model.train()(images.to(device), targets.to(device))
 
     boxes, *exact, losses = results(CPU)
-    model.to(xla)
-    with open_device("xla", "fp32").products():
-        assert fragile_uses(trace_call(lambda: results(xla)).bytecode) == []
-        outcomes = with_tpu_arithmetic(lambda: results(xla))
+    model.to(chip)
+    with open_device(chip.type, "fp32").products():
+        assert fragile_uses(trace_call(lambda: results(chip)).bytecode) == []
+        outcomes = with_tpu_arithmetic(lambda: results(chip))
     for outcome in outcomes:
         torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-2)
         torch.testing.assert_close(list(outcome[1:3]), exact)
@@ -168,7 +169,7 @@ def test_a_tpus_arithmetic_decides_alike(new_model, xla):
 
 
 @slow_for_detrs
-def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla, monkeypatch):
+def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, chip, monkeypatch):
     def model():
         return with_fixed_choices(new_model(), monkeypatch)
 
@@ -180,7 +181,7 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla, monkeypatch
         errors = list(map(errors_of, training(model(), device, "bf16", batches), exact))
         return {name: torch.stack([each[name] for each in errors]).nanmedian() for name in errors[0]}
 
-    allowed, ours = typical_errors(CPU), typical_errors(xla)
+    allowed, ours = typical_errors(CPU), typical_errors(chip)
     if isinstance(model(), SetDetector):
         # Among hundreds of weights PyTorch gets some norms nearly right by luck. So these have the R-CNNs' bound.
         for name in [name for name in allowed if name.startswith("norm of")]:
@@ -191,6 +192,29 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, xla, monkeypatch
         name: (ours[name], allowed[name]) for name in trained if not ours[name] <= MARGIN * max(allowed[name], STEP)
     } == {}
 
-    exact, ours = (inference_step(new_model(), *each)(batches[0][0]) for each in [(CPU, "fp32"), (xla, "bf16")])
+    exact, ours = (inference_step(new_model(), *each)(batches[0][0]) for each in [(CPU, "fp32"), (chip, "bf16")])
     distances = (exact.boxes[:, :, None] - ours.boxes[:, None]).abs().amax(3).amin(2)
     assert (distances[exact.valid] < 2).float().mean() >= 0.6  # Near ties change places.
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older versions of torch.compile cannot trace transformers")
+@pytest.mark.parametrize("device", ["cpu", "tpu"], indirect=True)
+def test_both_passes_go_through_torch_compile_as_one_graph(new_model, device):
+    def training_pass(model, call):
+        torch.manual_seed(0)
+        losses = call(images.to(device), targets.to(device))
+        names, weights = zip(
+            *((name, each) for name, each in model.named_parameters() if each.requires_grad), strict=True
+        )
+        gradients = dict(zip(names, torch.autograd.grad(sum(losses.values()), weights, allow_unused=True), strict=True))
+        gradients = with_scalars_joined({name: each.cpu() for name, each in gradients.items() if each is not None})
+        return {name: each.item() for name, each in losses.items()}, gradients
+
+    model = with_own_draws(new_model()).train().to(device)
+    images, targets = model.pad(*batch())
+    compiled = torch.compile(model, fullgraph=True, backend="tpu" if device.type == "tpu" else "aot_eager")
+    try:
+        found = training_pass(model, compiled)
+    finally:
+        torch._dynamo.reset()
+    assert_same_training(found, training_pass(model, lambda *batch: call_padded(model, *batch)))

@@ -1,4 +1,4 @@
-"""What torch_xla's counters say about whole steps."""
+"""What the front ends' counters say about whole steps."""
 
 import re
 
@@ -7,6 +7,7 @@ import torch
 
 import tpu_detection
 from tests.detectors import assert_one_program, drawn, inference_step, photos, tiny_model
+from tests.families import with_own_draws
 from tpu_detection.backend import mark_step
 from tpu_detection.config import OptimizerConfig
 from tpu_detection.runtime.device import open_device
@@ -14,14 +15,9 @@ from tpu_detection.runtime.offline.tracing import trace
 from tpu_detection.training.step import TrainStep
 
 
-def random_sampling(model):
-    del model.rpn.fg_bg_sampler.draw_keys, model.roi_heads.fg_bg_sampler.draw_keys
-    return model
-
-
-def test_bf16_steps_are_one_program_that_draws_new_samples(xla):
-    model = random_sampling(tiny_model())
-    device = open_device("xla", "bf16")
+def test_bf16_steps_are_one_program_that_draws_new_samples(chip):
+    model = with_own_draws(tiny_model())
+    device = open_device(chip.type, "bf16")
     step = TrainStep(model, device, OptimizerConfig(clip_norm=10))
     batch = model.pad(*photos())
     losses = []
@@ -34,7 +30,7 @@ def test_bf16_steps_are_one_program_that_draws_new_samples(xla):
     assert_one_program(report, steps=6)
     assert torch.equal(losses[0], losses[2]) and not torch.equal(losses[0], losses[1])
 
-    infer = inference_step(model, xla, "bf16")
+    infer = inference_step(model, chip, "bf16")
     with tpu_detection.audit(lines=False) as report:
         for seed in range(2):
             found = infer(model.pad(drawn([(100, 150 + seed)] * 2, (1, 1), seed=seed)[0])[0])
@@ -44,13 +40,13 @@ def test_bf16_steps_are_one_program_that_draws_new_samples(xla):
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("bf16", torch.bfloat16), ("fp32", torch.float32)])
-def test_a_backbones_float32_maps_are_pooled_at_the_steps_precision(xla, precision, expected):
+def test_a_backbones_float32_maps_are_pooled_at_the_steps_precision(chip, precision, expected):
     model, pooled = tiny_model().eval(), []
     images, _ = model.pad(photos()[0])
     model.backbone.register_forward_hook(lambda _, __, maps: {name: each.float() for name, each in maps.items()})
     model.roi_heads.box_head.register_forward_pre_hook(lambda _, rois: pooled.append(rois[0].dtype))
-    with open_device("xla", precision).computing(), torch.no_grad():
-        model.to(xla)(images.to(xla))
+    with open_device(chip.type, precision).computing(), torch.no_grad():
+        model.to(chip)(images.to(chip))
     assert pooled == [expected]
 
 
@@ -60,7 +56,7 @@ def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, tra
     """Users who call the core in a loop of their own trace it every step."""
     programs = []
     for seed, counts in enumerate([(0, 1), (5, 2)]):
-        model = random_sampling(tiny_model(kind))
+        model = with_own_draws(tiny_model(kind))
         images, targets = model.pad(*drawn([(100, 140 + 9 * seed), (90, 160)], counts, seed=seed))
         step = TrainStep(model, open_device("xla", "bf16"), OptimizerConfig(clip_norm=10))
         inputs = images.to(xla), targets.to(xla), torch.full((2,), float(seed)).to(xla)
@@ -81,7 +77,7 @@ def test_tracing_anew_gives_the_same_program_without_f64_or_sorts(xla, kind, tra
 
 
 def test_the_tutorials_loop_stops_compiling(xla):
-    model = random_sampling(tiny_model()).to(xla)
+    model = with_own_draws(tiny_model()).to(xla)
     forward_passes = []
     model.backbone.register_forward_hook(lambda *_: forward_passes.append(1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9, weight_decay=0.0005)
@@ -118,5 +114,5 @@ def test_the_tutorials_loop_stops_compiling(xla):
 def test_the_forward_pass_is_not_left_pending_for_item_or_backward(xla):
     import torch_xla
 
-    losses = random_sampling(tiny_model()).to(xla)(*drawn([(90, 150), (70, 100)], (0, 2)))
+    losses = with_own_draws(tiny_model()).to(xla)(*drawn([(90, 150), (70, 100)], (0, 2)))
     assert "convolution" not in torch_xla._XLAC._get_xla_tensors_hlo([sum(losses.values())])

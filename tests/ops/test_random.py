@@ -19,9 +19,9 @@ def test_numbers_are_uniform_and_unrelated(device):
     assert (values.topk(1000).indices.float().mean(1) - 50_000).abs().max() < 4000
 
 
-def test_dropout_keeps_the_mean_and_drops_the_same_gradients(xla):
-    ones = torch.ones(4, 50, 100).to(xla).requires_grad_()
-    with tpu_rewrites(torch.nn.Identity(), xla):
+def test_dropout_keeps_the_mean_and_drops_the_same_gradients(chip):
+    ones = torch.ones(4, 50, 100).to(chip).requires_grad_()
+    with tpu_rewrites(chip):
         dropped, kept = torch.nn.Dropout(0.2)(ones), torch.nn.Dropout(0.2).eval()(ones)
     dropped, gradient = fetch([dropped.detach(), *torch.autograd.grad(dropped.sum(), ones)])
     assert kept is ones and dropped.unique().tolist() == [0, 1.25] and abs(dropped.mean() - 1) < 0.02

@@ -36,10 +36,10 @@ def test_every_builder_is_counted():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_the_rewrites_match(name, xla):
+def test_the_rewrites_match(name, chip):
     model = build_model(small_config(name, model={"weights_backbone": "never/loaded"}), 3, load_weights=False)
     images, targets = model.pad(*drawn([(64, 96)] * 2, (1, 1), keypoints=17))
     rewrites.applied.clear()
-    with open_device("xla", "bf16").computing():
-        model.to(xla)(images.to(xla), targets.to(xla))
+    with open_device(chip.type, "bf16").computing():
+        model.to(chip)(images.to(chip), targets.to(chip))
     assert +rewrites.applied == EXPECTED[name]

@@ -179,14 +179,14 @@ def test_bad_arguments_are_named(boxes, size, message):
         ops.roi_align(scene()[0], boxes, size)
 
 
-def test_an_unknown_image_index_shows_as_nan_on_xla(xla):
+def test_an_unknown_image_index_shows_as_nan_on_a_tpu(chip):
     rois = torch.tensor([[2.0, 0, 0, 1, 1], [1.0, 0, 0, 1, 1]])
-    pooled = ops.roi_align(scene()[0].to(xla), rois.to(xla), 2).cpu()
+    pooled = ops.roi_align(scene()[0].to(chip), rois.to(chip), 2).cpu()
     assert pooled[0].isnan().all() and pooled[1].isfinite().all()
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 23, 31), (6, 3, 31, 23)])
-def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(xla, shape, monkeypatch):
+def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(chip, shape, monkeypatch):
     monkeypatch.setattr(pooling, "_TILE_BYTES", 8000)
     features, rois = scene(shape=shape)
     boxes, level = rois[:48, 1:].reshape(shape[0], -1, 4), torch.arange(48, dtype=torch.int32).view(shape[0], -1) % 2
@@ -198,5 +198,5 @@ def test_the_bf16_kernel_for_tpus_agrees_with_the_kernel_for_cpus(xla, shape, mo
 
         return value_and_gradients(run, [features, features[:, :, ::2, ::2]], device)
 
-    for rounded, exact in zip(on(xla, torch.bfloat16), on("cpu", torch.float32), strict=True):
+    for rounded, exact in zip(on(chip, torch.bfloat16), on("cpu", torch.float32), strict=True):
         assert (rounded - exact).norm() < 0.01 * exact.norm()

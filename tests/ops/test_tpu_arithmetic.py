@@ -5,6 +5,7 @@ import torch
 import torchvision
 
 from tpu_detection import Instances, ops
+from tpu_detection.backend import TORCH_TPU
 from tpu_detection.models.common.anchors import AnchorGrid
 from tpu_detection.models.common.matcher import Matcher, closest_object
 from tpu_detection.models.rcnn.keypoints import keypoint_targets
@@ -13,19 +14,19 @@ from tpu_detection.ops.interpolation import Bins
 from tpu_detection.ops.pyramid import _levels, level_areas
 from tpu_detection.ops.select import positions
 from tpu_detection.ops.suppression import nms_top
+from tpu_detection.runtime.device import open_device
 
 pytest.importorskip("jaxlib")
 from tpu_detection.testing.programs import trace_call
 from tpu_detection.testing.quotients import fragile_uses
 from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
 
+pytestmark = pytest.mark.usefixtures("chip")
 SIDES = torch.arange(1, 401)
 
 
 def on_tpu(function, *inputs):
-    import torch_xla
-
-    moved = [each.to(torch_xla.device()) for each in inputs]
+    moved = [each.to(open_device("tpu" if TORCH_TPU.chips() else "xla").torch) for each in inputs]
     return with_tpu_arithmetic(lambda: function(*moved))
 
 
@@ -34,20 +35,21 @@ def assert_same_on_tpu(function, *inputs):
         torch.testing.assert_close(found, function(*inputs), rtol=0, atol=0)
 
 
-def test_the_mode_does_what_a_tpu_does(xla):
+def test_the_mode_does_what_a_tpu_does(chip):
     def probe(numbers, sides, tiny):
-        product = numbers[None] @ torch.eye(3, device=xla)
+        product = numbers[None] @ torch.eye(3, device=chip)
         return product[0], torch.div(sides, 41, rounding_mode="floor"), numbers.log(), tiny * 0.25 * 4
 
     numbers = torch.tensor([1001.0, 603, 257])
     low, high = on_tpu(probe, numbers, torch.tensor([41, 82, 164], dtype=torch.int32), torch.tensor([2e-38]))
     assert low[0].tolist() == [1000, 604, 256]
-    assert (low[1].tolist(), high[1].tolist()) == ([0, 1, 3], [1, 2, 4])
+    # torch_xla divides integers as floats. TorchTPU uses XLA's integer division, which is exact.
+    assert (low[1].tolist(), high[1].tolist()) == ([0, 1, 3] if chip.type == "xla" else [1, 2, 4], [1, 2, 4])
     assert (low[2] < numbers.log()).all() and (high[2] > numbers.log()).all()
     assert low[3] == 0
 
 
-def test_quotients_are_rounded_as_on_a_cpu(xla):
+def test_quotients_are_rounded_as_on_a_cpu(chip):
     assert_same_on_tpu(divide, torch.arange(0.0, 2000)[:, None], SIDES.float())
     generator = torch.Generator().manual_seed(0)
     assert_same_on_tpu(divide, torch.rand(2000, 1, generator=generator) * 1400, SIDES.float())
@@ -63,7 +65,7 @@ def test_floor_division_holds_up_to_its_limit(divisor):
     assert torch.equal(floor_divide(numerators, divisor), numerators // divisor)
 
 
-def test_anchors_keep_their_place_on_every_grid(xla):
+def test_anchors_keep_their_place_on_every_grid(chip):
     """Each side is tried as a width and as a height, at the first and last cell of every row."""
     lines = torch.arange(3 * 400)
     indices = torch.stack([torch.cat([lines * side, lines * side + side - 1]) for side in SIDES]).int()
@@ -78,7 +80,7 @@ def test_anchors_keep_their_place_on_every_grid(xla):
 
 
 @pytest.mark.parametrize("bins", [7, 28])
-def test_sample_counts_and_positions_hold_for_every_side(xla, bins):
+def test_sample_counts_and_positions_hold_for_every_side(chip, bins):
     def sample(length):
         start, size = torch.full_like(length, 0.25), torch.full_like(length, 400)
         adaptive = Bins(start, length, size, bins, -1).weights(positions(400, length))
@@ -92,14 +94,14 @@ def test_sample_counts_and_positions_hold_for_every_side(xla, bins):
         torch.testing.assert_close((weights, adaptive), expected[1:], rtol=1e-6, atol=0)
 
 
-def test_levels_hold_at_their_boundaries(xla):
+def test_levels_hold_at_their_boundaries(chip):
     sides = torch.arange(1.0, 1000)
     boxes = torch.stack([sides * 0, sides * 0, sides, sides], -1)
     areas = level_areas(torchvision.ops.MultiScaleRoIAlign(["0"], 7, 2), [2, 3, 4, 5])
     assert_same_on_tpu(lambda boxes: _levels(boxes, areas), boxes)
 
 
-def test_keypoints_on_a_cells_edge_keep_their_cell(xla):
+def test_keypoints_on_a_cells_edge_keep_their_cell(chip):
     sides = SIDES.float()[None, :, None]
     boxes = torch.cat([sides * 0, sides * 0, sides, sides], -1)
     along = torch.arange(401.0).expand(1, 400, -1)
@@ -114,7 +116,7 @@ def pairs_that_overlap_by(tenths):
 
 
 @pytest.mark.parametrize("tenths", [3, 5, 7])
-def test_an_overlap_exactly_at_the_threshold_is_decided_alike(xla, tenths):
+def test_an_overlap_exactly_at_the_threshold_is_decided_alike(chip, tenths):
     def decide(boxes, scores, valid):
         gt = Instances(boxes[:, :1], valid[:, :1])
         return (
@@ -127,7 +129,7 @@ def test_an_overlap_exactly_at_the_threshold_is_decided_alike(xla, tenths):
     assert_same_on_tpu(decide, pairs_that_overlap_by(tenths), torch.tensor([0.9, 0.8]).repeat(400, 1), valid)
 
 
-def test_equal_overlaps_still_tie(xla):
+def test_equal_overlaps_still_tie(chip):
     """One box is a third of the middle one, and the other three times it."""
     zeros, sides = torch.zeros(400), SIDES.float()
     small, middle, large = (torch.stack([zeros, zeros, each * sides, zeros + 5], -1)[:, None] for each in (1, 3, 9))
@@ -150,13 +152,13 @@ def test_equal_overlaps_still_tie(xla):
         (lambda x: (divide(x, x.flip(0)) / 3).round(), "round"),
     ],
 )
-def test_the_check_finds_a_fragile_use(xla, use, found):
-    values = torch.ones(4).to(xla)
+def test_the_check_finds_a_fragile_use(chip, use, found):
+    values = torch.ones(4).to(chip)
     assert any(each.startswith(found) for each in fragile_uses(trace_call(lambda: use(values)).bytecode))
 
 
-def test_the_check_passes_the_cure_and_the_ops(xla):
-    features, boxes = torch.ones(1, 2, 9, 9).to(xla), torch.ones(1, 3, 4).to(xla)
+def test_the_check_passes_the_cure_and_the_ops(chip):
+    features, boxes = torch.ones(1, 2, 9, 9).to(chip), torch.ones(1, 3, 4).to(chip)
 
     def uses():
         pooled = [ops.roi_align(features, [boxes[0]], 7, 0.3, samples) for samples in (-1, 3)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tpu_detection import InputError
-from tpu_detection.runtime import startup
+from tpu_detection.backend.xla import startup
 from tpu_detection.runtime.device import open_device
 
 
@@ -69,5 +69,5 @@ def test_the_device_is_what_the_runtime_reports(xla, pci, monkeypatch):
     with pytest.raises(InputError, match=r"already runs on the CPU in this process.*Restart"):
         open_device()
     monkeypatch.setattr("torch_xla._XLAC._xla_get_runtime_devices", lambda: ["TPU:0"])
-    monkeypatch.setattr("tpu_detection.runtime.program_cache.start", lambda: None)
+    monkeypatch.setattr("tpu_detection.backend.TORCH_XLA.keep_programs", lambda: None)
     assert (open_device("xla").name, open_device("xla").precision) == ("tpu", "bf16")

@@ -9,9 +9,9 @@ from tpu_detection.backend.xla import private
 from tpu_detection.runtime.program import Program
 
 
-def test_a_graph_is_replayed_and_sees_new_state(xla):
-    weight, traces = torch.ones(3).to(xla), []
-    program = Program(lambda x: traces.append(1) or {"y": x * weight}, [weight], xla)
+def test_a_graph_is_replayed_and_sees_new_state(chip):
+    weight, traces = torch.ones(3).to(chip), []
+    program = Program(lambda x: traces.append(1) or {"y": x * weight}, [weight], chip)
     assert program(torch.full((3,), 2.0))["y"].cpu().tolist() == [2.0] * 3
     for value in range(3, 33):
         weight.copy_(torch.full((3,), 5.0 * value))
@@ -22,8 +22,8 @@ def test_a_graph_is_replayed_and_sees_new_state(xla):
 @pytest.mark.parametrize(
     "reader", [lambda x: x.cpu().sum().item(), lambda x: x.sum().item(), lambda x: x.nonzero().sum()]
 )
-def test_a_function_that_leaves_the_device_is_never_replayed(xla, reader):
-    program = Program(lambda x: x * reader(x), [], xla)
+def test_a_function_that_leaves_the_device_is_never_replayed(chip, reader):
+    program = Program(lambda x: x * reader(x), [], chip)
     for values in (torch.tensor([2.0, 0, 3]), torch.tensor([0, 4.0, 3])):
         assert torch.equal(program(values).cpu(), values * reader(values))
 
@@ -43,9 +43,9 @@ def private_generator():
         (lambda: lambda count=itertools.count(2): torch.full((3,), float(next(count))), "a Python value"),
     ],
 )
-def test_values_from_the_host_are_never_frozen(xla, caplog, make, named):
+def test_values_from_the_host_are_never_frozen(chip, caplog, make, named):
     draw, drawn = make(), []
-    program = Program(lambda x: drawn.append(draw()) or x + drawn[-1].to(xla), [], xla)
+    program = Program(lambda x: drawn.append(draw()) or x + drawn[-1].to(chip), [], chip)
     found = [program(torch.zeros(3)).cpu() for _ in range(7)]
     assert torch.equal(torch.stack(found), torch.stack(drawn))
     assert caplog.text.count("traced anew") == 1 and named in caplog.text
@@ -61,16 +61,16 @@ class Counting(torch.nn.Module):
         return x * (self.scale if self.calls < 5 else 7.0)
 
 
-def test_a_counter_in_a_module_keeps_counting(xla, caplog):
+def test_a_counter_in_a_module_keeps_counting(chip, caplog):
     model = torch.nn.Sequential(Counting(1))
-    program = Program(model, [], xla, model)
+    program = Program(model, [], chip, model)
     assert [program(torch.ones(1)).cpu().item() for _ in range(7)] == [2] * 4 + [7] * 3
     assert "changes the attribute model.0.calls" in caplog.text
 
 
-def test_a_setting_that_changes_between_calls_takes_effect(xla, caplog):
+def test_a_setting_that_changes_between_calls_takes_effect(chip, caplog):
     model = Counting(0)
-    program, found = Program(model, [], xla, model), []
+    program, found = Program(model, [], chip, model), []
     for model.scale in (2.0, 2.0, 3.0, 3.0, 3.0, 3.0, 4.0):
         found.append(program(torch.ones(1)).cpu().item())
     assert found == [2, 2, 3, 3, 3, 3, 4] and not caplog.text

@@ -1,11 +1,17 @@
 from pathlib import Path
 
 import pytest
+import torch
 from torchvision.models import WeightsEnum
 
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.runtime.device import Device
 from tpu_detection.training.autoconfig import choose_config
+
+
+def on(name):
+    return Device(name, "fp32", torch.device("cpu"))
 
 
 def data(count=128, size=(400, 500), side=150, objects=2, task="mask"):
@@ -21,21 +27,21 @@ def data(count=128, size=(400, 500), side=150, objects=2, task="mask"):
     ids=["large objects", "small objects", "small wide images"],
 )
 def test_the_size_follows_the_objects_and_images(size, side, expected):
-    options = choose_config(data(size=size, side=side), "cpu").model.options
+    options = choose_config(data(size=size, side=side), on("cpu")).model.options
     assert (options.min_size, options.max_size) == expected
 
 
 @pytest.mark.parametrize(("count", "epochs"), [(4, 150), (128, 6), (10_000, 1)])
 def test_the_epochs_follow_the_number_of_images(count, epochs):
-    assert choose_config(data(count), "xla").train.epochs == epochs
+    assert choose_config(data(count), on("xla")).train.epochs == epochs
 
 
 def test_a_tpu_starts_from_coco_and_compiles_one_canvas_for_a_short_run(monkeypatch):
     monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
-    config = choose_config(data(size=(800, 1200), task="box"), "tpu")
+    config = choose_config(data(size=(800, 1200), task="box"), on("tpu"))
     assert (config.model.name, config.model.weights) == ("fasterrcnn_resnet50_fpn", "COCO_V1")
     assert config.data.canvases == ((1216, 1216),)
-    assert len(choose_config(data(count=2000), "tpu").data.canvases) == 3
+    assert len(choose_config(data(count=2000), on("tpu")).data.canvases) == 3
 
 
 def test_without_coco_weights_it_says_what_it_takes_instead(monkeypatch, caplog):
@@ -43,12 +49,12 @@ def test_without_coco_weights_it_says_what_it_takes_instead(monkeypatch, caplog)
         raise OSError("offline")
 
     monkeypatch.setattr(WeightsEnum, "get_state_dict", refuse)
-    assert choose_config(data(), "cuda").model.weights_backbone == "timm/resnet50.a1_in1k"
+    assert choose_config(data(), on("cuda")).model.weights_backbone == "timm/resnet50.a1_in1k"
     assert "ImageNet backbone" in caplog.text
 
 
 @pytest.mark.parametrize("device", ["cpu", "tpu"])
 def test_a_crowded_image_can_be_detected_whole(device, monkeypatch):
     monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
-    options = choose_config(data(objects=330), device).model.options
+    options = choose_config(data(objects=330), on(device)).model.options
     assert options.rpn_post_nms_top_n_test > options.box_detections_per_img >= 330

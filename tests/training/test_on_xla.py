@@ -44,8 +44,7 @@ def test_a_profile_off_xla_and_a_run_too_short_for_one(shapes, tmp_path, caplog)
 
 def train_with_a_cache(data, out, expected):
     """The CPU backend writes programs and finds them again, but cannot load them. A TPU can."""
-    open_device("xla")
-    program_cache.start()
+    open_device("xla").front_end.keep_programs()
     train(data, out, config=CONFIG, device="xla", max_hours=1e-9)
     from torch_xla.debug import metrics
 
@@ -62,8 +61,7 @@ def test_a_new_process_finds_the_stopped_runs_program(xla, shapes, tmp_path):
 def test_a_damaged_stale_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, caplog):
     def on_a_new_vm(name, folder=tmp_path / "run"):
         (tmp_path / name).mkdir()
-        monkeypatch.setattr(program_cache, "_folders", [tmp_path / name])
-        programs = program_cache.StoredPrograms(Location.of(folder))
+        programs = program_cache.StoredPrograms(Location.of(folder), tmp_path / name)
         programs.restore()
         return programs, {path.name: path.read_text() for path in (tmp_path / name).iterdir()}
 

@@ -42,6 +42,22 @@ CONFIG = tiny_config(
 )
 
 
+def assert_trained_alike(many, one):
+    """Both are runs of CONFIG."""
+    assert logged_losses(many) == pytest.approx(logged_losses(one), abs=1e-4)
+    torch.manual_seed(0)
+    start, ours, expected = build_model(CONFIG, 4).state_dict(), saved_tensors(many, 4), saved_tensors(one, 4)
+    for key, value in start.items():
+        # A norm's weight of 1 moves by only a few steps of float32, and may round to either neighbour.
+        rounding = torch.finfo().eps / 2 * expected[key].float().norm()
+        assert (ours[key] - expected[key]).float().norm() <= 0.01 * (expected[key] - value).float().norm() + rounding, (
+            key
+        )
+    found, wanted = (json.loads((run / "results.json").read_text()) for run in (many, one))
+    assert [each["image_id"] for each in found] == [each["image_id"] for each in wanted] != []
+    assert [each["score"] for each in found] == pytest.approx([each["score"] for each in wanted], abs=1e-4)
+
+
 def train_on_chips(data, out, stop_at):
     schedule.learning_rate = signal_at_step(int(stop_at), lambda: signal.raise_signal(signal.SIGTERM))
     with audit(lines=False) as report:
@@ -63,18 +79,7 @@ def test_two_chips_and_then_four_train_as_one_does(xla, tmp_path):
 
     metrics = json.loads((many / "metrics.json").read_text())
     assert [metrics[key] for key in ("devices", "resumed_from_step", "compiles", "fallbacks")] == [4, 2, 2, 0]
-    assert logged_losses(many) == pytest.approx(logged_losses(one), abs=1e-4)
-    torch.manual_seed(0)
-    start, ours, expected = build_model(CONFIG, 4).state_dict(), saved_tensors(many, 4), saved_tensors(one, 4)
-    for key, value in start.items():
-        # A norm's weight of 1 moves by only a few steps of float32, and may round to either neighbour.
-        rounding = torch.finfo().eps / 2 * expected[key].float().norm()
-        assert (ours[key] - expected[key]).float().norm() <= 0.01 * (expected[key] - value).float().norm() + rounding, (
-            key
-        )
-    found, wanted = (json.loads((run / "results.json").read_text()) for run in (many, one))
-    assert [each["image_id"] for each in found] == [each["image_id"] for each in wanted] != []
-    assert [each["score"] for each in found] == pytest.approx([each["score"] for each in wanted], abs=1e-4)
+    assert_trained_alike(many, one)
     assert len(json.loads((many / "found" / "predictions.json").read_text())["images"]) == 9
 
 
@@ -143,7 +148,7 @@ def be_a_host(index, home):
     home, index = Path(home), int(index)
     hosts = Hosts.connect(f"file://{home}/rendezvous", index, 2)
     for module in (api, sources):
-        module.open_device = lambda *_: replace(open_device("cpu"), chips=2, hosts=hosts)
+        module.open_device = lambda *_, **__: replace(open_device("cpu"), chips=2, hosts=hosts)
     seen = {"programs": [], "pixels": [], "scored": []}
     for cls in (TrainStep, InferenceStep):
 

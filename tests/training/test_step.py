@@ -62,7 +62,7 @@ def test_steps_equal_torchs_and_skip_a_nan(device, name, micro_batches):
 
         torch.testing.assert_close(on_host(model.state_dict()), dict(stock.state_dict()), rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(on_host(step.result.state_dict()), average, rtol=1e-4, atol=1e-4)
-    assert report.compiles == (2 if device.type == "xla" else 0)
+    assert report.compiles == (2 if device.type in ("xla", "tpu") else 0)
     assert report.fallback_count == 0
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -41,8 +41,11 @@ class Counters(NamedTuple):
 
 
 class FrontEnd:
+    name = "PyTorch"
     compiles = False
     """Whether steps run as compiled programs."""
+    runs_op_by_op = False
+    """Whether it would compile each op of a user's own loop apart, so that the model must trace its own passes."""
     profile_viewer = "Perfetto"
 
     # Starting
@@ -64,6 +67,10 @@ class FrontEnd:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         device = torch.device(name)
         return Started(name, device, job.count, job, job.peers("nccl" if name == "cuda" else "gloo", device))
+
+    def runs_on_the_cpu_backend(self) -> bool:
+        """Whether XLA's CPU backend stands in for a chip, once the runtime has started."""
+        return False
 
     # Kernels
 
@@ -96,6 +103,10 @@ class FrontEnd:
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(input, weight, bias)
 
+    def max_pools(self) -> Sequence[Any]:
+        """The functions that a torch function mode sees when a model calls `F.max_pool2d`."""
+        return (F.max_pool2d,)
+
     def corrections(self) -> Mapping[Any, Callable[..., Tensor]]:
         """Stand-ins for the torch functions that this front end gets wrong or sends to the CPU."""
         return {}
@@ -117,16 +128,18 @@ class FrontEnd:
         """exact: keep a TPU from rounding the float32 operands of products to bf16."""
         return nullcontext()
 
+    def current_precision(self) -> Hashable:
+        """Tells apart the settings that a trace would freeze."""
+        return None
+
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def tracer(self, function: Callable[..., Any], device: torch.device) -> Tracer | None:
-        """None if the function is simply called each time."""
+    def tracer(
+        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()
+    ) -> Tracer | None:
+        """None if the function is simply called each time. weights: only where it `runs_op_by_op`."""
         return None
-
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For users' own loops: the function, with its forward and its backward pass as one program each."""
-        return function
 
     def allow_backward(self, device: torch.device) -> None:
         """Call it before a forward pass that may be differentiated."""

@@ -17,7 +17,7 @@ from tpu_detection.machine.pci import tpu_chips
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import Device
-from tpu_detection.runtime.memory import explaining_lack_of_memory
+from tpu_detection.runtime.memory import explaining_lack_of_memory, peak_host_memory
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.training.step import TrainStep
 
@@ -31,7 +31,7 @@ _WARM_UP, _ROUNDS, _STEPS_A_ROUND = 2, 5, 4
 
 def benchmark(device: Device) -> dict[str, Any]:
     """Off a TPU the standard step would take minutes, so a small model stands in, and nothing is compared."""
-    is_tpu = device.is_tpu
+    is_tpu = device.is_tpu and not device.front_end.runs_on_the_cpu_backend()
     config, batch = (load_config(STANDARD), STANDARD_BATCH) if is_tpu else (SMALL_CONFIG, 1)
     with explaining_lack_of_memory("The standard step does not fit in this chip's memory."):
         first, seconds, fallbacks = _time_steps(config, device.at_precision("bf16"), batch)
@@ -47,6 +47,8 @@ def benchmark(device: Device) -> dict[str, Any]:
         "step_seconds": round(seconds, 5),
         "images_per_second_per_chip": round(batch / seconds, 2),
         "fallbacks": fallbacks,
+        "front_end": device.front_end.name,
+        "peak_host_gib": round(peak_host_memory() / 2**30, 1),
     }
     estimates = json.loads(ESTIMATES.read_bytes())
     rates = {name: round(CHIPS[name].hertz / 1e6 / mcycles, 1) for name, mcycles in estimates.items()}

@@ -32,22 +32,31 @@ def run(device: str | None, *, benchmark: bool = False, as_json: bool = False) -
 
 
 class _Report:
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
         self.lines: list[tuple[str, str]] = []
         self.timing: dict[str, Any] | None = None
+        self._quiet = quiet
+
+    @property
+    def failures(self) -> list[tuple[str, str]]:
+        return [(name, text) for name, text in self.lines if text.startswith("FAILED")]
 
     def add(self, name: str, text: str) -> None:
         self.lines.append((name, text))
-        print(f"{name:<14}{text}", flush=True)
+        if not self._quiet:
+            print(f"{name:<14}{text}", flush=True)
 
     def check(self, name: str, function: Callable[[], str]) -> bool:
         try:
             self.add(name, f"ok: {function()}")
             return True
-        except InputError as error:
-            self.add(name, f"FAILED: {error}")
-        except Exception:  # The traceback is what a bug report needs.
-            self.add(name, f"FAILED:\n{traceback.format_exc()}")
+        except Exception as error:
+            return self.fail(name, error)
+
+    def fail(self, name: str, error: Exception) -> bool:
+        """For an error that we did not foresee, the traceback is what a bug report needs."""
+        details = f" {error}" if isinstance(error, InputError) else "\n" + "".join(traceback.format_exception(error))
+        self.add(name, f"FAILED:{details}")
         return False
 
 
@@ -61,8 +70,9 @@ def _examine(report: _Report, device: str | None, benchmark: bool) -> bool:
     report.add("Variables", " ".join(variables) or "none set")
     print()
 
-    device = device or ("tpu" if chips else "xla" if environment.version_of("torch_xla") else None)
-    faults = [*environment.version_faults(chips > 0), *environment.variable_faults(device == "tpu")]
+    on_torch_xla = environment.version_of("torch_xla") is not None
+    device = device or ("tpu" if chips else "xla" if on_torch_xla else None)
+    faults = [*environment.version_faults(chips > 0), *environment.variable_faults(device == "tpu" and on_torch_xla)]
     for fault in faults:
         report.add("Set-up", f"FAILED: {fault}")
     if not faults:
@@ -72,18 +82,40 @@ def _examine(report: _Report, device: str | None, benchmark: bool) -> bool:
 
 def _try_device(report: _Report, name: str | None, benchmark: bool) -> bool:
     try:
-        from tpu_detection.commands import benchmark as timing
-        from tpu_detection.commands.doctor_checks import Trials
+        from tpu_detection.commands import doctor_checks  # noqa: F401
+        from tpu_detection.runtime.device import open_device
+        from tpu_detection.runtime.processes import Processes
     except Exception as error:  # A broken torch or torchvision raises all kinds.
         report.add("Imports", f"FAILED: {error!r}. Install torch and torchvision again, in one pip command.")
         return False
 
-    trials = Trials()
+    try:
+        device = open_device(name, every_chip_for="train")
+        if device.is_delegated:
+            reports = Processes.shared(device.name, device.chips).call(partial(_try_chip, name, benchmark))
+        else:
+            reports = [_try_chip(name, benchmark)]
+    except Exception as error:
+        return report.fail("Device", error)
+    report.lines, report.timing = [*report.lines, *reports[0].lines], reports[0].timing
+    for index, other in enumerate(reports[1:], 1):
+        for check, text in other.failures:
+            report.add(check, f"{text} (on chip {index})")
+    return not any(each.failures for each in reports)
+
+
+def _try_chip(name: str | None, benchmark: bool) -> _Report:
+    """Where each chip has a process, all of them go through this, and the first prints."""
+    from tpu_detection.commands import benchmark as timing
+    from tpu_detection.commands.doctor_checks import Trials
+    from tpu_detection.runtime.memory import peak_host_memory
+
+    trials, report = Trials(), _Report(quiet=os.environ.get("LOCAL_RANK", "0") != "0")
     if not report.check("Device", partial(trials.open, name)):
-        return False
+        return report
 
     def time_steps() -> str:
-        if trials.device.name == "tpu":
+        if trials.device.is_tpu and trials.device.hosts.is_first:
             print("Compiling the standard step, which takes a few minutes.", flush=True)
         report.timing = timing.benchmark(trials.device)
         return timing.describe(report.timing)
@@ -96,5 +128,7 @@ def _try_device(report: _Report, name: str | None, benchmark: bool) -> bool:
         "bf16": trials.compare_bf16,
         "Replay": trials.compare_replay,
     }
-    outcomes = [report.check(*each) for each in (checks | ({"Benchmark": time_steps} if benchmark else {})).items()]
-    return all(outcomes)
+    for each in (checks | ({"Benchmark": time_steps} if benchmark else {})).items():
+        report.check(*each)
+    report.add("Host memory", f"{peak_host_memory() / 2**30:.1f} GiB at the peak, in this process")
+    return report

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tpu_detection import ops
-from tpu_detection.backend import mark_step
 from tpu_detection.config import OptimizerConfig, parse_config
 from tpu_detection.core.canvas import default_canvases
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -56,8 +55,10 @@ class Trials:
     def open(self, name: str | None) -> str:
         self.device = device = open_device(name, "fp32")
         self._cpu, self._rows = open_device("cpu", "fp32"), max(device.chips, 2)
-        note = ", which is XLA's CPU backend and not a TPU" if device.name == "xla" else ""
-        return f"{device.chips} x {device.name} on {device.hosts.count} host(s){note}"
+        note = ", which is XLA's CPU backend and not a TPU" if device.front_end.runs_on_the_cpu_backend() else ""
+        return (
+            f"{device.chips} x {device.name} through {device.front_end.name}, in {device.hosts.count} process(es){note}"
+        )
 
     def compare_ops(self) -> str:
         generator, device = torch.Generator().manual_seed(0), self.device.torch
@@ -127,11 +128,10 @@ class Trials:
             found = [replayed(*batch, rate) for batch in batches[1:]][-1].losses.cpu()
         if report.compiles or report.fallback_count:
             raise InputError(f"Steady steps compiled or left the device. {_REPORT_IT}\n{report}")
-        with device.products():
-            for batch in batches:
-                images, targets = device.upload(batch)
-                wanted = traced.compute(images, targets, torch.tensor([rate, 1]).to(device.torch))
-                mark_step(device.torch)
+        for batch in batches:
+            with device.products():  # A new program has nothing to replay.
+                program = Program(traced.compute, traced.state, device.torch)
+                wanted = program(*device.upload(batch), torch.tensor([rate, 1]))
         _require_close("A replayed step's losses", found, wanted.losses.cpu(), 0.005)
         error = _require_close("A replayed step's gradient", _gradient(replayed), _gradient(traced), 0.03)
         return f"a replayed step's gradient is within {error:.1%} of a traced one's, with no compile or fallback"

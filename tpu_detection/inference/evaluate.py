@@ -109,7 +109,10 @@ def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader,
     # Decoded images wait in memory, so fewer threads read large ones.
     largest = max((record.height * record.width for record in records), default=1)
     loaded = prefetch(read, records, min(max(_WAITING_PIXELS // largest, 1), THREADS))
-    with closing(loaded), progress_bar("Evaluating", len(records), "image", leave=False, delay=2) as bar:
+    with (
+        closing(loaded),
+        progress_bar("Evaluating", len(records), "image", leave=False, delay=2, disable=not hosts.is_first) as bar,
+    ):
         for image_id, found in predictor.predict((key, pixels) for key, pixels in loaded if pixels is not None):
             own[image_id] = found
             bar.update()

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from tpu_detection.backend import host_state
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.detector import Detector
-from tpu_detection.runtime import host_state
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.processes import Processes

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from importlib import metadata
 
 from tpu_detection.errors import InputError
+from tpu_detection.machine.pci import tpu_chips
 
-PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_xla", "libtpu", "jax", "numpy", "pillow")
+PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_tpu", "torch_xla", "libtpu", "jax", "numpy", "pillow")
 VARIABLES = (
     "PJRT_DEVICE",
     "CPU_NUM_DEVICES",
@@ -17,6 +18,9 @@ VARIABLES = (
     "TPU_LIBRARY_PATH",
     "TPU_SKIP_MDS_QUERY",
     "TPU_VISIBLE_CHIPS",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_DETECTION_PROCESSES",
+    "TORCH_TPU_TOPOLOGY",
     "LIBTPU_INIT_ARGS",
     "XLA_FLAGS",
     "XLA_USE_BF16",
@@ -26,6 +30,7 @@ CPU_BACKEND = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR
 """Without chips to set up, libtpu has no reason to query the cloud's metadata server."""
 LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}
 """The libtpu that each release of torch_xla was built for."""
+INSTALL_ADVICE = 'In the checkout, run: pip install ".[torchtpu]", or for a v4 or Python 3.10: pip install ".[tpu]"'
 _TORCHVISION_LEAD = 15
 """torch 2.9 goes with torchvision 0.24."""
 
@@ -75,10 +80,12 @@ def version_faults(has_chips: bool) -> Iterator[str]:
         yield f'torch_xla {xla} does not match torch {torch}. Run: pip install "torch=={xla}.*" torchvision'
     if not has_chips:
         return
-    if xla is None:
+    if version_of("torch_tpu") and not xla:
+        yield from _torchtpu_faults()
+    elif xla is None:
         is_supported = platform.machine() == "x86_64" and sys.version_info < (3, 14)
-        python = "" if is_supported else " It needs x86-64 and Python 3.10 to 3.13."
-        yield f'This machine has a TPU, but torch_xla is missing.{python} In the checkout, run: pip install ".[tpu]"'
+        python = "" if is_supported else " They need x86-64 and Python 3.10 to 3.13."
+        yield f"This machine has a TPU, but neither TorchTPU nor torch_xla.{python} {INSTALL_ADVICE}"
     elif xla in LIBTPU_FOR and "TPU_LIBRARY_PATH" not in os.environ:
         found = _release(version_of("libtpu"), 3)
         if found != LIBTPU_FOR[xla]:
@@ -86,6 +93,14 @@ def version_faults(has_chips: bool) -> Iterator[str]:
                 f"torch_xla {xla} needs libtpu {LIBTPU_FOR[xla]}, and this machine has {found or 'none'}. "
                 f'Run: pip install "libtpu=={LIBTPU_FOR[xla]}.*"'
             )
+
+
+def _torchtpu_faults() -> Iterator[str]:
+    if {"v3", "v4"} & set(tpu_chips()):
+        yield 'TorchTPU needs a v5e or newer. For this chip, run in a new environment: pip install ".[tpu]"'
+    for package in ("jax", *(() if "TPU_LIBRARY_PATH" in os.environ else ("libtpu",))):
+        if version_of(package) is None:
+            yield f'TorchTPU needs {package} here. In the checkout, run: pip install ".[torchtpu]"'
 
 
 def variable_faults(on_tpu: bool) -> Iterator[str]:

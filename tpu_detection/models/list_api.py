@@ -16,6 +16,7 @@ from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.postprocess import unpad
+from tpu_detection.models.replayed_calls import call_padded
 
 if TYPE_CHECKING:
     from tpu_detection.models.detector import Detector
@@ -28,8 +29,7 @@ def run_on_lists(
 ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
     device = next(model.parameters()).device
     _require_host_work(device)
-    front_end = front_end_of(device)
-    front_end.allow_backward(device)  # Leaving the block below would undo it.
+    front_end_of(device).allow_backward(device)  # Leaving the block below would undo it.
     # torch_xla fails under inference_mode, and no_grad does the same job.
     grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -37,17 +37,11 @@ def run_on_lists(
         mark_step(device)
         batch, gt = pad_inputs(model, images, targets if model.training else None)
         note_inputs({"images": batch, "targets": gt})
-        if (forward := front_end.compiled(_forward_padded)) is not _forward_padded:
-            model.check_changes()
-        result = forward(model, batch.to(device), None if gt is None else gt.to(device))
+        result = call_padded(model, batch.to(device), None if gt is None else gt.to(device))
         mark_step(device)
         if isinstance(result, dict):
             return result
         return _to_lists(result, batch, [_size(image) for image in images])
-
-
-def _forward_padded(model: "Detector", images: ImageBatch, targets: Instances | None) -> dict[str, Tensor] | Instances:
-    return model.forward_padded(images, targets)
 
 
 def _require_host_work(device: torch.device) -> None:

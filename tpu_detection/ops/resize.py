@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tpu_detection.backend import without_autocast
+from tpu_detection.backend import made_on_host, without_autocast
 
 
 def interpolate(
@@ -28,10 +28,10 @@ def interpolate(
     ]
     if all(repeats := [_repeats(*side) for side in sides]):
         return _repeat_cells(input, *repeats)
-    rows, columns = (_matrix(*side) for side in sides)
+    rows, columns = (made_on_host(input.device, _matrix, *side).to(input.dtype) for side in sides)
     with without_autocast(input.device):
-        wide = input @ columns.to(input.dtype).to(input.device)
-        return (wide.transpose(2, 3) @ rows.to(input.dtype).to(input.device)).transpose(2, 3).contiguous()
+        wide = input @ columns
+        return (wide.transpose(2, 3) @ rows).transpose(2, 3).contiguous()
 
 
 def _repeat_cells(input: Tensor, down: int, across: int) -> Tensor:

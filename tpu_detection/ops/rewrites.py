@@ -37,7 +37,7 @@ def tpu_rewrites(device: torch.device) -> AbstractContextManager[object]:
     front_end, for_peers = front_end_of(device), _FOR_PEERS if has_peers() else {}
     front_end.allow_backward(device)
     if is_static(device):
-        return _Rewrites({**_FOR_TPUS, **front_end.corrections(), **for_peers})
+        return _Rewrites({**_FOR_TPUS, **front_end.corrections(), **for_peers}, front_end.max_pools())
     return Replacing(for_peers) if for_peers else nullcontext()
 
 
@@ -52,16 +52,16 @@ class _Convolution(NamedTuple):
 class _Rewrites(TorchFunctionMode):
     """A rewrite of several layers returns a new result for the last one. XLA drops the old, which nothing uses."""
 
-    def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]]) -> None:
+    def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]], max_pools: Sequence[Any]) -> None:
         super().__init__()
-        self._replacements = replacements
+        self._replacements, self._max_pools = replacements, max_pools
         self._latest: _Convolution | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, source = kwargs or {}, getattr(func, "__name__", ""), self._latest
-        if source is not None and name not in _LOOKS and any(each is source.output for each in _given(args, kwargs)):
-            self._latest = None  # This call may change it in place.
-            if args and args[0] is source.output and (result := self._continue(source, name, args, kwargs)) is not None:
+        kwargs, source = kwargs or {}, self._latest
+        if source is not None and any(each is source.output for each in tensors_in([args, kwargs])):
+            result = self._continue(source, func, args, kwargs)
+            if result is not None:
                 return result
         if func is F.conv2d:
             return self._convolve(*_conv_arguments(*args, **kwargs))
@@ -69,19 +69,26 @@ class _Rewrites(TorchFunctionMode):
             return _rectify(*args, **kwargs)
         return self._replacements.get(func, func)(*args, **kwargs)
 
-    def _continue(self, source: _Convolution, name: str, args: Any, kwargs: Any) -> Tensor | None:
+    def _continue(self, source: _Convolution, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """The result of a call on the latest convolution's output, if a rewrite covers both."""
-        if source.rectified:
-            return _pooled_stem(source, *args[1:], **kwargs) if name.endswith("max_pool2d") else None
-        if name == "relu" and source.scale is None:
+        if func in self._max_pools:
+            # Inside an autograd function, as TorchTPU's pool is, the gradient would still go through the old form.
+            is_hidden = source.output.requires_grad and not torch.is_grad_enabled()
+            return _pooled_stem(source, *args[1:], **kwargs) if source.rectified and not is_hidden else None
+        if getattr(func, "__name__", "") in _LOOKS:
+            return None
+        self._latest = None  # Any other call may change the output in place.
+        if source.rectified or not args or args[0] is not source.output:
+            return None
+        if func is F.relu and source.scale is None:
             self._latest = _Convolution(source.arguments, _rectify(*args, **kwargs), rectified=True)
             return self._latest.output
         if kwargs or len(args) != 2 or not _is_frozen_per_channel(args[1], source.output):
             return None
-        if name in ("mul", "__mul__") and source.scale is None:
+        if func in (Tensor.mul, Tensor.__mul__) and source.scale is None:
             self._latest = _Convolution(source.arguments, args[0] * args[1], args[1].flatten())
             return self._latest.output
-        if name in ("add", "__add__") and source.scale is not None:
+        if func in (Tensor.add, Tensor.__add__) and source.scale is not None:
             return self._fold_norm(source.arguments, source.scale, args[1].flatten())
         return None
 
@@ -103,10 +110,6 @@ class _Rewrites(TorchFunctionMode):
             output = with_bias(lambda bias: F.conv2d(images, weight, bias, *settings), bias, -3)
         self._latest = _Convolution((images, weight, bias, *settings), output)
         return output
-
-
-def _given(args: Any, kwargs: Any) -> list[Tensor]:
-    return tensors_in([*args, *kwargs.values()])
 
 
 def _is_frozen_per_channel(values: Any, maps: Tensor) -> bool:

@@ -27,6 +27,15 @@ def host_memory() -> float:
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), limit if limit > 0 else math.inf)
 
 
+def peak_host_memory() -> float:
+    """In bytes: the most that this process has held at once. NaN where we cannot tell."""
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 @contextmanager
 def explaining_lack_of_memory(advice: str) -> Iterator[None]:
     try:

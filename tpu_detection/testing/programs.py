@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from tpu_detection.backend import TORCH_TPU
+from tpu_detection.backend.torchtpu import private
+from tpu_detection.backend.torchtpu.recorder import record
+from tpu_detection.backend.tracing import without_tensors
 from tpu_detection.runtime.offline.tracing import trace
+
+_TO_PLAIN_OPS = "func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-composite-to-call),inline,cse"
 
 
 class TracedCall(NamedTuple):
@@ -22,18 +28,33 @@ class TracedCall(NamedTuple):
 
 
 def trace_call(function: Callable[[], Any]) -> TracedCall:
-    """function: computes a nest of distinct XLA tensors."""
+    """function: computes a nest of distinct tensors, on the device of the front end that is here."""
+    if TORCH_TPU.chips():
+        return _record_call(function)
     result = function()
     traced = trace(lambda: result, [], {})
-    structure = pytree.tree_map_only(Tensor, lambda _: Tensor, result)
-    return TracedCall(traced.bytecode, [each.cpu() for each in traced.arguments], structure)
+    return TracedCall(traced.bytecode, [each.cpu() for each in traced.arguments], without_tensors(result))
+
+
+def _record_call(function: Callable[[], Any]) -> TracedCall:
+    recording = record(function, ())
+    arguments = [each.source.cpu() for each in recording.inputs if each.source is not None]
+    if recording.generator:
+        arguments.append(private.generator_state(private.default_generator(0)).cpu())
+    with private.recording():
+        module = private.build_module(recording.returned, recording.placeholders)
+    return TracedCall(private.module_bytecode(module), arguments, recording.result)
 
 
 @contextmanager
 def opened(bytecode: bytes) -> Iterator[Any]:
     """The program as an MLIR module."""
     with mlir.make_ir_context() as context, ir.Location.unknown():
-        yield stablehlo.deserialize_portable_artifact(context, bytecode)
+        module: Any = stablehlo.deserialize_portable_artifact(context, bytecode)
+        if TORCH_TPU.chips():  # It writes some divisions and products as ops that stand for several of StableHLO's.
+            stablehlo.register_stablehlo_passes()
+            PassManager.parse(f"builtin.module({_TO_PLAIN_OPS})").run(module.operation)
+        yield module
 
 
 def operations(parent: Any) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from tests.detectors import drawn, gradients_of, inference_step, prepared, train_step
 from tpu_detection import Instances
+from tpu_detection.backend.kernels import pooling as kernels
 from tpu_detection.config import parse_config
 from tpu_detection.models.build import build_model
 from tpu_detection.ops import pooling
@@ -91,14 +92,14 @@ def faults(found, exact, plain):
 
 def test_each_loss_and_gradient(xla, exact, plain, monkeypatch):
     tiles = []
-    monkeypatch.setattr(pooling, "_pool_tile", lambda *each, call=pooling._pool_tile: tiles.append(1) or call(*each))
+    monkeypatch.setattr(kernels, "pool_tile", lambda *each, call=pooling._pool_tile: tiles.append(1) or call(*each))
     assert faults(training(xla, "bf16"), exact, plain) == []
     assert len(tiles) >= 3, "The box head's RoIs fit one tile."
     assert max(errors_of(plain, exact).values()) < 0.15
 
 
-def last_tile_from_the_wrong_rows(values, down, across, call=pooling._pool_tile):
-    return call(values, down.roll(1, 3) if 8 < down.shape[1] < ROIS / 2 else down, across)
+def last_tile_from_the_wrong_rows(products, values, down, across, call=kernels.pool_tile):
+    return call(products, values, down.roll(1, 3) if 8 < down.shape[1] < ROIS / 2 else down, across)
 
 
 def gradient_a_tenth_too_large(*arguments, call=pooling._Products.backward):
@@ -110,7 +111,7 @@ def gradient_a_tenth_too_large(*arguments, call=pooling._Products.backward):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (pooling, "_pool_tile", last_tile_from_the_wrong_rows),
+        (kernels, "pool_tile", last_tile_from_the_wrong_rows),
         (pooling._Products, "backward", gradient_a_tenth_too_large),
     ],
 )

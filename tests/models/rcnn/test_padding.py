@@ -42,7 +42,7 @@ def test_garbage_changes_no_loss_gradient_or_detection(device):
     torch.testing.assert_close(
         results(*with_garbage(images, targets)), clean, rtol=0, atol=1e-6 * (device.type == "cuda")
     )
-    if device.type != "xla":
+    if device.type not in ("xla", "tpu"):
         infer = inference_step(model, device)
         torch.testing.assert_close(infer(with_garbage(images, targets)[0]), infer(images), rtol=0, atol=0)
 

@@ -20,7 +20,7 @@ def model_with_every_head(**settings):
     return model
 
 
-def test_a_model_decides_as_on_the_cpu(xla):
+def test_a_model_decides_as_on_the_cpu(chip):
     """Its finest grid is 41 x 82, on which a plain division puts anchors at the wrong edge."""
     model = model_with_every_head(min_size=164, max_size=328, box_detections_per_img=30)
     with torch.no_grad():  # Or scores nearly tie.
@@ -34,9 +34,9 @@ def test_a_model_decides_as_on_the_cpu(xla):
             return found.boxes, found.valid, found.labels, model.train()(images, targets)
 
     boxes, *exact, losses = results(images, targets)
-    model.to(xla)
-    with open_device("xla", "fp32").products():
-        outcomes = with_tpu_arithmetic(lambda: results(images.to(xla), targets.to(xla)))
+    model.to(chip)
+    with open_device(chip.type, "fp32").products():
+        outcomes = with_tpu_arithmetic(lambda: results(images.to(chip), targets.to(chip)))
     for outcome in outcomes:
         torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-3)
         torch.testing.assert_close(list(outcome[1:3]), exact)
@@ -44,19 +44,19 @@ def test_a_model_decides_as_on_the_cpu(xla):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_nothing_in_a_step_rests_on_an_inexact_quotient_or_product(xla, precision):
+def test_nothing_in_a_step_rests_on_an_inexact_quotient_or_product(chip, precision):
     model = model_with_every_head()
     images, targets = model.pad(*drawn([(100, 160)], (2,)))
-    images, targets = images.to(xla), targets._replace(mask_windows=targets.boxes.clone()).to(xla)
-    model.to(xla)
-    mark_step(xla)
+    images, targets = images.to(chip), targets._replace(mask_windows=targets.boxes.clone()).to(chip)
+    model.to(chip)
+    mark_step(chip)
 
     def step():
-        with open_device("xla", precision).computing():
+        with open_device(chip.type, precision).computing():
             found, losses = model.eval()(images), model.train()(images, targets)
         return found, torch.autograd.grad(sum(losses.values()), list(model.parameters()))
 
-    with open_device("xla", precision).products():
+    with open_device(chip.type, precision).products():
         bytecode = trace_call(step).bytecode
     assert fragile_uses(bytecode) == []
     with opened(bytecode) as module:  # Not convolutions: torch_xla gives their gradients no precision.

@@ -3,9 +3,8 @@
 import importlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,18 @@ from tpu_detection.backend.front_end import Counters, FrontEnd, Module, Started
 from tpu_detection.backend.job import Job
 from tpu_detection.backend.kernels.graph import Kernel
 from tpu_detection.backend.torchtpu import private, startup
-from tpu_detection.backend.torchtpu.convolutions import LOWERINGS
 from tpu_detection.backend.torchtpu.tracer import RecordingTracer
 from tpu_detection.backend.tracing import Tracer, new_program_folder
 
 logger = logging.getLogger(__name__)
 
-_MOST_SHAPES = 256
-"""That torch.compile keeps programs for. By default it gives up after 8, which canvases and modes soon reach."""
 _torch: Any = torch
 """`torch.tpu` exists only once TorchTPU has found a chip."""
 
 
 class TorchTpu(FrontEnd):
-    compiles = True
+    name = "TorchTPU"
+    compiles = runs_op_by_op = True
     profile_viewer = "XProf"
     _programs: Path | None = None
 
@@ -50,6 +47,9 @@ class TorchTpu(FrontEnd):
 
     def start(self, name: str, job: Job | None) -> Started:
         return startup.start(job)
+
+    def runs_on_the_cpu_backend(self) -> bool:
+        return private.runs_on_the_cpu_backend()
 
     def run(self, kernel: Kernel, *tensors: Tensor, **settings: Any) -> Tensor:
         from tpu_detection.backend.torchtpu import graph
@@ -75,6 +75,9 @@ class TorchTpu(FrontEnd):
     def computed_together(self, *tensors: Tensor) -> Sequence[Tensor]:
         return [_Barrier.apply(tensors[0])] if len(tensors) == 1 else _torch.tpu.ops.optimization_barrier(tensors)
 
+    def max_pools(self) -> Sequence[Any]:
+        return private.max_pool_ops()
+
     def move_model(self, model: Module, device: torch.device) -> Module:
         """A program's outputs are contiguous, so the weights that they replace must be too."""
         for tensor in itertools.chain(model.parameters(), model.buffers()):
@@ -87,13 +90,13 @@ class TorchTpu(FrontEnd):
     def precision(self, *, exact: bool) -> AbstractContextManager[object]:
         return _torch.tpu.precision(_torch.tpu.Precision.HIGHEST if exact else _torch.tpu.Precision.DEFAULT)
 
-    def tracer(self, function: Callable[..., Any], device: torch.device) -> Tracer:
+    def current_precision(self) -> Hashable:
+        return private.precision()
+
+    def tracer(self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()) -> Tracer:
         # Importing JAX draws from NumPy's generator, which inside a trace would look like the step's doing.
         importlib.import_module("tpu_detection.backend.torchtpu.graph")
-        return RecordingTracer(function, lambda: self._programs)
-
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _compiled(function)
+        return RecordingTracer(function, weights, lambda: self._programs)
 
     def wait(self) -> None:
         if private.is_running():
@@ -126,13 +129,6 @@ class _Barrier(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    limits = {"recompile_limit": _MOST_SHAPES, "accumulated_recompile_limit": _MOST_SHAPES}
-    compiled = torch._dynamo.config.patch(limits)(torch.compile(function, backend="tpu", dynamic=False))
-    return private.decomposing(LOWERINGS)(compiled)
 
 
 TORCH_TPU = TorchTpu()

@@ -100,7 +100,7 @@ def barrier(graph: JaxGraph, array: Array) -> Array:
     That loop changes nothing, and has a round only if the array begins with a NaN, which no compiler can know.
     """
     (array,) = graph.computed_together(array)
-    if private.device_attributes()["device_kind"] != "cpu" or not array.size:
+    if not private.runs_on_the_cpu_backend() or not array.size:
         return array
 
     def unchanged(_: Graph, is_nan: Array, array: Array) -> Sequence[Array]:
@@ -148,6 +148,7 @@ def _call(kernel: str, settings: str, arrays: list[jax.Array]) -> jax.Array:
     return pkgutil.resolve_name(kernel)(JaxGraph(), *arrays, **dict(ast.literal_eval(settings)))
 
 
+private.hide_api_warnings()
 _jax_op = torch.tpu.pallas.jax_op("tpu_detection::jax_kernel", _call)  # type: ignore[attr-defined]
 
 

@@ -2,11 +2,14 @@
 
 import pkgutil
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any
+
+import torch
 
 from tpu_detection.errors import InputError
 
@@ -16,7 +19,14 @@ NAMES: list[str] = []
 
 
 @cache
+def hide_api_warnings() -> None:
+    """Those about experimental calls that this package makes. The user can do nothing about them."""
+    warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/", module=r"tpu_detection\.|contextlib|torch\.random")
+
+
+@cache
 def find(name: str) -> Any:
+    hide_api_warnings()
     try:
         return pkgutil.resolve_name(f"torch_tpu._internal.{name}")
     except (ImportError, AttributeError) as error:
@@ -36,14 +46,15 @@ count_chips = _private("utils.hardware:get_tpu_device_count")
 _is_initialized = _private(_DEVICE + "_is_initialized")
 _cache_stats = _private(_DEVICE + "_get_cache_stats")
 _set_eager_mode = _private("execution_mode:set_eager_mode")
-device_attributes = _private(_DEVICE + "_get_local_device_attributes")
+_device_attributes = _private(_DEVICE + "_get_local_device_attributes")
 precision = _private("precision.precision_impl:_get_precision")
 
 # Tracing
+placeholder = _private(_COMPILE + "placeholder")
 placeholder_like = _private(_COMPILE + "placeholder_like")
 build_module = _private(_COMPILE + "build_mlir")
 module_text = _private(_COMPILE + "serialize_mlir_text")
-module_bytecode = _private(_COMPILE + "serialize_mlir_bytecode")
+module_bytecode = _private(_COMPILE + "serialize_mlir_portable_artifact")
 
 # Random numbers
 default_generator = _private(_DEVICE + "get_eager_default_generator")
@@ -67,6 +78,10 @@ def is_running() -> bool:
     return sys.modules.get("torch_tpu") is not None and _is_initialized()
 
 
+def runs_on_the_cpu_backend() -> bool:
+    return _device_attributes()["device_kind"] == "cpu"
+
+
 def recording() -> AbstractContextManager[object]:
     """In this block ops only extend a graph, as they do while torch.compile lowers one."""
     return _set_eager_mode(find("execution_mode:EagerMode._INTERNAL_COMPILE_FX_GRAPH"))
@@ -77,17 +92,9 @@ def fusing() -> AbstractContextManager[object]:
     return _set_eager_mode(find("execution_mode:EagerMode.DEFER_AND_FUSE"))
 
 
-@contextmanager
-def decomposing(lowerings: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """In this block torch.compile's back end `tpu` replaces those ops with those functions."""
-    table = find("compile._backend:_TPU_DECOMPOSITIONS")
-    added = lowerings.keys() - table.keys()
-    table.update({op: lowerings[op] for op in added})
-    try:
-        yield
-    finally:
-        for op in added:
-            del table[op]
+def max_pool_ops() -> tuple[Any, Any]:
+    """TorchTPU replaces `F.max_pool2d` with these. torch.compile shows a mode the backward pass too."""
+    return torch.ops.tpu._max_pool2d, torch.ops.tpu._max_pool2d_backward
 
 
 def is_read_while_recording(error: RuntimeError) -> bool:

@@ -7,7 +7,7 @@ one, below autograd. The graph's inputs are found that way, whether they are wei
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +48,11 @@ class Recording:
     """Those that the function left elsewhere, as in a cache. They need their values too."""
     generator: tuple[Tensor, Tensor] | None
     """The random generator's state before and after, if the function draws."""
+    differentiable: Sequence[bool] = ()
+    """For each of `returned`, whether `backward` takes its gradient as an argument."""
+    backward: "Recording | None" = None
+    saved: Sequence[Tensor] = ()
+    """What `backward` reads of this graph."""
 
     @property
     def placeholders(self) -> list[Tensor]:
@@ -60,7 +65,7 @@ class Recording:
     @property
     def outputs(self) -> list[Tensor]:
         new_values = [self.inputs[number].value for number in self.changed]
-        return [*new_values, *(self.generator or ())[1:], *self.returned, *self.kept]
+        return [*new_values, *(self.generator or ())[1:], *self.returned, *self.saved, *self.kept]
 
     def module(self) -> Any:
         """The graph as StableHLO."""
@@ -68,26 +73,56 @@ class Recording:
             return private.build_module(self.outputs, self.placeholders)
 
 
-def record(function: Callable[..., Any], arguments: Any) -> Recording:
-    """It raises a RuntimeError that `private.is_read_while_recording` knows, if the function reads from the device."""
-    recorder, generator = _Recorder(), private.default_generator(torch.accelerator.current_device_index())
+def record(function: Callable[..., Any], arguments: Any, weights: Sequence[Tensor] = ()) -> Recording:
+    """weights: also record the backward pass to these, as a graph of its own.
+
+    If the function reads from the device, this raises a RuntimeError that `private.is_read_while_recording` knows.
+    """
+    recorder = _Recorder()
+    with _recording() as generator:
+        first_state = private.generator_state(generator)
+        given = with_tensors(arguments, [recorder.new_input(each, None).value for each in tensors_in(arguments)])
+        with recorder:
+            result = function(*given)
+        last_state = private.generator_state(generator)
+        differentiable = [each.requires_grad and bool(weights) for each in tensors_in(result)]
+        backward = _record_backward(recorder, result, weights) if any(differentiable) else None
+        # Only aliases remain, so any other traced tensor that is still alive was kept by the function.
+        returned, result = [recorder.stand_in(each).detach() for each in tensors_in(result)], without_tensors(result)
+    states = (first_state, last_state) if first_state.data_ptr() != last_state.data_ptr() else None
+    read = [each.source for each in backward.inputs if each.source is not None] if backward else []
+    saved = list(filter(recorder.has_traced, read))
+    return Recording(recorder.inputs, result, returned, recorder.kept(), states, differentiable, backward, saved)
+
+
+def _record_backward(forward: "_Recorder", result: Any, weights: Sequence[Tensor]) -> Recording:
+    recorder, outputs = _Recorder(forward), [each for each in tensors_in(result) if each.requires_grad]
+    given = [recorder.new_input(each, None).value for each in outputs]
+    with recorder:
+        gradients = torch.autograd.grad(outputs, list(weights), given, allow_unused=True)
+    returned = [recorder.stand_in(each).detach() for each in tensors_in(gradients)]
+    return Recording(recorder.inputs, without_tensors(gradients), returned, [], None)
+
+
+@contextmanager
+def _recording() -> Iterator[torch.Generator]:
+    """Yields the generator that draws in the graph."""
     with ExitStack() as stack:
-        traced = private.new_traced_generator(generator)
-        private.use_traced_generator(traced)
+        generator = private.new_traced_generator(private.default_generator(torch.accelerator.current_device_index()))
+        private.use_traced_generator(generator)
         stack.callback(private.forget_traced_generators)
         stack.enter_context(private.recording())
+        # That mode belongs to this thread, so the backward pass must stay on it.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # `torch.tensor(..., device=...)` then sends its values with an op that the recorder sees.
+        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        # Autocast keeps the weights that it has cast, which must cross neither end of the graph.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The .grad attribute")  # TorchTPU's own `clone` looks at it.
-        first_state = private.generator_state(traced)
-        given = with_tensors(arguments, [recorder.new_input(each, None).value for each in tensors_in(arguments)])
-        # The modes belong to this thread, so the backward pass must stay on it.
-        with torch.autograd.set_multithreading_enabled(False), _making_constants_on_the_host(), recorder:
-            result = function(*given)
-        last_state = private.generator_state(traced)
-        # Aliases, so that whatever else is still alive below was kept by the function.
-        returned, result = [recorder.stand_in(each).detach() for each in tensors_in(result)], without_tensors(result)
-    draws = first_state.data_ptr() != last_state.data_ptr()
-    return Recording(recorder.inputs, result, returned, recorder.kept(), (first_state, last_state) if draws else None)
+        yield generator
 
 
 def place_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -96,12 +131,15 @@ def place_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    """forward: for a backward pass, the recorder of its forward pass."""
+
+    def __init__(self, forward: "_Recorder | None" = None) -> None:
         super().__init__()
+        self._forward = forward
         self.inputs: list[Input] = []
         self._by_place: dict[tuple[Any, ...], Input] = {}
         self._by_storage: dict[torch.UntypedStorage, Input] = {}
-        self._uploads: dict[tuple[Any, ...], Tensor] = {}
+        self._uploads: dict[tuple[Any, ...], Tensor] = forward._uploads if forward else {}
         self._traced: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -124,8 +162,11 @@ class _Recorder(TorchDispatchMode):
                 self._made[id(each)] = each
         return result
 
+    def has_traced(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._traced
+
     def stand_in(self, tensor: Tensor) -> Tensor:
-        if not _is_tpu(tensor.device) or tensor.untyped_storage() in self._traced:
+        if not _is_tpu(tensor.device) or self.has_traced(tensor):
             return tensor
         if (place := place_of(tensor)) not in self._by_place:
             self._by_place[place] = found = self.new_input(tensor, tensor)
@@ -134,7 +175,11 @@ class _Recorder(TorchDispatchMode):
 
     def new_input(self, like: Tensor, source: Tensor | None) -> Input:
         with torch.no_grad():
-            placeholder = private.placeholder_like(like).detach()
+            if self._forward and self._forward.has_traced(like):  # The forward program will return it, contiguous.
+                placeholder = private.placeholder(like.shape, like.dtype)
+                source = None if source is None else source.detach()
+            else:
+                placeholder = private.placeholder_like(like).detach()
             self.inputs.append(made := Input(source, placeholder, placeholder.clone()))
         self._traced.add(made.value.untyped_storage())
         return made
@@ -165,14 +210,3 @@ def _written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
         return []
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     return tensors_in([given.get(each.name) for each in func._schema.arguments if each.is_write])
-
-
-@contextmanager
-def _making_constants_on_the_host() -> Iterator[None]:
-    """`torch.tensor(..., device=...)` then sends its values with an op that the recorder sees."""
-    earlier = torch._C._only_lift_cpu_tensors()
-    torch._C._set_only_lift_cpu_tensors(True)
-    try:
-        yield
-    finally:
-        torch._C._set_only_lift_cpu_tensors(earlier)

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import warnings
 
 import torch
 
@@ -20,8 +19,7 @@ _SHARED = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY", "TORCH_TPU_
 def start(job: Job | None) -> Started:
     if importlib.util.find_spec("jax") is None:
         raise InputError('On TorchTPU, NMS and matching need jax. In the checkout, run: pip install ".[torchtpu]"')
-    # They are about calls that this package makes, so the user can do nothing about them.
-    warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/", module=r"tpu_detection\.|contextlib|torch\.random")
+    private.hide_api_warnings()
     device = torch.device("tpu")
     with explaining_a_busy_tpu():
         if job is None:

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tpu_detection.backend.torchtpu import private
 from tpu_detection.backend.torchtpu.recorder import Recording, place_of, record
-from tpu_detection.backend.tracing import with_tensors
+from tpu_detection.backend.tracing import tensors_in, with_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,10 @@ _MOST_COMPILES = 3
 class RecordingTracer:
     """programs: gives the folder that keeps compiled programs, if there is one."""
 
-    def __init__(self, function: Callable[..., Any], programs: Callable[[], Path | None]) -> None:
-        self._function, self._programs = function, programs
+    def __init__(
+        self, function: Callable[..., Any], weights: Sequence[Tensor], programs: Callable[[], Path | None]
+    ) -> None:
+        self._function, self.weights, self._programs = function, weights, programs
         self._executables: dict[str, Any] = {}
         self._unreplayed: dict[tuple[torch.Size, ...], set[str]] = {}
         self._runs_op_by_op = False
@@ -36,7 +38,7 @@ class RecordingTracer:
     def trace(self, arguments: Any, variables: list[Tensor]) -> "_Trace | _OpByOp":
         if not self._runs_op_by_op:
             try:
-                return _Trace(self, record(self._function, arguments), variables)
+                return _Trace(self, record(self._function, arguments, self.weights), variables)
             except RuntimeError as error:
                 if not private.is_read_while_recording(error):
                     raise
@@ -72,87 +74,128 @@ class RecordingTracer:
         return executable
 
 
-@dataclass
 class _OpByOp:
     """A call that has already run, in many programs."""
 
-    result: Any
     left_device = True
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
 
     def replay(self) -> Any:
         raise RuntimeError("A call that left the device has no replay.")
 
     def run(self, replay: Any, *, once: bool) -> Any:
-        return self.result
+        return self._result
 
     def run_unreplayed(self) -> Any:
-        return self.result
+        return self._result
 
 
 class _Trace:
     left_device = False
 
     def __init__(self, tracer: RecordingTracer, recording: Recording, variables: list[Tensor]) -> None:
-        self._tracer, self._recording, self._variables = tracer, recording, variables
-        position = {place_of(each): index for index, each in enumerate(variables)}
-        operands = [
-            number if each.source is None else position.get(place_of(each.source), each.source)
-            for number, each in enumerate(recording.inputs)
-        ]
-        # The first line names the module after the line of Python that made it.
-        body = private.module_text(recording.module()).partition("\n")[2]
-        key = hashlib.sha256(f"{torch.accelerator.current_device_index()} {recording.changed} {body}".encode())
-        constants = {number: each.on_host for number, each in enumerate(recording.inputs) if each.on_host is not None}
-        draws = recording.generator is not None
-        self._own = _Program(key.hexdigest(), operands, constants, recording.changed, draws, recording.result)
+        self._tracer, self._kept, self._variables = tracer, recording.kept, variables
+        self._own = _Step(tracer, recording, variables)
 
-    def replay(self) -> "_Program":
+    def replay(self) -> "_Step":
         return self._own
 
-    def run(self, replay: "_Program", *, once: bool) -> Any:
+    def run(self, replay: "_Step", *, once: bool) -> Any:
         if once:
-            self._tracer.note_unreplayed(replay.key, self._variables)
-        replay.executable = self._tracer.executable(replay.key, self._recording)
-        return replay.run(self._variables, self._recording.kept)
+            self._tracer.note_unreplayed(replay.forward.key, self._variables)
+        return replay.run(self._variables, self._kept)
 
     def run_unreplayed(self) -> Any:
         return self.run(self._own, once=True)
 
 
-@dataclass
+class _Step:
+    """One program, and a second for its backward pass if the caller differentiates it."""
+
+    def __init__(self, tracer: RecordingTracer, recording: Recording, variables: list[Tensor]) -> None:
+        self.forward, self.backward = _Program(tracer, recording, _positions(variables)), None
+        self.weights, self.differentiable = tracer.weights, recording.differentiable
+        if recording.backward:
+            others = _positions([*recording.saved, *variables], start=sum(recording.differentiable))
+            self.backward = _Program(tracer, recording.backward, others)
+
+    def is_same(self, other: "_Step") -> bool:
+        if self.backward is None or other.backward is None:
+            return self.backward is other.backward and self.forward.is_same(other.forward)
+        return self.forward.is_same(other.forward) and self.backward.is_same(other.backward)
+
+    def run(self, variables: list[Tensor], kept: Sequence[Tensor] = ()) -> Any:
+        if self.backward is None:
+            return self.forward.run(variables, kept)[0]
+        return with_tensors(self.forward.result, _Differentiated.apply(self, variables, kept, *self.weights))
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: _Step, variables: list[Tensor], kept: Sequence[Tensor], *weights: Tensor) -> Any:
+        result, saved = step.forward.run(variables, kept)
+        outputs = tensors_in(result)
+        ctx.step, ctx.variables, ctx.saved_count = step, variables, len(saved)
+        ctx.save_for_backward(*saved, *weights)  # With the weights, so that autograd notices if they change.
+        ctx.mark_non_differentiable(
+            *(each for each, flag in zip(outputs, step.differentiable, strict=True) if not flag)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        given = [each.contiguous() for each, flag in zip(gradients, ctx.step.differentiable, strict=True) if flag]
+        found, _ = ctx.step.backward.run([*given, *ctx.saved_tensors[: ctx.saved_count], *ctx.variables])
+        return None, None, None, *found
+
+
 class _Program:
-    key: str
-    operands: list[int | Tensor]
-    """For each input: a variable's position, or any other tensor of the device that the step reads."""
-    constants: dict[int, Tensor]
-    """The values of those that the step sent from the host."""
-    changed: list[int]
-    """The inputs that it updates. Their memory is reused for its first outputs, which are their new values."""
-    draws: bool
-    result: Any
-    executable: Any = None
+    """positions: where in the list that `run` gets each tensor is, by its place. The arguments come first there."""
+
+    def __init__(self, tracer: RecordingTracer, recording: Recording, positions: Mapping[Any, int]) -> None:
+        inputs = list(enumerate(recording.inputs))
+        self._operands: list[int | Tensor] = [
+            number if each.source is None else positions.get(place_of(each.source), each.source)
+            for number, each in inputs
+        ]
+        """For each input: a position, or any other tensor of the device that the step reads."""
+        self._constants = {number: each.on_host for number, each in inputs if each.on_host is not None}
+        self._changed, self._draws = recording.changed, recording.generator is not None
+        self.result, self._saved_count = recording.result, len(recording.saved)
+        # The first line names the module after the line of Python that made it.
+        body = private.module_text(recording.module()).partition("\n")[2]
+        self.key = hashlib.sha256(f"{self._changed} {body}".encode()).hexdigest()
+        self._executable = partial(tracer.executable, self.key, recording)
 
     def is_same(self, other: "_Program") -> bool:
         def same(number: int, own: int | Tensor, others: int | Tensor) -> bool:
-            if number in self.constants and number in other.constants:
-                return torch.allclose(self.constants[number], other.constants[number], rtol=0, atol=0, equal_nan=True)
+            if number in self._constants and number in other._constants:
+                return torch.allclose(self._constants[number], other._constants[number], 0, 0, equal_nan=True)
             if isinstance(own, Tensor) and isinstance(others, Tensor):
                 return place_of(own) == place_of(others)
             return type(own) is type(others) and own == others
 
-        return self.key == other.key and all(map(same, range(len(self.operands)), self.operands, other.operands))
+        return self.key == other.key and all(map(same, range(len(self._operands)), self._operands, other._operands))
 
-    def run(self, variables: list[Tensor], kept: list[Tensor] | None = None) -> Any:
-        inputs = [variables[each] if isinstance(each, int) else each for each in self.operands]
+    def run(self, variables: list[Tensor], kept: Sequence[Tensor] = ()) -> tuple[Any, list[Tensor]]:
+        """The result, and what the backward pass reads. A changed input's memory is reused for its new value."""
+        inputs = [variables[each] if isinstance(each, int) else each for each in self._operands]
         generator = private.default_generator(torch.accelerator.current_device_index())
-        if self.draws:
+        if self._draws:
             inputs.append(private.generator_state(generator))
-        outputs = iter(private.execute(self.executable, inputs))
-        for number in self.changed:
+        outputs = iter(private.execute(self._executable(), inputs))
+        for number in self._changed:
             inputs[number].data = next(outputs)
-        if self.draws:
+        if self._draws:
             private.set_generator_state(generator, next(outputs))
-        result = with_tensors(self.result, outputs)
-        for tensor, value in zip(kept or (), outputs, strict=False):
+        result, saved = with_tensors(self.result, outputs), [next(outputs) for _ in range(self._saved_count)]
+        for tensor, value in zip(kept, outputs, strict=False):
             tensor.data = value
-        return result
+        return result, saved
+
+
+def _positions(tensors: Sequence[Tensor], start: int = 0) -> dict[Any, int]:
+    return {place_of(each): index for index, each in enumerate(tensors, start)}

@@ -25,6 +25,7 @@ _CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 
 
 class TorchXla(FrontEnd):
+    name = "torch_xla"
     compiles = True
     profile_viewer = "XProf"
     _programs: Path | None = None
@@ -39,6 +40,9 @@ class TorchXla(FrontEnd):
             self.keep_programs()
         self.allow_backward(started.device)
         return started
+
+    def runs_on_the_cpu_backend(self) -> bool:
+        return startup.running_backend() == "xla"
 
     def keep_programs(self) -> None:
         """Call it before the first compile. A cache that the user has set up is left alone."""
@@ -104,7 +108,9 @@ class TorchXla(FrontEnd):
         torch.manual_seed(seed)
         torch_xla.manual_seed(seed)
 
-    def tracer(self, function: Callable[..., Any], device: torch.device) -> Tracer | None:
+    def tracer(
+        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()
+    ) -> Tracer | None:
         if missing := private.missing_for_replay():
             warnings.warn(f"This torch_xla has no {missing[0]}, so every step is traced, which is slow.", stacklevel=1)
             return None

@@ -10,7 +10,14 @@ import torch
 from tpu_detection.backend.front_end import Started
 from tpu_detection.backend.xla import cpu_products, private, sharding
 from tpu_detection.errors import InputError
-from tpu_detection.machine.environment import CPU_BACKEND, explaining_a_busy_tpu, restoring_variables, variable_faults
+from tpu_detection.machine.environment import (
+    CPU_BACKEND,
+    INSTALL_ADVICE,
+    explaining_a_busy_tpu,
+    restoring_variables,
+    variable_faults,
+    version_of,
+)
 from tpu_detection.machine.pci import count_tpu_chips
 
 _OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
@@ -71,8 +78,13 @@ def _require_tpu() -> None:
             "This machine has no TPU. Use a TPU VM or a notebook with a TPU runtime, or choose the device xla to "
             "run the same graph on the CPU."
         )
+    if version_of("torch_tpu") and not version_of("torch_xla"):
+        raise InputError(
+            "This machine has a TPU, but TorchTPU does not see it. Give this user /dev/vfio (a Docker container needs "
+            "--privileged), and unset TORCH_DEVICE_BACKEND_AUTOLOAD."
+        )
     if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
-        raise InputError('This machine has a TPU, but libtpu is missing. In the checkout, run: pip install ".[tpu]"')
+        raise InputError(f"This machine has a TPU, but libtpu is missing. {INSTALL_ADVICE}")
 
 
 def _import_advice(error: ImportError, extra: str) -> str:
@@ -82,6 +94,8 @@ def _import_advice(error: ImportError, extra: str) -> str:
             f"torch_xla cannot find Python's shared library ({error}). Install your Python's libpython package, or "
             "add the folder that holds it to LD_LIBRARY_PATH."
         )
+    if error.name == "torch_xla" and version_of("torch_tpu"):
+        return f"This needs torch_xla, which cannot be installed beside TorchTPU. Make another environment. {install}"
     if error.name == "torch_xla":
         return f"torch_xla is not installed. {install}"
     return f"torch_xla does not load beside torch {torch.__version__}; their versions must match ({error}). {install}"

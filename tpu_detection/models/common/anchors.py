@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from tpu_detection.backend import constant
+from tpu_detection.backend import constant, made_on_host
 from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import Corners
@@ -67,8 +67,14 @@ def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Siz
     for shapes, feature in zip(generator.cell_anchors, maps, strict=True):
         height, width = feature.shape[2:]
         stride = (canvas[0] // height, canvas[1] // width)
-        grids.append(AnchorGrid(shapes.float().to(feature.device), height, width, stride))
+        # The sizes and ratios are passed so that torch.compile notices another generator.
+        settings = tuple(generator.sizes[len(grids)]), tuple(generator.aspect_ratios[len(grids)])
+        grids.append(AnchorGrid(made_on_host(feature.device, _as_floats, shapes, settings), height, width, stride))
     return grids
+
+
+def _as_floats(shapes: Tensor, _: object) -> Tensor:
+    return shapes.float()
 
 
 def on_own_level(grids: Sequence[AnchorGrid], index: Tensor, lookup: Callable[[int, Tensor], Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.d_fine.modeling_d_fine import weighting_function
 
+from tpu_detection.backend import made_on_host
 from tpu_detection.backend.peers import batch_sum
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32
@@ -66,12 +67,15 @@ class DFine(RtDetr):
         units = torch.stack([width, height, width, height], -1) / scale + 1e-16
         offsets = torch.stack([x - x1, y - y1, x2 - x, y2 - y], -1) / units - scale / 2
 
-        span: Any = torch.tensor([[self.config.up], [scale]])
-        bins = weighting_function(self.config.max_num_bins, *span)
-        gaps = bins.diff().to(boxes.device)
-        passed = ((offsets[..., None] - bins[:-1].to(boxes.device)) / gaps).clamp(0, 1)
+        bins = made_on_host(boxes.device, _bins, self.config.max_num_bins, self.config.up, scale)
+        passed = ((offsets[..., None] - bins[:-1]) / (bins[1:] - bins[:-1])).clamp(0, 1)
         edge = torch.ones_like(passed[..., :1])
         return torch.cat([edge, passed], -1) - torch.cat([passed, 0 * edge], -1)
+
+
+def _bins(count: int, up: float, scale: float) -> Tensor:
+    span: Any = torch.tensor([[up], [scale]])
+    return weighting_function(count, *span)
 
 
 def _balanced_mean(values: Tensor, matched: Tensor, others: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import is_static, without_autocast
+from tpu_detection.backend import is_static, made_on_host, without_autocast
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.stages import stage
 from tpu_detection.ops.deformable import deformable_attention
@@ -92,8 +92,11 @@ class HostPositions(nn.Module):
         self.stock = stock
 
     def forward(self, width: int, height: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-        with torch.inference_mode(False):
-            return self.stock(width, height, torch.device("cpu"), torch.float32).to(device)
+        return made_on_host(device, _positions, self.stock, width, height)
+
+
+def _positions(embedding: nn.Module, width: int, height: int) -> Tensor:
+    return embedding(width, height, torch.device("cpu"), torch.float32)
 
 
 def static_calls(device: torch.device) -> AbstractContextManager[object]:

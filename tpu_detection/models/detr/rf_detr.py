@@ -145,8 +145,7 @@ class RfDetr(SetDetector):
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Predictions:
         """Each group has heads of its own. They run again on the chosen cells, so the backward pass skips the rest."""
-        boxes, is_clear = cell_boxes(sizes)
-        anchors, is_clear = (boxes * is_clear).to(memory.device), is_clear.to(memory.device)
+        anchors, is_clear = cell_boxes(sizes, memory.device)
         memory = torch.where(is_clear, memory, constant(0, memory))
 
         def encoded(group: int, features: Tensor) -> Tensor:

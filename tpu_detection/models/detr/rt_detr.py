@@ -20,9 +20,6 @@ from tpu_detection.models.detr.sets import Objects, Predictions
 from tpu_detection.ops.random import uniform
 from tpu_detection.ops.select import take
 
-_OFF_THE_EDGE = 1e4
-"""The box logit of a cell at the image's edge. Its sigmoid is 1."""
-
 
 class RtDetr(SetDetector):
     class_layers: ClassVar = {r"enc_score_head|denoising_class_embed|decoder\.class_embed\.\d+": 1}
@@ -144,9 +141,8 @@ class RtDetr(SetDetector):
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor, Tensor]:
         """The heads run again on the chosen cells, so that the backward pass leaves the others alone."""
-        boxes, is_clear = cell_boxes(sizes)
-        anchors = torch.where(is_clear, (boxes / (1 - boxes)).log(), _OFF_THE_EDGE).to(memory.device)
-        memory = torch.where(is_clear.to(memory.device), memory, constant(0, memory))
+        anchors, is_clear = cell_boxes(sizes, memory.device, as_logits=True)
+        memory = torch.where(is_clear, memory, constant(0, memory))
         cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))
         features = self.enc_output(take(memory, cells))
         box_logits = self.enc_bbox_head(features) + take(anchors.expand(len(memory), -1, -1), cells)

@@ -10,8 +10,9 @@ from torchvision.models.detection import _utils, ssd
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 
-from tpu_detection.backend import constant
+from tpu_detection.backend import constant, made_on_host
 from tpu_detection.backend.peers import batch_count
+from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import OutputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -98,7 +99,14 @@ class SSD(OneStageDetector, ssd.SSD):
 
     def _anchors(self, images: ImageBatch, maps: list[Tensor]) -> tuple[Tensor, list[int]]:
         """They depend only on shapes, so torchvision's generator makes them on the host, with its exact division."""
-        canvas, *blanks = (torch.empty(0, 0, *each.shape[2:]) for each in (images.pixels, *maps))
-        (anchors,) = self.anchor_generator(ImageList(canvas, [canvas.shape[2:]]), blanks)
-        counts = zip(self.anchor_generator.num_anchors_per_location(), maps, strict=True)
-        return anchors.to(images.pixels.device), [shapes * each.shape[2] * each.shape[3] for shapes, each in counts]
+        canvas, *sizes = (tuple(each.shape[2:]) for each in (images.pixels, *maps))
+        generator = self.anchor_generator
+        # The settings are passed so that torch.compile notices when they change.
+        settings = f"{generator.aspect_ratios} {generator.scales} {generator.steps} {generator.clip}"
+        anchors = made_on_host(images.pixels.device, _default_boxes, generator, settings, canvas, *sizes)
+        counts = zip(generator.num_anchors_per_location(), sizes, strict=True)
+        return anchors, [shapes * height * width for shapes, (height, width) in counts]
+
+
+def _default_boxes(generator: DefaultBoxGenerator, _: str, canvas: Size, *sizes: Size) -> Tensor:
+    return generator(ImageList(torch.empty(0, 0, *canvas), [canvas]), [torch.empty(0, 0, *size) for size in sizes])[0]

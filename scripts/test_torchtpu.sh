@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs the newest torch and TorchTPU into .venv-torchtpu, and runs the conformance suite and the other tests of
+# the front ends on it, with XLA's CPU backend in place of a chip. Arguments go to pytest.
+# It needs a C compiler. PYTHON chooses the interpreter, which must be 3.11 or newer.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export VENV=.venv-torchtpu
+scripts/setup.sh transformers,torchtpu-tests
+# It declares libtpu, which only a chip needs.
+"$VENV/bin/uv" pip install --quiet --python "$VENV/bin/python" --no-deps "torch-tpu==0.2.*"
+
+OMP_NUM_THREADS=1 exec scripts/on_cpu_plugin.sh "$VENV" python -m pytest \
+    --numprocesses auto --maxprocesses 2 -m "torchtpu or newest_torch" "$@"

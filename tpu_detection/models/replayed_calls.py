@@ -1,0 +1,48 @@
+"""In users' own loops, run the forward and the backward pass as one program each, on a front end that needs that."""
+
+import itertools
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from tpu_detection.backend import front_end_of
+from tpu_detection.backend.replaying import Replayer
+from tpu_detection.core.structures import ImageBatch, Instances
+
+if TYPE_CHECKING:
+    from tpu_detection.models.detector import Detector
+
+_replayers: weakref.WeakKeyDictionary[nn.Module, tuple[Hashable, dict[Hashable, Replayer]]]
+_replayers = weakref.WeakKeyDictionary()
+"""For each model, which tensors it has, and a replayer for each mode. On the model they could not be pickled."""
+
+
+def call_padded(model: "Detector", images: ImageBatch, targets: Instances | None) -> Any:
+    """`model.forward_padded`. It runs op by op where a replay would skip a hook or a gradient of the images."""
+    device = images.pixels.device
+    front_end = front_end_of(device)
+    if not front_end.runs_op_by_op or torch.compiler.is_compiling() or images.pixels.requires_grad or _has_hooks(model):
+        return model.forward_padded(images, targets)
+
+    state = [*model.parameters(), *model.buffers()]
+    tensors = tuple((id(each), each.shape, each.dtype) for each in state)
+    if _replayers.get(model, (None,))[0] != tensors:
+        _replayers[model] = tensors, {}
+    weights = [each for each in state if each.requires_grad and torch.is_grad_enabled()]
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    mode = *(each.training for each in model.modules()), *map(id, weights), autocast, front_end.current_precision()
+    by_mode, own = _replayers[model][1], weakref.proxy(model)
+    if mode not in by_mode:
+        by_mode[mode] = Replayer(lambda *batch: own.forward_padded(*batch), state, device, own, weights)
+    return by_mode[mode](images, targets)
+
+
+def _has_hooks(model: nn.Module) -> bool:
+    """transformers' own hooks only collect a layer's outputs for the same call."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    tables = (getattr(module, kind) for module in list(model.modules())[1:] for kind in kinds)
+    hooks = itertools.chain.from_iterable(table.values() for table in tables)
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
