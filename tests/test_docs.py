@@ -23,7 +23,7 @@ from tpu_detection.models.common.reclass import with_class
 from tpu_detection.training import autoconfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def samples(language):
@@ -75,7 +75,7 @@ def doubles_the_box_loss(cls, images, targets):
 
 # A piece of each sample, and what must hold once it has run.
 OUTCOMES = {
-    "# was: torchvision": lambda ran: are_losses(ran.losses, "xla"),
+    "# was: torchvision": lambda ran: are_losses(ran.losses, ran.device.type),
     "tpu_detection.audit()": lambda ran: ran.printed == "step 1: 0 compiles, 0 executions\n",
     "InferenceSession": lambda ran: ran.masks.shape == (1, 4, 28, 28) and ran.confident.shape[1:] == (4,),
     "exported.load()": lambda ran: type(ran.detector).__module__.startswith("torchvision") and len(ran.found["masks"]),
@@ -102,8 +102,6 @@ OUTCOMES = {
 
 @pytest.mark.parametrize("block", samples("python"))
 def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, capsys):
-    import torch_xla
-
     monkeypatch.chdir(home)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -119,7 +117,6 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     names = {
         "tpu_detection": tpu_detection,
         "torch": torch,
-        "torch_xla": torch_xla,
         "device": torch.device("cpu"),
         "model": model,
         "stock_model": tpu_detection.to_torchvision(model),
@@ -136,6 +133,8 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
         "train_one_step": model,
         "metric": pytest.importorskip("torchmetrics.detection").MeanAveragePrecision(),
     }
+    if "# was: torchvision" in block:
+        names["device"] = xla
     if "stock_detr" in block:
         names |= {"stock_detr": stock_detr("detr"), "processor": stock_processor("detr")}
     exec(block, names)

@@ -10,15 +10,15 @@ NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "finetune.ipynb"
 
 
 @pytest.mark.slow
-def test_the_notebook_runs_on_xlas_cpu_backend(xla, tmp_path):
+def test_the_notebook_runs_on_xlas_cpu_backend(chip, tmp_path):
     config = tiny_config("fasterrcnn", model={"weights_backbone": "none.safetensors", "trainable_backbone_layers": 0})
     (tmp_path / "tiny.yaml").write_text(config.to_yaml())
     tiny_shapes(tmp_path / "data")
     tiny_shapes(tmp_path / "new", seed=1)
-    settings = """
+    settings = f"""
 import safetensors.torch, torchvision
 safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), "none.safetensors")
-DATA, PHOTOS, CORRECTED, CONFIG, DEVICE = "data", "new", "new", "tiny.yaml", "xla"
+DATA, PHOTOS, CORRECTED, CONFIG, DEVICE = "data", "new", "new", "tiny.yaml", "{chip.type}"
 """
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))

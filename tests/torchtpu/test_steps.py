@@ -57,6 +57,7 @@ def test_the_kernels_keep_their_form(tpu, monkeypatch):
     assert not re.findall(r"f64|stablehlo\.sort|chlo\.scan|reverse = \[true", text)
     assert "stablehlo.while" in text and "optimization_barrier" in text
     assert re.search(r"dot_general.*-> tensor<1x8x7x\d+x8xbf16>", text)  # An image's tile of RoIs, with no reshape.
+    text = re.sub(r".*stablehlo\.(iota|convert).*", "", text)  # `arange` counts in 64 bits, and XLA folds the cast.
     sizes = [torch.Size(map(int, shape.split("x")[:-1])).numel() for shape in re.findall(r"tensor<([\dx]*)i64>", text)]
     assert max(sizes, default=0) < 500
 

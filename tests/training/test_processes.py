@@ -109,15 +109,17 @@ def test_a_signal_saves_a_death_ends_all_and_the_same_call_goes_on(shapes, tmp_p
     config, pids = CONFIG.updated(train={"max_steps": 40, "epochs": 40, "eval_every": 40}), []
 
     def run(act):
-        pids[:] = [child.pid for child in (processes := Processes.shared("cpu", 2))._children]
+        processes, watcher = Processes.shared("cpu", 2), Watching(act)
+        pids[:] = [child.pid for child in processes._children]
         try:
-            return train(shapes, tmp_path, config=config, device="cpu", callbacks=[watcher := Watching(act)]), watcher
+            return train(shapes, tmp_path, config=config, device="cpu", callbacks=[watcher]), watcher
         finally:
             processes.close()
 
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         run(lambda run: run.step == 1 and signal.raise_signal(signal.SIGTERM))
-    assert 1 <= (saved := len(logged_losses(tmp_path))) < 5 and not any(map(is_running, pids))
+    saved = len(logged_losses(tmp_path))
+    assert 1 <= saved < 5 and not any(map(is_running, pids))
     with pytest.raises(InputError, match="chip 1 was killed by SIGKILL"):
         run(lambda run: run.step == saved + 1 and os.kill(pids[1], signal.SIGKILL))
     assert not any(map(is_running, pids))
