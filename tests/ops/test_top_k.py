@@ -3,8 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tpu_detection.backend import EAGER
+from tpu_detection.backend.kernels import selection
 from tpu_detection.ops.top_k import top_k, top_k_by_counting
-from tpu_detection.ops.top_mask import _by_bisection, top_mask
+from tpu_detection.ops.top_mask import top_mask
 
 
 def check(select, values, k, device):
@@ -39,4 +41,4 @@ def test_each_row_marks_its_own_count(device):
     values, counts = torch.tensor([[1.0, -2, 1, -torch.inf, 1]] * 4), torch.tensor([0, 2, 4, 5], dtype=torch.int32)
     expected = [[0, 0, 0, 0, 0], [1, 0, 1, 0, 0], [1, 1, 1, 0, 1], [1, 1, 1, 1, 1]]
     assert top_mask(values.to(device), counts.to(device)).cpu().tolist() == expected
-    assert _by_bisection(values, counts).tolist() == expected
+    assert EAGER.run(selection.top_mask, values, counts).tolist() == expected

@@ -154,5 +154,7 @@ def test_the_commands_join_a_job_that_torchrun_started(shapes, tmp_path):
     assert main([*map(str, flags), str(tmp_path / "one"), "--device", "cpu"]) == 0
     assert_trained_alike(tmp_path / "two", tmp_path / "one")
     metrics = json.loads((tmp_path / "two" / "metrics.json").read_text())
-    scores = json.loads(torchrun("evaluate", "--checkpoint", tmp_path / "two", "--data", shapes, "--json"))
+    scores = json.loads(
+        torchrun("evaluate", "--checkpoint", tmp_path / "two", "--data", shapes, "--json").splitlines()[-1]
+    )
     assert metrics["devices"] == 2 and scores["box_ap"] == metrics["box_ap"]

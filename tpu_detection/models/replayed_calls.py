@@ -34,8 +34,9 @@ def call_padded(model: "Detector", images: ImageBatch, targets: Instances | None
     weights = [each for each in state if each.requires_grad and torch.is_grad_enabled()]
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     mode = *(each.training for each in model.modules()), *map(id, weights), autocast, front_end.current_precision()
-    by_mode, own = _replayers[model][1], weakref.proxy(model)
+    by_mode = _replayers[model][1]
     if mode not in by_mode:
+        own: Any = weakref.proxy(model)  # Or the replayer would keep the model alive.
         by_mode[mode] = Replayer(lambda *batch: own.forward_padded(*batch), state, device, own, weights)
     return by_mode[mode](images, targets)
 

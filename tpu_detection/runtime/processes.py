@@ -63,6 +63,7 @@ class Processes:
                     [sys.executable, "-c", serve],
                     env=shared | {"RANK": index, "LOCAL_RANK": index},
                     stdin=subprocess.DEVNULL,
+                    stdout=2,  # What libraries print must not end up in a command's JSON.
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )

@@ -98,7 +98,8 @@ class _Caller:
     def answer(self, index: int, method: str, view: Any, step: int | None, arguments: Any) -> tuple[Any, bool, bool]:
         """The method's result, and whether a stop and a save have been requested."""
         if view and self._run is None:
-            self._run = RunView(*view, progress=self._progress)
+            folder, config, classes, total_steps = view
+            self._run = RunView(folder, config, classes, total_steps, self._progress)
         if step is not None:
             self._progress.step, arguments = step, (self._run, *arguments)
         try:

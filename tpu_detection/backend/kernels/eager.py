@@ -1,6 +1,7 @@
 """`Graph` on ordinary tensors, for a device that runs each op at once. A loop reads one flag a round."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,11 @@ from tpu_detection.backend.kernels.graph import Graph, Reduction
 
 
 class EagerGraph(Graph):
-    where = staticmethod(torch.where)
-    negated = staticmethod(torch.logical_not)
-    minimum = staticmethod(torch.minimum)
-    maximum = staticmethod(torch.maximum)
-    reshape = staticmethod(torch.reshape)
+    where: Any = staticmethod(torch.where)
+    negated: Any = staticmethod(torch.logical_not)
+    minimum: Any = staticmethod(torch.minimum)
+    maximum: Any = staticmethod(torch.maximum)
+    reshape: Any = staticmethod(torch.reshape)
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -41,7 +42,7 @@ class EagerGraph(Graph):
         return floats.view(torch.int32)
 
     def slice(self, array: Tensor, start: int, stop: int, axis: int) -> Tensor:
-        return array.narrow(axis, start, stop - start)
+        return array.narrow(axis, start, stop - start).contiguous()
 
     def pad(self, array: Tensor, count: int) -> Tensor:
         return F.pad(array, (0, count))
@@ -60,8 +61,8 @@ class EagerGraph(Graph):
 
     def reduce(self, array: Tensor, reduction: Reduction, axes: Sequence[int]) -> Tensor:
         if reduction in ("min", "max"):
-            return array.amin(axes) if reduction == "min" else array.amax(axes)
-        return array.any(tuple(axes)) if array.dtype == torch.bool else array.sum(axes, dtype=array.dtype)
+            return array.amin([*axes]) if reduction == "min" else array.amax([*axes])
+        return array.any(tuple(axes)) if array.dtype == torch.bool else array.sum([*axes], dtype=array.dtype)
 
     def loop(
         self, condition: Callable[..., Tensor], body: Callable[..., Sequence[Tensor]], state: Sequence[Tensor]

@@ -4,7 +4,7 @@ TorchTPU marks the window as reversed, where torch_xla and JAX reverse the kerne
 for the first form, and takes fifty times as long. The TPU compiler's estimates were made on the second.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,5 +56,8 @@ def _both(values: Pair) -> tuple[int, int]:
     return values[0], values[-1]
 
 
-LOWERINGS = {aten.convolution.default: _convolution, aten.convolution_backward.default: _convolution_backward}
+LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+}
 """Each returns NotImplemented for a call that it leaves to TorchTPU."""

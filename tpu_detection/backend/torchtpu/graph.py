@@ -16,20 +16,23 @@ from tpu_detection.backend.torchtpu import private
 
 _REDUCERS: dict[Reduction, Any] = {"or": lax.bitwise_or, "min": lax.min, "max": lax.max, "sum": lax.add}
 _ROWS = (0, 1)
+_jax: Any = jax
+"""mypy sees the older JAX that goes with torch_xla."""
 
-if not jax.config.jax_platforms:  # Lowering looks for a default device, and JAX must not claim TorchTPU's chip.
+# Lowering looks for a default device, and JAX must not claim TorchTPU's chip.
+if not jax.config.values["jax_platforms"]:
     jax.config.update("jax_platforms", "cpu")
 
 
 class JaxGraph(Graph):
-    where = staticmethod(lax.select)
-    negated = staticmethod(lax.bitwise_not)
-    minimum = staticmethod(lax.min)
-    maximum = staticmethod(lax.max)
-    reshape = staticmethod(lax.reshape)
-    broadcast = staticmethod(lax.broadcast_in_dim)
-    concatenate = staticmethod(lax.concatenate)
-    einsum = staticmethod(jnp.einsum)
+    where: Any = staticmethod(lax.select)
+    negated: Any = staticmethod(lax.bitwise_not)
+    minimum: Any = staticmethod(lax.min)
+    maximum: Any = staticmethod(lax.max)
+    reshape: Any = staticmethod(lax.reshape)
+    broadcast: Any = staticmethod(lax.broadcast_in_dim)
+    concatenate: Any = staticmethod(lax.concatenate)
+    einsum: Any = staticmethod(jnp.einsum)
 
     def shape(self, array: Array) -> list[int]:
         return list(array.shape)
@@ -158,14 +161,14 @@ def _run(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
 
     An op's arguments can hold neither a function nor a dict. Without 64 bits, JAX would misread int64 and float64.
     """
-    with jax.enable_x64(True):
+    with _jax.enable_x64(True):
         return _jax_op(kernel, settings, tensors)
 
 
 @_run.register_fake
 def _(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
     arrays = [jax.ShapeDtypeStruct(each.shape, _jax_type(each.dtype)) for each in tensors]
-    with jax.enable_x64(True):
+    with _jax.enable_x64(True):
         result = jax.eval_shape(lambda *arrays: _call(kernel, settings, list(arrays)), *arrays)
     return tensors[0].new_empty(result.shape, dtype=JaxGraph().dtype(result))
 

@@ -176,7 +176,7 @@ class _Program:
                 return torch.allclose(self._constants[number], other._constants[number], 0, 0, equal_nan=True)
             if isinstance(own, Tensor) and isinstance(others, Tensor):
                 return place_of(own) == place_of(others)
-            return type(own) is type(others) and own == others
+            return isinstance(own, int) and isinstance(others, int) and own == others
 
         return self.key == other.key and all(map(same, range(len(self._operands)), self._operands, other._operands))
 

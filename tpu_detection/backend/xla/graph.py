@@ -27,13 +27,13 @@ def as_op(kernel: Kernel) -> Callable[..., Tensor]:
 class BuilderGraph(Graph):
     """member: any op of the computation that is being built."""
 
-    where = staticmethod(Op.select)
-    negated = staticmethod(Op.__not__)
-    minimum = staticmethod(Op.min)
-    maximum = staticmethod(Op.max)
-    reshape = staticmethod(Op.reshape)
-    broadcast = staticmethod(Op.broadcast_in_dim)
-    slice = staticmethod(Op.slice_in_dim)
+    where: Any = staticmethod(Op.select)
+    negated: Any = staticmethod(Op.__not__)
+    minimum: Any = staticmethod(Op.min)
+    maximum: Any = staticmethod(Op.max)
+    reshape: Any = staticmethod(Op.reshape)
+    broadcast: Any = staticmethod(Op.broadcast_in_dim)
+    slice: Any = staticmethod(Op.slice_in_dim)
 
     def __init__(self, member: Op) -> None:
         self._builder = member.builder()

@@ -63,7 +63,7 @@ def anchor_grids(generator: AnchorGenerator, maps: Sequence[Tensor], canvas: Siz
             f"The anchor_generator has sizes for {len(generator.cell_anchors)} feature maps, but the backbone "
             f"returns {len(maps)}. Give AnchorGenerator one tuple of sizes and one of aspect ratios for each map."
         )
-    grids = []
+    grids: list[AnchorGrid] = []
     for shapes, feature in zip(generator.cell_anchors, maps, strict=True):
         height, width = feature.shape[2:]
         stride = (canvas[0] // height, canvas[1] // width)
