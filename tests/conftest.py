@@ -71,6 +71,15 @@ def chip(request):
     return request.getfixturevalue("tpu" if TORCH_TPU.chips() else "xla")
 
 
+@pytest.fixture(autouse=True)
+def only_tests_of_torchtpu_see_its_chip(request, monkeypatch):
+    """The others keep the CPU as their default device."""
+    if not request.node.get_closest_marker("torchtpu"):
+        from tpu_detection.machine.pci import count_tpu_chips
+
+        monkeypatch.setattr("tpu_detection.runtime.device.has_tpu", count_tpu_chips)
+
+
 @pytest.fixture(params=["cpu", "xla", "tpu", "cuda"])
 def device(request):
     import torch

@@ -9,6 +9,7 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "finetune.ipynb"
 
 
+@pytest.mark.large
 @pytest.mark.slow
 def test_the_notebook_runs_on_xlas_cpu_backend(chip, tmp_path):
     config = tiny_config("fasterrcnn", model={"weights_backbone": "none.safetensors", "trainable_backbone_layers": 0})

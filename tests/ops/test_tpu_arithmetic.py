@@ -147,7 +147,6 @@ def test_equal_overlaps_still_tie(chip):
         (lambda x: (x / 7).floor(), "floor"),
         (lambda x: (x / 7 + 1).clamp(max=9)[:2].ceil(), "ceil"),
         (lambda x: (x.reciprocal() * 56).int(), "convert"),
-        (lambda x: x.int() // 41, "floor"),
         (lambda x: x / 3 == x.flip(0), "compare"),
         (lambda x: (divide(x, x.flip(0)) / 3).round(), "round"),
     ],
@@ -155,6 +154,11 @@ def test_equal_overlaps_still_tie(chip):
 def test_the_check_finds_a_fragile_use(chip, use, found):
     values = torch.ones(4).to(chip)
     assert any(each.startswith(found) for each in fragile_uses(trace_call(lambda: use(values)).bytecode))
+
+
+def test_only_torch_xla_divides_integers_as_floats(chip):
+    values = torch.ones(4).to(chip)
+    assert bool(fragile_uses(trace_call(lambda: values.int() // 41).bytecode)) == (chip.type == "xla")
 
 
 def test_the_check_passes_the_cure_and_the_ops(chip):

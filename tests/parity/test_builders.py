@@ -59,6 +59,7 @@ def test_is_torchvisions_class_with_its_state_dict(name):
     ]
 
 
+@pytest.mark.large
 @pytest.mark.slow_on_xla
 @pytest.mark.parametrize("name", BUILDERS)
 def test_training_step(name, device, monkeypatch):
@@ -75,15 +76,16 @@ def test_training_step(name, device, monkeypatch):
         report.step()
         gradients = gradients_of(step)
         buffers = {key: buffer.cpu().clone() for key, buffer in model.named_buffers()}
-        if device.type == "xla":
+        if device.type in ("xla", "tpu"):
             step(*model.pad(images[::-1], targets[::-1]), lr=1e-3).losses.cpu()
 
     assert_same_training((dict(zip(step.loss_names, losses.tolist(), strict=True)), gradients), expected)
     torch.testing.assert_close(buffers, dict(stock.named_buffers()), rtol=1e-4, atol=1e-4)
-    if device.type == "xla":
+    if device.type in ("xla", "tpu"):
         assert_one_program(report, steps=2)
 
 
+@pytest.mark.large
 @pytest.mark.slow_on_xla
 @pytest.mark.parametrize("name", BUILDERS)
 def test_inference_step(name, device):
@@ -98,7 +100,7 @@ def test_inference_step(name, device):
     with tpu_detection.audit(lines=False) as report:
         detections = step(batch)
         report.step()
-        if device.type == "xla":
+        if device.type in ("xla", "tpu"):
             step(model.pad(images[::-1])[0])
 
     found = unpad(detections, batch.sizes.tolist(), [image.shape[1:] for image in images])
@@ -106,7 +108,7 @@ def test_inference_step(name, device):
         if "masks" in each:
             each["masks"] = paste_masks_in_image(each["masks"], each["boxes"], image.shape[1:])
     assert_same_detections(found, expected, noise)
-    if device.type == "xla":
+    if device.type in ("xla", "tpu"):
         assert_one_program(report, steps=2)
 
 

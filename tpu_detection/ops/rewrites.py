@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tpu_detection.backend import front_end_of, is_static
+from tpu_detection.backend.batch_norm import batch_norm
 from tpu_detection.backend.peers import has_peers
 from tpu_detection.backend.tracing import tensors_in
 from tpu_detection.ops import stem
 from tpu_detection.ops.bias import with_bias
-from tpu_detection.ops.norms import batch_norm
 from tpu_detection.ops.random import dropout, fill_by_chance
 from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.resize import interpolate

@@ -14,9 +14,11 @@ The listings do not tell how large the errors are, so `error` sets them.
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 import torch
+from jax._src.config import enable_x64
 from jax._src.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
@@ -39,13 +41,14 @@ def with_tpu_arithmetic(function: Callable[[], Any], errors: tuple[int, ...] = E
         for each in module.body.operations:
             _change_arithmetic(each)
         bytecode = mlir.module_to_bytecode(module)
-    client: Any = xla_client.make_cpu_client()
-    device = client.devices()[0]
+    device = jax.devices("cpu")[0]
+    client = device.client
     program = client.compile_and_load(bytecode, xla_client.DeviceList((device,)), xla_client.CompileOptions())
 
     def run(error: int) -> Any:
         arguments = [*map(_to_numpy, call.arguments), np.array(1 + error * 2.0**-23, np.float32)]
-        buffers = [client.buffer_from_pyval(each, device) for each in arguments]
+        with enable_x64(True):
+            buffers = [jax.device_put(each, device) for each in arguments]
         outputs = map(_to_torch, program.execute(buffers))
         return pytree.tree_map(lambda leaf: next(outputs) if leaf is Tensor else leaf, call.result)
 
@@ -75,9 +78,13 @@ def _change_arithmetic(function: Any) -> None:
                 _replace(operation, stablehlo.multiply(operands[0], inexact(stablehlo.divide(one, operands[1]))))
             elif name in _APPROXIMATE:
                 _replace(operation, inexact(operation.clone().result))
-            elif "HIGHEST" not in str([each.attr for each in operation.attributes]):
+            elif "HIGHEST" not in str(_precision_of(operation)):
                 for number, operand in enumerate(operands):
                     operation.operands[number] = stablehlo.reduce_precision(operand, 8, 7)
+
+
+def _precision_of(operation: Any) -> Any:
+    return operation.attributes["precision_config"] if "precision_config" in operation.attributes else None  # noqa: SIM401
 
 
 def _replace(operation: Any, *values: Any) -> None:

@@ -3,7 +3,7 @@
 import importlib
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from tpu_detection.backend.front_end import Counters, FrontEnd, Module, Started
 from tpu_detection.backend.job import Job
 from tpu_detection.backend.kernels.graph import Kernel
 from tpu_detection.backend.torchtpu import private, startup
+from tpu_detection.backend.torchtpu.corrections import CORRECTIONS
 from tpu_detection.backend.torchtpu.tracer import RecordingTracer
 from tpu_detection.backend.tracing import Tracer, new_program_folder
 
@@ -77,6 +78,9 @@ class TorchTpu(FrontEnd):
 
     def max_pools(self) -> Sequence[Any]:
         return private.max_pool_ops()
+
+    def corrections(self) -> Mapping[Any, Callable[..., Tensor]]:
+        return CORRECTIONS
 
     def move_model(self, model: Module, device: torch.device) -> Module:
         """A program's outputs are contiguous, so the weights that they replace must be too."""

@@ -1,4 +1,4 @@
-"""Batch norm over a batch that several processes share."""
+"""Batch norm in plain ops, over a batch that several processes may share."""
 
 import torch
 import torch.nn.functional as F
