@@ -38,7 +38,7 @@ def assert_same_on_tpu(function, *inputs):
 def test_the_mode_does_what_a_tpu_does(chip):
     def probe(numbers, sides, tiny):
         product = numbers[None] @ torch.eye(3, device=chip)
-        return product[0], torch.div(sides, 41, rounding_mode="floor"), numbers.log(), tiny * 0.25 * 4
+        return product[0], torch.div(sides, 41, rounding_mode="floor"), numbers.log(), (tiny * 0.25).clamp(min=0) * 4
 
     numbers = torch.tensor([1001.0, 603, 257])
     low, high = on_tpu(probe, numbers, torch.tensor([41, 82, 164], dtype=torch.int32), torch.tensor([2e-38]))

@@ -43,6 +43,7 @@ def batch():
 
 
 @pytest.mark.parametrize("kind", ["fcn", "deeplab", "lraspp"])
+@pytest.mark.large
 def test_training_and_inference_match_as_one_graph(kind, device):
     stock, (images, labels) = stock_model(kind), batch()
     model = tpu_detection.from_torchvision(stock).to(device)

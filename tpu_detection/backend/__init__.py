@@ -1,9 +1,8 @@
 """What ops, models and the runtime need to know about a device. A front end's library is imported on first use."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,16 +92,6 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 def computed_once(tensor: Tensor) -> Tensor:
     """Keep XLA from fusing the ops behind `tensor` into its reader, which would repeat them for every tile."""
     return front_end_of(tensor.device).computed_together(tensor)[0]
-
-
-@torch.compiler.assume_constant_result
-def made_on_host(device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, sent to the device. The arguments must be all that it depends on.
-
-    torch.compile takes the result as a constant, since TorchTPU cannot run a graph that holds a CPU tensor.
-    """
-    with torch.inference_mode(False):
-        return function(*arguments).to(device)
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tpu_detection.backend import made_on_host, without_autocast
+from tpu_detection.backend import without_autocast
+from tpu_detection.backend.host_tables import made_on_host
 
 
 def interpolate(

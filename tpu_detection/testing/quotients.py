@@ -24,7 +24,7 @@ def fragile_uses(bytecode: bytes) -> list[str]:
         inexact = set()
         for division in (each for each in every if kind(each) == "divide" and _is_float(each.result)):
             reached = _reached(division.result, flows)
-            if not _is_softmax(division) and not _is_corrected(division, reached):
+            if not _is_softmax_or_sigmoid(division) and not _is_corrected(division, reached):
                 inexact |= reached
         return [
             f"{kind(each)} of {each.operands[0].type} at {each.location}"
@@ -64,8 +64,14 @@ def _made_by(value: Any) -> str:
     return kind(value.owner) if hasattr(value.owner, "name") else "argument"
 
 
-def _is_softmax(division: Any) -> bool:
-    return _made_by(division.operands[0]) == "exponential"
+def _is_softmax_or_sigmoid(division: Any) -> bool:
+    """TorchTPU writes a sigmoid as 1 / (1 + exp(-x)), where torch_xla has the op `logistic`."""
+    numerator, divisor = division.operands
+    terms = {_made_by(each) for each in divisor.owner.operands} if _made_by(divisor) == "add" else set()
+    return _made_by(numerator) == "exponential" or (_made_by(numerator), terms) == (
+        "constant",
+        {"constant", "exponential"},
+    )
 
 
 def _is_corrected(division: Any, reached: set[Any]) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from tpu_detection.backend import constant, made_on_host
+from tpu_detection.backend import constant
+from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
 from tpu_detection.ops.boxes import Corners

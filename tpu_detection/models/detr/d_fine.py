@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.d_fine.modeling_d_fine import weighting_function
 
-from tpu_detection.backend import made_on_host
+from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.backend.peers import batch_sum
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import is_static, made_on_host, without_autocast
+from tpu_detection.backend import is_static, without_autocast
+from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.stages import stage
 from tpu_detection.ops.deformable import deformable_attention

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tpu_detection.backend import made_on_host
+from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
 
 _FINEST_SIDE, _MARGIN = 0.05, 0.01

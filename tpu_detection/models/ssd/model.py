@@ -10,7 +10,8 @@ from torchvision.models.detection import _utils, ssd
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 
-from tpu_detection.backend import constant, made_on_host
+from tpu_detection.backend import constant
+from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import OutputSpec
