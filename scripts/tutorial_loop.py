@@ -32,7 +32,8 @@ class Pedestrians(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, Any]]:
         file = self.files[index]
-        image = tv_tensors.Image(Image.open(file).convert("RGB"))
+        # This makes it contiguous. TorchTPU would compile a small program to move any other image of a new size.
+        image = v2.functional.to_image(np.array(Image.open(file).convert("RGB")))
         ids = torch.from_numpy(np.array(Image.open(file.parents[1] / "PedMasks" / f"{file.stem}_mask.png")))
         masks = (ids == ids.unique()[1:, None, None]).to(torch.uint8)
         target = {

@@ -73,6 +73,22 @@ def test_a_model_that_is_changed_between_calls_is_traced_again(tpu):
     assert pickle.loads(pickle.dumps(copy.deepcopy(ours).cpu())).proposal_matcher.high_threshold == 0.45
 
 
+def test_batch_norm_keeps_its_statistics_and_a_saved_copy_stays(tpu, fusing):
+    def statistics(device):
+        model = retinanet()
+        model.backbone.body["0"].insert(1, torch.nn.BatchNorm2d(8))
+        live = model.to(device).state_dict()
+        for seed in range(4):
+            if seed == 2:
+                saved = copy.deepcopy(model.state_dict())
+            with tpu_detection.audit(lines=False) as report:
+                sum(model(*drawn([(100, 125)], (2,), seed=seed)).values()).backward()
+        assert report.steps[0].executions <= 4 + 1  # One more adds up the gradients, which are never reset here.
+        return [{key: each.cpu() for key, each in state.items() if "body.0.1" in key} for state in (live, saved)]
+
+    torch.testing.assert_close(statistics(tpu), statistics("cpu"))
+
+
 def test_a_hook_sees_every_call_and_real_values(tpu, fusing):
     model, seen = retinanet().eval().to(tpu), []
     model.backbone.register_forward_hook(lambda _, __, maps: seen.append(maps["0"]))

@@ -136,7 +136,7 @@ class FrontEnd:
         torch.manual_seed(seed)
 
     def tracer(
-        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()
+        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] | None = None
     ) -> Tracer | None:
         """None if the function is simply called each time. weights: only where it `runs_op_by_op`."""
         return None

@@ -27,7 +27,8 @@ class _Kept:
 class Replayer:
     """function: takes and returns nests of tensors, and may change the tensors of `state` in place.
     model: the modules that it runs. When an attribute of one changes, the function is traced anew.
-    weights: those that the caller may differentiate the result by.
+    weights: for a user's own loop, those that the result may be differentiated by. The state then keeps its storage,
+        since the user may hold views and copies of it.
 
     A function that depends on the host is traced in every call, with a warning. That is noticed at once if it leaves
     the device, draws from a global generator or changes an attribute. For any other cause, the second, fourth, eighth
@@ -40,7 +41,7 @@ class Replayer:
         state: Sequence[Tensor],
         device: torch.device,
         model: nn.Module | None = None,
-        weights: Sequence[Tensor] = (),
+        weights: Sequence[Tensor] | None = None,
     ) -> None:
         self._function, self._state, self.device, self._model = function, list(state), device, model
         self._front_end = front_end_of(device)

@@ -54,7 +54,7 @@ class Trials:
 
     def open(self, name: str | None) -> str:
         self.device = device = open_device(name, "fp32")
-        self._cpu, self._rows = open_device("cpu", "fp32"), max(device.chips, 2)
+        self._cpu, self._rows = Device("cpu", "fp32", torch.device("cpu")), max(device.chips, 2)
         note = ", which is XLA's CPU backend and not a TPU" if device.front_end.runs_on_the_cpu_backend() else ""
         return (
             f"{device.chips} x {device.name} through {device.front_end.name}, in {device.hosts.count} process(es){note}"

@@ -39,7 +39,11 @@ FAULTS = {
 def test_a_bad_target_is_named_before_anything_compiles(device, message):
     model, (images, targets) = tiny_model().to(device), drawn([(60, 80)] * 2, (0, 2))
     FAULTS[message](targets[1])
-    moved = [{key: x.to(device) if type(x) is torch.Tensor else x for key, x in each.items()} for each in targets]
+    # TorchTPU itself compiles to move a tensor that is not contiguous, before the model sees it.
+    moved = [
+        {key: x.contiguous().to(device) if type(x) is torch.Tensor else x for key, x in each.items()}
+        for each in targets
+    ]
     tpu_detection.backend.mark_step(device)
     with tpu_detection.audit(lines=False) as report, pytest.raises(tpu_detection.InputError, match=message):
         model([image.to(device) for image in images], moved)

@@ -97,7 +97,9 @@ class TorchTpu(FrontEnd):
     def current_precision(self) -> Hashable:
         return private.precision()
 
-    def tracer(self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()) -> Tracer:
+    def tracer(
+        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] | None = None
+    ) -> Tracer:
         # Importing JAX draws from NumPy's generator, which inside a trace would look like the step's doing.
         importlib.import_module("tpu_detection.backend.torchtpu.graph")
         return RecordingTracer(function, weights, lambda: self._programs)

@@ -78,8 +78,12 @@ def is_running() -> bool:
     return sys.modules.get("torch_tpu") is not None and _is_initialized()
 
 
+def chip_kind() -> str:
+    return _device_attributes()["device_kind"]
+
+
 def runs_on_the_cpu_backend() -> bool:
-    return _device_attributes()["device_kind"] == "cpu"
+    return chip_kind() == "cpu"
 
 
 def recording() -> AbstractContextManager[object]:

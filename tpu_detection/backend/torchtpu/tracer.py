@@ -25,9 +25,11 @@ class RecordingTracer:
     """programs: gives the folder that keeps compiled programs, if there is one."""
 
     def __init__(
-        self, function: Callable[..., Any], weights: Sequence[Tensor], programs: Callable[[], Path | None]
+        self, function: Callable[..., Any], weights: Sequence[Tensor] | None, programs: Callable[[], Path | None]
     ) -> None:
-        self._function, self.weights, self._programs = function, weights, programs
+        self._function, self.weights, self._programs = function, weights or (), programs
+        self.donates = weights is None
+        """Whether a program may reuse the memory of the state that it changes."""
         self._executables: dict[str, Any] = {}
         self._unreplayed: dict[tuple[torch.Size, ...], set[str]] = {}
         self._runs_op_by_op = False
@@ -67,7 +69,8 @@ class RecordingTracer:
             return None
 
     def _compiled(self, key: str, recording: Recording) -> Any:
-        executable = private.compile_graph(recording.outputs, recording.placeholders, donated=recording.changed)
+        donated = recording.changed if self.donates else []
+        executable = private.compile_graph(recording.outputs, recording.placeholders, donated)
         if folder := self._programs():
             with suppress(OSError, RuntimeError):  # It costs only a compile after a restart.
                 (folder / key).write_bytes(private.serialize(executable))
@@ -167,7 +170,8 @@ class _Program:
         self.result, self._saved_count = recording.result, len(recording.saved)
         # The first line names the module after the line of Python that made it.
         body = private.module_text(recording.module()).partition("\n")[2]
-        self.key = hashlib.sha256(f"{self._changed} {body}".encode()).hexdigest()
+        self._donates = tracer.donates
+        self.key = hashlib.sha256(f"{private.chip_kind()} {self._donates} {self._changed} {body}".encode()).hexdigest()
         self._executable = partial(tracer.executable, self.key, recording)
 
     def is_same(self, other: "_Program") -> bool:
@@ -181,14 +185,17 @@ class _Program:
         return self.key == other.key and all(map(same, range(len(self._operands)), self._operands, other._operands))
 
     def run(self, variables: list[Tensor], kept: Sequence[Tensor] = ()) -> tuple[Any, list[Tensor]]:
-        """The result, and what the backward pass reads. A changed input's memory is reused for its new value."""
+        """The result, and what the backward pass reads."""
         inputs = [variables[each] if isinstance(each, int) else each for each in self._operands]
         generator = private.default_generator(torch.accelerator.current_device_index())
         if self._draws:
             inputs.append(private.generator_state(generator))
         outputs = iter(private.execute(self._executable(), inputs))
         for number in self._changed:
-            inputs[number].data = next(outputs)
+            if self._donates:
+                inputs[number].data = next(outputs)
+            else:
+                inputs[number].data.copy_(next(outputs))
         if self._draws:
             private.set_generator_state(generator, next(outputs))
         result, saved = with_tensors(self.result, outputs), [next(outputs) for _ in range(self._saved_count)]

@@ -109,7 +109,7 @@ class TorchXla(FrontEnd):
         torch_xla.manual_seed(seed)
 
     def tracer(
-        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] = ()
+        self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] | None = None
     ) -> Tracer | None:
         if missing := private.missing_for_replay():
             warnings.warn(f"This torch_xla has no {missing[0]}, so every step is traced, which is slow.", stacklevel=1)
