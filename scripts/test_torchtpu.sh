@@ -13,4 +13,4 @@ scripts/setup.sh transformers,torchtpu-tests
 # Nearly all of the time goes on compiling small models, so LLVM does not optimise them. XLA's own passes all run.
 export OMP_NUM_THREADS=1 XLA_FLAGS=--xla_backend_optimization_level=0
 exec scripts/on_cpu_plugin.sh "$VENV" python -m pytest \
-    --numprocesses auto --maxprocesses 2 --dist worksteal -m "(torchtpu and not large) or newest_torch" "$@"
+    --numprocesses auto --maxprocesses 2 --dist worksteal -m "(torchtpu and not large) or (newest_torch and not torchtpu)" "$@"

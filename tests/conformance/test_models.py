@@ -198,7 +198,15 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, chip, monkeypatc
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="older versions of torch.compile cannot trace transformers")
-@pytest.mark.parametrize("device", ["cpu", "tpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("new_model", "device"),
+    [
+        pytest.param(name, device, marks=[pytest.mark.large] * (device == "tpu" and name != "retinanet"))
+        for name in SMALL_MODELS
+        for device in ("cpu", "tpu")
+    ],
+    indirect=True,
+)
 def test_both_passes_go_through_torch_compile_as_one_graph(new_model, device):
     def training_pass(model, call):
         torch.manual_seed(0)

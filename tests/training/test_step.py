@@ -18,7 +18,7 @@ class Regression(nn.Sequential):
     rate_scale = tpu_detection.Detector.rate_scale
 
     def forward(self, inputs, targets):
-        with tpu_rewrites(self, inputs.device):
+        with tpu_rewrites(inputs.device):
             return {"loss": (super().forward(inputs) - targets).square().mean()}
 
 
