@@ -40,7 +40,7 @@ def test_steps_equal_torchs_and_skip_a_nan(device, name, micro_batches):
     optimizer = make(stock.parameters(), weight_decay=0.01)
     settings = OptimizerConfig(name=name, weight_decay=0.01, clip_norm=1.0, ema=0.3)
     with tpu_detection.audit(lines=False) as report:
-        step = TrainStep(model, open_device(device.type), settings, micro_batches)
+        step = TrainStep(model, open_device(device.type, "fp32"), settings, micro_batches)
         for index, lr in enumerate(RATES):
             parts = [(torch.randn(5 + index % 2, 3), torch.randn(5 + index % 2, 1)) for _ in range(micro_batches)]
             for number, (inputs, targets) in enumerate(parts, 1):
@@ -79,7 +79,7 @@ def test_zero_turns_clipping_and_the_ema_off():
 
 
 def test_a_step_built_from_saved_state_goes_on_alike(device):
-    settings, opened = OptimizerConfig(name="adamw", ema=0.9), open_device(device.type)
+    settings, opened = OptimizerConfig(name="adamw", ema=0.9), open_device(device.type, "fp32")
     first, batch = TrainStep(regression(), opened, settings), (torch.randn(5, 3), torch.randn(5, 1))
     first(*batch, 0.1)
     model = regression()

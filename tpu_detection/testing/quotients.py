@@ -65,13 +65,13 @@ def _made_by(value: Any) -> str:
 
 
 def _is_softmax_or_sigmoid(division: Any) -> bool:
-    """TorchTPU writes a sigmoid as 1 / (1 + exp(-x)), where torch_xla has the op `logistic`."""
+    """TorchTPU writes both with the reciprocal of a sum of exponentials. torch_xla divides an exponential."""
     numerator, divisor = division.operands
-    terms = {_made_by(each) for each in divisor.owner.operands} if _made_by(divisor) == "add" else set()
-    return _made_by(numerator) == "exponential" or (_made_by(numerator), terms) == (
-        "constant",
-        {"constant", "exponential"},
-    )
+    while _made_by(divisor) == "reshape":
+        divisor = divisor.owner.operands[0]
+    terms = {_made_by(each) for each in divisor.owner.operands} if _made_by(divisor) in ("add", "reduce") else set()
+    is_reciprocal_of_exponentials = _made_by(numerator) == "constant" and terms == {"constant", "exponential"}
+    return is_reciprocal_of_exponentials or _made_by(numerator) == "exponential"
 
 
 def _is_corrected(division: Any, reached: set[Any]) -> bool:

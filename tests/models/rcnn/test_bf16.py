@@ -92,7 +92,7 @@ def faults(found, exact, plain):
 
 def test_each_loss_and_gradient(xla, exact, plain, monkeypatch):
     tiles = []
-    monkeypatch.setattr(kernels, "pool_tile", lambda *each, call=pooling._pool_tile: tiles.append(1) or call(*each))
+    monkeypatch.setattr(kernels, "pool_tile", lambda *each, call=kernels.pool_tile: tiles.append(1) or call(*each))
     assert faults(training(xla, "bf16"), exact, plain) == []
     assert len(tiles) >= 3, "The box head's RoIs fit one tile."
     assert max(errors_of(plain, exact).values()) < 0.15

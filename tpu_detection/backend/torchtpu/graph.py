@@ -97,6 +97,10 @@ def running_count(_: JaxGraph, flags: Array) -> Array:
     return lax.cumsum(flags.astype(jnp.int32), flags.ndim - 1)
 
 
+def argmax(_: JaxGraph, values: Array, *, axis: int) -> Array:
+    return lax.argmax(values, axis, jnp.int32)
+
+
 def barrier(graph: JaxGraph, array: Array) -> Array:
     """XLA's CPU backend drops barriers before it fuses. So there the array also passes through a loop.
 
