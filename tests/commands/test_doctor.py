@@ -31,6 +31,7 @@ def test_a_sound_machine_passes_on_two_chips(xla):
     assert timing["images_per_second_per_chip"] > 0 and "not a TPU" in printed
 
 
+@pytest.mark.large
 def test_torchtpu_passes_on_its_cpu_plugin(tpu, capsys):
     assert main(["doctor", "--benchmark", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -6,6 +6,7 @@ import torchvision
 import tpu_detection
 from tests.detectors import drawn
 from tests.families import small_config
+from tpu_detection.backend.torchtpu.recorder import record
 from tpu_detection.models.build import build_model
 from tpu_detection.ops import rewrites
 from tpu_detection.runtime.device import open_device
@@ -41,5 +42,8 @@ def test_the_rewrites_match(name, chip):
     images, targets = model.pad(*drawn([(64, 96)] * 2, (1, 1), keypoints=17))
     rewrites.applied.clear()
     with open_device(chip.type, "bf16").computing():
-        model.to(chip)(images.to(chip), targets.to(chip))
+        if chip.type == "tpu":  # It would run every op, where torch_xla only traces.
+            record(model.to(chip), (images.to(chip), targets.to(chip)))
+        else:
+            model.to(chip)(images.to(chip), targets.to(chip))
     assert +rewrites.applied == EXPECTED[name]
