@@ -93,7 +93,7 @@ class Processes:
             ) from error
         with self._lock:
             try:
-                with self._passing_on_signals():
+                with self._passing_on_signals(raises=answer is None):
                     for pipe, call in zip(self._pipes, calls, strict=True):
                         with suppress(OSError):  # Listening finds the process that has died.
                             pipe.send_bytes(call)
@@ -143,8 +143,11 @@ class Processes:
         )
 
     @contextmanager
-    def _passing_on_signals(self) -> Iterator[None]:
-        """The processes decide whether there is work to save. A second Ctrl-C does not wait for them."""
+    def _passing_on_signals(self, *, raises: bool) -> Iterator[None]:
+        """The processes decide whether there is work to save. A second Ctrl-C does not wait for them.
+
+        raises: also if they all return a result. A training run's result says itself that it was stopped.
+        """
         received: list[int] = []
 
         def pass_on(number: int, _: Any) -> None:
@@ -160,7 +163,8 @@ class Processes:
         except InputError:
             if not received:
                 raise
-        if received:
+            raises = True
+        if received and raises:
             raise SystemExit(128 + signal.SIGTERM) if signal.SIGTERM in received else KeyboardInterrupt
 
 

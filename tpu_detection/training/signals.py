@@ -40,6 +40,7 @@ class StopRequest:
     def _note(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._signalled:
             raise KeyboardInterrupt  # The second Ctrl-C does not wait for the save.
-        if number == signal.SIGINT:  # Not through logging, whose locks the interrupted code may hold.
+        if number == signal.SIGINT and os.environ.get("LOCAL_RANK", "0") == "0":
+            # Not through logging, whose locks the interrupted code may hold.
             os.write(2, b"\nSaving after this step. A second Ctrl-C stops without saving.\n")
         self._signalled = Stop.TERMINATED if number == signal.SIGTERM else Stop.INTERRUPTED

@@ -48,7 +48,10 @@ def _agree_on_the_slice(job: Job) -> None:
             except (RuntimeError, ValueError) as error:
                 job.store().set("variables", json.dumps(str(error)))
     if isinstance(variables := json.loads(job.store().get("variables")), str):
-        raise InputError(f"TorchTPU cannot run {local} processes a host here ({variables}). Start one for each chip.")
+        raise InputError(
+            f"TorchTPU cannot run {local} processes on this host, which has {private.count_chips()} chip(s). Set "
+            f" TPU_DETECTION_PROCESSES, or torchrun's --nproc-per-node, to 1 or to the number of chips. ({variables})"
+        )
     os.environ.update(variables)
 
 

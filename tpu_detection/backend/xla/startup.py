@@ -95,7 +95,10 @@ def _import_advice(error: ImportError, extra: str) -> str:
             "add the folder that holds it to LD_LIBRARY_PATH."
         )
     if error.name == "torch_xla" and version_of("torch_tpu"):
-        return f"This needs torch_xla, which cannot be installed beside TorchTPU. Make another environment. {install}"
+        return (
+            "The device xla needs torch_xla, which cannot be installed beside TorchTPU. Choose the device tpu or cpu, "
+            f"or make another environment for it. {install}"
+        )
     if error.name == "torch_xla":
         return f"torch_xla is not installed. {install}"
     return f"torch_xla does not load beside torch {torch.__version__}; their versions must match ({error}). {install}"
