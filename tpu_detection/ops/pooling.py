@@ -190,7 +190,7 @@ def _contract(equation: str, weights: Tensor, values: Tensor) -> Tensor:
 
     def matrices(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
         ordered = tensor.permute([axes.index(axis) for group in groups for axis in group])
-        return ordered.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
+        return ordered.reshape([math.prod([sizes[axis] for axis in group]) for group in groups])
 
     product = matrices(weights, left, shared, rows, summed).bmm(matrices(values, right, shared, summed, columns))
     axes = shared + rows + columns
