@@ -38,8 +38,6 @@ def deformable_attention(
 
 def _by_products(values: Tensor, size: Size, locations: Tensor, weights: Tensor) -> Tensor:
     """Spread each query's points into a weight for every cell, and multiply. A TPU gathers and scatters slowly."""
-    # Under `torch.compile`, TorchTPU misreads a strided view that is saved for the backward pass.
-    locations, weights = locations.contiguous(), weights.contiguous()
     rows = _axis_weights(locations[..., 1], size[0]) * weights[..., None]
     columns = _axis_weights(locations[..., 0], size[1])
     spread = [

@@ -82,6 +82,10 @@ class TorchTpu(FrontEnd):
     def corrections(self) -> Mapping[Any, Callable[..., Tensor]]:
         return CORRECTIONS
 
+    def allow_backward(self, device: torch.device) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _correct_torch_compile()
+
     def move_model(self, model: Module, device: torch.device) -> Module:
         """A program's outputs are contiguous, so the weights that they replace must be too."""
         for tensor in itertools.chain(model.parameters(), model.buffers()):
@@ -121,6 +125,12 @@ class TorchTpu(FrontEnd):
         settings = _torch.tpu.profiler.TpuProfilerConfig(run_dir=folder)
         with torch.profiler.profile(activities=activities, experimental_config=settings):
             yield
+
+
+@torch.compiler.assume_constant_result
+def _correct_torch_compile() -> None:
+    """The decorator makes torch.compile run this while it traces, which is before it sets up the backward pass."""
+    private.compile_backward_passes_for_contiguous_inputs()
 
 
 class _Barrier(torch.autograd.Function):

@@ -10,6 +10,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch._functorch.aot_autograd import make_boxed_func
 
 from tpu_detection.errors import InputError
 
@@ -136,3 +137,24 @@ def _count_torch_compile() -> None:
     compiler = find("compile.compiler:StaticCompiler")
     program = find("compile.torch_tpu_compiled_executable:TorchTpuCompiledExecutable")
     compiler._compile, program.__call__ = counted(compiler._compile, "lookups"), counted(program.__call__, "executions")
+
+
+@cache
+def compile_backward_passes_for_contiguous_inputs() -> None:
+    """TorchTPU's torch.compile back end gives wrong gradients where the forward pass has saved a strided view."""
+    backend = find("compile._backend:TpuBackend")
+    compile_pass = backend._compile_graph_module
+
+    def on_tensors(function: Callable[[torch.Tensor], torch.Tensor], values: list[Any]) -> list[Any]:
+        return [function(each) if isinstance(each, torch.Tensor) else each for each in values]
+
+    @wraps(compile_pass)
+    def corrected(self: Any, compiler: Any, is_forward: bool, *arguments: Any) -> Any:
+        if is_forward:
+            return compile_pass(self, compiler, is_forward, *arguments)
+        *settings, examples = arguments
+        examples = on_tensors(lambda each: each.clone(memory_format=torch.contiguous_format), examples)
+        program = compile_pass(self, compiler, is_forward, *settings, examples)
+        return make_boxed_func(lambda *inputs: program(on_tensors(torch.Tensor.contiguous, list(inputs))))
+
+    backend._compile_graph_module = corrected
