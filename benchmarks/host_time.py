@@ -44,18 +44,21 @@ def tracing() -> float:
     return statistics.median(seconds[1:])
 
 
-def replay() -> float:
+def replay() -> tuple[float, float]:
+    """The seconds that a call takes, and those of them for which its thread computes."""
     config = CONFIG.updated(model={"options": {"box_batch_size_per_image": 8, "rpn_post_nms_top_n_train": 8}})
     step, batch = new_step(config), blank_batch(config, "train", 1, (64, 64))
-    seconds = []
+    seconds, busy = [], []
     for _ in range(15):
-        start = time.perf_counter()
+        start, busy_before = time.perf_counter(), time.thread_time()
         step(*batch, 0.0)
         seconds.append(time.perf_counter() - start)
+        busy.append(time.thread_time() - busy_before)
         DEVICE.wait()
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds[1:]), statistics.median(busy[1:])
 
 
 if __name__ == "__main__":
     print(f"tracing anew: {tracing() * 1000:.0f} ms a step", flush=True)
-    print(f"replaying: {replay() * 1000:.0f} ms a step")
+    seconds, busy = replay()
+    print(f"replaying: {seconds * 1000:.0f} ms a step, of which the host computes for {busy * 1000:.0f} ms")
