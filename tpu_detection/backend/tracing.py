@@ -1,4 +1,4 @@
-"""What a front end provides so that a step is traced once and then replayed. `runtime.program` decides when."""
+"""What a front end provides so that a step is traced once and then replayed. `replaying` decides when."""
 
 import atexit
 import shutil
