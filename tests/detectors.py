@@ -243,3 +243,10 @@ def assert_same_detections(ours, expected, noise=None):
 def assert_one_program(report, steps):
     assert [(step.compiles, step.executions) for step in report.steps] == [(1, 1)] + [(0, 1)] * (steps - 1), str(report)
     assert report.fallback_count == 0, str(report)
+
+
+def varying_batch(seed, device):
+    """Lists on the device, as the tutorial's loop sends them. Each seed has other sizes and counts of objects."""
+    images, targets = drawn([(90 + seed, 150), (70, 100 + 3 * seed)], (seed, 2), seed=seed)
+    images = [image.to(device) for image in images]
+    return images, [{key: value.to(device) for key, value in target.items()} for target in targets]

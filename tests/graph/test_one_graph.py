@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tpu_detection
-from tests.detectors import assert_one_program, drawn, inference_step, photos, tiny_model
+from tests.detectors import assert_one_program, drawn, inference_step, photos, tiny_model, varying_batch
 from tests.families import with_own_draws
 from tpu_detection.backend import mark_step
 from tpu_detection.config import OptimizerConfig
@@ -86,10 +86,7 @@ def test_the_tutorials_loop_stops_compiling(xla):
 
     with tpu_detection.audit() as report:
         for seed in range(7):
-            images, targets = drawn([(90 + seed, 150), (70, 100 + 3 * seed)], (seed, 2), seed=seed)
-            images = [image.to(xla) for image in images]
-            targets = [{key: value.to(xla) for key, value in target.items()} for target in targets]
-            loss = sum(model(images, targets).values())
+            loss = sum(model(*varying_batch(seed, xla)).values())
             assert 0 < loss.item() < 20
             optimizer.zero_grad()
             loss.backward()

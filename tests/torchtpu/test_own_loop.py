@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import tpu_detection
-from tests.detectors import assert_same_training, drawn, losses_and_gradients, tiny_model
+from tests.detectors import assert_same_training, drawn, losses_and_gradients, tiny_model, varying_batch
 from tests.families import retinanet, with_own_draws
 
 
@@ -27,10 +27,7 @@ def test_the_tutorials_passes_are_four_programs_and_stop_compiling(tpu, fusing):
     passes, updates = [], []
     with tpu_detection.audit() as report:
         for seed in range(7):
-            images, targets = drawn([(90 + seed, 150), (70, 100 + 3 * seed)], (seed, 2), seed=seed)
-            images = [image.to(tpu) for image in images]
-            targets = [{key: value.to(tpu) for key, value in target.items()} for target in targets]
-            loss = sum(model(images, targets).values())
+            loss = sum(model(*varying_batch(seed, tpu)).values())
             assert 0 < loss.item() < 20
             optimizer.zero_grad()
             loss.backward()
