@@ -27,10 +27,16 @@ BUILDERS = [
 CPU = torch.device("cpu")
 
 
+def smooth_pool(x, size, stride, padding, dilation, ceil_mode, return_indices):
+    return nn.functional.avg_pool2d(x, size, stride, padding, ceil_mode)
+
+
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * ("vgg" in each)) for each in BUILDERS])
 def test_a_builder_gives_torchvisions_model(name, monkeypatch):
     # A smooth ReLU on both sides, since among millions of inputs one is always within rounding of 0.
     monkeypatch.setattr("torch.nn.functional.relu", lambda x, inplace=False: x * (4 * x).sigmoid())
+    if "vgg" in name:  # Likewise, rounding picks another winner in a hundred of VGG's pooling windows.
+        monkeypatch.setattr("torch.nn.functional.max_pool2d", smooth_pool)
     settings = {
         "weights": None,
         "weights_backbone": None,

@@ -92,9 +92,14 @@ def faults(found, exact, plain):
 
 def test_each_loss_and_gradient(xla, exact, plain, monkeypatch):
     tiles = []
-    monkeypatch.setattr(kernels, "pool_tile", lambda *each, call=kernels.pool_tile: tiles.append(1) or call(*each))
+
+    def counted(products, values, down, across, call=kernels.pool_tile):
+        tiles.append(down.shape[1])
+        return call(products, values, down, across)
+
+    monkeypatch.setattr(kernels, "pool_tile", counted)
     assert faults(training(xla, "bf16"), exact, plain) == []
-    assert len(tiles) >= 3, "The box head's RoIs fit one tile."
+    assert sum(tiles) == ROIS > max(tiles), "The box head's RoIs should take several tiles."
     assert max(errors_of(plain, exact).values()) < 0.15
 
 
