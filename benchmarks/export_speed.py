@@ -21,7 +21,8 @@ import tpu_detection
 from tpu_detection.core.storage import Location
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
-from tpu_detection.data.saved_split import SavedSplit, validation_split
+from tpu_detection.data.merging import scored_split
+from tpu_detection.data.saved_split import history_in
 from tpu_detection.export.manifest import read_export_manifest
 from tpu_detection.inference.exported import export_predictor
 
@@ -54,7 +55,7 @@ def main() -> None:
     parser.add_argument("exports", type=Path, nargs="+")
     parser.add_argument("--no-scores", action="store_true", help="only time them")
     arguments = parser.parse_args()
-    split = validation_split(read_dataset(arguments.data), SavedSplit.read(Location.of(arguments.run)))
+    split = scored_split([read_dataset(arguments.data)], None, history_in(Location.of(arguments.run)))
     images = [load_image(record.path) for record in split.records]
 
     sides = {arguments.run: stock_side(arguments.run)} | {each: export_side(each) for each in arguments.exports}

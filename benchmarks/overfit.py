@@ -26,19 +26,21 @@ OPTIONS = {
 
 
 def write_subset(coco: Path, task: str, folder: Path) -> None:
-    """The first images whose objects are all large, as both the training and the validation split."""
+    """The first images whose objects are all large, as the training split, and one more to validate on."""
     labels = "person_keypoints" if task == "keypoint" else "instances"
     document = json.loads((coco / "annotations" / f"{labels}_train2017.json").read_bytes())
     suitable: dict[int, bool] = {}
     for each in document["annotations"]:
         suitable[each["image_id"]] = suitable.get(each["image_id"], True) and each["area"] > 3000
-    chosen = sorted(image for image, is_suitable in suitable.items() if is_suitable)[:IMAGES]
-    document["images"] = [each for each in document["images"] if each["id"] in chosen]
-    document["annotations"] = [each for each in document["annotations"] if each["image_id"] in chosen]
-    for split in ("train", "val"):
+    chosen = sorted(image for image, is_suitable in suitable.items() if is_suitable)
+    for split, ids in (("train", chosen[:IMAGES]), ("val", chosen[IMAGES : IMAGES + 1])):
+        images = [each for each in document["images"] if each["id"] in ids]
+        annotations = [each for each in document["annotations"] if each["image_id"] in ids]
         (folder / split).mkdir()
-        (folder / split / "annotations.json").write_text(json.dumps(document))
-        for image in document["images"]:
+        (folder / split / "annotations.json").write_text(
+            json.dumps(document | {"images": images, "annotations": annotations})
+        )
+        for image in images:
             os.symlink((coco / "train2017" / image["file_name"]).resolve(), folder / split / image["file_name"])
 
 
@@ -59,7 +61,8 @@ def main() -> None:
         }
         with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as out:
             write_subset(arguments.coco, task, Path(data))
-            metrics = tpu_detection.train(data, out, config=parse_config(settings, __file__), device=arguments.device)
+            tpu_detection.train(data, out, config=parse_config(settings, __file__), device=arguments.device)
+            metrics = tpu_detection.evaluate(out, data, split="train", device=arguments.device)
         print(f"{task}: AP {metrics[f'{task}_ap']:.1f}, AP50 {metrics[f'{task}_ap50']:.1f}", flush=True)
 
 

@@ -97,7 +97,7 @@ def test_bad_images_are_all_listed_and_skipped_only_on_request(tmp_path, name):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".bmp"])
 def test_truncation_is_found_in_sets_too_large_to_decode(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(to_records, "QUICK_DECODE_COUNT", 0)
+    monkeypatch.setattr(to_records, "DECODED_IMAGES", 0)
     write_coco(tmp_path, {f"a{suffix}": LABELS["a.jpg"]})
     image = tmp_path / "images" / f"a{suffix}"
     whole = image.read_bytes()

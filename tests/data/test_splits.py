@@ -4,6 +4,7 @@ import pytest
 
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.holding_out import SplitRule
 from tpu_detection.data.splits import train_val
 from tpu_detection.errors import InputError
 
@@ -11,23 +12,23 @@ from tpu_detection.errors import InputError
 def split(numbers, labelled=None):
     objects = (Annotation(1, (0, 0, 5, 5), 25),)
     records = [
-        Record(n, Path(f"{n:03}.jpg"), 9, 9, objects if labelled is None or n in labelled else ()) for n in numbers
+        Record(n, Path(f"{n:03}.jpg"), 9 + n, 9, objects if labelled is None or n in labelled else ()) for n in numbers
     ]
     return Split(tuple(records), ("cat",), (1,))
 
 
 def divide(splits, **arguments):
-    parts = train_val(DataSet(Path("pets"), "coco", splits, (), False, False), **arguments)
+    (parts,) = train_val([DataSet(Path("pets"), "coco", splits, (), False, False)], SplitRule(**arguments))
     return [[record.image_id for record in part.records] for part in parts]
 
 
 def test_existing_splits_win():
-    assert divide({"train": split([1]), "val": split([2]), "test": split([3])}, val_every=2) == [[1], [2]]
+    assert divide({"train": split([1]), "val": split([2]), "test": split([3])}, every=2) == [[1], [2]]
     assert divide({"train": split([1]), "val": split([2], labelled=[]), "test": split([3])}) == [[1], [3]]
 
 
 def test_every_nth_in_sorted_order():
-    assert divide({"train": split([5, 4, 3, 2, 1]), "test": split([9], labelled=[])}, val_every=4) == [
+    assert divide({"train": split([5, 4, 3, 2, 1]), "test": split([9], labelled=[])}, every=4) == [
         [2, 3, 4],
         [1, 5],
     ]
@@ -53,8 +54,8 @@ def test_both_sides_get_objects_among_many_backgrounds(seed):
     ("count", "arguments", "cause"),
     [
         (1, {}, "one image"),
-        (5, {"val_every": 1}, "val_every is 1"),
-        (5, {"val_fraction": 20}, "val_fraction is 20"),
+        (5, {"every": 1}, "val_every is 1"),
+        (5, {"fraction": 20}, "val_fraction is 20"),
     ],
 )
 def test_impossible_splits(count, arguments, cause):

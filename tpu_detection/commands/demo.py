@@ -1,15 +1,17 @@
 """Train a small Mask R-CNN from scratch on generated shapes, with nothing to download."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tpu_detection.backend import has_tpu
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
+from tpu_detection.core.storage import Location
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
-from tpu_detection.data.splits import train_val
+from tpu_detection.data.saved_split import history_in
 from tpu_detection.data.synthetic import CLASSES, write_shapes
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
@@ -76,7 +78,8 @@ def _is_foreign(shapes: Path) -> bool:
 
 
 def _draw_pictures(out: Path, shapes: Path) -> None:
-    _, split = train_val(read_dataset(shapes), val_fraction=CONFIG.data.val_fraction, seed=CONFIG.data.split_seed)
+    whole, history = read_dataset(shapes).splits["all"], history_in(Location.of(out))
+    split = replace(whole, records=tuple(record for record in whole.records if history.side(record) == "held out"))
     detections = read_results(out / run_folder.RESULTS, split)
     folder = out / "pictures"
     folder.mkdir(exist_ok=True)

@@ -20,7 +20,7 @@ from tpu_detection.data.bands import to_picture
 from tpu_detection.data.dataset import survey_dataset
 from tpu_detection.data.images import ImageReader
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, training_records
+from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export import torchvision_format
 from tpu_detection.export.destination import appearing_whole, check_destination
@@ -64,7 +64,7 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     reference = Reference(saved.model, manifest, list(_model_inputs(spread(paths, _CHECKED_IMAGES), manifest)))
 
     with appearing_whole(out) as folder:
-        (folder / SPLIT_FILE).write_text(split.to_json())
+        (folder / SPLIT_FILE).write_text(split.digests_only().to_json())
         if format == "litert":
             notes = _export_int8(saved.model, manifest, folder, spread(paths, _CALIBRATION_IMAGES), reference, out)
         else:
@@ -122,6 +122,7 @@ def _describe(saved: Trained, format: ExportFormat) -> ExportManifest:
         score_threshold=saved.model.score_threshold,
         max_detections=saved.model.outputs.max_detections,
         data=saved.config.data,
+        scale=saved.model.trained_scale,
     )
 
 
@@ -188,7 +189,8 @@ def _image_paths(data: str, saved: Trained, split: SavedSplit) -> list[Path]:
     options = ReadOptions.of(saved.config.data, saved.config.model.task == "keypoint")
     dataset = survey_dataset(data, replace(options, skip_bad_images=True), "quick")
     if dataset.splits:
-        return [record.path for record in training_records(dataset, split)]
+        records, history = next(iter(dataset.splits.values())).records, split.history
+        return [record.path for record in [r for r in records if history.side(r) != "held out"] or records]
     paths, faults = find_images([dataset.path])
     if not paths:
         raise InputError("\n".join(faults.values()))

@@ -8,6 +8,7 @@ from pathlib import Path
 from tpu_detection.core.records import Detection, Split
 from tpu_detection.core.storage import Location
 from tpu_detection.data.class_choice import new_names
+from tpu_detection.data.history import History
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
@@ -41,7 +42,11 @@ def run(
         options = dataclasses.replace(options, keypoints=True)
     datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
     # The results in a run folder cover only the images that the run held out.
-    saved = SavedSplit.read(Location.of(folder)) if split is None and (folder / SPLIT_FILE).is_file() else None
+    saved = History()
+    if (folder / SPLIT_FILE).is_file():
+        stored = SavedSplit.read(Location.of(folder))
+        has_images = all(r.digests for each in datasets for part in each.splits.values() for r in part.records)
+        saved = stored.history if has_images else stored.history_by_name
     truth = scored_split(chosen_classes(datasets, options.classes), split, saved)
 
     objects = (each for record in truth.records for each in record.annotations)

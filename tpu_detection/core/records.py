@@ -4,7 +4,7 @@ Coordinates are pixels of the upright image (after EXIF rotation) at its stored 
 Label `i` means `classes[i - 1]`; 0 is the background.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,10 @@ class Record:
     height: int
     width: int
     annotations: tuple[Annotation, ...]
+    digests: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)
+    """Of the file, and of the pixels if they were decoded. Two images that share one are the same."""
+    thumbnail: np.ndarray | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """For finding nearly equal images. None if the pixels were not decoded."""
 
 
 @dataclass(frozen=True, slots=True)

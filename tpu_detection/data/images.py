@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
 from tpu_detection.data.deep_images import deep_size, pages_of, read_deep
+from tpu_detection.data.identity import THUMBNAIL_SIDE, file_digest, pixel_digest, thumbnail
 from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.errors import InputError
@@ -28,12 +29,15 @@ IMAGE_SUFFIXES = (
 PICTURE_SUFFIX = ".pred.jpg"
 """Of what `predict` draws, which is never an input."""
 SAMPLED_IMAGES = 32
+DECODED_IMAGES = 2000
+"""A set of up to this many images is decoded whole before it is used."""
 Image.init()
 # Not all that Pillow knows: it reads some formats by running another program.
 _FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "PPM") if name in Image.OPEN
 ]
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_MAY_BE_UNCOMPRESSED = ("BMP", "PPM", "TIFF")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,6 +57,8 @@ class ImageInfo(NamedTuple):
     orientation: int
     """The EXIF tag, 1 to 8."""
     pages: int = 1
+    digests: tuple[str, ...] = ()
+    thumbnail: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -104,22 +110,47 @@ def stored_pixels(image: Image.Image, keep_alpha: bool) -> Pixels:
     return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
 
 
-def inspect_image(path: Path, *, decode: bool) -> ImageInfo:
-    """Without `decode`, a JPEG or PNG that ends as it should is taken to be whole."""
+def inspect_image(path: Path, *, decode: bool, with_pixels: bool = False) -> ImageInfo:
+    """Without `decode`, a JPEG or PNG that ends as it should is taken to be whole.
+
+    with_pixels: decode it at full size, for a digest and a thumbnail of its pixels.
+    """
     with _decoding():
         if size := deep_size(path):
-            if decode:
-                read_deep(path, 0, keep_alpha=True)
-            return ImageInfo(size, 1, len(pages_of(path)))
+            with path.open("rb") as file:
+                info = ImageInfo(size, 1, len(pages_of(path)), (file_digest(file, size, is_compressed=False),))
+            values = read_deep(path, 0, keep_alpha=True) if decode or with_pixels else None
+            return _with_pixels(info, values) if with_pixels and values is not None else info
     with open_image(path) as image:
+        assert image.fp is not None
+        if image.format not in _ENDINGS:  # Only those two formats keep all their metadata in front.
+            image.fp.seek(0)
+        digest = file_digest(image.fp, image.size[::-1], image.format not in _MAY_BE_UNCOMPRESSED)
         orientation, pages = orientation_of(image), len(pages_of(path)) if image.format == "TIFF" else 1
         width, height = image.size
-        if decode or not _ends_well(path, image.format):
-            image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of the size.
+        if decode or with_pixels or not _ends_well(image):
+            if not with_pixels:
+                image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of the size.
             image.load()
             if image.format == "TIFF":
                 width, height = image.size
-    return ImageInfo((width, height) if orientation >= 5 else (height, width), orientation, pages)
+        info = ImageInfo((width, height) if orientation >= 5 else (height, width), orientation, pages, (digest,))
+        return _with_pixels(info, stored_pixels(upright(image, orientation), keep_alpha=False)) if with_pixels else info
+
+
+def _with_pixels(info: ImageInfo, pixels: Pixels) -> ImageInfo:
+    return info._replace(digests=(*info.digests, pixel_digest(pixels)), thumbnail=thumbnail(pixels))
+
+
+def read_thumbnail(path: Path) -> np.ndarray | None:
+    """None for a bad image, which is left for whoever reads them all to name."""
+    with suppress(Fault), _decoding():
+        if (values := read_deep(path, 0, keep_alpha=False)) is not None:
+            return thumbnail(values)
+        with open_image(path) as image:
+            image.draft(None, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+            return thumbnail(stored_pixels(image, keep_alpha=False))
+    return None
 
 
 @contextmanager
@@ -183,10 +214,9 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     return turned
 
 
-def _ends_well(path: Path, image_format: str | None) -> bool:
-    if image_format not in _ENDINGS:
+def _ends_well(image: Image.Image) -> bool:
+    file, ending = getattr(image, "fp", None), _ENDINGS.get(image.format or "")
+    if file is None or ending is None:
         return False
-    ending = _ENDINGS[image_format]
-    with open(path, "rb", buffering=0) as file:
-        file.seek(-len(ending), os.SEEK_END)
-        return file.read() == ending
+    file.seek(-len(ending), os.SEEK_END)
+    return bool(file.read() == ending)

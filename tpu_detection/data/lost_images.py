@@ -27,7 +27,7 @@ def as_in_run(data: TrainingData, saved: SavedSplit, digests: tuple[str, str]) -
     is_relabelled = any(saved.labels.get(name, label) != label for name, label in now.labels.items())
     val = tuple(records[name] for name in saved.val if name in records)
     is_within_limits = len(lost) <= max(_MOST_LOST * len(known), 1) and len(mended) <= saved.skipped
-    if data.datasets or is_relabelled or not (lost or mended) or not is_within_limits or not val:
+    if data.datasets or is_relabelled or not is_within_limits or not val:
         return None
 
     def blank(name: str) -> LostImage:
@@ -37,7 +37,10 @@ def as_in_run(data: TrainingData, saved: SavedSplit, digests: tuple[str, str]) -
 
     train = replace(data.train, records=tuple(records.get(name) or blank(name) for name in saved.train))
     names = replace(saved, labels=saved.labels or now.labels)
-    return replace(data, train=train, val=replace(data.val, records=val), names=names, stands_for=digests)
+    restored = replace(data, train=train, val=replace(data.val, records=val), names=names)
+    if lost or mended:
+        return replace(restored, stands_for=digests)
+    return restored if restored.matches(*digests) else None
 
 
 def report_changes(data: TrainingData, saved: SavedSplit) -> None:

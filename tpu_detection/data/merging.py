@@ -3,16 +3,17 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tpu_detection.core.records import Split
 from tpu_detection.data.class_choice import check_choice, renamed, with_classes
 from tpu_detection.data.dataset import DataSet, read_dataset
+from tpu_detection.data.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.problems import show
-from tpu_detection.data.saved_split import SavedSplit, named_split, validation_split
+from tpu_detection.data.scored_images import scored_images
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -46,12 +47,9 @@ def chosen_classes(datasets: Sequence[DataSet], choice: Sequence[str] | None) ->
     return [with_classes(dataset, choice) for dataset in datasets]
 
 
-def scored_split(datasets: Sequence[DataSet], name: str | None, saved: SavedSplit | None) -> Split:
-    """The split of that name in each set, or by default its validation images."""
-    if name is not None:
-        return merge([named_split(dataset, name) for dataset in datasets], datasets)
-    parts = [validation_split(each, saved and saved.part_for(each, place)) for place, each in enumerate(datasets)]
-    return merge(parts, datasets)
+def scored_split(datasets: Sequence[DataSet], name: str | None, history: History) -> Split:
+    """The split of that name in each set, or by default the images that the model was not trained on."""
+    return merge(scored_images(datasets, name, history), datasets)
 
 
 def merge(splits: Sequence[Split], datasets: Sequence[DataSet]) -> Split:
@@ -78,13 +76,10 @@ def review_together(datasets: Sequence[DataSet]) -> None:
     images = [{record.path for split in each.splits.values() for record in split.records} for each in datasets]
     if twice := [path for path, count in Counter(path for own in images for path in own).items() if count > 1]:
         raise InputError(f"{min(twice)} and {len(twice) - 1} more images are in two of the data sets. Give each once.")
-    files = Counter(
-        key for own in images for key in {(path.name, path.stat().st_size) for path in own if path.exists()}
-    )
-    if copies := sorted(name for (name, _), count in files.items() if count > 1):
+    if copies := sorted(_in_earlier_sets(datasets)):
         logger.warning(
-            "%d images have a copy of the same name and size in another of the data sets: %s. Both are used, and one "
-            "may be scored after the other was learnt. Give corrected labels in place of the earlier ones.",
+            "%d images are in more than one of the data sets: %s. Each is used with the labels of each set, on one "
+            "side of the split. If one set corrects another, give it in place of that one.",
             *(len(copies), show(copies)),
         )
     classes = [next(iter(each.splits.values())).classes for each in datasets]
@@ -100,3 +95,11 @@ def review_together(datasets: Sequence[DataSet]) -> None:
                 "%s has objects without a mask, so only boxes can be learnt. --boxes-as-masks fills its boxes.",
                 dataset.path,
             )
+
+
+def _in_earlier_sets(datasets: Sequence[DataSet]) -> Iterator[str]:
+    earlier: set[str] = set()
+    for dataset in datasets:
+        records = [record for split in dataset.splits.values() for record in split.records]
+        yield from (record.path.name for record in records if not earlier.isdisjoint(record.digests))
+        earlier.update(digest for record in records for digest in record.digests)

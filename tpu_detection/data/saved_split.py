@@ -1,18 +1,17 @@
-"""Remember which images a run trained on, and find its validation images again."""
+"""split.json: the images that a run trains and validates on, by name and by digest."""
 
 import json
-import logging
+import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from tpu_detection.core.records import Record, Split
 from tpu_detection.core.storage import Location
-from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.history import History
 from tpu_detection.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 SPLIT_FILE = "split.json"
 
@@ -30,6 +29,10 @@ class SavedSplit:
     """By name: an image's height, its width and a digest of its labels."""
     skipped: int = field(default=0, repr=False, compare=False)
     """How many bad images were left out."""
+    digests: History | None = field(default=None, repr=False, compare=False)
+    """Of this run's images, and of those of every run that its weights have been through."""
+    ignores_copies: bool = field(default=False, repr=False, compare=False)
+    """Whether a release that did not look for copies made the split."""
 
     @classmethod
     def of(cls, train: Split, val: Split) -> "SavedSplit":
@@ -56,62 +59,37 @@ class SavedSplit:
     def _parse(cls, content: dict[str, Any]) -> "SavedSplit":
         train, val = ([str(name) for name in content[key]] for key in ("train", "val"))
         sets = [cls._parse(each) for each in content.get("sets", ())]
-        return cls(train, val, sets, dict(content.get("labels", {})), int(content.get("skipped", 0)))
+        labels, skipped = dict(content.get("labels", {})), int(content.get("skipped", 0))
+        digests = History.from_dict(content["digests"]) if "digests" in content else None
+        return cls(train, val, sets, labels, skipped, digests, bool(content.get("ignores_copies", digests is None)))
 
     def to_json(self) -> str:
         sets = [{"train": each.train, "val": each.val} for each in self.sets]
         optional = {"sets": sets, "labels": self.labels, "skipped": self.skipped}
+        optional |= {"digests": self.digests and self.digests.to_dict(), "ignores_copies": self.ignores_copies}
         content = {"version": 1, "train": self.train, "val": self.val}
         return json.dumps(content | {key: value for key, value in optional.items() if value}, indent=1)
 
-    def part_for(self, dataset: DataSet, place: int = 0) -> "SavedSplit":
-        """Of merged sets, the one whose names are most like this one's. place: its own among those now given."""
-        if not self.sets:
-            return self
-        names = set(_names(next(iter(dataset.splits.values())).records))
+    def digests_only(self) -> "SavedSplit":
+        """For an export, which must not tell the images' names."""
+        return SavedSplit((), (), digests=self.history)
 
-        def likeness(index: int) -> tuple[float, bool]:
-            own = {*self.sets[index].train, *self.sets[index].val}
-            return len(names & own) / len(names | own), index == place
+    @property
+    def history(self) -> History:
+        """The first two releases stored no digests, so their images are known by name."""
+        return self.digests or self.history_by_name
 
-        return self.sets[max(range(len(self.sets)), key=likeness)]
-
-
-def named_split(dataset: DataSet, name: str) -> Split:
-    if name not in dataset.splits:
-        raise InputError(f"{dataset.path} has no split {name!r}. Use one of: {', '.join(dataset.splits)}.")
-    return dataset.splits[name]
+    @property
+    def history_by_name(self) -> History:
+        return reduce(operator.or_, (History.of_names(each.train, each.val) for each in self.sets or [self]))
 
 
-def validation_split(dataset: DataSet, saved: SavedSplit | None) -> Split:
-    """The data set's own validation split, else what the run held out, else all that it never saw."""
-    labelled = [split for split in dataset.splits.values() if any(r.annotations for r in split.records)]
-    if len(labelled) > 1 or saved is None:
-        return labelled[:2][-1]
-    pool = labelled[0]
-    named = list(zip(_names(pool.records), pool.records, strict=True))
-    held_out, trained = set(saved.val), set(saved.train)
-    if held_out and held_out <= {name for name, _ in named}:
-        whole = next(iter(dataset.splits))
-        logger.info("Scoring the images that the run held out of %s. `--split %s` scores all.", dataset.path, whole)
-        return replace(pool, records=tuple(record for name, record in named if name in held_out))
-    unseen = tuple(record for name, record in named if name not in trained)
-    way_out = f"`--split {next(iter(dataset.splits))}` scores them all the same."
-    if not unseen:
-        raise InputError(f"By their names, the run trained on every image in {dataset.path}. {way_out}")
-    if len(unseen) < len(named):
-        logger.warning("Leaving out %d images named as in training. %s", len(named) - len(unseen), way_out)
-    return replace(pool, records=unseen)
-
-
-def training_records(dataset: DataSet, saved: SavedSplit) -> list[Record]:
-    """The data set's first split, without what the run held out of it, unless that leaves nothing."""
-    records, held_out = next(iter(dataset.splits.values())).records, set(saved.part_for(dataset).val)
-    rest = [record for name, record in zip(_names(records), records, strict=True) if name not in held_out]
-    return rest or list(records)
+def history_in(folder: Location) -> History:
+    """That of a checkpoint or export. Weights from elsewhere have an empty one."""
+    return SavedSplit.read(folder).history if SPLIT_FILE in folder.names() else History()
 
 
 def _names(records: Sequence[Record]) -> list[str]:
     paths = [os.path.abspath(record.path) for record in records]
-    root = os.path.commonpath({os.path.dirname(path) for path in paths})
+    root = os.path.commonpath({os.path.dirname(path) for path in paths} or {os.sep})
     return [path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths]

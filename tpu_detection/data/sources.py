@@ -14,13 +14,15 @@ from tpu_detection.core.records import KeypointSchema, Record, Split
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.bands import Pixels, choose_ranges
 from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.history import History
+from tpu_detection.data.holding_out import SplitRule
 from tpu_detection.data.images import SAMPLED_IMAGES, ImageReader, sample_images
 from tpu_detection.data.loading.examples import load_example, training_objects
 from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
 from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SavedSplit
-from tpu_detection.data.splits import train_val
+from tpu_detection.data.splits import labelled_splits, train_val
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 
@@ -39,6 +41,14 @@ class Needs:
     num_classes: int | None = None
     keeps_ranges: bool = False
     """Whether `settings.pixel_range` stands even if it is unset, as in a run that has begun."""
+    history: History = field(default_factory=History)
+    """That of the first weights, or of the run that goes on."""
+    ignores_copies: bool = False
+
+    @property
+    def split_rule(self) -> SplitRule:
+        settings = self.settings
+        return SplitRule(settings.val_every, settings.val_fraction, settings.split_seed, self.ignores_copies)
 
 
 def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | None = None) -> TrainingData:
@@ -57,14 +67,20 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
             f"A Mask R-CNN needs a mask for every object, and some in {boxes_only[0]} have only a box. Train a "
             "fasterrcnn with --model, or fill the boxes with --boxes-as-masks."
         )
-    pairs = [_split(dataset, settings, may_be_single=place > 0) for place, dataset in enumerate(datasets)]
+    pairs = train_val(datasets, needs.split_rule, needs.history)
+    history = _with_unused(needs.history, datasets, pairs)
+    if least := settings.min_visible_keypoints:
+        # Or `evaluate` would take the images with too few keypoints for new ones.
+        history = history.extended(record for train, _ in pairs for record in train.records)
+        named = zip(pairs, datasets, strict=True)
+        pairs = [(_with_visible_keypoints(train, least, dataset.path), val) for (train, val), dataset in named]
     train, val = (merge(splits, datasets) for splits in zip(*pairs, strict=True))
     images = _reader(needs, sample_images([record.path for record in train.records]))
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
     read = partial(load_example, masks=task == "mask", num_keypoints=num_keypoints, images=images)
     names = SavedSplit.of_sets([SavedSplit.of(*pair) for pair in pairs])
-    names = replace(names, skipped=sum(dataset.skipped for dataset in datasets))
-    return TrainingData(task, train, val, read, images=images, tile=settings.tile, names=names)
+    names = replace(names, skipped=sum(dataset.skipped for dataset in datasets), ignores_copies=needs.ignores_copies)
+    return TrainingData(task, train, val, read, images=images, tile=settings.tile or None, names=names, history=history)
 
 
 def from_datasets(
@@ -94,18 +110,25 @@ def from_datasets(
     train = Split(tuple(source.outline(index, scratch) for index in _progress(range(len(data)))), (), (), schema)
     if not any(map(training_objects, train.records)):
         raise InputError("No item of the Dataset has an object. Check the boxes and `iscrowd` that it returns.")
-    if val_data is None:
-        whole = DataSet(Path("data"), None, {"all": train}, (), task == "mask", schema is not None)
-        train, held_out = _split(whole, needs.settings.model_copy(update={"min_visible_keypoints": None}))
-        val_source, val_indices = source, [int(record.image_id) for record in held_out.records]
-    else:
-        val_source, val_indices = checked(val_data, "val_data"), list(range(len(val_data)))
-    val_records = tuple(val_source.freeze(index, scratch) for index in _progress(val_indices))
+    sources, splits = [source], {"train": train}
+    if val_data is not None:
+        sources.append(checked(val_data, "val_data"))
+        frozen = tuple(sources[1].freeze(index, scratch) for index in _progress(range(len(val_data))))
+        if not any(record.annotations for record in frozen):
+            raise InputError("No item of val_data has an object, so it cannot be scored. Check its boxes, or omit it.")
+        splits["val"] = replace(train, records=frozen)
+    whole = DataSet(Path("data"), None, splits, (), task == "mask", schema is not None)
+    ((train, held_out),) = pairs = train_val([whole], needs.split_rule, needs.history)
+    history, val_records = _with_unused(needs.history, [whole], pairs), held_out.records
+    if val_records[0] in splits["train"].records:  # Held out of `data`, whose items are not saved yet.
+        indices = [int(record.image_id) for record in val_records]
+        val_records = tuple(source.freeze(index, scratch) for index in _progress(indices))
 
     labels = range(1, num_classes or 1 + max(each.label for r in train.records + val_records for each in r.annotations))
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
-    return TrainingData(task, train, val, source.example, list(dict.fromkeys([source, val_source])), images)
+    names = replace(SavedSplit.of(train, val), ignores_copies=needs.ignores_copies)
+    return TrainingData(task, train, val, source.example, sources, images, names=names, history=history)
 
 
 def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:
@@ -139,16 +162,11 @@ def _richest_task(has_masks: bool, has_keypoints: bool) -> Task:
     return "keypoint" if has_keypoints else "mask" if has_masks else "box"
 
 
-def _split(dataset: DataSet, settings: DataConfig, may_be_single: bool = False) -> tuple[Split, Split]:
-    first, *others = dataset.splits.values()
-    if may_be_single and not others and len(first.records) == 1:
-        return first, replace(first, records=())
-    train, val = train_val(
-        dataset, val_every=settings.val_every, val_fraction=settings.val_fraction, seed=settings.split_seed
-    )
-    if settings.min_visible_keypoints:
-        train = _with_visible_keypoints(train, settings.min_visible_keypoints, dataset.path)
-    return train, val
+def _with_unused(history: History, datasets: Sequence[DataSet], pairs: Sequence[tuple[Split, Split]]) -> History:
+    """The test split, and images that were left out of training, count as held out too."""
+    used = {id(record) for pair in pairs for split in pair for record in split.records}
+    records = (record for dataset in datasets for split in labelled_splits(dataset) for record in split.records)
+    return history.extended(held_out=(record for record in records if id(record) not in used))
 
 
 def _targets(data: Any) -> Iterator[Any]:

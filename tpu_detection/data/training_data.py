@@ -15,6 +15,7 @@ from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Box, KeypointSchema, Record, Split
 from tpu_detection.data.digests import digest_of_labels, fingerprint
 from tpu_detection.data.formats.voc import from_pixel_numbers
+from tpu_detection.data.history import History
 from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import Example, training_objects
 from tpu_detection.data.loading.tiles import tiles_of
@@ -41,6 +42,8 @@ class TrainingData:
     """None derives them from the paths."""
     stands_for: tuple[str, str] | None = None
     """The digests of the run whose data this is, but for images that were lost since."""
+    history: History = field(default_factory=History)
+    """That of the first weights, with the images of the data that are in neither `train` nor `val`."""
 
     @property
     def keypoints(self) -> KeypointSchema | None:
@@ -49,6 +52,7 @@ class TrainingData:
     @cached_property
     def saved_split(self) -> SavedSplit:
         names = self.names or SavedSplit.of(self.train, self.val)
+        names = replace(names, digests=self.history.extended(self.train.records, self.val.records))
         if self.datasets or names.labels:
             return names
         labels = (fingerprint(record, self.train, self.task) for record in self.train.records + self.val.records)

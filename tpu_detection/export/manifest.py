@@ -9,6 +9,7 @@ import pydantic
 from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
@@ -63,6 +64,7 @@ class ExportManifest(pydantic.BaseModel):
     host: dict[str, Any] | None = None
     edge_tpu: list[dict[str, Any]] | None = None
     data: DataConfig
+    scale: Scale | None = None
     verification: dict[str, Any] = {}
 
     @property

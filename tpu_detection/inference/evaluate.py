@@ -17,6 +17,7 @@ from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
 from tpu_detection.core.tiling import tile_grid
 from tpu_detection.data.class_choice import new_names, with_classes
 from tpu_detection.data.dataset import DataSet
+from tpu_detection.data.history import History
 from tpu_detection.data.hub_datasets import as_files
 from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import read_pixels
@@ -27,9 +28,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.predictor import Predicts
-from tpu_detection.inference.sources import open_detector
-from tpu_detection.inference.tiles import tiled
-from tpu_detection.runs.lineage import split_with_ancestors
+from tpu_detection.inference.sources import ReadyDetector, open_detector
 from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ def evaluate(
 
     model: a run folder, an export, or a model, which is moved to the device. One that has not been through `train`
         or `load` needs `classes`, the names of labels 1, 2 and so on.
-    split: by default the validation split, or else the images that the run held out.
+    split: by default the validation split, or else all images, without those that the model was trained on.
     tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
     """
     check_class_names(classes)
@@ -72,14 +71,13 @@ def evaluate(
     if task == "mask" and not all(dataset.has_masks for dataset in datasets):
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", name)
         task = "box"
-    folder = detector.folder if split is None else None
-    truth = scored_split(datasets, split, hosts.on_first(lambda: split_with_ancestors(folder) if folder else None))
+    truth = scored_split(datasets, split, _history(detector, is_needed=split is None))
     renaming = new_names(options.classes or (), detector.classes)
     labels = _match_classes([renaming.get(each, each) for each in detector.classes], truth, name)
     points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
-    warn_of_vanishing(truth.records, detector.inputs, tile)
-    predictor = tiled(detector.predictor(), tile)
+    warn_of_vanishing(truth.records, detector.inputs, tile, detector.scale)
+    predictor = detector.tiled_predictor(tile)
     logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
     detections = {
@@ -127,6 +125,16 @@ def detection_limit(detections_an_image: int, split: Split, tile: int | None) ->
     """COCO's, unless the model was built for images with more objects, or sees them in many tiles."""
     tiles = max((len(tile_grid((r.height, r.width), tile)) for r in split.records), default=1) if tile else 1
     return max(COCO_MAX_DETECTIONS, detections_an_image * tiles)
+
+
+def _history(detector: ReadyDetector, is_needed: bool) -> History:
+    try:
+        return detector.history()
+    except InputError:
+        if is_needed:
+            raise
+        logger.warning("The model's split.json cannot be read, so it is not known which images it was trained on.")
+        return History()
 
 
 def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:

@@ -18,7 +18,6 @@ from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import Frame, OnError, frames_of
 from tpu_detection.inference.prediction import Prediction
 from tpu_detection.inference.sources import open_detector
-from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.detector import Detector
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Predictor:
                 names_optional=True,
             )
         self._tile = self._ready.tile(tile)
-        self._predictor = tiled(self._ready.predictor(), self._tile)
+        self._predictor = self._ready.tiled_predictor(self._tile)
         self._has_warned = False
 
     @property
@@ -119,7 +118,8 @@ class Predictor:
                 faults[index] = error
                 continue
             size = pixels.shape[0], pixels.shape[1]
-            if not self._has_warned and (text := shrinking_warning(frame.name, size, self._ready.inputs, self._tile)):
+            inputs, scale = self._ready.inputs, self._ready.scale
+            if not self._has_warned and (text := shrinking_warning(frame.name, size, inputs, self._tile, scale)):
                 self._has_warned = True
                 logger.warning("%s", text)
             yield (index, size), pixels

@@ -3,22 +3,28 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from tpu_detection.config import Config, DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
 from tpu_detection.core.tiling import check_tile
+from tpu_detection.data.history import History
 from tpu_detection.data.images import ImageReader
 from tpu_detection.data.remote import local_copy
+from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.inference.enlargement import LimitedEnlargement
 from tpu_detection.inference.exported import export_predictor
 from tpu_detection.inference.predictor import PaddedPredictor, Predicts
+from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
@@ -48,6 +54,20 @@ class ReadyDetector:
     """On all hosts together."""
     weights: Location | None = None
     """The folder that they were read from."""
+    trained_images: Mapping[str, Any] | None = None
+    scale: Scale | None = None
+
+    def history(self) -> History:
+        if self.trained_images is not None:
+            return History.from_dict(self.trained_images)
+        return self.hosts.on_first(lambda: SavedSplit.read(self.folder).history if self.folder else History())
+
+    def tiled_predictor(self, tile: int | None) -> Predicts:
+        """Tiles of another size than in training are enlarged no more than the training images were."""
+        predictor = self.predictor()
+        if tile and tile != self.data.tile and self.scale:
+            predictor = LimitedEnlargement(predictor, self.inputs, self.scale)
+        return tiled(predictor, tile)
 
     @property
     def images(self) -> ImageReader:
@@ -72,7 +92,7 @@ class ReadyDetector:
     def tile(self, given: int | None) -> int | None:
         """By default that of training. 0 turns tiling off."""
         check_tile(given or None)
-        return self.data.tile if given is None else given or None
+        return (self.data.tile if given is None else given) or None
 
 
 def open_detector(
@@ -121,6 +141,8 @@ def open_detector(
         predictor=lambda: PaddedPredictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
         batch_size=batch_size,
         weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
+        trained_images=model.trained_images,
+        scale=Scale(*model.trained_scale) if model.trained_scale else None,
     )
 
 
@@ -155,6 +177,7 @@ def _from_export(folder: Location, classes: Sequence[str] | None, score_threshol
         hosts=ONE_HOST,
         predictor=lambda: export_predictor(folder.path, manifest, threshold),
         weights=folder,
+        scale=manifest.scale,
     )
 
 

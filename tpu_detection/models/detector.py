@@ -39,7 +39,11 @@ class Detector(nn.Module):
     class_names: Sequence[str] = ()
     """The name of each label, from 0. `load` and `train` set it."""
     trained_checkpoint: str | None = None
-    """Where `load` or `train` took the weights from. `evaluate` finds the run's held-out images there."""
+    """Where `load` or `train` took the weights from."""
+    trained_images: Mapping[str, Any] | None = None
+    """Digests of the images that the weights were trained on, which `evaluate` and `train` keep out of scores."""
+    trained_scale: tuple[float, float, float] | None = None
+    """The least, the usual and the greatest factor by which that run resized its images."""
     trained_data: Mapping[str, Any] | None = None
     """That run's `data` section, which says how it prepared its images."""
     class_layers: ClassVar[Mapping[str, int]] = {}

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.scale import Scale
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.errors import InputError
@@ -39,6 +40,7 @@ class Manifest(pydantic.BaseModel):
     config: Config
     data_digest: str = ""
     content_digest: str = ""
+    scale: Scale | None = None
     sha256: dict[str, str] = {}
 
 

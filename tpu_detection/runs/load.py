@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
+from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
 from tpu_detection.models.convert import as_detector
@@ -52,7 +54,19 @@ def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST, model: n
 
 def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Module | None) -> Trained:
     """Only the first host needs to see the folder."""
-    return rebuilt(*hosts.on_first(lambda: read_weights(Location.of(path))), given)
+    folder, manifest, weights = hosts.on_first(lambda: read_weights(Location.of(path)))
+    saved = rebuilt(folder, manifest, weights, given)
+    images = hosts.on_first(lambda: _trained_images(folder))
+    for each in [saved.model] if given is None else [saved.model, given]:
+        vars(each)["trained_images"] = images
+    return saved
+
+
+def _trained_images(folder: Location) -> dict[str, Any] | None:
+    """None if split.json is missing or damaged. That stops only what would score the model."""
+    with suppress(InputError):
+        return SavedSplit.read(folder).history.to_dict()
+    return None
 
 
 def rebuilt(
@@ -79,6 +93,7 @@ def rebuilt(
         "canvases": model_canvases(config),
         "canvas_fallback": True,
         "trained_data": config.data.model_dump(exclude_none=True),
+        "trained_scale": manifest.scale and tuple(manifest.scale),
         "trained_checkpoint": folder.text if folder.is_remote else str(folder.path.resolve()),
     }
     for each in [model] if given is None else [model, given]:

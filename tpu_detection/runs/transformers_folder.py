@@ -39,9 +39,14 @@ def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, M
     settings, model = read_saved(folder, place.text, named and named[1])
     settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
     # One of our own exports also says how its run prepared the images.
-    data = export.read_export_manifest(folder).data if (folder / export.MANIFEST).is_file() else DataConfig()
+    own = export.read_export_manifest(folder) if (folder / export.MANIFEST).is_file() else None
+    data, scale = (own.data, own.scale) if own else (DataConfig(), None)
     manifest = Manifest(
-        step=0, classes=tuple(model.class_names[1:]), keypoints=None, config=Config(model=settings, data=data)
+        step=0,
+        classes=tuple(model.class_names[1:]),
+        keypoints=None,
+        config=Config(model=settings, data=data),
+        scale=scale,
     )
     logger.info("Loaded a %s with %d class(es) from %s.", settings.name, len(manifest.classes), place)
     return Location.of(folder), manifest, model.state_dict()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.core.records import Split
+from tpu_detection.core.scale import Scale
 from tpu_detection.data.images import load_image
 from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
@@ -51,6 +52,7 @@ class Outputs:
             config=self._record.config,
             data_digest=self._record.data_digest,
             content_digest=self._record.content_digest,
+            scale=Scale.of(((each.height, each.width) for each in data.examples), self._record.config.model.inputs),
         )
         weights, training = (
             _finite(each, number, step.constants) for each in (step.result.state_dict(), step.training_state())

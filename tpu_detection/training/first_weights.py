@@ -6,7 +6,7 @@ import logging
 import pickle
 import urllib.request
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +19,8 @@ from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
+from tpu_detection.data.history import History
+from tpu_detection.data.saved_split import history_in
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest
@@ -48,6 +50,7 @@ class FirstWeights:
     """The `model` section that they were trained with. A bare file does not say."""
     data: Settings | None = None
     """How that run prepared its images."""
+    history: History = field(default_factory=History)
 
 
 def read_first_weights(text: str) -> FirstWeights:
@@ -72,7 +75,7 @@ def _from_checkpoint(place: Location) -> FirstWeights:
     section = model.model_dump(mode="json", exclude_none=True, exclude={"weights", "weights_backbone", "num_classes"})
     data = manifest.config.data.model_dump(mode="json", exclude_none=True, include={"tile"})
     source = folder.text if manifest.step else place.text  # The Hub's cache would tell the user nothing.
-    return FirstWeights(source, state, manifest.classes, section | {"base_weights": base}, data)
+    return FirstWeights(source, state, manifest.classes, section | {"base_weights": base}, data, history_in(folder))
 
 
 def recognise(weights: FirstWeights, stated: Settings) -> Settings:
@@ -127,7 +130,8 @@ def _from_export(folder: Location) -> FirstWeights:
     is_pretrained = eps is not None or built.get("imagenet_backbone")
     section["base_weights"] = kind.weights_without_eps if eps == 0 else IMAGENET if is_pretrained else None
     data = manifest.data.model_dump(mode="json", exclude_none=True, include={"tile"})
-    return FirstWeights(folder.text, _read_state(folder / _EXPORTED, is_web=False), manifest.classes, section, data)
+    state = _read_state(folder / _EXPORTED, is_web=False)
+    return FirstWeights(folder.text, state, manifest.classes, section, data, history_in(folder))
 
 
 def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tpu_detection.config import Config
 from tpu_detection.core.storage import Location
+from tpu_detection.data.history import History
 from tpu_detection.data.lost_images import as_in_run, report_changes
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.data.sources import Needs
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runs import run_folder
@@ -64,26 +65,39 @@ def gather_inputs(
         if place and not (earlier and source):
             weights = hosts.on_first(lambda: read_first_weights(place))
         stated = request.stated(weights)
-    needs = autoconfig.needs_of(stated, device)
-    data = read(_with_ranges(needs, earlier))
+    history = weights.history if weights else History()
+    if request.model is not None and request.model.trained_images:
+        history |= History.from_dict(request.model.trained_images)
+    needs = replace(autoconfig.needs_of(stated, device), history=history)
+    read_for_runs: dict[str, tuple[TrainingData, TrainingData | None]] = {}
+
+    def read_for(run: _Earlier, saved: SavedSplit) -> tuple[TrainingData, TrainingData | None]:
+        """The data as it is now, and as the run had it. The latter is None if it is other data."""
+        if run.folder.text not in read_for_runs:
+            data = read(_as_begun(needs, run, saved))
+            same = data if data.digest == run.digests[0] else as_in_run(data, saved, run.digests)
+            read_for_runs[run.folder.text] = data, same
+        return read_for_runs[run.folder.text]
 
     if not isinstance(out, Location):
 
         def is_own(folder: Location, record: RunRecord) -> bool:
-            return request.began(record.request) and _same_data(data, _run_in(folder, record)) is not None
+            run = _run_in(folder, record)
+            if run is None or not request.began(record.request):
+                return False
+            data, same = read_for(run, SavedSplit.read(folder))
+            return (same or data).matches(*run.digests)
 
         name = Path(out).stem
         folder = out = hosts.on_first(lambda: run_folder.default_folder(name, is_own))
         found = None if overwrite else hosts.on_first(lambda: _run_in(folder, run_folder.record_in(folder)))
-        if found and found.config.data.pixel_range != data.images.ranges:
-            data = read(_with_ranges(needs, found))
         earlier = found or earlier
-    if earlier and (run := earlier).digests[0] != data.digest:
-        saved = hosts.on_first(lambda: SavedSplit.read(run.folder))
-        if restored := as_in_run(data, saved, run.digests):
-            report_changes(data, saved)
-            data = restored
-    return Inputs(request, stated, weights, data, out)
+    if (run := earlier) is None or (saved := hosts.on_first(lambda: _split_of(run))) is None:
+        return Inputs(request, stated, weights, read(needs), out)
+    data, same = read_for(run, saved)
+    if same:
+        report_changes(data, saved)
+    return Inputs(request, stated, weights, same or data, out)
 
 
 def _run_in(folder: Location, record: RunRecord | None) -> _Earlier | None:
@@ -99,14 +113,16 @@ def _checkpoint_for(out: Location | None, source: Location | None) -> _Earlier |
     return _Earlier(manifest.config, (manifest.data_digest, manifest.content_digest), folder)
 
 
-def _with_ranges(needs: Needs, earlier: _Earlier | None) -> Needs:
-    """A run keeps the range of pixels that it began with."""
-    if earlier is None or needs.settings.pixel_range:
+def _split_of(run: _Earlier) -> SavedSplit | None:
+    """None for a run that was stopped before it had written the file."""
+    return SavedSplit.read(run.folder) if SPLIT_FILE in run.folder.names() else None
+
+
+def _as_begun(needs: Needs, run: _Earlier, saved: SavedSplit) -> Needs:
+    """A run keeps its split, and the range of pixels that it began with."""
+    history = History() if saved.ignores_copies else saved.history
+    needs = replace(needs, history=history, ignores_copies=saved.ignores_copies)
+    if needs.settings.pixel_range:
         return needs
-    settings = needs.settings.model_copy(update={"pixel_range": earlier.config.data.pixel_range})
+    settings = needs.settings.model_copy(update={"pixel_range": run.config.data.pixel_range})
     return replace(needs, settings=settings, keeps_ranges=True)
-
-
-def _same_data(data: TrainingData, run: _Earlier | None) -> TrainingData | None:
-    assert run is not None
-    return data if data.matches(*run.digests) else as_in_run(data, SavedSplit.read(run.folder), run.digests)

@@ -18,6 +18,7 @@ from tests.data.exports import (
     warnings_of,
     write,
 )
+from tpu_detection.data.holding_out import SplitRule
 from tpu_detection.data.masks import decode_mask
 from tpu_detection.data.splits import train_val
 
@@ -96,7 +97,7 @@ def test_broken_masks_are_named(tmp_path, mask, cause):
 
 def test_penn_fudan(pennfudan):
     dataset = read(pennfudan)
-    train, val = train_val(dataset, val_every=4)
+    ((train, val),) = train_val([dataset], SplitRule(every=4))
     assert (len(train.records), len(val.records), dataset.problems) == (127, 43, ())
     record = val.records[1]
     ids = np.asarray(Image.open(pennfudan / "PedMasks" / "FudanPed00005_mask.png"))

@@ -20,6 +20,7 @@ from tpu_detection.core.rle import MaskCrop, from_pixels
 from tpu_detection.data.bands import Pixels
 from tpu_detection.data.deep_images import write_bands
 from tpu_detection.data.digests import digest_of_arrays
+from tpu_detection.data.identity import pixel_digest, thumbnail
 from tpu_detection.data.images import ImageReader, stored_pixels
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.masks import mask_area
@@ -86,7 +87,11 @@ class TorchDataset:
             for label, (x1, y1, x2, y2), is_crowd in rows
         )
         suffix = "png" if len(image) in (1, 3) else "tif"
-        return Record(index, folder / f"{self._name}_{index:08d}.{suffix}", image.shape[1], image.shape[2], annotations)
+        path, pixels = folder / f"{self._name}_{index:08d}.{suffix}", image.permute(1, 2, 0).numpy()
+        height, width = pixels.shape[:2]
+        return Record(
+            index, path, height, width, annotations, digests=(pixel_digest(pixels),), thumbnail=thumbnail(pixels)
+        )
 
     def _with_empty_fields(self, target: Mapping[str, Any], image: Tensor) -> Mapping[str, Any]:
         """torchvision's wrapped CocoDetection gives only an `image_id` for an image without objects."""

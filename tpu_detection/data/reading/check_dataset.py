@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tpu_detection.core.records import Annotation, Split
+from tpu_detection.data.copies import copy_keys
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.keypoints import unpaired
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -100,7 +101,7 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
     learnt = Counter(item.label for item in annotations_of([train]) if not item.crowd)
     if not learnt and not problems.fatal:
         problems.error(Fault("The training split has no usable objects", "Check that it has its labels"), path)
-    seen = {record.path for record in train.records}
+    seen = {key for record in train.records for key in copy_keys(record)}
     for name in [name for name in splits if name != "train"]:
         labels = {item.label for item in annotations_of([splits[name]])}
         if not labels:
@@ -113,6 +114,6 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
             fault = Fault("A class has no training objects", "Check its spelling, or label some")
             problems.warn(fault, path, f"{show(train.classes[label - 1])} in {name}")
         for record in splits[name].records:
-            if record.path in seen:
-                fault = Fault("A training image is also held out, which inflates AP", "Remove it from one split")
+            if labels and not seen.isdisjoint(copy_keys(record)):
+                fault = Fault("A held-out image has a copy in the training split", "Training leaves that copy out")
                 problems.warn(fault, record.path, name)

@@ -11,7 +11,7 @@ from typing import Literal
 from tqdm import tqdm
 
 from tpu_detection.core.records import Record, Split
-from tpu_detection.data.images import ImageInfo, inspect_image
+from tpu_detection.data.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
@@ -20,7 +20,6 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 ImageCheck = Literal["optional", "quick", "decode"]
 """optional: an image matters only where its label gives no size. quick: large sets are not decoded whole."""
-QUICK_DECODE_COUNT = 2000
 _NOT_PHOTOS = {"mask", "masks", "segmentation", "visualization"}
 SKIPPED = ", so it was skipped"
 
@@ -95,7 +94,8 @@ def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
 
 
 def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> list[ImageInfo | Fault]:
-    decode = check == "decode" or (check == "quick" and len(images) <= QUICK_DECODE_COUNT)
+    is_small = check != "optional" and len(images) <= DECODED_IMAGES
+    decode = check == "decode" or is_small
 
     def inspect(image: DraftImage) -> ImageInfo | Fault:
         if image.fault:
@@ -105,7 +105,7 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
             image.path = image.path or next(filter(None, found), None)
             if image.path is None:
                 return index.source.absent_image(image.names[0], f"no such file under {index.source.root}")
-            return _matching(inspect_image(image.path, decode=decode), image.size)
+            return _matching(inspect_image(image.path, decode=decode, with_pixels=is_small), image.size)
         except Fault as fault:
             return Fault(fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail]))))
 
@@ -166,6 +166,8 @@ def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChec
         height=info.size[0],
         width=info.size[1],
         annotations=tuple(annotations),
+        digests=info.digests,
+        thumbnail=info.thumbnail,
     )
 
 

@@ -1,0 +1,124 @@
+"""Find the images of a set that are copies of one another, or nearly equal, as the frames of a clip are."""
+
+import bisect
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tpu_detection.core.prefetch import prefetch
+from tpu_detection.core.records import Record
+from tpu_detection.core.sampling import spread
+from tpu_detection.data.images import DECODED_IMAGES, read_thumbnail
+
+Pair = tuple[int, int]
+
+_ALIKE, _ALIKE_AS_NEIGHBOURS = 0.98, 0.9
+"""Correlations of thumbnails. Less is asked of two images whose names follow one another."""
+_SAMPLED_PAIRS = 200
+_SAME_PLACE = 0.02
+"""How far a box may move between two frames, as a share of the image's long side."""
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}\.\w+")
+_NUMBER = re.compile(r"\d+")
+
+
+def copy_keys(record: Record) -> tuple[str, ...]:
+    """Two images of one set are the same photo if they share a key."""
+    copy = _ROBOFLOW_COPY.fullmatch(record.path.name)
+    return (*record.digests, f"roboflow {copy[1]}") if copy else record.digests
+
+
+def copy_groups(records: Sequence[Record]) -> list[list[int]]:
+    """The indices of each photo's copies."""
+    return _connected(len(records), _copies(records))
+
+
+def alike_groups(records: Sequence[Record]) -> list[list[int]]:
+    """The indices of images that are copies or nearly equal, directly or through others."""
+    order = frame_order(records)
+    neighbours = [pair for pair in itertools.pairwise(order) if _same_size(*(records[index] for index in pair))]
+    is_small = len(records) <= DECODED_IMAGES and all(record.thumbnail is not None for record in records)
+    alike = _all_alike(records, neighbours) if is_small else _sampled_alike(records, neighbours)
+    return _connected(len(records), itertools.chain(_copies(records), alike))
+
+
+def frame_order(records: Sequence[Record]) -> list[int]:
+    """The indices in order of path, with frame_9 before frame_10."""
+    keys = [_NUMBER.sub(lambda number: number[0].zfill(20), str(record.path)) for record in records]
+    return sorted(range(len(records)), key=keys.__getitem__)
+
+
+def _copies(records: Sequence[Record]) -> Iterator[Pair]:
+    first: dict[str, int] = {}
+    for index, record in enumerate(records):
+        for key in copy_keys(record):
+            if (earlier := first.setdefault(key, index)) != index:
+                yield earlier, index
+
+
+def _all_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Iterator[Pair]:
+    thumbnails = np.array([record.thumbnail for record in records])
+    likeness = thumbnails @ thumbnails.T
+    yield from map(tuple, np.argwhere(np.triu(likeness, 1) >= _ALIKE).tolist())
+    yield from (pair for pair in neighbours if likeness[pair] >= _ALIKE_AS_NEIGHBOURS)
+
+
+def _sampled_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Iterator[Pair]:
+    """Decoding all of a large set would take too long. So neighbours count as alike if their boxes agree, or if they
+    are numbered in one series and a sample just before or after them is alike.
+
+    Taking unlike images for alike costs little, since they only stay on one side of the split.
+    """
+
+    def is_alike(place: int) -> bool:
+        first, second = (_thumbnail(records[index]) for index in neighbours[place])
+        return first is not None and second is not None and first @ second >= _ALIKE_AS_NEIGHBOURS
+
+    samples = list(spread(range(len(neighbours)), _SAMPLED_PAIRS))
+    verdicts = list(prefetch(is_alike, samples))
+    for place, pair in enumerate(neighbours):
+        one, other = records[pair[0]], records[pair[1]]
+        around = verdicts[max(bisect.bisect_right(samples, place) - 1, 0) : bisect.bisect_left(samples, place) + 1]
+        if _same_boxes(one, other) or (any(around) and _series(one) == _series(other)):
+            yield pair
+
+
+def _thumbnail(record: Record) -> np.ndarray | None:
+    return read_thumbnail(record.path) if record.thumbnail is None else record.thumbnail
+
+
+def _same_size(one: Record, other: Record) -> bool:
+    return (one.height, one.width) == (other.height, other.width)
+
+
+def _same_boxes(one: Record, other: Record) -> bool:
+    if not one.annotations or len(one.annotations) != len(other.annotations):
+        return False
+    most = _SAME_PLACE * max(one.height, one.width)
+    pairs = zip(one.annotations, other.annotations, strict=True)
+    return all(abs(a - b) <= most for first, second in pairs for a, b in zip(first.box, second.box, strict=True))
+
+
+def _series(record: Record) -> tuple[object, str]:
+    """The folder, and the name without its last number."""
+    return record.path.parent, re.sub(r"\d+\D*$", "", record.path.stem.partition(".rf.")[0])
+
+
+def _connected(count: int, pairs: Iterable[Pair]) -> list[list[int]]:
+    """Each group is in rising order, and so are the groups' first members."""
+    parents = list(range(count))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    for first, second in pairs:
+        parents[root(second)] = root(first)
+    groups = defaultdict(list)
+    for index in range(count):
+        groups[root(index)].append(index)
+    return list(groups.values())

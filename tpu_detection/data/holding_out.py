@@ -1,0 +1,105 @@
+"""Choose the validation images of a set that has no validation split."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tpu_detection.core.records import Record
+from tpu_detection.data.copies import alike_groups, copy_groups, frame_order
+from tpu_detection.data.history import History, Side
+from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Group = list[int]
+
+_MOST_BLOCKS, _LEAST_BLOCK = 5, 20
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """Hold out every Nth image by name, or else a seeded fraction."""
+
+    every: int | None = None
+    fraction: float = 0.2
+    seed: int = 0
+    ignores_copies: bool = False
+    """For a run that an earlier release began, which keeps the split that it had."""
+
+    def __post_init__(self) -> None:
+        if self.every is not None and self.every < 2:
+            raise InputError(f"val_every is {self.every}, which leaves nothing to train on. Use 2 or more.")
+        if not 0 < self.fraction < 1:
+            raise InputError(f"val_fraction is {self.fraction}. It must lie between 0 and 1.")
+
+
+def hold_out(records: Sequence[Record], rule: SplitRule, history: History) -> set[int]:
+    """The indices to validate on. Images that `history` knows keep their side, and alike images share one."""
+    groups = [[index] for index in range(len(records))] if rule.ignores_copies else alike_groups(records)
+    sides = sides_of(records, groups, history)
+    kept = {index for index, side in enumerate(sides) if side == "held out"}
+    new = [group for group in groups if sides[group[0]] is None]
+    has = {side for side, record in zip(sides, records, strict=True) if record.annotations}
+    if joined := sum(len(group) for group in new if len(group) > 1):
+        logger.info("%d images have a copy or a nearly equal frame, and stay on the same side as it.", joined)
+
+    if rule.every and (len(new) == len(records) or len(new) >= rule.every or "held out" in has):
+        chosen = {index for group in groups[:: rule.every] if sides[group[0]] is None for index in group}
+        if len(new) == len(records) or (2 * len(chosen) <= len(records) and (chosen or kept)):
+            return kept | chosen
+
+    # Apart, so that both sides have objects even where most images are background.
+    labelled = [group for group in new if any(records[index].annotations for index in group)]
+    background = [group for group in new if not any(records[index].annotations for index in group)]
+    chosen = _share(records, labelled, rule, least=int("held out" not in has), spare=int("trained" not in has))
+    chosen |= _share(records, background, rule, least=0, spare=1)
+    return kept | chosen or set(background[0] if background and len(new) > 1 else ())
+
+
+def sides_of(records: Sequence[Record], groups: Sequence[Group], history: History) -> list[Side | None]:
+    """Each image's side in `history`. A new image has that of the known images in its group."""
+    sides = [history.side(record) for record in records]
+    for group in groups:
+        if known := {sides[index] for index in group} - {None}:
+            for index in group:
+                sides[index] = sides[index] or ("trained" if "trained" in known else "held out")
+    return sides
+
+
+def _share(records: Sequence[Record], groups: list[Group], rule: SplitRule, *, least: int, spare: int) -> set[int]:
+    """The rule's share of the groups' images: `least` or more, and not the last `spare`."""
+
+    def rank(group: Group) -> bytes:
+        """A hash of the name, so that the choice survives another format, machine or added image."""
+        return hashlib.sha256(f"{rule.seed}/{records[group[0]].path.stem}".encode(errors="replace")).digest()
+
+    total, fraction = sum(map(len, groups)), 1 / rule.every if rule.every else rule.fraction
+    wanted = min(max(round(fraction * total), least), total - spare)
+    chosen: set[int] = set()
+    rest = []
+    for group in sorted(groups, key=rank):
+        if len(chosen) + len(group) <= wanted:
+            chosen.update(group)
+        else:
+            rest.append(group)
+    if 2 * len(chosen) >= wanted or not least:
+        return chosen
+    smallest = min(rest, key=len)
+    if len(rest) > 1 or not spare:  # A validation set that is too large is a lesser fault than a clip that is cut.
+        return chosen.union(smallest)
+    blocks = _blocks([records[index] for index in smallest], wanted - len(chosen))
+    return chosen.union(smallest[place] for place in blocks)
+
+
+def _blocks(clip: Sequence[Record], wanted: int) -> set[int]:
+    """A few long stretches from all over one clip, so that few held-out frames have a neighbour in training."""
+    places = {index: place for place, index in enumerate(frame_order(clip))}
+    frames = sorted(copy_groups(clip), key=lambda copies: places[copies[0]])
+    wanted = min(max(round(wanted * len(frames) / len(clip)), 1), len(frames) - 1)
+    if not wanted:
+        return set()
+    count = min(max(wanted // _LEAST_BLOCK, 1), _MOST_BLOCKS)
+    logger.info("%d images are nearly equal, as in one clip, so they are held out in %d block(s).", len(clip), count)
+    ends = [len(frames) * (block + 1) // count for block in range(count)]
+    return {index for end in ends for copies in frames[end - wanted // count : end] for index in copies}

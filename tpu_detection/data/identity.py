@@ -1,0 +1,67 @@
+"""Digests and thumbnails, by which an image is recognised whatever its name.
+
+Checkpoints store these digests, so a later release must compute the same ones.
+"""
+
+import hashlib
+import os
+from typing import IO
+
+import numpy as np
+from PIL import Image
+
+from tpu_detection.core.canvas import Size
+from tpu_detection.data.bands import Pixels
+
+THUMBNAIL_SIDE = 32
+_SAMPLE_BYTES = 1024
+_VARIED_BYTES = 200
+"""Compressed detail uses nearly all 256 values in a sample. A plain background uses a few."""
+
+
+def file_digest(file: IO[bytes], size: Size, is_compressed: bool) -> str:
+    """A digest of the file from its current position, which is past the metadata of a JPEG or PNG.
+
+    A change to a compressed image shifts all that follows it, so its length and two samples stand for the whole.
+    That keeps a large set from being read in full before it trains.
+    """
+    start, end = file.tell(), file.seek(0, os.SEEK_END)
+    digest, samples = hashlib.sha256(f"{size[0]} {size[1]} {end - start}".encode()), []
+    if is_compressed and end - start > 2 * _SAMPLE_BYTES:
+        for place in ((start + end) // 2, end - _SAMPLE_BYTES):
+            file.seek(place)
+            samples.append(file.read(_SAMPLE_BYTES))
+    if samples and all(len(set(sample)) >= _VARIED_BYTES for sample in samples):
+        digest.update(b"".join(samples))
+    else:
+        file.seek(start)
+        while block := file.read(2**20):
+            digest.update(block)
+    return _shortened(digest.hexdigest())
+
+
+def pixel_digest(pixels: Pixels) -> str:
+    """The same for an image in any lossless format, and for the item that a torch Dataset makes of it."""
+    values = np.ascontiguousarray(pixels)
+    digest = hashlib.sha256(f"{values.dtype} {values.shape}".encode())
+    digest.update(values.data)
+    return _shortened(digest.hexdigest())
+
+
+def name_digest(name: str) -> str:
+    """For the runs of earlier releases, which stored only their images' names."""
+    return _shortened(hashlib.sha256(b"name " + name.encode(errors="replace")).hexdigest())
+
+
+def thumbnail(pixels: Pixels) -> np.ndarray:
+    """A flat vector whose product with another image's is their correlation. A plain image has zeros."""
+    grey = Image.fromarray(np.nan_to_num(pixels.mean(2, np.float32))) if isinstance(pixels, np.ndarray) else pixels
+    small = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)
+    values = np.asarray(small.convert("F"), np.float64).ravel()
+    values = values - values.mean()
+    return (values / max(float(np.linalg.norm(values)), 1e-3)).astype(np.float32)
+
+
+def _shortened(digest: str) -> str:
+    """With 64 bits, two of a million images share a digest by chance in one set of thirty million."""
+    return digest[:16]
