@@ -168,7 +168,7 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=_count, metavar="N", help="on all chips together")
     add("--lr", type=float, metavar="X", help="the peak learning rate")
     add("--image-size", metavar="SIDE", help="the short side, as 512, or both sides, as 512x768")
-    add("--tile", type=_count, metavar="SIZE", help="cut large images into overlapping tiles of this side")
+    add("--tile", type=int, metavar="SIZE", help="cut large images into overlapping tiles of this side; 0 never does")
     add("--patience", type=_count, metavar="N", help="stop after N evaluations without a higher AP")
     add("--max-steps", type=_count, metavar="N", help="shorten the run")
     add("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")

@@ -68,14 +68,3 @@ def test_a_tiled_run_has_one_canvas_and_goes_on_tiling(tmp_path):
     assert (tmp_path / "found.json").read_text() == (run / "results.json").read_text()
     (cut,), (whole,) = (predict(run, data / "shapes_0001.png", score_threshold=0, tile=each) for each in (None, 0))
     assert len(whole) == 4 < len(cut) and cut.masks.shape[1:] == (64, 96)
-
-
-def test_vanishing_objects_are_named_with_the_way_out(tmp_path, caplog):
-    data = tiny_shapes(tmp_path / "data")
-    train(data, tmp_path / "run", config=tiny_config(), image_size=(16, 32), device="cpu")
-    evaluate(tmp_path / "run", data, device="cpu")
-    predict(tmp_path / "run", data, device="cpu")
-    assert ["Resizing leaves" in each for each in caplog.messages if "--tile 32" in each] == [True, True, False]
-    caplog.clear()
-    train(data, config=tiny_config(), device="cpu", dry_run=True)
-    assert "--tile" not in caplog.text

@@ -36,6 +36,12 @@ def _spanning(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _off_or_usable(tile: int) -> int:
+    if tile and tile < LEAST_TILE:
+        raise ValueError(f"give a side of {LEAST_TILE} pixels or more, or 0 for whole images")
+    return tile
+
+
 _Range = Annotated[tuple[Number, Number], AfterValidator(_spanning)]
 PixelRanges = Annotated[
     dict[Literal["integer", "float"], Annotated[tuple[_Range, ...], BeforeValidator(_as_pairs), Field(min_length=1)]],
@@ -56,7 +62,7 @@ class DataConfig(Section):
     format: Literal["coco", "yolo", "voc", "labelme", "masks", "csv", "huggingface"] | None = None
     workers: Annotated[Integer, Field(ge=0, le=256)] | None = None
     classes: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Field(min_length=1)] | None = None
-    tile: Annotated[Integer, Field(ge=LEAST_TILE)] | None = None
+    tile: Annotated[Integer, OffIsZero, AfterValidator(_off_or_usable)] | None = None
     pixel_range: PixelRanges | None = None
     columns: dict[str, str] | None = None
 

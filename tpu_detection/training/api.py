@@ -92,7 +92,8 @@ def train(
         model of transformers, as hf://OWNER/NAME or a folder of `save_pretrained`.
     classes: of a torch Dataset, the names of labels 1, 2 and so on. Otherwise those to keep, where "old=new" renames.
     image_size: the short side, or both sides.
-    tile: train and score on overlapping tiles of this side, for large images with small objects.
+    tile: train and score on overlapping tiles of this side, for large images with small objects. By default it is
+        chosen where resizing would make the objects vanish; 0 takes each image whole.
     patience: stop after this many evaluations without a higher AP.
     overrides: any keys of the config, as in {"optimizer.ema": 0.99}. Like the other arguments, they lie over `config`.
     max_hours: save and return after that long. The result then has no AP, and `finished` is False.

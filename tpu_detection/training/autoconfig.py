@@ -12,6 +12,7 @@ from tpu_detection.config.model import RESNETS
 from tpu_detection.config.nested import flattened, nested
 from tpu_detection.config.sections import own_optimizer
 from tpu_detection.core.canvas import Size, round_up, smallest_canvas
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.loading.examples import training_objects
 from tpu_detection.data.sources import Needs
@@ -63,7 +64,7 @@ def choose_config(data: TrainingData, device: Device, stated: Stated = _NOTHING)
     if not stated.names_model:
         open_keys |= {MAX_SIZE, MIN_SIZE} if data.tile else {MAX_SIZE}
     open_keys -= {key for key in open_keys for given in values if f"{given}.".startswith(f"{key}.")}
-    if "min_size" in MODELS[values["model.name"]].options.model_fields and values["model.name"] != custom.NAME:
+    if _is_resizable(values["model.name"]):
         values = _sizes(data, values, open_keys, on_a_cpu, stated) | values
     config = _parsed(values, stated)
     config = config.updated(**nested({key: value for key, value in _following(config, data) if key in open_keys}))
@@ -73,6 +74,23 @@ def choose_config(data: TrainingData, device: Device, stated: Stated = _NOTHING)
     final = flattened(config.model_dump(mode="json", exclude_none=True))
     derived = {key: value for key, value in final if key in open_keys or key.rpartition(".")[0] in open_keys}
     return config.model_copy(update={"derived": derived})
+
+
+def planned_size(data: TrainingData, device: Device, stated: Stated) -> tuple[InputSpec, dict[str, Any]]:
+    """How the model would resize whole images, and the `model` keys that make it do so."""
+    on_a_cpu = not device.is_accelerator
+    values = _model(stated.values, data.task, on_a_cpu) | stated.values
+    values = {key: value for key, value in values.items() if key.startswith("model.")}
+    if not _is_resizable(values["model.name"]):
+        return _parsed(values, stated).model.inputs, values
+    open_keys = {*stated.reopened, *(() if stated.names_model else [MAX_SIZE])} - values.keys()
+    values = _sizes(data, values, open_keys, on_a_cpu, stated) | values
+    inputs = _parsed(values, stated).model.inputs
+    return inputs, {MIN_SIZE: inputs.min_size} | values
+
+
+def _is_resizable(name: str) -> bool:
+    return "min_size" in MODELS[name].options.model_fields and name != custom.NAME
 
 
 def count_classes(config: Config, data: TrainingData) -> int:

@@ -73,7 +73,7 @@ def _from_checkpoint(place: Location) -> FirstWeights:
     model = manifest.config.model
     base = model.named_weights or (IMAGENET if model.pretrained else None)
     section = model.model_dump(mode="json", exclude_none=True, exclude={"weights", "weights_backbone", "num_classes"})
-    data = manifest.config.data.model_dump(mode="json", exclude_none=True, include={"tile"})
+    data = {"tile": manifest.config.data.tile or None}
     source = folder.text if manifest.step else place.text  # The Hub's cache would tell the user nothing.
     return FirstWeights(source, state, manifest.classes, section | {"base_weights": base}, data, history_in(folder))
 
@@ -129,7 +129,7 @@ def _from_export(folder: Location) -> FirstWeights:
     eps, kind = built.get("frozen_norm_eps"), MODELS[built["name"]]
     is_pretrained = eps is not None or built.get("imagenet_backbone")
     section["base_weights"] = kind.weights_without_eps if eps == 0 else IMAGENET if is_pretrained else None
-    data = manifest.data.model_dump(mode="json", exclude_none=True, include={"tile"})
+    data = {"tile": manifest.data.tile or None}
     state = _read_state(folder / _EXPORTED, is_web=False)
     return FirstWeights(folder.text, state, manifest.classes, section, data, history_in(folder))
 

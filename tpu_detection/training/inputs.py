@@ -15,6 +15,7 @@ from tpu_detection.runs import run_folder
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import autoconfig, resuming
+from tpu_detection.training.auto_tiles import with_needed_tiles
 from tpu_detection.training.first_weights import FirstWeights, read_first_weights
 from tpu_detection.training.request import SKIP_BAD_IMAGES, Request, Stated
 
@@ -93,11 +94,17 @@ def gather_inputs(
         found = None if overwrite else hosts.on_first(lambda: _run_in(folder, run_folder.record_in(folder)))
         earlier = found or earlier
     if (run := earlier) is None or (saved := hosts.on_first(lambda: _split_of(run))) is None:
-        return Inputs(request, stated, weights, read(needs), out)
+        data, stated = with_needed_tiles(read(needs), stated, device)
+        return Inputs(request, stated, weights, data, out)
     data, same = read_for(run, saved)
     if same:
         report_changes(data, saved)
-    return Inputs(request, stated, weights, same or data, out)
+    data = same or data
+    if run.request and request.began(run.request):
+        data = replace(data, tile=run.config.data.tile or None)
+    elif run.config.data.tile:
+        data, stated = with_needed_tiles(data, stated, device)
+    return Inputs(request, stated, weights, data, out)
 
 
 def _run_in(folder: Location, record: RunRecord | None) -> _Earlier | None:

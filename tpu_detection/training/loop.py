@@ -69,7 +69,7 @@ class Trainer:
         self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
         batch_size = inference_batch(config, device)
         predictor = PaddedPredictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
-        self._predictor = tiled(predictor, config.data.tile)
+        self._predictor = tiled(predictor, data.tile)
         self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
         self._most_slots = config.data.object_slots or 1

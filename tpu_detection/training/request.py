@@ -229,6 +229,6 @@ def _brought_by(weights: FirstWeights, stated: Mapping[str, Any]) -> dict[str, A
         raise InputError(f"{weights.source} is of a model that was built in Python. Pass one like it as `model`.")
     if stated.get("model.backbone", values.get("model.backbone")) != values.get("model.backbone"):
         values = _without(values, "model.vit.")
-    if stated.get("data.tile", values.get("data.tile")) != values.get("data.tile"):
+    if (stated.get("data.tile", values.get("data.tile")) or None) != values.get("data.tile"):
         return _without(values, MIN_SIZE, MAX_SIZE)
     return _without(values, MAX_SIZE) if MIN_SIZE in stated else values
