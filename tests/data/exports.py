@@ -4,6 +4,8 @@ Labels are {image name: [(class, (x1, y1, x2, y2)), ...]}, on images of WIDTH by
 """
 
 import json
+import os
+import zlib
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -16,7 +18,13 @@ from tpu_detection.errors import InputError
 
 WIDTH, HEIGHT = 64, 48
 LABELS = {"a.jpg": [("cat", (4, 6, 24, 36)), ("dog", (30, 8, 60, 20))], "b.jpg": [("dog", (0, 0, 16, 48))]}
-NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8))
+
+
+def noise(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8))
+
+
+NOISE = noise(0)
 
 
 def write(path, content):
@@ -36,7 +44,8 @@ def save_image(path, image=NOISE, orientation=None):
 
 def save_images(folder, labels=LABELS):
     for name in labels:
-        save_image(folder / name)
+        # Each differs from the others, or they would be copies of one image.
+        save_image(folder / name, noise(zlib.crc32(os.fsencode("/".join((folder / name).parts[-3:])))))
 
 
 def corners(box):

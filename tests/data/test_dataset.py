@@ -160,7 +160,9 @@ def test_leaks_repeats_and_unseen_classes_are_reported(tmp_path):
     save_images(tmp_path / "images")
     write(tmp_path / "train.json", coco(LABELS | {"b.jpg": LABELS["b.jpg"] * 2}))
     write(tmp_path / "val.json", coco({"a.jpg": [("Cat", (4, 6, 74, 36))]}))
-    assert_mentions(warnings_of(read(tmp_path)), "also held out", "labelled twice", "'Cat' in val", "past its image")
+    assert_mentions(
+        warnings_of(read(tmp_path)), "copy in the training split", "labelled twice", "'Cat' in val", "past its image"
+    )
 
 
 def test_validating_on_the_test_split_is_reported(tmp_path):

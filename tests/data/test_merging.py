@@ -81,4 +81,4 @@ def test_check_data_and_results_follow_the_choice(shapes, tmp_path, capsys):
 
 def test_copies_of_an_image_in_two_sets_are_named(shapes, tmp_path, caplog):
     from_files([shapes, tiny_shapes(tmp_path, 4)], Needs())
-    assert "4 images have a copy" in caplog.text
+    assert "4 images are in more than one" in caplog.text

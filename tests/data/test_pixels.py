@@ -34,19 +34,24 @@ def write_set(folder, images):
     return folder
 
 
-def first_pixels(data):
-    return np.asarray(data.read(data.train.records[0]).image)
+def variants(values):
+    """Four images that differ only in the order of their rows."""
+    return [np.roll(values, 12 * turn, 0) for turn in range(4)]
+
+
+def sorted_pixels(data):
+    return np.sort(np.asarray(data.read(data.train.records[0]).image), 1)
 
 
 @pytest.mark.parametrize("sensor", SENSORS)
 def test_a_file_and_a_dataset_give_the_same_pixels_with_contrast(tmp_path, sensor):
     values = SENSORS[sensor]
-    from_file = first_pixels(from_files(write_set(tmp_path, [values] * 4), Needs()))
+    from_file = sorted_pixels(from_files(write_set(tmp_path, variants(values)), Needs()))
     assert from_file.max() - from_file.min() > 250
 
     target = {"boxes": torch.tensor([[4.0, 6, 24, 36]]), "labels": torch.tensor([1])}
-    items = [(torch.from_numpy(values).permute(2, 0, 1), target)] * 4
-    np.testing.assert_array_equal(first_pixels(from_datasets(items, None, Needs(), None, tmp_path)), from_file)
+    items = [(torch.from_numpy(each).permute(2, 0, 1), target) for each in variants(values)]
+    np.testing.assert_array_equal(sorted_pixels(from_datasets(items, None, Needs(), None, tmp_path)), from_file)
 
 
 @pytest.mark.parametrize("stray", [2.1, 1e6, np.nan, np.inf, -9999])
@@ -66,7 +71,7 @@ def test_a_16_bit_png_keeps_its_low_bits(tmp_path):
 
 
 def test_prediction_and_exports_scale_as_training_did(tmp_path):
-    data = write_set(tmp_path / "data", [SENSORS["thermal"]] * 4)
+    data = write_set(tmp_path / "data", variants(SENSORS["thermal"]))
     run = tmp_path / "run"
     tpu_detection.train(data, run, config=tiny_config("fasterrcnn", train={"max_steps": 1}), device="cpu")
     assert main(["export", "--checkpoint", str(run), "--format", "pt2", "--out", str(tmp_path / "pt2")]) == 0

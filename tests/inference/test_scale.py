@@ -52,6 +52,7 @@ def test_advice_has_the_scale_of_training(tmp_path, caplog):
     data, run = tiny_shapes(tmp_path / "data"), tmp_path / "run"
     train(data, run, config=tiny_config("fasterrcnn"), image_size=(32, 64), tile=0, device="cpu")
     assert json.loads(next(run.glob("checkpoints/*/checkpoint.json")).read_text())["scale"] == [0.5] * 3
+    caplog.clear()
     predict(run, data, device="cpu")
     assert "--tile" not in caplog.text
     predict(run, Image.new("RGB", (384, 256)), device="cpu")

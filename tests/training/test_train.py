@@ -92,6 +92,7 @@ def test_evaluate_finds_the_held_out_images_after_a_move(run, shapes, tmp_path):
 
 
 def test_evaluate_leaves_out_training_images_of_a_changed_data_set(run, tmp_path, caplog):
+    caplog.set_level("INFO", "tpu_detection")
     fewer = tiny_shapes(tmp_path / "fewer", count=5)
     assert {each["image_id"] for each in detections(run, fewer, tmp_path)} == {1, 4}
     assert "Leaving out 3 images" in caplog.text

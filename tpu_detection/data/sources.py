@@ -43,7 +43,12 @@ class Needs:
     """Whether `settings.pixel_range` stands even if it is unset, as in a run that has begun."""
     history: History = field(default_factory=History)
     """That of the first weights, or of the run that goes on."""
-    ignores_copies: bool = False
+    stored: SavedSplit | None = None
+    """The split of the run that goes on."""
+
+    @property
+    def ignores_copies(self) -> bool:
+        return self.stored is not None and self.stored.ignores_copies
 
     @property
     def split_rule(self) -> SplitRule:
@@ -118,7 +123,9 @@ def from_datasets(
             raise InputError("No item of val_data has an object, so it cannot be scored. Check its boxes, or omit it.")
         splits["val"] = replace(train, records=frozen)
     whole = DataSet(Path("data"), None, splits, (), task == "mask", schema is not None)
-    ((train, held_out),) = pairs = train_val([whole], needs.split_rule, needs.history)
+    ((train, held_out),) = pairs = _as_stored(whole, needs.stored) or train_val(
+        [whole], needs.split_rule, needs.history
+    )
     history, val_records = _with_unused(needs.history, [whole], pairs), held_out.records
     if val_records[0] in splits["train"].records:  # Held out of `data`, whose items are not saved yet.
         indices = [int(record.image_id) for record in val_records]
@@ -127,8 +134,16 @@ def from_datasets(
     labels = range(1, num_classes or 1 + max(each.label for r in train.records + val_records for each in r.annotations))
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
-    names = replace(SavedSplit.of(train, val), ignores_copies=needs.ignores_copies)
-    return TrainingData(task, train, val, source.example, sources, images, names=names, history=history)
+    return TrainingData(task, train, val, source.example, sources, images, history=history)
+
+
+def _as_stored(items: DataSet, stored: SavedSplit | None) -> list[tuple[Split, Split]] | None:
+    """A Dataset's random transforms change its digests, so a run finds its items again by their indices."""
+    by_name = {record.path.name: record for split in items.splits.values() for record in split.records}
+    if stored is None or not by_name.keys() >= {*stored.train, *stored.val}:
+        return None
+    train, val = (tuple(by_name[name] for name in names) for names in (stored.train, stored.val))
+    return [(replace(items.splits["train"], records=train), replace(items.splits["train"], records=val))]
 
 
 def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:

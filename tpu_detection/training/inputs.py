@@ -128,7 +128,7 @@ def _split_of(run: _Earlier) -> SavedSplit | None:
 def _as_begun(needs: Needs, run: _Earlier, saved: SavedSplit) -> Needs:
     """A run keeps its split, and the range of pixels that it began with."""
     history = History() if saved.ignores_copies else saved.history
-    needs = replace(needs, history=history, ignores_copies=saved.ignores_copies)
+    needs = replace(needs, history=history, stored=saved)
     if needs.settings.pixel_range:
         return needs
     settings = needs.settings.model_copy(update={"pixel_range": run.config.data.pixel_range})

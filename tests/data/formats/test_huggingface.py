@@ -3,7 +3,7 @@ import json
 import pytest
 
 import tpu_detection
-from tests.data.exports import LABELS, NOISE, assert_mentions, labels_of, read, refusal, save_images, write
+from tests.data.exports import LABELS, assert_mentions, labels_of, noise, read, refusal, save_images, write
 from tests.tiny_runs import tiny_config
 
 CLASSES = ["cat", "dog"]
@@ -28,7 +28,7 @@ def hub_dataset():
         "category": datasets.List(datasets.ClassLabel(names=CLASSES)),
     }
     return datasets.Dataset.from_dict(
-        {"image": [NOISE] * 2, "objects": [objects_of(image, numbered=True) for image in LABELS]},
+        {"image": [noise(1), noise(2)], "objects": [objects_of(image, numbered=True) for image in LABELS]},
         datasets.Features({"image": datasets.Image(), "objects": objects}),
     )
 
