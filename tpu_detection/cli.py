@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from tqdm import tqdm
 
 from tpu_detection import __version__
+from tpu_detection.credentials import without_secrets
 from tpu_detection.data.options import Format, ReadOptions
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
@@ -25,6 +26,7 @@ _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file or URL, or the name of a shipped one such as maskrcnn_resnet50_fpn"
 _DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, VOC, labelme, masks, CSV or Parquet"
 _MODEL_HELP = "a run folder, RUN/best, a checkpoint, an export, or transformers' hf://NAME or saved folder"
+_HLO_SIGNATURE = rb"(#loc[^\n]*\n)*module @IrToHlo"
 _TILE_HELP = "detect in overlapping tiles of this side; default: as in training; 0 takes each image whole"
 
 
@@ -49,11 +51,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout = None  # The reader has left, as `head` does. Without this, the flush at exit fails too.
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+        print(_escaped(f"error: {place}{error.strerror or error}"), file=sys.stderr)
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 130
     return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(_escaped(message))
 
 
 class _Once(argparse.Action):
@@ -62,13 +69,13 @@ class _Once(argparse.Action):
     def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         given = vars(namespace).setdefault("given", set())
         if self.dest in given and (earlier := getattr(namespace, self.dest)) != value:
-            print(f"warning: {flag} is given twice. Using {value}, and not {earlier}.", file=sys.stderr)
+            print(_escaped(f"warning: {flag} is given twice. Using {value}, and not {earlier}."), file=sys.stderr)
         given.add(self.dest)
         setattr(namespace, self.dest, value)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tpu-detection", description="Train and run torchvision's detectors on TPUs.")
+    parser = _Parser(prog="tpu-detection", description="Train and run torchvision's detectors on TPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -360,7 +367,11 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _compile(arguments: argparse.Namespace) -> int:
     from tpu_detection.config import load_config
+    from tpu_detection.core.ownership import check_replaceable
+    from tpu_detection.core.storage import Location
 
+    if arguments.save_hlo:
+        check_replaceable(Location(str(arguments.save_hlo)), _HLO_SIGNATURE, "Give --save-hlo a new file.")
     config = load_config(arguments.config)
     with redirect_stdout(sys.stderr):
         from tpu_detection.commands.compile import describe, estimate
@@ -371,8 +382,8 @@ def _compile(arguments: argparse.Namespace) -> int:
 
 
 def _escaped(message: str) -> str:
-    """Messages quote class names and paths, which must not steer the terminal."""
-    return "\n".join(map(printable, message.split("\n")))
+    """Messages quote class names and paths, which must not steer the terminal, and URLs, which may be signed."""
+    return "\n".join(map(printable, without_secrets(message).split("\n")))
 
 
 class _AboveProgressBar(logging.Handler):

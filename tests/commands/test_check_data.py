@@ -9,6 +9,7 @@ from pycocotools.coco import COCO
 from tests.data.exports import LABELS, assert_mentions, coco, labels_of, read, write, write_coco, write_voc
 from tpu_detection.commands import check_data
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.discovery import walk
 from tpu_detection.errors import InputError
 
 
@@ -89,6 +90,17 @@ def test_the_users_files_are_never_overwritten(tmp_path):
     with pytest.raises(InputError, match="folder of its own"):
         check(tmp_path, preview=tmp_path / "images")
     assert file.read_bytes() == before
+
+
+def test_only_our_own_outputs_are_replaced_and_previews_are_no_inputs(tmp_path):
+    write_voc(tmp_path / "set", {"a.jpg": LABELS["a.jpg"]})
+    theirs = [write(tmp_path / name, "mine") for name in ("theirs.json", "previews/all_01_a.jpg")]
+    with pytest.raises(InputError, match="never overwritten"):
+        check(tmp_path / "set", write_coco=theirs[0])
+    for _ in range(2):
+        assert check(tmp_path / "set", write_coco=tmp_path / "ours.json", preview=tmp_path / "previews") == 0
+    assert [each.read_text() for each in theirs] == ["mine"] * 2
+    assert len(list((tmp_path / "previews").iterdir())) == 2 and walk(tmp_path / "previews") == theirs[1:]
 
 
 def test_previews_show_the_labels_and_find_a_rare_class(tmp_path):

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 from pycocotools import mask as coco_mask
 
+from tests.data.exports import labels_of, write_voc
 from tests.tiny_runs import CLASSES, untrained_run
 from tpu_detection.cli import main
 from tpu_detection.commands import predict
@@ -147,6 +150,60 @@ def test_a_stopped_run_keeps_its_detections_and_a_rerun_goes_on(mask_run, monkey
     resumed = run(mask_run, ["in"])[1]
     assert drawn == list("0123134") and sorted(resumed["images"], key=lambda each: each["path"]) == whole["images"]
     assert not Path("out/predictions.jsonl").exists()
+
+
+def test_a_file_of_the_users_in_the_folder_is_not_replaced(mask_run):
+    theirs = {path: path.read_bytes() for path in [photo("out/a.pred.jpg")]}
+    for name in ("a.png", "b.png", "a.png"):
+        run(mask_run, [photo(name)])
+    assert sorted(os.listdir("out")) == ["a-2.pred.jpg", "a.pred.jpg", "b.pred.jpg", "predictions.json"]
+    photo("out/a-2.pred.jpg")  # Without a mark, as earlier releases drew it.
+    assert run(mask_run, ["a.png"])[1]["images"][0]["picture"] == "a-2.pred.jpg"
+    for name in ("predictions.jsonl", "predictions.json"):
+        theirs[Path("out", name)] = b'{"mine": 1}'
+        Path("out", name).write_bytes(b'{"mine": 1}')
+        with pytest.raises(InputError, match=f"{name} exists"):
+            run(mask_run, ["a.png"])
+    assert {path: path.read_bytes() for path in theirs} == theirs
+    Path("c.pred.jsonl").write_text("mine")
+    assert PicturePlaces([Path("c.mp4")], Path()).take(Path("c.mp4"), suffix=".pred.mp4") == "c-2.pred.mp4"
+
+
+def test_the_copies_beside_saved_labels_are_no_inputs(mask_run):
+    scan = photo("in/scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
+    inputs = [photo("in/a.png"), photo("in/deep/a.png", (50, 50)), scan]
+    predict.run(mask_run, ["in"], out="in/pre", device="cpu", precision=None, score_threshold=0, save_labels="yolo")
+    added = photo("in/pre/images/a-9.png", (40, 40))
+    assert find_images(["in"])[0] == sorted([*inputs, added])
+    assert len(find_images(["in/pre"])[0]) == 5
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
+def test_labels_saved_inside_a_data_set_do_not_take_the_place_of_its_own(mask_run, format):
+    write_voc(Path("set"))
+    before = read_dataset("set")
+    predict.run(mask_run, ["set"], out="set/pre", device="cpu", precision=None, score_threshold=0, save_labels=format)
+    after = read_dataset("set")
+    assert (after.format, after.problems, labels_of(after)) == ("voc", before.problems, labels_of(before))
+    assert read_dataset("set/pre").format == format
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_two_commands_on_one_folder_do_not_mix(mask_run, monkeypatch, is_removed):
+    def meanwhile(picture, path, save=predict._save):
+        monkeypatch.setattr(predict, "_save", save)
+        save(picture, path)
+        if is_removed:
+            shutil.rmtree("out")
+        with nullcontext() if is_removed else pytest.raises(InputError, match="Another process is still running"):
+            run(mask_run, [photo("other.png")])
+
+    monkeypatch.setattr(predict, "_save", meanwhile)
+    with pytest.raises(InputError, match="was removed") if is_removed else nullcontext():
+        run(mask_run, [photo("a.png"), photo("b.png")])
+    listed = [each["path"] for each in json.loads(Path("out/predictions.json").read_text())["images"]]
+    assert listed == (["other.png"] if is_removed else ["a.png", "b.png"])
+    assert len(os.listdir("out")) == len(listed) + 1
 
 
 def test_no_name_stops_the_rest(mask_run):

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate
 from tpu_detection.cli import main
 from tpu_detection.export import pt2, torchvision_format
+from tpu_detection.export.destination import appearing_whole, check_destination
 
 PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
 
@@ -77,7 +79,34 @@ def test_an_export_detects_what_its_checkpoint_does(format, name, untrained, mas
     manifest = json.loads((out / "export.json").read_text())
     assert (manifest["version"], manifest["classes"][2], manifest["canvases"]) == (1, "triangle", [[64, 96]])
     assert {"boxes", "scores", "labels"} <= {each["name"] for each in manifest["files"][0]["outputs"]}
-    assert not any(b"site-packages" in path.read_bytes() for path in out.iterdir() if path.is_file())
+    assert_is_private_and_replaceable(out)
+
+
+def assert_is_private_and_replaceable(out):
+    places = [b"site-packages", *(bytes(each) for each in (out.parent, Path(__file__).parents[2]))]
+    assert not [(path, each) for path in out.rglob("*.*") for each in places if each in path.read_bytes()]
+    check_destination(out, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "run/config.json", "runner/mine.py"])
+def test_an_export_with_a_file_of_the_users_is_not_replaced(mask_run, exported, tmp_path, capsys, name):
+    out = shutil.copytree(exported("torchvision"), tmp_path / "out")
+    (out / name).parent.mkdir(exist_ok=True)
+    (out / name).write_text("mine")
+    assert export(mask_run, "torchvision", out, "--overwrite") == 1 and f"holds {name}" in capsys.readouterr().err
+    (out / "export.json").write_text("[]")
+    assert export(mask_run, "torchvision", out, "--overwrite") == 1 and "not an export" in capsys.readouterr().err
+    assert (out / name).read_text() == "mine"
+
+
+def test_what_appears_in_the_folder_during_an_export_is_kept(tmp_path):
+    out = tmp_path / "out"
+    with pytest.raises(InputError, match="not an export"), appearing_whole(out, overwrite=True):
+        with pytest.raises(InputError, match="Another process"), appearing_whole(out, overwrite=True):
+            pass
+        out.mkdir()
+        (out / "notes.txt").write_text("mine")
+    assert list(tmp_path.rglob("*")) == [out, out / "notes.txt"]
 
 
 def test_two_formats_load_without_this_package(exported):

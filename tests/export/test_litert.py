@@ -11,7 +11,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from tests.export.test_formats import export
+from tests.export.test_formats import assert_is_private_and_replaceable, export
 from tpu_detection import evaluate, load_config, train
 from tpu_detection.export.runner import Detector, paste_mask, sampling, stages
 
@@ -104,6 +104,7 @@ def test_the_compiler_is_called_and_its_files_get_the_delegate(mask_run, labelle
     assert export(mask_run, "litert", tmp_path / "compiled", "--data", labelled) == 0
     assert "stand-in compiled 4" in capsys.readouterr().out
     assert not Detector(tmp_path / "compiled").uses_edge_tpu
+    assert_is_private_and_replaceable(tmp_path / "compiled")
 
     opened = []
     monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", lambda: "delegate")

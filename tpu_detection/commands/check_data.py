@@ -1,5 +1,6 @@
 """The check-data command."""
 
+import itertools
 import json
 import logging
 import re
@@ -8,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpu_detection.commands.data_summary import describe, summarise
-from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.atomic_file import replacing, stand_in
+from tpu_detection.core.ownership import PICTURE_MARK, check_replaceable, is_our_picture
 from tpu_detection.core.records import Record, Split
+from tpu_detection.core.storage import Location
 from tpu_detection.data.bands import choose_ranges
 from tpu_detection.data.dataset import DataSet, survey_dataset
 from tpu_detection.data.formats import coco_writer as coco_writer
@@ -21,6 +24,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 
 PREVIEWS_A_SPLIT = 12
+_COCO_SIGNATURE = rb'\{"info": \{\}, "licenses": \[\], "categories": [^\n]*?"height": \d+, "split": '
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +62,7 @@ def _write_coco(dataset: DataSet, path: Path) -> None:
     )
     if is_input:
         raise InputError(f"{path} belongs to the data set, and is never overwritten. Give --write-coco a new file.")
+    check_replaceable(Location(str(path)), _COCO_SIGNATURE, "Give --write-coco a new file.")
     if any(record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records):
         log.warning(
             "Some images exist only inside labelme files. %s names those, which other tools cannot open.",
@@ -73,15 +78,13 @@ def _write_previews(dataset: DataSet, folder: Path) -> None:
     if folder.resolve() in map(Path.resolve, image_folders):
         raise InputError(f"{folder} holds the data set's images. Give --preview a folder of its own.")
     ranges = choose_ranges(sample_images([record.path for record in next(iter(dataset.splits.values())).records]))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, split in dataset.splits.items():
-            for number, record in enumerate(_samples(split), 1):
-                picture = draw(load_image(record.path, ranges), record.annotations, split.classes, split.keypoints)
-                stem = re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
-                picture.save(folder / f"{name}_{number:02}_{stem}.jpg", quality=90)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror or error}. Choose another place.") from error
+    for name, split in dataset.splits.items():
+        for number, record in enumerate(_samples(split), 1):
+            picture = draw(load_image(record.path, ranges), record.annotations, split.classes, split.keypoints)
+            stem = f"{name}_{number:02}_" + re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
+            paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.jpg" for n in itertools.count(1))
+            with stand_in(next(path for path in paths if not path.exists() or is_our_picture(path))) as partial:
+                picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)
     log.info("Drew samples in %s", folder)
 
 

@@ -1,11 +1,13 @@
 """Train a small Mask R-CNN from scratch on generated shapes, with nothing to download."""
 
 import logging
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from tpu_detection.backend import has_tpu
 from tpu_detection.config import load_config, parse_config
+from tpu_detection.core.atomic_file import stand_in
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
@@ -64,10 +66,21 @@ def run(out: Path, *, device: str | None, precision: str | None, max_steps: int 
     was_stopped = earlier is not None and earlier.train == config.train and not (out / run_folder.METRICS).exists()
     if overwrite := is_rerun and not was_stopped:
         logger.info("Replacing the earlier demo in %s.", out)
-    write_shapes(shapes, _IMAGES, size=(_SIDE, _SIDE))
+    _add_missing_shapes(shapes)
     metrics = train(shapes, out, config=config, device=device, overwrite=overwrite)
     _draw_pictures(out, shapes)
     return metrics
+
+
+def _add_missing_shapes(shapes: Path) -> None:
+    """None is written again, since another demo may be reading them."""
+    shapes.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tpu-detection-") as scratch:
+        write_shapes(Path(scratch), _IMAGES, size=(_SIDE, _SIDE))
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: (path.suffix == ".json", path)):
+            if not (shapes / path.name).exists():
+                with stand_in(shapes / path.name) as partial:
+                    partial.write_bytes(path.read_bytes())
 
 
 def _is_foreign(shapes: Path) -> bool:

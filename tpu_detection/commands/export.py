@@ -54,6 +54,8 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
         raise InputError("int8 is calibrated on images. Give --data: the training set, or a folder of similar images.")
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
+    if not source.is_remote and source.path.resolve() == out:
+        raise InputError(f"{out} is the model to export, and is never overwritten. Give --out a new folder.")
     saved = rebuilt(source, stored, weights)
     saved.model.eval()
     # What transformers saved has no steps of ours, and no split.
@@ -63,7 +65,7 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.
     reference = Reference(saved.model, manifest, list(_model_inputs(spread(paths, _CHECKED_IMAGES), manifest)))
 
-    with appearing_whole(out) as folder:
+    with appearing_whole(out, overwrite) as folder:
         (folder / SPLIT_FILE).write_text(split.to_json())
         if format == "litert":
             notes = _export_int8(saved.model, manifest, folder, spread(paths, _CALIBRATION_IMAGES), reference, out)

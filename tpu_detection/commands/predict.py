@@ -3,15 +3,19 @@
 import json
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from PIL import Image
 
-from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.atomic_file import replacing, stand_in
+from tpu_detection.core.ownership import PICTURE_MARK
 from tpu_detection.core.progress import progress_bar
+from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import frames_in
-from tpu_detection.inference.image_files import RESULTS_NAME, VIDEO_SUFFIX, PicturePlaces, find_images
+from tpu_detection.inference.image_files import VIDEO_SUFFIX, PicturePlaces, find_images, lines_of
 from tpu_detection.inference.journal import Entry, Journal, as_json
 from tpu_detection.inference.labels import LabelFormat, check_no_labels, write_labels
 from tpu_detection.inference.predict import Predictor
@@ -43,7 +47,26 @@ def run(
     predictor = Predictor(checkpoint, device=device, precision=precision, score_threshold=score_threshold, tile=tile)
     ready = predictor._ready
     settings = {"model": ready.digest(), "score_threshold": score_threshold, "tile": ready.tile(tile)}
-    journal = Journal(out, settings | {"precision": precision}, paths)
+    with closing(Journal(out, settings | {"precision": precision}, paths)) as journal:
+        _predict(predictor, paths, out, places, journal, unreadable, save_labels)
+        if ready.hosts.is_first:
+            _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
+            journal.remove()
+    if unreadable and ready.hosts.is_first:
+        logger.warning("\n  ".join([f"{len(unreadable)} inputs had a fault:", *unreadable.values()]))
+    return 1 if unreadable else 0
+
+
+def _predict(
+    predictor: Predictor,
+    paths: Sequence[Path],
+    out: Path,
+    places: PicturePlaces,
+    journal: Journal,
+    unreadable: dict[str, str],
+    save_labels: LabelFormat | None,
+) -> None:
+    ready = predictor._ready
 
     def begin() -> set[tuple[str, int | None]]:
         if save_labels:
@@ -66,11 +89,13 @@ def run(
     if not ready.hosts.is_first:  # It does its share, and the first host writes.
         for stream in (results, *(predictor.stream(path, note) for path in videos)):
             sum(1 for _ in stream)
-        return 1 if unreadable else 0
+        return
     try:
         for result in results:
+            journal.confirm()
             journal.add(_write_image(result, out, places, unreadable))
         for path in videos:
+            journal.confirm()
             entry = _write_video(predictor.stream(path, note), path, out, places)
             if entry["frames"]:
                 journal.add(entry)
@@ -85,11 +110,6 @@ def run(
         logger.info("%s is now a data set of the images, with the model's %s labels.", out, save_labels)
         if save_labels == "yolo" and ready.task == "mask":
             logger.warning("Label Studio's converter misreads YOLO's polygons as boxes. For that tool, save coco.")
-    _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
-    journal.remove()
-    if unreadable:
-        logger.warning("\n  ".join([f"{len(unreadable)} inputs had a fault:", *unreadable.values()]))
-    return 1 if unreadable else 0
 
 
 def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: dict[str, str]) -> Entry:
@@ -107,17 +127,18 @@ def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: d
 
 def _write_video(results: Iterable[Prediction], source: Path, out: Path, places: PicturePlaces) -> Entry:
     video = places.take(source, suffix=VIDEO_SUFFIX)
-    lines = video.removesuffix(".mp4") + ".jsonl"
+    lines = lines_of(video)
     entry: Entry = {"path": str(source), "video": video, "lines": lines, "frames": 0}
-    with replacing(out / lines) as file, writing_video(out / video) as add:
-        for result in progress_bar(source.name, None, "frame", iterable=results, leave=False):
+    frames = iter(results)
+    if (first := next(frames, None)) is None:
+        return entry
+    with stand_in(out / video) as partial, replacing(out / lines) as file, writing_video(partial) as add:
+        for result in progress_bar(source.name, None, "frame", iterable=chain([first], frames), leave=False):
             seconds = result._frame.seconds or 0.0
             add(result.draw(), seconds)
             row = {"frame": result.frame, "seconds": round(seconds, 4), "detections": _detections(result)}
             file.write(json.dumps(row) + "\n")
             entry |= {"frames": entry["frames"] + 1, "height": result.size[0], "width": result.size[1]}
-    if not entry["frames"]:
-        (out / lines).unlink()
     return entry
 
 
@@ -139,8 +160,5 @@ def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
 
 def _save(picture: Image.Image, path: Path) -> None:
     picture.thumbnail((_LONGEST_JPEG_SIDE, _LONGEST_JPEG_SIDE))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(path, quality=90)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another --out.") from error
+    with stand_in(path) as partial:
+        picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)

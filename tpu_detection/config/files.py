@@ -40,6 +40,10 @@ def read_settings(path: str | os.PathLike[str]) -> Any:
         ) from error
     try:
         return yaml.load(content, Loader)
+    except yaml.MarkedYAMLError as error:  # Its own text quotes a piece of the line, which may be a URL's token.
+        marks = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
+        faults = [text + (f" (line {at.line + 1}, column {at.column + 1})" if at else "") for text, at in marks if text]
+        raise InputError(f"{path} is not valid YAML: {', '.join(faults)}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
 
@@ -48,5 +52,5 @@ def read_value(key: str, text: str) -> Any:
     """What `--set key=text` means: the text as it would read in a config."""
     try:
         return yaml.load(text, Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"The value of {key}, {text!r}, is not valid YAML. Write a list as [1, 2].") from error
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise InputError(f"The value of {key}, {text!r}, is not valid YAML. Write a list as [1, 2].") from None

@@ -1,12 +1,14 @@
 """The `model` section of a config."""
 
 import re
+from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from tpu_detection.core.settings import Count, Integer, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
+from tpu_detection.credentials import without_secrets
 from tpu_detection.models.family import ModelType, Options
 from tpu_detection.models.registry import MODELS
 
@@ -14,11 +16,19 @@ RESNETS = ("resnet18", "resnet34", "resnet50")
 _TIMM, _HUB = "timm/", "hf://"
 RANDOM, IMAGENET = "random", "imagenet"
 _WEIGHTS_NAME = re.compile(r"(\w+_Weights\.)?[A-Z][A-Z0-9_]*")
+_LOCAL_PATH = re.compile(r"(?:.*::)?(?:file|local)://|[/\\]|[A-Za-z]:[/\\]|\.\.[/\\]|~\w")
 
 
 def is_weights_place(weights: object) -> bool:
     """Whether a value of `model.weights` is a path or a URL, and not a name of torchvision's such as COCO_V1."""
     return isinstance(weights, str) and not _WEIGHTS_NAME.fullmatch(weights)
+
+
+def _shareable(place: str) -> str:
+    """A path that says where things lie on this machine keeps only its last name, as in .../best."""
+    if place.startswith(_HUB + "/"):
+        return _HUB + _shareable(place.removeprefix(_HUB))
+    return f".../{PureWindowsPath(place).name}" if _LOCAL_PATH.match(place) else place
 
 
 class VitShape(Section):
@@ -93,6 +103,22 @@ class ModelConfig(Section):
         """`pretrained`, if those are torchvision's weights for the whole detector."""
         name = self.base_weights if self.weights_place else self.weights
         return None if name == IMAGENET else name
+
+    def without_secrets(self) -> "ModelConfig":
+        return self.model_copy(update={"weights": self.weights and without_secrets(self.weights)})
+
+    def shareable(self) -> "ModelConfig":
+        """Also without this machine's paths. It builds the same layers, but may not find their first weights."""
+        public = self.without_secrets()
+        places = {key: getattr(public, key) for key in ("backbone", "weights", "weights_backbone")}
+        return public.model_copy(update={key: _shareable(place) for key, place in places.items() if place})
+
+    @field_validator("weights_backbone")
+    @classmethod
+    def _refuse_a_url(cls, given: str | None) -> str | None:
+        if given and "://" in given:
+            raise ValueError("a backbone's weights are not read from a URL. Download the file, and give its path")
+        return given
 
     @field_validator("options", mode="plain")
     @classmethod

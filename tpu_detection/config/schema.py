@@ -89,6 +89,14 @@ class Config(Section):
             del settings["optimizer"]["lr"]
         return parse_config(merged(settings, sections), "The settings")
 
+    def without_secrets(self) -> "Config":
+        """As a run stores it."""
+        return self.model_copy(update={"model": self.model.without_secrets()})
+
+    def shareable(self) -> "Config":
+        """As it stands in what is made to be passed on: also without this machine's paths."""
+        return self.model_copy(update={"model": self.model.shareable()})
+
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         """Each key that differs, such as `train.seed`, with its value here and in `other`."""
         own, others = (dict(flattened(each.model_dump(exclude={"derived"}))) for each in (self, other))

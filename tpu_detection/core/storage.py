@@ -3,6 +3,7 @@
 An object store has no folders and cannot rename or append. All that it promises is that a file appears whole.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -15,11 +16,15 @@ from typing import Any, TypeVar
 
 import tenacity
 
+from tpu_detection.credentials import cause_of, without_secrets
 from tpu_detection.errors import InputError
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
 _WITH_FOLDERS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "local")
 """On an object store `makedirs` would inspect the bucket, which takes more rights, or even create it."""
+_URL = r"(?:\w+::)*\w{2,}://"
+"""fsspec chains them, as in simplecache::gs://bucket/data and zip://data::gs://bucket/data.zip."""
+_PATH_AND_REST = re.compile(rf"(https?://[^?]*)(.*)|({_URL}.*?)(::{_URL}.*|)", re.DOTALL)
 
 Result = TypeVar("Result")
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, InputError)
@@ -46,28 +51,40 @@ def cache_folder(kind: str, key: str) -> Path:
     return home / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Location:
     """A file or folder. A missing file raises FileNotFoundError, and any other failure an InputError."""
 
     text: str
+    """With any password or token, so it is only for opening. `str` gives what may be shown."""
 
     @staticmethod
     def of(place: "str | os.PathLike[str] | Location") -> "Location":
         if isinstance(place, Location):
             return place
         text = os.fspath(place).removeprefix("file://")
-        if re.match(r"\w{2,}://", text):
-            return Location(re.sub(r"(?<=[^:/])/+$", "", text))
-        if re.match(r"\w{2,}:/", text):
+        if re.match(_URL, text):
+            path, rest = Location(text)._path_and_rest
+            return Location(re.sub(r"(?<=[^:/])/+$", "", path) + rest)
+        if re.match(_URL.removesuffix("/"), text):
             raise InputError(f"{text} looks like a URL that lost a slash, as in a Path. Pass the URL as a string.")
         return Location(str(Path(text).expanduser()))
 
     def __str__(self) -> str:
-        return self.text
+        return without_secrets(self.text)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.text}/{name}" if self.is_remote else str(Path(self.text, name)))
+        path, rest = self._path_and_rest
+        return Location(f"{path}/{name}{rest}" if self.is_remote else str(Path(self.text, name)))
+
+    @property
+    def _path_and_rest(self) -> tuple[str, str]:
+        """The rest is a web address's query, or the URLs that a chain goes on to."""
+        parts = _PATH_AND_REST.fullmatch(self.text)
+        return (parts[1] or parts[3], parts[2] or parts[4] or "") if parts else (self.text, "")
 
     @property
     def is_remote(self) -> bool:
@@ -80,11 +97,19 @@ class Location:
 
     @property
     def name(self) -> str:
-        return self.text.rpartition("/")[2] if self.is_remote else Path(os.path.abspath(self.text)).name
+        if not self.is_remote:
+            return Path(os.path.abspath(self.text)).name
+        return self._path_and_rest[0].rpartition("/")[2].partition("?")[0]
+
+    @property
+    def title(self) -> str:
+        """The name, to call something else by. That of a bucket or a host is without its login."""
+        return Location(str(self)).name
 
     @property
     def parent(self) -> "Location":
-        return Location(self.text.rpartition("/")[0] if self.is_remote else str(self.path.parent))
+        path, rest = self._path_and_rest
+        return Location(path.rpartition("/")[0] + rest if self.is_remote else str(self.path.parent))
 
     def names(self) -> list[str]:
         """What the folder holds. Nothing, if there is no such folder."""
@@ -140,6 +165,15 @@ class Location:
             else:
                 self.path.unlink(missing_ok=True)
 
+    def remove_files(self, pattern: str) -> None:
+        """The folder's files whose names match, with their unfinished writes. The folder goes if it held no other."""
+        for name in self.names():
+            if re.fullmatch(rf"(?:{pattern})|\.(?:{pattern})\.partial", name):
+                (self / name).remove()
+        if not self.is_remote:
+            with suppress(OSError):
+                self.path.rmdir()
+
     def in_store(self) -> tuple[Any, str]:
         """fsspec's file system, and the path within it."""
         import fsspec
@@ -149,7 +183,7 @@ class Location:
         except (ImportError, ValueError) as error:
             package = _PACKAGES.get(self.text.partition(":")[0].replace("https", "http"))
             way_out = f"Run: pip install {package}" if package else "Check the part before ://"
-            raise InputError(f"Cannot open {self}: {error}. {way_out}") from error
+            raise InputError(f"Cannot open {self}: {cause_of(error, self.text)}. {way_out}") from None
         store.invalidate_cache()  # Another process may have written since.
         return store, key.rstrip("/")
 
@@ -160,12 +194,13 @@ class Location:
         except InputError:
             raise
         except Exception as error:  # Each store's client has error classes of its own.
+            # A traceback would print the client's own error, with the whole URL.
+            origin = error if str(self) == self.text else None
             if isinstance(error, FileNotFoundError) and action != "write":
-                raise
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from origin
             way_out = "the connection, the bucket and your access" if self.is_remote else "free space and permissions"
-            cause = getattr(error, "strerror", None) or error
-            kind = StoreError if self.is_remote else InputError
-            raise kind(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from error
+            cause, kind = cause_of(error, self.text), StoreError if self.is_remote else InputError
+            raise kind(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from origin
 
 
 def _sync_folder(folder: Path) -> None:

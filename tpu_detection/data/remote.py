@@ -12,6 +12,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from tpu_detection.core.storage import Location, cache_folder, retried
+from tpu_detection.credentials import cause_of
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,13 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
         return source.path
     try:
         return _copy_with_images(source)
-    except FileNotFoundError as error:
-        raise InputError(f"There is no {source}. Check the bucket and the path.") from error
+    except FileNotFoundError:
+        raise InputError(f"There is no {source}. Check the bucket and the path.") from None
     except InputError:
         raise
     except Exception as error:  # Each store's client has error classes of its own.
-        raise InputError(f"Cannot copy {source}: {error}. Check your access, and run again to go on.") from error
+        cause = cause_of(error, source.text)
+        raise InputError(f"Cannot copy {source}: {cause}. Check your access, and run again to go on.") from None
 
 
 def _copy_with_images(source: Location) -> Path:
@@ -41,11 +43,11 @@ def _copy_with_images(source: Location) -> Path:
     folder = source
     if retried(store.info, key)["type"] != "directory":
         folder = source.parent.parent if source.parent.name.lower() == "annotations" else source.parent
-    home = cache_folder("data", folder.text)
+    home = cache_folder("data", str(folder))
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
         _mirror(folder, home / "files", home / "versions.jsonl")
-    return home / "files" / source.text.removeprefix(folder.text).lstrip("/")
+    return home / "files" / key.removeprefix(folder.in_store()[1]).lstrip("/")
 
 
 def _mirror(source: Location, target: Path, journal: Path) -> None:

@@ -29,6 +29,7 @@ from tpu_detection.evaluation.mistakes import (
 
 History = Sequence[Mapping[str, Any]]
 
+REPORT_SIGNATURE = rb"\s*<!doctype html>.*<p>Scored on "
 _WORST_IMAGES = 8
 _MATRIX_CLASSES = 20
 _PICTURE_SIDE, _CROWDED_PICTURE_SIDE, _CROWDED = 800, 1400, 30
@@ -168,7 +169,8 @@ def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record
         pixels = load_image(image.record)
     except InputError as error:
         # A file that has gone since it was scored must not cost the run its report.
-        return {"mistakes": image, "pictures": {}, "error": str(error)}
+        path = image.record.path
+        return {"mistakes": image, "pictures": {}, "error": str(error).replace(str(path), path.name)}
     side = _CROWDED_PICTURE_SIDE if len(image.record.annotations) > _CROWDED else _PICTURE_SIDE
     zoom = max(side // max(pixels.size), 1)
     truth, found = _marks(image)

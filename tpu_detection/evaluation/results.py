@@ -1,6 +1,7 @@
 """COCO's results format: a JSON list with one object for each detection."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,13 +13,16 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationE
 from tpu_detection.core import rle
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.garbage import collector_paused
+from tpu_detection.core.ownership import check_replaceable
 from tpu_detection.core.records import Box, Detection, Record, Rle, Split
+from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 from tpu_detection.evaluation.predictions_file import PredictionsFile
 from tpu_detection.evaluation.result_ids import Guess, match_ids
 
 MAX_FILE_BYTES = 4 * 2**30
+RESULTS_SIGNATURE = rb'\[\n(\]\n\Z|\{"image_id": [^\n]+, "category_id": -?\d+, "score": [^,]+, "bbox": )'
 _FORMAT = 'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
 # Tools write an empty list for what they did not predict.
 _EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == [] else value)
@@ -33,9 +37,17 @@ class _Entry(BaseModel):
     segmentation: Any = None
 
 
+def check_results_file(path: str | os.PathLike[str]) -> Path:
+    """The path, if results may be written there."""
+    if (file := Location.of(path)).is_remote:
+        raise InputError(f"{file} is a URL. Save the results to a local file.")
+    check_replaceable(file, RESULTS_SIGNATURE, "Give --save-results a new file.")
+    return file.path
+
+
 def write_results(path: str | Path, split: Split, detections: Detections) -> None:
     """Write detections under the data set's own image and category ids."""
-    with replacing(path) as file:
+    with replacing(check_results_file(path)) as file:
         file.write("[")
         separator = "\n"
         for record, found in pair_with_records(split, detections):

@@ -1,55 +1,86 @@
 """The folder of an export, which appears whole or not at all."""
 
 import os
+import re
 import shutil
 import signal
 import sys
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import filelock
-
+from tpu_detection.core.folder_lock import FolderLock
+from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
-from tpu_detection.export.manifest import MANIFEST
+from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+
+_RUNNER = "|".join(path.stem for path in Path(__file__).with_name("runner").glob("*.py"))
+_BESIDE_THE_MODELS = {
+    "torchvision": r"model\.py",
+    "transformers": r"(preprocessor_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    "litert": rf"runner/({_RUNNER})\.py|\w+_edgetpu\.(tflite|log)",
+}
+"""What each format writes that its manifest does not list."""
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
     earlier = _workshop(out) / "old"
     if earlier.is_dir() and not out.exists():  # A kill came between the two renames.
         os.replace(earlier, out)
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        if not (out / MANIFEST).is_file():
-            raise InputError(f"{out} exists and is not an export. Give --out a new folder.")
-        if not overwrite:
-            raise InputError(f"{out} already holds an export. Choose another --out, or replace it with --overwrite.")
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if (ours := _written_names(out)) is None:
+        raise InputError(f"{out} exists and is not an export. Give --out a new folder.")
+    for path in sorted(out.rglob("*")):
+        name = path.relative_to(out).as_posix()
+        if (path.is_symlink() or not path.is_dir()) and not re.fullmatch(ours, name):
+            raise InputError(
+                f"{out} holds {name}, which is no part of its export and would be lost. Move it away, or give --out "
+                "a new folder."
+            )
+    if not overwrite:
+        raise InputError(f"{out} already holds an export. Choose another --out, or replace it with --overwrite.")
 
 
 @contextmanager
-def appearing_whole(out: Path) -> Iterator[Path]:
+def appearing_whole(out: Path, overwrite: bool) -> Iterator[Path]:
     """A folder that takes the place of `out` once the block has ended without an error."""
     workshop = _workshop(out)
+    lock = FolderLock(workshop / "lock", str(workshop))
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
                 stack.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-            stack.enter_context(filelock.FileLock(workshop / "lock", timeout=0))
-            stack.callback(shutil.rmtree, workshop, ignore_errors=True)
-            for name in ("new", "old"):
-                shutil.rmtree(workshop / name, ignore_errors=True)
-            (workshop / "new").mkdir()
-            yield workshop / "new"
+            lock.acquire()
+            stack.callback(lock.release)
+            stack.callback(lambda: shutil.rmtree(workshop, ignore_errors=True) if lock.is_held else None)
+            for leftover in (workshop / "old", *workshop.glob("new*")):
+                shutil.rmtree(leftover, ignore_errors=True)
+            # If the workshop is removed and another export makes it again, the two still share no file.
+            (new := workshop / f"new-{uuid.uuid4().hex[:8]}").mkdir()
+            yield new
+            lock.confirm()
+            check_destination(out, overwrite)  # Minutes have passed.
             if out.exists():
                 os.replace(out, workshop / "old")
-            os.replace(workshop / "new", out)
-    except filelock.Timeout:
-        raise InputError(f"Another process is exporting to {out}. Wait for it, or choose another --out.") from None
+            os.replace(new, out)
     except OSError as error:
         raise InputError(
             f"Cannot write {out}: {error.strerror or error}. Nothing was kept. Free space, or choose another --out."
         ) from error
+
+
+def _written_names(out: Path) -> str | None:
+    """A pattern for the files of the export in `out`, and Python's caches of them. None if it holds no export."""
+    try:
+        manifest = read_export_manifest(out)
+    except InputError:
+        return None
+    listed = map(re.escape, [MANIFEST, SPLIT_FILE, *(each.file for each in manifest.files)])
+    return "|".join([*listed, _BESIDE_THE_MODELS.get(manifest.format, ""), r"(runner/)?__pycache__/[^/]+\.pyc"])
 
 
 def _workshop(out: Path) -> Path:

@@ -1,23 +1,26 @@
 """Which files `predict` reads, and where it puts their pictures."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import count
+from functools import cached_property
 from pathlib import Path
 
+from tpu_detection.core.ownership import begins_with, check_replaceable, is_our_picture, is_preview
+from tpu_detection.core.storage import Location
+from tpu_detection.credentials import without_secrets
 from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading.discovery import walk
+from tpu_detection.data.reading.predicted import RESULTS_NAME, SIGNATURES, numbered_stems, own_copies
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
 from tpu_detection.inference.video import VIDEO_SUFFIXES
 
-VIDEO_SUFFIX = ".pred.mp4"
+VIDEO_SUFFIX, LINES_SUFFIX = ".pred.mp4", ".pred.jsonl"
 _OURS = re.compile(r"(^predictions|\.pred)\.(jsonl?|jpg|mp4)$", re.IGNORECASE)
-_LONGEST_STEM = 200
-"""Bytes. A file's name may have 255."""
-RESULTS_NAME = "predictions.json"
+_LINES_SIGNATURE = rb'\{"frame": \d+, "seconds": '
 # Phones save HEIC, which Pillow cannot read. Such a file is to be reported, not passed over.
 _IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", *VIDEO_SUFFIXES}
 
@@ -25,11 +28,13 @@ _IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", *VIDEO_SUFFIXES}
 def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str]]:
     """The files that `inputs` name, each once, and a message for each input that names none."""
     images: dict[Path, Path] = {}
-    problems = {}
+    problems, named = {}, set()
     for name in map(str, inputs):
         path = os.path.expanduser(name)
         found = [Path(path)] if os.path.isfile(path) else sorted(_search(path))
+        named.add(Path(path))
         if not found and "://" in name:
+            name = without_secrets(name)
             problems[name] = f"{name} is a URL, and images are read from the local disk. Copy or mount them there."
         elif not found:
             cause = "holds no images" if os.path.isdir(path) else "does not exist, and matches no images"
@@ -39,16 +44,19 @@ def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str
                 problems[str(each)] = f"{each} is a pipe or a device. Save the image as a file."
             else:
                 images.setdefault(each.parent.resolve() / each.name, each)
-    return list(images.values()), problems
+    copies = own_copies(list(images.values())) - named
+    return [each for each in images.values() if each not in copies], problems
 
 
 class PicturePlaces:
-    """Gives each input a place under `out` for its picture, in folders like its own. None is an input's, or taken."""
+    """Gives each input a place under `out` for its picture, in folders like its own. None is a file of the user's."""
 
     def __init__(self, inputs: Sequence[Path], out: Path) -> None:
         self._inputs, self._out = {_identity(each) for each in inputs} - {None}, out
         if _identity(out / RESULTS_NAME) in self._inputs:
             raise InputError(f"{out / RESULTS_NAME} is an input, and would be overwritten. Choose another --out.")
+        for name, signature in SIGNATURES.items():
+            check_replaceable(Location(str(out / name)), signature, "Move it away, or choose another --out.")
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(each)) for each in inputs])
         self._taken: set[str] = set()
 
@@ -62,16 +70,31 @@ class PicturePlaces:
         folder = Path(*(f"{part}-folder" if _OURS.search(part) else part for part in folder.parts))
         for stem in numbered_stems(source, page):
             name = (folder / (stem + suffix)).as_posix()
-            if name.casefold() not in self._taken and _identity(self._out / name) not in self._inputs:
+            if name.casefold() not in self._taken and self._is_free(name):
                 break
         self.reserve(name)
         return name
 
+    def _is_free(self, name: str) -> bool:
+        path = self._out / name
+        if _identity(path) in self._inputs:
+            return False
+        # A video's lines are written first, and vouch for it.
+        if name.endswith(VIDEO_SUFFIX) and (lines := self._out / lines_of(name)).exists():
+            return begins_with(Location(str(lines)), _LINES_SIGNATURE)
+        return not path.exists() or is_our_picture(path) or name in self._listed
 
-def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
-    """a, a-2, a-3 and so on, for the file a.jpg."""
-    stem = os.fsencode(source.stem)[:_LONGEST_STEM].decode(errors="ignore") + ("" if page is None else f"-page{page}")
-    return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    @cached_property
+    def _listed(self) -> set[str]:
+        """The pictures in an earlier predictions.json. Those of earlier releases have no mark of their own."""
+        try:
+            return {each["picture"] for each in json.loads((self._out / RESULTS_NAME).read_bytes())["images"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            return set()
+
+
+def lines_of(video: str) -> str:
+    return video.removesuffix(VIDEO_SUFFIX) + LINES_SUFFIX
 
 
 def _search(pattern: str) -> Iterator[Path]:
@@ -82,7 +105,8 @@ def _search(pattern: str) -> Iterator[Path]:
         except Fault as fault:
             raise fault.about(Path(match)) from None
         for path in paths:
-            if path.suffix.lower() in _IMAGE_SUFFIXES and not path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)):
+            is_ours = path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)) or is_preview(path.parent, path.name)
+            if path.suffix.lower() in _IMAGE_SUFFIXES and not is_ours:
                 yield path
 
 

@@ -10,36 +10,53 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.atomic_file import replacing
+from tpu_detection.core.folder_lock import FolderLock
 from tpu_detection.core.records import Detection
+from tpu_detection.data.reading.predicted import JOURNAL_NAME, RESULTS_NAME
 from tpu_detection.errors import InputError
-from tpu_detection.inference.image_files import RESULTS_NAME
 
 FORMAT_VERSION = 1
-JOURNAL_NAME = "predictions.jsonl"
+LOCK_NAME = f"{JOURNAL_NAME}.lock"
 
 Entry = dict[str, Any]
 
 
 class Journal:
-    """settings: all that the detections depend on. A journal with other ones is begun anew."""
+    """settings: all that the detections depend on. A journal with other ones is begun anew.
+
+    From `begin` to `close`, no other `predict` can write to the folder.
+    """
 
     def __init__(self, out: Path, settings: Mapping[str, Any], inputs: Sequence[Path]) -> None:
         self._path, self._results = out / JOURNAL_NAME, out / RESULTS_NAME
         self._head = json.dumps({"version": FORMAT_VERSION, **settings}) + "\n"
         self._stamps = {str(path): _stamp(path) for path in inputs}
-        self.is_resumed = False
-        with suppress(OSError, UnicodeError), self._path.open() as file:
-            self.is_resumed = file.readline() == self._head
+        self._lock = FolderLock(out / LOCK_NAME, str(out))
 
     def begin(self) -> None:
         """Keeps the lines of those inputs that are still wanted, and unchanged."""
+        self._lock.acquire()
+        is_resumed = False
+        with suppress(OSError, UnicodeError), self._path.open() as earlier:
+            is_resumed = earlier.readline() == self._head
         with replacing(self._path) as file:
             file.write(self._head)
-            for entry in self._lines() if self.is_resumed else ():
+            for entry in self._lines() if is_resumed else ():
                 if entry["stamp"] == self._stamps.get(entry["path"]):
                     file.write(json.dumps(entry) + "\n")
 
+    def confirm(self) -> None:
+        """Call before writing to the folder."""
+        self._lock.confirm()
+
+    def close(self) -> None:
+        if self._lock.is_held:
+            with suppress(OSError):  # Windows cannot remove an open file.
+                self._path.with_name(LOCK_NAME).unlink()
+        self._lock.release()
+
     def add(self, entry: Entry) -> None:
+        self.confirm()
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps(entry | {"stamp": self._stamps[entry["path"]]}) + "\n")
@@ -53,6 +70,7 @@ class Journal:
                 yield entry
 
     def write_results(self, classes: Sequence[str], unreadable: Mapping[str, str], finished: bool = True) -> None:
+        self.confirm()
         with replacing(self._results) as file:
             file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(classes)}, "images": [')
             for number, entry in enumerate(self.entries("detections")):
@@ -64,6 +82,7 @@ class Journal:
             file.write("\n], " + json.dumps(rest | ({} if finished else {"finished": False}))[1:] + "\n")
 
     def remove(self) -> None:
+        self.confirm()
         self._path.unlink()
 
     def _lines(self) -> Iterator[Entry]:

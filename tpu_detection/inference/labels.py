@@ -19,23 +19,21 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.deep_images import write_bands
 from tpu_detection.data.formats.coco_writer import write_coco
 from tpu_detection.data.images import read_stored
+from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, LABEL_NAMES, copy_name, numbered_stems
 from tpu_detection.errors import InputError
-from tpu_detection.inference.image_files import numbered_stems
 from tpu_detection.inference.journal import Entry
 
 logger = logging.getLogger(__name__)
 
 LabelFormat = Literal["coco", "yolo"]
 
-_IMAGES, _COCO_FILE = "images", "annotations/instances_default.json"
-_OUTPUTS = ("annotations", "labels", "data.yaml", "classes.txt", "train.txt")
 _TOLERANCE, _SMALLEST_PART = 0.75, 0.02
 """Pixels by which an outline may stray, so that it has few points to correct; and a share of the largest part."""
 
 
 def check_no_labels(out: Path) -> None:
     """They may have been corrected by hand."""
-    if found := [name for name in _OUTPUTS if (out / name).exists()]:
+    if found := [name for name in LABEL_NAMES if (out / name).exists()]:
         raise InputError(f"{out / found[0]} exists, and labels are never replaced. Choose another --out, or remove it.")
 
 
@@ -43,16 +41,17 @@ def write_labels(
     out: Path, format: LabelFormat, entries: Iterable[Entry], classes: Sequence[str], schema: KeypointSchema | None
 ) -> None:
     """The images are copied to `out`, side by side under names of their own, as the tools want them."""
-    (out / _IMAGES).mkdir(parents=True, exist_ok=True)
+    check_no_labels(out)
+    (out / COPIES).mkdir(parents=True, exist_ok=True)
     taken: set[str] = set()
     records = tuple(
-        Record(number, _copy(entry, out / _IMAGES, taken), entry["height"], entry["width"], tuple(_objects(entry)))
+        Record(number, _copy(entry, out / COPIES, taken), entry["height"], entry["width"], tuple(_objects(entry)))
         for number, entry in enumerate(entries, 1)
     )
     split = Split(records, tuple(classes), tuple(range(1, len(classes) + 1)), schema)
     if format == "coco":
-        with replacing(out / _COCO_FILE) as file:
-            write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / _IMAGES)
+        with replacing(out / COCO_FILE) as file:
+            write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / COPIES)
     else:
         _write_yolo(split, out)
 
@@ -88,7 +87,7 @@ def _copy(entry: Entry, folder: Path, taken: set[str]) -> Path:
     """No two share a stem, since YOLO names a label file after that."""
     source, page = Path(entry["path"]), entry.get("page")
     for stem in numbered_stems(source, page):
-        target = folder / (stem.strip().lstrip(".").replace("\n", " ").replace("\\", "_") + source.suffix)
+        target = folder / copy_name(stem, source)
         is_there = target.exists() and page is None and filecmp.cmp(source, target)
         if target.stem.casefold() not in taken and (is_there or not target.exists()):
             break
@@ -108,7 +107,7 @@ def _write_yolo(split: Split, out: Path) -> None:
         config |= {"kpt_shape": [len(schema.names), 3], "kpt_names": {0: list(schema.names)}}
         config |= {"flip_idx": list(schema.flip_order)} if schema.flip_order else {}
     texts["classes.txt"] = "".join(f"{name}\n" for name in split.classes)
-    texts["train.txt"] = "".join(f"./{_IMAGES}/{record.path.name}\n" for record in split.records)
+    texts["train.txt"] = "".join(f"./{COPIES}/{record.path.name}\n" for record in split.records)
     texts["data.yaml"] = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
     for name, text in texts.items():
         with replacing(out / name) as file:

@@ -6,6 +6,7 @@ in a store that cannot rename.
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
+from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
 
 VERSION = 1
@@ -75,12 +77,12 @@ def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
 
 def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, bytes]) -> None:
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    settings = manifest.model_copy(update={"sha256": digests}).model_dump(mode="json")
+    manifest = manifest.model_copy(update={"sha256": digests, "config": manifest.config.shareable()})
     remove_checkpoint(folder)
     try:
         for name, content in files.items():
             (folder / name).write(content)
-        (folder / MANIFEST).write(json.dumps(settings, indent=2).encode())
+        (folder / MANIFEST).write(json.dumps(manifest.model_dump(mode="json"), indent=2).encode())
     except InputError:
         with suppress(InputError):
             remove_checkpoint(folder)
@@ -88,8 +90,12 @@ def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, b
 
 
 def remove_checkpoint(folder: Location) -> None:
+    """What the user has put in the folder stays."""
+    if not folder.is_remote and folder.path.is_symlink():  # The files are in a place of the user's.
+        folder.remove()
+        return
     (folder / MANIFEST).remove()  # First, so that a half-removed checkpoint does not count.
-    folder.remove()
+    folder.remove_files("|".join(map(re.escape, (MANIFEST, WEIGHTS, TRAINING, PROGRESS, SPLIT_FILE))))
 
 
 def read_manifest(folder: Location) -> Manifest:

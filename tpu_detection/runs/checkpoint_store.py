@@ -102,6 +102,11 @@ def prune(run: Location, latest: int, keep: int, also: Collection[int | None]) -
             remove_checkpoint(checkpoint_at(run, step))
 
 
+def remove_checkpoints(run: Location) -> None:
+    for step in _begun_steps(run):
+        remove_checkpoint(checkpoint_at(run, step))
+
+
 def _is_too_new(folder: Location) -> bool:
     try:
         read_manifest(folder)

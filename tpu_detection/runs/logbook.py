@@ -1,7 +1,6 @@
 """A run's log, as JSON lines and for TensorBoard."""
 
 import json
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,7 +24,7 @@ class Logbook:
         self._folder = folder
         # A running TensorBoard reads a file only forwards, so this one gets a new name.
         self.events = f"{TENSORBOARD}/events.out.tfevents.{time.time_ns()}"
-        shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
+        remove_events(Location.of(folder))
         (folder / LOG).unlink(missing_ok=True)
         self._append(rows, [Event(wall_time=time.time(), file_version="brain.Event:2")])
 
@@ -45,6 +44,11 @@ class Logbook:
                 f"Cannot write the log in {self._folder}: {error.strerror}. Free some space, then run the same "
                 "command again."
             ) from error
+
+
+def remove_events(run: Location) -> None:
+    """Those of other writers have a host's name after the time, and stay."""
+    (run / TENSORBOARD).remove_files(r"events\.out\.tfevents\.\d+")
 
 
 def read_log(run: Location) -> list[dict[str, Any]]:

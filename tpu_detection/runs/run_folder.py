@@ -11,14 +11,17 @@ from typing import Any
 
 import pydantic
 
-from tpu_detection.config import Config
+from tpu_detection.config import Config, load_config
+from tpu_detection.core.ownership import check_replaceable
 from tpu_detection.core.storage import Location, StoreError
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation.report import REPORT_SIGNATURE
+from tpu_detection.evaluation.results import RESULTS_SIGNATURE
 from tpu_detection.runs.checkpoint import Manifest, write_checkpoint
-from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, prune
-from tpu_detection.runs.logbook import LOG, TENSORBOARD, Logbook
+from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, prune, remove_checkpoints
+from tpu_detection.runs.logbook import LOG, TENSORBOARD, Logbook, remove_events
 from tpu_detection.runs.outbox import Outbox
 from tpu_detection.runs.run_lock import RunLock
 
@@ -26,8 +29,14 @@ logger = logging.getLogger(__name__)
 
 RECORD, CONFIG, METRICS, RESULTS, REPORT = "run.json", "config.yaml", "metrics.json", "results.json", "report.html"
 PROGRAMS, PROFILE = "compiled-programs", "profile"
-# The record goes last, so that a half-cleared folder is still known as a run's.
 _OUTPUTS = (METRICS, RESULTS, REPORT, CHECKPOINTS, TENSORBOARD, LOG, SPLIT_FILE, CONFIG, RECORD)
+_SIGNATURES = {
+    RECORD: rb'\{\s*"version": ?\d+,\s*"request": ?"',
+    METRICS: rb'\{.*"fallbacks": ',
+    RESULTS: RESULTS_SIGNATURE,
+    REPORT: REPORT_SIGNATURE,
+}
+"""The record vouches for the files that are written with it. The user may have taken the other names since."""
 _UPLOAD_SECONDS = 60
 _VERSION = 1
 
@@ -81,13 +90,9 @@ class RunFolder:
             return None
         if lock:
             self._lock.acquire()
+        self._check_is_a_run()
         if self._overwrite:
             return None
-        if RECORD not in (found := self._outputs()):
-            raise InputError(
-                f"{self.location} holds {found[0]} but no {RECORD}, so it is not a run that can be resumed. Choose "
-                "another --out, or replace what is there with --overwrite."
-            )
         record = _read_record(self.location)
         if lock:
             self._outbox_of(record).send()
@@ -97,14 +102,19 @@ class RunFolder:
         self._lock.acquire()
         if is_new and self._outputs() and not self._overwrite:
             raise InputError(f"Another process has started a run in {self.location}. Choose another --out.")
-        for name in _OUTPUTS if is_new else (METRICS, TENSORBOARD):
-            (self.location / name).remove()
+        self._check_is_a_run()
+        for name in _SIGNATURES.keys() & self._outputs():
+            check_replaceable(self.location / name, _SIGNATURES[name], "Move it away, or choose another --out.")
+        (self.location / METRICS).remove()
+        remove_events(self.location)
+        if is_new:
+            self._clear(record.config)
         self._outbox = self._outbox_of(record if is_new else _read_record(self.location))
         if is_new:
             self._outbox.clear()
+            (self.location / RECORD).write(record.model_dump_json(indent=2).encode())
         present = self.location.names()
-        texts = {RECORD: record.model_dump_json(indent=2), CONFIG: record.config.to_yaml(), SPLIT_FILE: split.to_json()}
-        for name, text in texts.items():
+        for name, text in {CONFIG: record.config.to_yaml(), SPLIT_FILE: split.to_json()}.items():
             if name not in present:
                 (self.location / name).write(text.encode())
         self._logbook = Logbook(self._local, history)
@@ -128,6 +138,7 @@ class RunFolder:
 
     def prune(self, latest: int, keep: int, best: int | None) -> None:
         with suppress(StoreError):  # The next save tries again.
+            self._lock.confirm()
             prune(self.location, latest, keep, [best])
 
     def send_checkpoints(self) -> None:
@@ -140,6 +151,8 @@ class RunFolder:
             ) from error
 
     def log(self, row: dict[str, Any]) -> None:
+        if not self.location.is_remote:
+            self._lock.confirm()
         self._logbook.add(row)
         if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self.upload_logs()
@@ -159,8 +172,15 @@ class RunFolder:
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """A local path to write that output to."""
+        self._lock.confirm()
+        if name in _SIGNATURES and not self.location.is_remote:
+            check_replaceable(self.location / name, _SIGNATURES[name], "Move it away, and run the same command again.")
         yield self._local / name
         self._upload(name)
+
+    def finish(self, metrics: Mapping[str, Any]) -> None:
+        self._lock.confirm()
+        (self.location / METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
 
     def finished_metrics(self) -> dict[str, Any] | None:
         """metrics.json is the last thing that a run writes."""
@@ -168,6 +188,32 @@ class RunFolder:
             return dict(json.loads((self.location / METRICS).read()))
         except (FileNotFoundError, json.JSONDecodeError):
             return None
+
+    def _check_is_a_run(self) -> None:
+        if (found := self._outputs()) and RECORD not in found:
+            raise InputError(
+                f"{self.location} holds {found[0]} but no {RECORD}, so it is not a run, and is never overwritten. "
+                "Choose another --out."
+            )
+
+    def _clear(self, config: Config) -> None:
+        """Of an earlier run. Its record stays, so that a half-cleared folder is still known as a run's."""
+        for name in (RESULTS, REPORT, LOG, SPLIT_FILE):
+            (self.location / name).remove()
+        remove_checkpoints(self.location)
+        if CONFIG not in (names := self.location.names()):
+            return
+        file, written = self.location / CONFIG, None
+        with suppress(InputError):
+            written = _read_record(self.location).config.to_yaml().encode()
+        if (text := file.read()) != written:  # The user has edited it, perhaps to pass it as --config.
+            with suppress(InputError):
+                if not load_config(file.text).differences(config):
+                    return
+            kept = next(name for n in itertools.count(1) if (name := f"config-edited-{n}.yaml") not in names)
+            (self.location / kept).write(text)
+            logger.info("%s was edited, and is kept as %s.", file, kept)
+        file.remove()
 
     def _upload(self, *names: str) -> None:
         if self.location.is_remote:

@@ -17,8 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from tpu_detection.core.folder_lock import FolderLock, in_use, removed
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 
@@ -31,31 +30,25 @@ _MISSED_RENEWALS = 6
 
 class RunLock:
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
         if folder.is_remote:
-            name = f"tpu-detection-{hashlib.sha256(folder.text.encode()).hexdigest()[:16]}.lock"
+            name = f"tpu-detection-{hashlib.sha256(str(folder).encode()).hexdigest()[:16]}.lock"
             path = Path(tempfile.gettempdir(), name)
         else:
             path = folder.path / LOCK_FILE
-        self._file = filelock.FileLock(path, thread_local=False)
+        self._file = FolderLock(path, str(folder))
         self._lease = _Lease(folder, f"{_machine()}:{path}") if folder.is_remote else None
 
     def acquire(self) -> None:
-        if self._file.is_locked:
+        if self._file.was_taken:
+            self.confirm()
             return
-        try:
-            self._file.acquire(timeout=0)
-        except filelock.Timeout:
-            raise _in_use(self._folder, "Another process") from None
-        except (OSError, NotImplementedError) as error:
-            raise InputError(f"Cannot write to {self._folder}: {error}. Choose another --out.") from error
+        self._file.acquire()
         if self._lease:
             self._lease.take()
 
     def confirm(self) -> None:
-        """Call before writing. A process that stalled for long may have lost its lease."""
-        if self._lease:
-            self._lease.confirm()
+        """Call before writing. The folder may have been removed, and a stalled process may have lost its lease."""
+        (self._lease or self._file).confirm()
 
     def release(self) -> None:
         if self._lease:
@@ -76,19 +69,23 @@ class _Lease:
         found = self._read()
         if found and found.get("guard") != self._guard:
             seconds = RENEW_SECONDS * _MISSED_RENEWALS
-            logger.info("Watching %s for %.0f s, to see whether %s still runs.", self._folder, seconds, _holder(found))
+            logger.info(
+                "Watching %s for %.0f s, to see whether the %s still runs.", self._folder, seconds, _holder(found)
+            )
             for _ in range(_MISSED_RENEWALS):
                 time.sleep(RENEW_SECONDS)
                 if (latest := self._read()) and latest != found:
-                    raise _in_use(self._folder, _holder(latest))
+                    raise in_use(str(self._folder), f"The {_holder(latest)}")
         self._write()
         time.sleep(RENEW_SECONDS / 5)  # Of two that start together, the later write wins.
         self.confirm()
         self._renewer.start()
 
     def confirm(self) -> None:
-        if (found := self._read()) and found.get("token") != self._token:
-            raise _in_use(self._folder, _holder(found))
+        if (found := self._read()) is None:
+            raise removed(str(self._folder))
+        if found and found.get("token") != self._token:
+            raise in_use(str(self._folder), f"The {_holder(found)}")
 
     def give_up(self) -> None:
         if self._renewer.is_alive():
@@ -109,12 +106,15 @@ class _Lease:
         lease = {"token": self._token, "guard": self._guard, "holder": holder, "renewal": uuid.uuid4().hex}
         self._file.write(json.dumps(lease).encode())
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> dict[str, Any] | None:
+        """None if there is no lease, and empty for one that is half written."""
         try:
             return dict(json.loads(self._file.read()))
         except InputError:
             raise
-        except (FileNotFoundError, ValueError, TypeError):
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
             return {}
 
 
@@ -125,10 +125,4 @@ def _machine() -> str:
 
 
 def _holder(lease: dict[str, Any]) -> str:
-    return f"the {lease.get('holder', 'other process')}"
-
-
-def _in_use(folder: Location, holder: str) -> InputError:
-    return InputError(
-        f"{holder[0].upper()}{holder[1:]} is still running in {folder}. Stop it, or choose another --out."
-    )
+    return str(lease.get("holder", "other process"))

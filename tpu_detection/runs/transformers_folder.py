@@ -36,7 +36,7 @@ def find_transformers_folder(place: Location) -> Path | None:
 
 def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, Manifest, dict[str, Tensor]]:
     named = _REPOSITORY.fullmatch(place.text)
-    settings, model = read_saved(folder, place.text, named and named[1])
+    settings, model = read_saved(folder, str(place), named and named[1])
     settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
     # One of our own exports also says how its run prepared the images.
     data = export.read_export_manifest(folder).data if (folder / export.MANIFEST).is_file() else DataConfig()

@@ -1,6 +1,5 @@
 """What a run writes: its checkpoints, its log and its results. On a slice, only the first host does."""
 
-import json
 import logging
 import time
 from collections.abc import Collection, Mapping
@@ -78,19 +77,19 @@ class Outputs:
         with folder.writing(run_folder.REPORT) as path:
             write_report(
                 path,
-                title=folder.location.name,
+                title=folder.location.title,
                 split=split,
                 detections=detections,
                 scores=scores,
                 history=self._progress.history,
                 best_step=best,
                 load_image=lambda record: load_image(record.path, self._data.images.ranges),
-                settings=self._record.config.to_yaml(),
+                settings=self._record.config.shareable().to_yaml(),
             )
         folder.upload_logs()
         folder.prune(self._progress.step, self._record.config.checkpoint.keep, best)
         metrics = metrics | {"best_step": best}
-        (folder.location / run_folder.METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
+        folder.finish(metrics)
         pace = f"{metrics['step_seconds']:.2f} s a step. " if metrics["step_seconds"] else ""
         counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks. "
         logger.info(

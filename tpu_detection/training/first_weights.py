@@ -1,6 +1,8 @@
 """Read the weights that `--weights` names, and what they tell of their model. Nothing in them is run."""
 
 import argparse
+import base64
+import http.client
 import io
 import logging
 import pickle
@@ -8,7 +10,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import safetensors.torch
 import torch
@@ -19,6 +21,7 @@ from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
+from tpu_detection.credentials import cause_of
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest
@@ -54,12 +57,12 @@ def read_first_weights(text: str) -> FirstWeights:
     place = Location.of(text)
     if find_transformers_folder(place):
         return _from_checkpoint(place)
-    is_web = urlsplit(place.text).scheme in ("http", "https")
+    is_web = place.text.lower().startswith(("http://", "https://"))
     if not is_web and place.name in (checkpoint.WEIGHTS, _EXPORTED, EXPORT_MANIFEST):
         place = place.parent if {checkpoint.MANIFEST, EXPORT_MANIFEST} & {*place.parent.names()} else place
     is_file = is_web or (place.name.lower().endswith(_FILES) if place.is_remote else place.path.is_file())
     if is_file:
-        return FirstWeights(text, _read_state(place, is_web))
+        return FirstWeights(str(place), _read_state(place, is_web))
     if EXPORT_MANIFEST in place.names():
         return _from_export(place)
     return _from_checkpoint(place)
@@ -71,7 +74,7 @@ def _from_checkpoint(place: Location) -> FirstWeights:
     base = model.named_weights or (IMAGENET if model.pretrained else None)
     section = model.model_dump(mode="json", exclude_none=True, exclude={"weights", "weights_backbone", "num_classes"})
     data = manifest.config.data.model_dump(mode="json", exclude_none=True, include={"tile"})
-    source = folder.text if manifest.step else place.text  # The Hub's cache would tell the user nothing.
+    source = str(folder if manifest.step else place)  # The Hub's cache would tell the user nothing.
     return FirstWeights(source, state, manifest.classes, section | {"base_weights": base}, data)
 
 
@@ -127,17 +130,32 @@ def _from_export(folder: Location) -> FirstWeights:
     is_pretrained = eps is not None or built.get("imagenet_backbone")
     section["base_weights"] = kind.weights_without_eps if eps == 0 else IMAGENET if is_pretrained else None
     data = manifest.data.model_dump(mode="json", exclude_none=True, include={"tile"})
-    return FirstWeights(folder.text, _read_state(folder / _EXPORTED, is_web=False), manifest.classes, section, data)
+    return FirstWeights(str(folder), _read_state(folder / _EXPORTED, is_web=False), manifest.classes, section, data)
+
+
+def _download(url: str) -> bytes:
+    """urllib would take user:password@ for a part of the host's name."""
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        pair = unquote(login if ":" in login else f"{login}:")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
+    with urllib.request.urlopen(request, timeout=60) as response:
+        return response.read()
 
 
 def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:
     try:
-        content = urllib.request.urlopen(file.text, timeout=60).read() if is_web else file.read()
-    except OSError as error:
-        raise InputError(f"Cannot read the weights {file}: {error}. Check the path and the connection.") from error
+        content = _download(file.text) if is_web else file.read()
+    except InputError:
+        raise
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = cause_of(error, file.text)
+        raise InputError(f"Cannot read the weights {file}: {cause}. Check the path and the connection.") from None
     found: Any
     try:
-        if urlsplit(file.text).path.endswith(".safetensors") or file.name.endswith(".safetensors"):
+        if file.name.endswith(".safetensors"):
             found = safetensors.torch.load(content)
         else:
             # torchvision's training scripts save their arguments beside the weights.

@@ -1,6 +1,7 @@
 """Read the data for a request, in the light of any run that it goes on with."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from tpu_detection.data.lost_images import as_in_run, report_changes
 from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.data.sources import Needs
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
 from tpu_detection.runs import run_folder
+from tpu_detection.runs.checkpoint_store import CHECKPOINTS, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import autoconfig, resuming
@@ -57,7 +60,9 @@ def gather_inputs(
         request = Request.of(earlier.config.model_copy(update={"derived": derived}), request.flags, request.model)
 
     weights, place = None, request.weights_place
-    if own and own.request and request.began(own.request):  # The weights that it began with may be gone by now.
+    if own and own.request and request.began(own.request, own.config):  # Its first weights may be gone by now.
+        if place and not hosts.on_first(lambda: saved_steps(own.folder)):  # Only the request has a URL's token.
+            weights = hosts.on_first(lambda: read_first_weights(place))
         skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
         stated = Request.of(own.config.model_copy(update={"derived": {}}), skipping, request.model).stated(None)
     else:
@@ -70,7 +75,8 @@ def gather_inputs(
     if not isinstance(out, Location):
 
         def is_own(folder: Location, record: RunRecord) -> bool:
-            return request.began(record.request) and _same_data(data, _run_in(folder, record)) is not None
+            began = request.began(record.request, record.config)
+            return began and _same_data(data, _run_in(folder, record)) is not None
 
         name = Path(out).stem
         folder = out = hosts.on_first(lambda: run_folder.default_folder(name, is_own))
@@ -78,6 +84,10 @@ def gather_inputs(
         if found and found.config.data.pixel_range != data.images.ranges:
             data = read(_with_ranges(needs, found))
         earlier = found or earlier
+    if overwrite and weights:
+        _check_not_replaced(out, Location.of(weights.source))
+    if overwrite and source and earlier:
+        _check_not_replaced(out, earlier.folder)
     if earlier and (run := earlier).digests[0] != data.digest:
         saved = hosts.on_first(lambda: SavedSplit.read(run.folder))
         if restored := as_in_run(data, saved, run.digests):
@@ -96,7 +106,22 @@ def _checkpoint_for(out: Location | None, source: Location | None) -> _Earlier |
     if (found := resuming.earlier_run(out, source)) is None:
         return None
     folder, manifest = found
-    return _Earlier(manifest.config, (manifest.data_digest, manifest.content_digest), folder)
+    config = manifest.config
+    with suppress(InputError):  # A checkpoint holds no paths, but its run may still say where the weights were.
+        record = run_folder.record_in(folder.parent.parent)
+        if record and record.config.shareable() == config:
+            config = record.config
+    return _Earlier(config, (manifest.data_digest, manifest.content_digest), folder)
+
+
+def _check_not_replaced(out: Location, start: Location) -> None:
+    """start: what the run's weights are read from."""
+
+    def full_name(place: Location) -> str:
+        return str(place if place.is_remote else place.path.resolve())
+
+    if full_name(start).startswith(full_name(out / CHECKPOINTS / "step-")):
+        raise InputError(f"--overwrite would remove {start}, which this run starts from. Choose another --out.")
 
 
 def _with_ranges(needs: Needs, earlier: _Earlier | None) -> Needs:

@@ -63,11 +63,12 @@ def make_plan(
         source, snapshot = resuming.foreign_snapshot(resume_from)
 
     # Settings that were chosen for a run stay with it, since other chips would get others.
-    if earlier and request.began(earlier.request):
+    if earlier and request.began(earlier.request, earlier.config):
         skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
         config = autoconfig.fit_to_data(earlier.config.updated(**nested(skipping)), data)
     else:
         config = autoconfig.choose_config(data, device, stated)
+    config = config.without_secrets()
     canvases = training_canvases(config, data)
     _check_memory(config, data, device, max(canvases, key=math.prod))
     record = RunRecord(

@@ -11,6 +11,7 @@ from tpu_detection.config import Config, parse_config, read_settings
 from tpu_detection.config.model import IMAGENET, is_weights_place
 from tpu_detection.config.nested import Settings, flattened, merged, nested
 from tpu_detection.config.sections import own_optimizer
+from tpu_detection.credentials import without_secrets
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.detector import Detector
@@ -62,7 +63,7 @@ class Request:
             return Request(dict(config), flags, model, "The config")
         if not isinstance(settings := read_settings(config), dict):
             parse_config(settings, str(config))  # It says what is wrong.
-        return Request(settings, flags, model, str(config))
+        return Request(settings, flags, model, without_secrets(str(config)))
 
     def with_hub_weights(self) -> "Request":
         """`--model` alone means pretrained weights. Those of the Hub also say what the model's layers are."""
@@ -78,11 +79,17 @@ class Request:
     @property
     def digest(self) -> str:
         """It names the default run folder, so a later release must compute the same."""
-        return self._digest(self.flags)
+        place = self.weights_place
+        return self._with_weights(place and without_secrets(place))._digest()
 
-    def began(self, digest: str) -> bool:
-        """Whether it is the request with that digest, or that one with --skip-bad-images added."""
-        return digest in (self.digest, self._digest({k: v for k, v in self.flags.items() if k != SKIP_BAD_IMAGES}))
+    def began(self, digest: str, config: Config) -> bool:
+        """Whether it is the request of the run with that digest and config, or that with --skip-bad-images added."""
+        requests = [self, replace(self, flags={k: v for k, v in self.flags.items() if k != SKIP_BAD_IMAGES})]
+        digests = [each.digest for each in requests]
+        # Earlier releases stored a URL with its token, and took the digest of that.
+        if (stored := config.model.weights) and without_secrets(stored) == without_secrets(self.weights_place or ""):
+            digests += [each._with_weights(stored)._digest() for each in requests]
+        return digest in digests
 
     @property
     def weights_place(self) -> str | None:
@@ -119,14 +126,21 @@ class Request:
     def _cleared(self) -> set[str]:
         return {key for key, value in self.flags.items() if value is None}
 
-    def _digest(self, flags: Mapping[str, Any]) -> str:
+    def _with_weights(self, place: str | None) -> "Request":
+        if place == self.weights_place:
+            return self
+        if "model.weights" in self.flags:
+            return replace(self, flags={**self.flags, "model.weights": place})
+        return replace(self, config=merged(self.config, {"model": {"weights": place}}))
+
+    def _digest(self) -> str:
         settings = self.config
         if settings is not None and _names_whole_model(_values(settings)):
             settings = parse_config(settings, self.source).model_dump(exclude_defaults=True)
             if not settings["model"].get("options"):
                 settings["model"].pop("options", None)
         own = [] if self.model is None else [describe_model(self.model)]
-        return digest(settings, merged({"train": {}, "data": {}}, nested(flags)), *own)
+        return digest(settings, merged({"train": {}, "data": {}}, nested(self.flags)), *own)
 
     def _for_own_model(self, values: dict[str, Any]) -> dict[str, Any]:
         assert self.model is not None

@@ -89,7 +89,7 @@ def copy_checkpoint(source: Location, target: Location) -> None:
 
 
 def _changes(earlier: Config, now: Config) -> list[str]:
-    differences = earlier.differences(now)
+    differences = earlier.shareable().differences(now.shareable())
     # A file of weights may have moved, as it does between notebook sessions.
     for key in ("model.weights", "model.weights_backbone"):
         if len({PurePath(str(each)).name for each in differences.get(key, ())}) == 1:

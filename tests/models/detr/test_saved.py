@@ -9,7 +9,7 @@ from PIL import Image
 
 import tpu_detection
 from tests.detrs import ARCHITECTURES, stock_detr, stock_processor
-from tests.export.test_formats import export
+from tests.export.test_formats import assert_is_private_and_replaceable, export
 from tests.tiny_runs import logged_losses
 from tpu_detection.cli import main
 from tpu_detection.config import parse_config
@@ -181,6 +181,9 @@ def test_a_saved_folder_can_be_exported(shapes, tmp_path, capsys):
     assert export(tmp_path / "model", "torchvision", tmp_path / "out") == 1
     assert "detr has no torchvision export" in capsys.readouterr().err
     assert export(tmp_path / "model", "transformers", tmp_path / "out", "--data", shapes) == 0
+    assert_is_private_and_replaceable(tmp_path / "out")
+    assert export(tmp_path / "out", "transformers", tmp_path / "out", "--overwrite") == 1
+    assert "is the model to export" in capsys.readouterr().err
     scores = [tpu_detection.evaluate(tmp_path / each, shapes, device="cpu") for each in ("model", "out")]
     assert scores[0] == scores[1]
     found = transformers.pipeline("object-detection", str(tmp_path / "out"), model_kwargs={"use_kernels": False})

@@ -1,0 +1,48 @@
+"""Tell the files that we wrote from the user's, by what they hold. Only ours may be replaced."""
+
+import re
+from pathlib import Path
+
+from tpu_detection.core.storage import Location
+from tpu_detection.errors import InputError
+
+PICTURE_MARK = b"Drawn by tpu-detection"
+"""The comment in each JPEG that we draw."""
+_PREVIEW_NAME = re.compile(r"(all|train|val|test)_\d\d_.*\.jpg")
+_HEAD_BYTES = 2**20
+
+
+def begins_with(file: Location, signature: bytes) -> bool:
+    """signature: a regular expression."""
+    try:
+        if file.is_remote:
+            head = file.read()[:_HEAD_BYTES]
+        elif not file.path.is_file():
+            return False
+        else:
+            with file.path.open("rb") as opened:
+                head = opened.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return re.match(signature, head.replace(b"\r\n", b"\n"), re.DOTALL) is not None
+
+
+def check_replaceable(file: Location, signature: bytes, way_out: str) -> None:
+    """Refuse a file that has content, unless it begins as each that we write in its place does."""
+    has_content = file.name in file.parent.names() if file.is_remote else _is_filled(file.path)
+    if has_content and not begins_with(file, signature):
+        raise InputError(f"{file} exists, and was not written by this command, so it is never overwritten. {way_out}")
+
+
+def is_our_picture(path: Path) -> bool:
+    return begins_with(Location(str(path)), rb"\xff\xd8.{0,64}" + PICTURE_MARK)
+
+
+def is_preview(folder: Path, name: str) -> bool:
+    """Whether `check-data --preview` drew it. Only a file that is named so is opened."""
+    return _PREVIEW_NAME.fullmatch(name) is not None and is_our_picture(folder / name)
+
+
+def _is_filled(path: Path) -> bool:
+    """A pipe or a device is not, and may be written to."""
+    return path.is_file() and path.stat().st_size > 0
