@@ -15,6 +15,7 @@ from tpu_detection.core.prefetch import THREADS, prefetch
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
 from tpu_detection.core.tiling import tile_grid
+from tpu_detection.credentials import without_secrets
 from tpu_detection.data.class_choice import new_names, with_classes
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
@@ -26,7 +27,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
-from tpu_detection.evaluation.results import write_results
+from tpu_detection.evaluation.results import check_results_file, write_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import ReadyDetector, open_detector
 from tpu_detection.runtime.hosts import Hosts
@@ -59,8 +60,10 @@ def evaluate(
     check_class_names(classes)
     if (places := as_places(data) or as_files(data, None)) is None:
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
+    if save_results is not None:
+        check_results_file(save_results)
     detector = open_detector(model, device=device, precision=precision, classes=classes)
-    task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), " and ".join(places)
+    task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
 
     options = options or ReadOptions()
     datasets = [_read(place, detector.data, options, task) for place in places]

@@ -16,6 +16,8 @@ from tpu_detection.machine.environment import version_of
 
 logger = logging.getLogger(__name__)
 
+_STORED_NAME = r"(\w+)\.([0-9a-f]{32})"
+
 
 class StoredPrograms:
     """A run's copy of the cache. Whatever goes wrong with it costs only a compile."""
@@ -30,9 +32,9 @@ class StoredPrograms:
             return
         try:
             for name in self._folder.names():
-                match = re.fullmatch(r"(\w+)\.(\w+)", name)
-                content = (self._folder / name).read() if match else b""
-                if match and match[2] == _digest(content):
+                if not (match := re.fullmatch(_STORED_NAME, name)):
+                    continue
+                if match[2] == _digest(content := (self._folder / name).read()):
                     Location.of(self._local / match[1]).write(content)
                     self._known.add(match[1])
                 else:
@@ -54,7 +56,7 @@ class StoredPrograms:
     def discard(self) -> None:
         """A finished run has no use for them."""
         with suppress(InputError, OSError):
-            self._folder.remove()
+            self._folder.remove_files(_STORED_NAME)
 
     def _local_programs(self) -> list[Path]:
         return list(self._local.glob("*")) if self._local else []

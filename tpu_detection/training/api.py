@@ -117,7 +117,7 @@ def train(
     named |= {"train.precision": precision, "train.max_steps": max_steps, "train.seed": seed, "train.epochs": epochs}
     named |= {"train.batch_size": batch_size, "train.patience": patience, "data.tile": tile}
     named |= {f"data.{key}": value for key, value in (options or ReadOptions()).as_settings().items()}
-    name = Location.of(places[0]).name if (places := as_places(data)) else type(data).__name__
+    name = Location.of(places[0]).title if (places := as_places(data)) else type(data).__name__
     if places and val_data is not None:
         raise InputError(f"val_data goes with a Dataset. {places[0]} has its own split: leave it out.")
     places = places or as_files(data, val_data)

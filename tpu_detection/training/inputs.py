@@ -1,6 +1,7 @@
 """Read the data for a request, in the light of any run that it goes on with."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from tpu_detection.data.lost_images import as_in_run, report_changes
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.data.sources import Needs
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
 from tpu_detection.runs import run_folder
+from tpu_detection.runs.checkpoint_store import CHECKPOINTS, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import autoconfig, resuming
@@ -59,7 +62,9 @@ def gather_inputs(
         request = Request.of(earlier.config.model_copy(update={"derived": derived}), request.flags, request.model)
 
     weights, place = None, request.weights_place
-    if own and own.request and request.began(own.request):  # The weights that it began with may be gone by now.
+    if own and own.request and request.began(own.request, own.config):  # Its first weights may be gone by now.
+        if place and not hosts.on_first(lambda: saved_steps(own.folder)):  # Only the request has a URL's token.
+            weights = hosts.on_first(lambda: read_first_weights(place))
         skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
         stated = Request.of(own.config.model_copy(update={"derived": {}}), skipping, request.model).stated(None)
     else:
@@ -84,7 +89,7 @@ def gather_inputs(
 
         def is_own(folder: Location, record: RunRecord) -> bool:
             run = _run_in(folder, record)
-            if run is None or not request.began(record.request):
+            if run is None or not request.began(record.request, record.config):
                 return False
             data, same = read_for(run, SavedSplit.read(folder))
             return (same or data).matches(*run.digests)
@@ -93,6 +98,10 @@ def gather_inputs(
         folder = out = hosts.on_first(lambda: run_folder.default_folder(name, is_own))
         found = None if overwrite else hosts.on_first(lambda: _run_in(folder, run_folder.record_in(folder)))
         earlier = found or earlier
+    if overwrite and weights:
+        _check_not_replaced(out, Location.of(weights.source))
+    if overwrite and source and earlier:
+        _check_not_replaced(out, earlier.folder)
     if (run := earlier) is None or (saved := hosts.on_first(lambda: _split_of(run))) is None:
         data, stated = with_needed_tiles(read(needs), stated, device)
         return Inputs(request, stated, weights, data, out)
@@ -100,7 +109,7 @@ def gather_inputs(
     if same:
         report_changes(data, saved)
     data = same or data
-    if run.request and request.began(run.request):
+    if run.request and request.began(run.request, run.config):
         data = replace(data, tile=run.config.data.tile or None)
     elif run.config.data.tile:
         data, stated = with_needed_tiles(data, stated, device)
@@ -117,7 +126,22 @@ def _checkpoint_for(out: Location | None, source: Location | None) -> _Earlier |
     if (found := resuming.earlier_run(out, source)) is None:
         return None
     folder, manifest = found
-    return _Earlier(manifest.config, (manifest.data_digest, manifest.content_digest), folder)
+    config = manifest.config
+    with suppress(InputError):  # A checkpoint holds no paths, but its run may still say where the weights were.
+        record = run_folder.record_in(folder.parent.parent)
+        if record and record.config.shareable() == config:
+            config = record.config
+    return _Earlier(config, (manifest.data_digest, manifest.content_digest), folder)
+
+
+def _check_not_replaced(out: Location, start: Location) -> None:
+    """start: what the run's weights are read from."""
+
+    def full_name(place: Location) -> str:
+        return str(place if place.is_remote else place.path.resolve())
+
+    if full_name(start).startswith(full_name(out / CHECKPOINTS / "step-")):
+        raise InputError(f"--overwrite would remove {start}, which this run starts from. Choose another --out.")
 
 
 def _split_of(run: _Earlier) -> SavedSplit | None:

@@ -10,9 +10,11 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
+from tpu_detection.core.ownership import is_preview
 from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import peek
+from tpu_detection.data.reading.predicted import without_saved_labels
 from tpu_detection.data.reading.problems import Fault
 
 NEARBY_DEPTH = 4
@@ -78,7 +80,8 @@ class Source:
     def _by_suffix(self) -> dict[str, list[Path]]:
         groups = defaultdict(list)
         # A root that the user did not name may be as large as a home folder.
-        for file in walk(self.root, None if self.root == self.path else NEARBY_DEPTH):
+        files = walk(self.root, None if self.root == self.path else NEARBY_DEPTH)
+        for file in without_saved_labels(files, self.root):
             groups[file.suffix.lower()].append(file)
         return groups
 
@@ -230,6 +233,8 @@ def walk(root: Path, depth: int | None = None, *, odd_ones: bool = False) -> lis
             raise Fault(cause, "Give the data set's own folder", f"at {folder}")
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _CLUTTER or entry.name.endswith(PICTURE_SUFFIX):
+                continue
+            if is_preview(folder, entry.name):
                 continue
             is_link = entry.is_symlink()
             if os.path.isdir(entry) if is_link else entry.is_dir():
