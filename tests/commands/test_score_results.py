@@ -115,6 +115,30 @@ def test_a_runs_own_results_are_scored_on_the_images_that_it_held_out(run, annot
     assert run([HIT], annotations, "all")["box_ar"] == 50
 
 
+def test_categories_with_one_name_keep_their_own_results(run, annotations):
+    content = json.loads(annotations.read_text())
+    content["categories"].append({"id": 7, "name": "cat"})
+    other = {"category_id": 7, "bbox": [28, 5, 20, 20]}
+    content["annotations"].append({"image_id": 0} | other)
+    annotations.write_text(json.dumps(content))
+    assert run([HIT, HIT | other], annotations)["box_ap"] == pytest.approx(100)
+    assert run([HIT], annotations)["box_ap"] == pytest.approx(50)
+
+
+def test_a_predictions_file_is_matched_by_any_spelling_and_must_be_whole(run, annotations):
+    detection = {"label": 2, "score": 0.9, "box": [5, 5, 25, 25]}
+    image = {"path": "absent.jpg", "height": 40, "width": 50, "detections": [detection]}
+    file = {"version": 1, "classes": ["dog", "Cat"], "images": [image], "score_threshold": 0.05}
+    assert run(file, annotations)["box_ap"] == pytest.approx(100)
+    with pytest.raises(InputError, match=r"under 0\.5.*--score-threshold 0\.05"):
+        run(file | {"score_threshold": 0.5}, annotations)
+    content = json.loads(annotations.read_text())
+    content["images"].append(content["images"][0] | {"id": 1, "file_name": "other.jpg"})
+    annotations.write_text(json.dumps(content))
+    with pytest.raises(InputError, match=r"lacks 1 of the 2 images.*other\.jpg"):
+        run(file, annotations)
+
+
 def test_an_unknown_split_is_named(run, annotations):
     with pytest.raises(InputError, match=r"no split 'dev'.*: all"):
         run([], annotations, "dev")

@@ -55,6 +55,8 @@ def test_a_merged_run_is_scored_on_what_it_held_out(shapes, tmp_path, capsys):
         (["c=z", "*"], {"c": "z", "a": "a", "b=1": "b=1"}),
         (["b=1", "*=rest"], {"b=1": "b=1", "a": "rest", "c": "rest"}),
         (["b=1=b"], {"b=1": "b"}),
+        (["A", "C=z"], {"a": "A", "c": "z"}),
+        (["a=C", "*"], {"a": "C", "b=1": "b=1", "c": "C"}),
     ],
 )
 def test_what_a_choice_means(choice, expected):

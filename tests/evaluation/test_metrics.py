@@ -5,7 +5,7 @@ import torch
 from tests.evaluation.scenes import found, split_of, thing
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.metrics import score
+from tpu_detection.evaluation.metrics import detection_limit, score
 
 POSE = np.array([[6.0, 6, 2], [14, 6, 2], [10, 14, 1]])
 POSED = split_of({1: [thing(1, 5, 5, keypoints=POSE)]}, keypoints=KeypointSchema(("a", "b", "c")))
@@ -36,6 +36,23 @@ def test_any_limit_on_detections_gives_the_real_ap(limit, recall, caplog):
     assert summary["box_ar"] == pytest.approx(recall)
     assert summary["box_ap"] == pytest.approx(100 * (int(recall) + 1) / 101)
     assert ("150 objects of one class" in caplog.text) == (limit < 150)
+
+
+@pytest.mark.parametrize(
+    ("cats", "dogs", "task", "limit"),
+    [(100, 100, "box", 100), (101, 0, "box", 400), (20, 0, "keypoint", 100), (21, 0, "keypoint", 200)],
+)
+def test_the_limit_is_cocos_until_it_would_cut(cats, dogs, task, limit):
+    objects = [thing(label, 5, 5, keypoints=POSE) for label in [1] * cats + [2] * dogs]
+    split = split_of({1: [*objects, thing(1, 5, 5, crowd=True)]}, keypoints=POSED.keypoints)
+    assert detection_limit(split, [task]) == limit
+    detections = {1: [found(each.label, 5, 5, keypoints=POSE) for each in objects]}
+    assert score(split, detections, [task]).summary[f"{task}_ar"] == 100
+
+
+def test_detections_past_cocos_limit_do_not_count_on_ordinary_images():
+    detections = {1: [*[found(1, 40, 40)] * 100, found(1, 5, 5, score=0.1)]}
+    assert score(POSED, detections, ["box"]).summary["box_ar"] == 0
 
 
 @pytest.mark.parametrize(

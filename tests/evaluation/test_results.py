@@ -186,8 +186,10 @@ def test_other_tools_ids_score_right_and_are_named(read, caplog, ids, first_clas
 
 def test_a_near_zero_ap_comes_with_its_cause(read, caplog):
     split = split_of(SCENE, ("a", "b", "c"), (1, 2, 3))
-    read(scene_results(lambda _, key: key, lambda label: label % 3 + 1), split)
-    assert "category_id 2 is often on 'a'" in caplog.text
+    with pytest.raises(InputError, match="category_id 2 is often on 'a'"):
+        read(scene_results(lambda _, key: key, lambda label: label % 3 + 1), split)
+    read(scene_results(lambda _, key: key, lambda label: 1 + (label == 1)), split)  # As a weak model's might be.
+    assert "mostly of another class" in caplog.text
     read(scene_results(lambda _, key: 70 - key, lambda label: label), split)
     assert "image ids mean other images" in caplog.text
     with pytest.raises(InputError, match=r"only as .centre x"):

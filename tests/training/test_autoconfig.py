@@ -1,9 +1,10 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from torchvision.models import WeightsEnum
 
+from tpu_detection import InputError, train
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runtime.device import Device
@@ -36,25 +37,29 @@ def test_the_epochs_follow_the_number_of_images(count, epochs):
     assert choose_config(data(count), on("xla")).train.epochs == epochs
 
 
-def test_a_tpu_starts_from_coco_and_compiles_one_canvas_for_a_short_run(monkeypatch):
-    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
+def test_a_tpu_starts_from_coco_and_compiles_one_canvas_for_a_short_run():
     config = choose_config(data(size=(800, 1200), task="box"), on("tpu"))
     assert (config.model.name, config.model.weights) == ("fasterrcnn_resnet50_fpn", "COCO_V1")
     assert config.data.canvases == ((1216, 1216),)
     assert len(choose_config(data(count=2000), on("tpu")).data.canvases) == 3
 
 
-def test_without_coco_weights_it_says_what_it_takes_instead(monkeypatch, caplog):
-    def refuse(*_, **__):
-        raise OSError("offline")
+def test_weights_that_cannot_be_downloaded_are_refused(shapes, tmp_path, monkeypatch):
+    def time_out(*_, **__):
+        raise OSError("timed out")
 
-    monkeypatch.setattr(WeightsEnum, "get_state_dict", refuse)
-    assert choose_config(data(), on("cuda")).model.weights_backbone == "timm/resnet50.a1_in1k"
-    assert "ImageNet backbone" in caplog.text
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", time_out)
+    with pytest.raises(InputError, match=r"Cannot download .*COCO_V1.*timed out"):
+        train(shapes, tmp_path, model="fasterrcnn_resnet50_fpn", device="cpu")
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_run_that_would_be_scored_on_no_object_is_refused():
+    with pytest.raises(InputError, match="no labelled object"):
+        choose_config(replace(data(), val=data(objects=0).val), on("cpu"))
 
 
 @pytest.mark.parametrize("device", ["cpu", "tpu"])
-def test_a_crowded_image_can_be_detected_whole(device, monkeypatch):
-    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
+def test_a_crowded_image_can_be_detected_whole(device):
     options = choose_config(data(objects=330), on(device)).model.options
     assert options.rpn_post_nms_top_n_test > options.box_detections_per_img >= 330

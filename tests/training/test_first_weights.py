@@ -143,3 +143,12 @@ def test_a_second_run_is_not_scored_on_what_the_first_learnt(first, shapes, tmp_
     train(tiny_shapes(tmp_path / "new", 4, seed=1), tmp_path / "run", weights=first / "run/best", **STILL)
     evaluate(tmp_path / "run", shapes, device="cpu")
     assert "Scoring 3 images" in caplog.text
+
+
+def test_a_frozen_layer_is_never_left_random():
+    model = build_model(tiny_config(), 2)
+    state = {key: value for key, value in model.state_dict().items() if key != "backbone.body.conv1.weight"}
+    transfer(model, state, "old", ["a"], ["a"])
+    model.backbone.body.conv1.requires_grad_(False)
+    with pytest.raises(InputError, match=r"would stay random: backbone\.body\.conv1"):
+        transfer(model, state, "old", ["a"], ["a"])

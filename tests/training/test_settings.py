@@ -61,6 +61,7 @@ def test_a_whole_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
         "train.epochs": 13,
         "train.max_steps": None,
         "schedule.milestones": [8, 11],
+        "schedule.warmup_steps": 7,
     }
     assert plan(config=config, image_size=128)["data.canvases"][0] == [128, 192]
     assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The rate stays 0.01" in caplog.text

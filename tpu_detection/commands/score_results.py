@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tpu_detection.core.records import Detection, Split
 from tpu_detection.core.storage import Location
-from tpu_detection.data.class_choice import new_names
+from tpu_detection.data.class_choice import joined_as_in, new_names
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
-from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Task, score
+from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ def run(
     # The results in a run folder cover only the images that the run held out.
     saved = SavedSplit.read(Location.of(folder)) if split is None and (folder / SPLIT_FILE).is_file() else None
     truth = scored_split(chosen_classes(datasets, options.classes), split, saved)
+    require_objects(truth, "Name another --split, or give other annotations.")
 
     objects = (each for record in truth.records for each in record.annotations)
     tasks: list[Task] = ["box"]
@@ -58,7 +59,9 @@ def run(
 
     if file.predictions or len(datasets) > 1 or not options.classes:
         names = file.predictions.classes if file.predictions else ()
-        detections = file.detections(truth, new_names(options.classes or (), names))
+        renaming = new_names(options.classes or (), names)
+        truth = joined_as_in(truth, [renaming.get(name, name) for name in names])
+        detections = file.detections(truth, renaming)
     else:
         detections = _renamed(file, scored_split(datasets, split, saved), truth, options.classes)
     logger.info(f"Scoring {len(truth.records)} images.")
@@ -67,7 +70,7 @@ def run(
             f"{passed_over} of {len(truth.records)} images have objects but no detections, and count as "
             "missed. If the results cover only a part of the set, give annotations for that part alone."
         )
-    return score(truth, detections, tasks, max_detections or COCO_MAX_DETECTIONS).summary
+    return score(truth, detections, tasks, max_detections).summary
 
 
 def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[str]) -> dict[int | str, list[Detection]]:

@@ -1,14 +1,18 @@
 """Keep, rename and merge the classes of a data set, as `--classes` says."""
 
 import difflib
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tpu_detection.core.class_names import common_spellings, match_names, match_or_join
 from tpu_detection.core.records import Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.reading.check_dataset import all_have_masks, annotations_of
 from tpu_detection.data.reading.problems import show
 from tpu_detection.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 THE_REST = "*"
 
@@ -19,30 +23,63 @@ def new_names(choice: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
     stated = dict(pairs)
     if twice := [old for old, new in pairs if stated[old] != new]:
         raise InputError(f"--classes gives {twice[0]!r} two names. Remove one.")
-    rest = [name for name in classes if name not in stated]
+    meant = match_or_join(classes, list(stated))
+    rest = [name for name in classes if name not in meant]
+    # Labels that were made with the trained model already have the new names.
+    renamed_before = {name: new for name, new in match_names(classes, stated.values()).items() if name not in meant}
     names: dict[str, str] = {}
     for old, new in pairs:
-        if old in classes:
-            names[old] = new
-        elif old == THE_REST:
-            names |= {name: name if new == THE_REST or name in stated.values() else new for name in rest}
-    # Labels that were made with the trained model already have the new names.
-    return names | {name: name for name in rest if name in stated.values()}
+        if old == THE_REST and old not in classes:
+            names |= {name: name if new == THE_REST else new for name in rest}
+        else:
+            names |= {name: new for name in classes if meant.get(name) == old}
+    return names | renamed_before
 
 
 def check_choice(choice: Sequence[str], datasets: Sequence[DataSet]) -> None:
-    classes = list(dict.fromkeys(name for dataset in datasets for name in _classes(dataset)))
-    for old, _ in (_pair(item, classes) for item in choice):
-        if old not in classes and old != THE_REST:
+    classes = all_classes(datasets)
+    named = [_pair(item, classes)[0] for item in choice]
+    known = {THE_REST, *match_or_join(classes, named).values()}
+    for old in named:
+        if old not in known:
             hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(old, classes, n=1))
             raise InputError(f"--classes names {old!r}, but the data's classes are {show(classes)}.{hint}")
 
 
-def with_classes(dataset: DataSet, choice: Sequence[str] | None) -> DataSet:
-    """An image whose objects are all left out stays, as background."""
+def all_classes(datasets: Sequence[DataSet]) -> list[str]:
+    return list(dict.fromkeys(name for dataset in datasets for name in _classes(dataset)))
+
+
+def spelt_alike(datasets: Sequence[DataSet]) -> list[DataSet]:
+    """Each class gets the name that it has in the first set that knows it."""
+    alike = []
+    for dataset, changes in zip(datasets, common_spellings(map(_classes, datasets)), strict=True):
+        if changes:
+            logger.info("The classes of %s are read with an earlier set's names: %s", dataset.path, show(changes))
+        classes = tuple(changes.get(name, name) for name in _classes(dataset))
+        alike.append(
+            replace(dataset, splits={key: replace(each, classes=classes) for key, each in dataset.splits.items()})
+        )
+    return alike
+
+
+def joined_as_in(split: Split, known: Sequence[str]) -> Split:
+    """Categories of one name become one class, for a model that knows them as one."""
+    found = match_or_join(split.classes, known)
+    names = {name: found.get(name, name) for name in split.classes}
+    if len(classes := tuple(dict.fromkeys(names.values()))) == len(names):
+        return split
+    joined = [name for name in found if name not in match_names(split.classes, known)]
+    logger.warning("The model does not tell %s apart, so those of one name are scored as one class.", show(joined))
+    return renamed(split, names, classes)
+
+
+def with_classes(dataset: DataSet, choice: Sequence[str] | None, among: Sequence[str] = ()) -> DataSet:
+    """An image whose objects are all left out stays, as background. among: the classes of all sets, if several."""
     if not choice or not dataset.splits:
         return dataset
-    names = new_names(choice, _classes(dataset))
+    own = _classes(dataset)
+    names = {old: new for old, new in new_names(choice, among or own).items() if old in own}
     splits = {key: renamed(split, names, tuple(dict.fromkeys(names.values()))) for key, split in dataset.splits.items()}
     if all(each.crowd for each in annotations_of(splits.values())):
         raise InputError(f"No object of {dataset.path} is left with the classes {show(list(choice))}. Keep more.")

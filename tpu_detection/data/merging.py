@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_detection.core.records import Split
-from tpu_detection.data.class_choice import check_choice, renamed, with_classes
+from tpu_detection.data.class_choice import all_classes, check_choice, renamed, spelt_alike, with_classes
 from tpu_detection.data.dataset import DataSet, read_dataset
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.problems import show
@@ -41,9 +41,13 @@ def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) 
     return dataset
 
 
-def chosen_classes(datasets: Sequence[DataSet], choice: Sequence[str] | None) -> list[DataSet]:
+def chosen_classes(
+    datasets: Sequence[DataSet], choice: Sequence[str] | None, as_written: bool = False
+) -> list[DataSet]:
+    """as_written: whether two sets' spellings of one name stay two classes."""
+    datasets = datasets if as_written else spelt_alike(datasets)
     check_choice(choice or (), datasets)
-    return [with_classes(dataset, choice) for dataset in datasets]
+    return [with_classes(dataset, choice, all_classes(datasets)) for dataset in datasets]
 
 
 def scored_split(datasets: Sequence[DataSet], name: str | None, saved: SavedSplit | None) -> Split:

@@ -12,6 +12,7 @@ from faster_coco_eval import COCO
 from pycocotools import mask as coco_mask
 
 from tpu_detection.core import rle
+from tpu_detection.core.canvas import round_up
 from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
 from tpu_detection.errors import InputError
@@ -43,32 +44,53 @@ class Scores:
 
 
 @collector_paused()
-def score(
-    split: Split, detections: Detections, tasks: Sequence[Task], max_detections: int = COCO_MAX_DETECTIONS
-) -> Scores:
+def score(split: Split, detections: Detections, tasks: Sequence[Task], max_detections: int | None = None) -> Scores:
     """Score every image of `split` once.
 
-    max_detections: how many detections of one class count in one image. At the default, COCO's limit of 20
-    holds for keypoints.
+    max_detections: how many detections of one class count in one image, by default `detection_limit`. At COCO's 100,
+    its limit of 20 holds for keypoints.
     """
+    if max_detections is None:
+        max_detections = detection_limit(split, tasks)
+        if max_detections != COCO_MAX_DETECTIONS:
+            logger.info("The images are too crowded for COCO's limit: %d detections of a class count.", max_detections)
     if max_detections < 1:
         raise InputError(f"max_detections is {max_detections}. It must be at least 1.")
     if not (pairs := pair_with_records(split, detections)):
         raise InputError("No image is left to score. Restore or mend the validation images.")
-    if not any(not each.crowd for record in split.records for each in record.annotations):
+    if not _has_objects(split):
         logger.warning("The images that are scored have no labelled objects, so every AP is given as 0.")
     summary: dict[str, float] = {}
     precision: dict[str, np.ndarray] = {}
     for task in tasks:
-        coco_poses = task == "keypoint" and max_detections == COCO_MAX_DETECTIONS
-        limit = _COCO_MAX_POSES if coco_poses else max_detections
-        _warn_if_limit_cuts(split, task, limit)
+        limit = _limit_for(task, max_detections)
+        if (most := _most_of_a_class(split, task)) > limit:
+            logger.warning(
+                f"An image has {most} objects of one class, but only {limit} detections of a class count, as was "
+                f"asked, so {task} AP cannot reach 100. Leave out --max-detections to count all."
+            )
         curves, recall, sizes = _evaluate(split, pairs, task, limit)
         # COCO marks a class with no objects by -1.
         curves, recall = np.where(curves < 0, np.nan, curves), np.where(recall < 0, np.nan, recall)
         precision[task] = curves[..., 0]
         summary |= _summarise(task, curves, recall, sizes)
     return Scores(summary, precision)
+
+
+def detection_limit(split: Split, tasks: Sequence[Task]) -> int:
+    """COCO's, unless it would leave an object out of reach. It depends on the labels alone, so models compare."""
+    most = {task: _most_of_a_class(split, task) for task in tasks}
+    if all(count <= _limit_for(task, COCO_MAX_DETECTIONS) for task, count in most.items()):
+        return COCO_MAX_DETECTIONS
+    return 2 * round_up(max(most.values()), COCO_MAX_DETECTIONS)
+
+
+def require_objects(split: Split, way_out: str) -> None:
+    if split.records and not _has_objects(split):
+        raise InputError(
+            f"The images to score, such as {split.records[0].path}, have no labelled object, so they have no AP. "
+            f"{way_out}"
+        )
 
 
 def pair_with_records(split: Split, detections: Detections) -> list[tuple[Record, Sequence[Detection]]]:
@@ -195,15 +217,22 @@ def _sigmas(split: Split) -> list[float] | None:
     return [_MEAN_COCO_SIGMA] * len(split.keypoints.names)
 
 
-def _warn_if_limit_cuts(split: Split, task: Task, limit: int) -> None:
-    for record in split.records:
-        most = max(Counter(each.label for each in record.annotations).values(), default=0)
-        if most > limit:
-            logger.warning(
-                f"{record.path} has {most} objects of one class, but only {limit} detections of a class "
-                f"count in an image, so {task} AP cannot reach 100. Raise max_detections to count more."
-            )
-            return
+def _has_objects(split: Split) -> bool:
+    return any(not each.crowd for record in split.records for each in record.annotations)
+
+
+def _limit_for(task: Task, max_detections: int) -> int:
+    return _COCO_MAX_POSES if task == "keypoint" and max_detections == COCO_MAX_DETECTIONS else max_detections
+
+
+def _most_of_a_class(split: Split, task: Task) -> int:
+    """In one image, of the objects that can be missed."""
+
+    def counts(each: Annotation) -> bool:
+        return not each.crowd and (task != "keypoint" or (each.keypoints is not None and any(each.keypoints[:, 2])))
+
+    images = (Counter(each.label for each in record.annotations if counts(each)) for record in split.records)
+    return max((count for image in images for count in image.values()), default=0)
 
 
 def _summarise(task: Task, curves: np.ndarray, recall: np.ndarray, sizes: Sequence[str]) -> dict[str, float]:

@@ -10,13 +10,14 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from tpu_detection.core.class_names import matching_labels
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import xywh
 
 logger = logging.getLogger(__name__)
 
-_HIGH_THRESHOLD = 0.2
+_SCORING_THRESHOLD, _HIGH_THRESHOLD = 0.05, 0.2
 
 
 class _Found(pydantic.BaseModel):
@@ -39,6 +40,7 @@ class _Content(pydantic.BaseModel):
     version: Literal[1]
     classes: list[str]
     images: list[_Image]
+    score_threshold: float | None = None
 
 
 class PredictionsFile:
@@ -52,7 +54,12 @@ class PredictionsFile:
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}. Predict again.") from None
-        self._path, self.classes = path, checked.classes
+        if (threshold := checked.score_threshold or 0) > _SCORING_THRESHOLD:
+            raise InputError(
+                f"{path} lacks the detections that score under {threshold:g}, so its AP would be too low. Predict with "
+                f"--score-threshold {_SCORING_THRESHOLD}, or score the model itself with --checkpoint."
+            )
+        self._path, self.classes, self._threshold = path, checked.classes, checked.score_threshold
         self._images = [each for each in checked.images if not each.page]
 
     def as_results(self) -> Iterator[dict[str, Any]]:
@@ -80,20 +87,24 @@ class PredictionsFile:
             raise InputError(
                 f"{self._path} has none of the images to score, such as {split.records[0].path}. Name another --split."
             )
+        covered = {record.image_id for record in records.values()}
+        if absent := [record.path for record in split.records if record.image_id not in covered]:
+            raise InputError(
+                f"{self._path} lacks {len(absent)} of the {len(split.records)} images to score, such as {absent[0]}, "
+                "whose objects would count as missed. Predict on all of them, or give the labels of those that it has."
+            )
         for key, record in records.items():
             if ((image := self._images[int(key)]).height, image.width) != (record.height, record.width):
                 raise InputError(f"{self._path}: {image.path} has another size than {record.path}. Predict on that.")
         if others := len(self._images) - len(records):
             logger.info("%d images of %s are not among those to score.", others, self._path)
-        if (least := min((d.score for i in self._images for d in i.detections), default=0)) > _HIGH_THRESHOLD:
+        least = min((each.score for image in self._images for each in image.detections), default=0)
+        if self._threshold is None and least > _HIGH_THRESHOLD:
             logger.warning(
-                "%s has no score under %.2f, which lowers AP. Predict with --score-threshold 0.05 for that.",
-                *(self._path, least),
+                "%s has no score under %.2f. If it was made with a higher --score-threshold than %s, that lowers AP.",
+                *(self._path, least, _SCORING_THRESHOLD),
             )
-        known = {name: label for label, name in enumerate(split.classes, 1)}
-        labels = {
-            own: known[new] for own, name in enumerate(self.classes, 1) if (new := renaming.get(name, name)) in known
-        }
+        labels = matching_labels([renaming.get(name, name) for name in self.classes], split.classes)
         if not labels:
             raise InputError(f"{self._path} and the data have no class's name in common. Rename them with --classes.")
         return records, labels

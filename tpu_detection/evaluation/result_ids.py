@@ -23,6 +23,8 @@ ImageId = int | str
 _SAMPLED_IMAGES, _BEST_AN_IMAGE = 500, 5
 _FEW_HITS, _MANY_HITS = 0.1, 0.3
 """Shares of the best detections that lie on an object."""
+_SURE_HITS, _SURE_SHARE = 5, 0.9
+"""With that many hits, and that share of them in one pairing of ids and classes, a weak model is no explanation."""
 _BOX_FORMATS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "[x1, y1, x2, y2]": lambda boxes, _: np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
     "[centre x, centre y, width, height]": lambda boxes, _: np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, 2:]]),
@@ -108,11 +110,12 @@ def _match_images(
             logger.warning(f"{path}: each image_id was read as {name}, since only then do the boxes lie on objects.")
             return match
     if plain:
-        if any(other[each] is not plain[0][each] for other in plain for each in ids):
-            logger.warning(
-                f"{path}: each image_id is one image's id and another's file name, and was read as the id. "
-                'If names were meant, write them whole, as in "7.jpg".'
-            )
+        if rivals := [other for other in plain if any(other[each] is not plain[0][each] for each in ids)]:
+            fault = f"{path}: each image_id is one image's id and another's file name"
+            way_out = 'If names were meant, write them whole, as in "7.jpg".'
+            if evidence.hits(rivals[0]).total() > max(own_hits, _FEW_HITS * evidence.count, _SURE_HITS):
+                raise InputError(f"{fault}, and the boxes fit the names a little better. {way_out}")
+            logger.warning(f"{fault}, and was read as the id. {way_out}")
         return plain[0]
     closest = max([{}, *(match for _, is_plain, match in matches if is_plain)], key=len)
     missing = sorted((each for each in ids if each not in closest), key=str)
@@ -162,10 +165,15 @@ def _match_categories(
             return others[name]
     if hits.total() > 1 and agreement(own) < hits.total() / 3:
         (key, label), _ = max(hits.items(), key=lambda item: (own.get(item[0][0]) != item[0][1], item[1]))
-        logger.warning(
+        fault = (
             f"{path}: the boxes lie on objects, but mostly of another class. category_id {key} is often on "
             f"{split.classes[label - 1]!r}, whose id is {split.category_ids[label - 1]}. Check the classes' order."
         )
+        usual = {key: label for (key, label), _ in reversed(hits.most_common())}
+        is_reordered = len(set(usual.values())) == len(usual) > 1 and agreement(usual) >= _SURE_SHARE * hits.total()
+        if is_reordered and hits.total() >= _SURE_HITS and agreement(own) < _FEW_HITS * hits.total():
+            raise InputError(f"{fault} Give each detection its class's id in the annotations.")
+        logger.warning(fault)
     if unknown := sorted(used.keys() - own.keys()):
         fault = f"{path}: category_id {_few(unknown)} is not among the data set's ({_few(sorted(own))})."
         if len(unknown) == len(used) or all(0 <= each <= len(own) for each in used):

@@ -10,12 +10,13 @@ import numpy as np
 from torch import nn
 
 from tpu_detection.config import DataConfig, Task
+from tpu_detection.core.class_names import match_names, matching_labels
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.prefetch import THREADS, prefetch
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
-from tpu_detection.core.tiling import tile_grid
-from tpu_detection.data.class_choice import new_names, with_classes
+from tpu_detection.data.class_choice import joined_as_in, new_names, with_classes
+from tpu_detection.data.crowding import most_objects
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.hub_datasets import as_files
 from tpu_detection.data.images import ImageReader
@@ -24,7 +25,7 @@ from tpu_detection.data.merging import Place, as_places, chosen_classes, read_an
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Detections, score
+from tpu_detection.evaluation.metrics import Detections, require_objects, score
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import open_detector
@@ -55,6 +56,7 @@ def evaluate(
     model: a run folder, an export, or a model, which is moved to the device. One that has not been through `train`
         or `load` needs `classes`, the names of labels 1, 2 and so on.
     split: by default the validation split, or else the images that the run held out.
+    max_detections: how many of a class count in an image. By default COCO's 100, or more if the labels need it.
     tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
     """
     check_class_names(classes)
@@ -68,29 +70,33 @@ def evaluate(
     if options.classes:
         datasets = chosen_classes(datasets, options.classes)
     else:  # The run's choice may name classes that this data lacks.
-        datasets = [with_classes(dataset, detector.data.classes) for dataset in datasets]
+        datasets = [with_classes(dataset, detector.data.classes) for dataset in chosen_classes(datasets, None)]
     if task == "mask" and not all(dataset.has_masks for dataset in datasets):
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", name)
         task = "box"
     folder = detector.folder if split is None else None
     truth = scored_split(datasets, split, hosts.on_first(lambda: split_with_ancestors(folder) if folder else None))
     renaming = new_names(options.classes or (), detector.classes)
-    labels = _match_classes([renaming.get(each, each) for each in detector.classes], truth, name)
+    names = [renaming.get(each, each) for each in detector.classes]
+    truth = joined_as_in(truth, names)
+    labels = _match_classes(names, truth, name)
+    require_objects(truth, "Name another --split, or use `predict`.")
     points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
     warn_of_vanishing(truth.records, detector.inputs, tile)
-    predictor = tiled(detector.predictor(), tile)
     logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
+    most = most_objects(truth.records, tile)
+    with detector.reaching(min(most, max_detections or most)):
+        by_image = detect(tiled(detector.predictor(), tile), truth, hosts, detector.images, skip_bad)
     detections = {
         image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
-        for image, found in detect(predictor, truth, hosts, detector.images, skip_bad).items()
+        for image, found in by_image.items()
     }
     truth = replace(truth, records=tuple(record for record in truth.records if record.image_id in detections))
     if save_results is not None and hosts.is_first:
         write_results(os.fspath(save_results), truth, detections)
-    limit = detection_limit(detector.max_detections, truth, tile) if max_detections is None else max_detections
-    return score(truth, detections, scored_tasks(task), limit).summary
+    return score(truth, detections, scored_tasks(task), max_detections).summary
 
 
 def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader, skip_bad: bool = False) -> Detections:
@@ -123,12 +129,6 @@ def scored_tasks(task: Task) -> list[Task]:
     return ["box"] if task == "box" else ["box", task]
 
 
-def detection_limit(detections_an_image: int, split: Split, tile: int | None) -> int:
-    """COCO's, unless the model was built for images with more objects, or sees them in many tiles."""
-    tiles = max((len(tile_grid((r.height, r.width), tile)) for r in split.records), default=1) if tile else 1
-    return max(COCO_MAX_DETECTIONS, detections_an_image * tiles)
-
-
 def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:
     """Read the labels as the run did, except that other data may come in another format."""
     chosen = replace(ReadOptions.of(run, task == "keypoint"), **options.as_settings())
@@ -143,14 +143,12 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
     """The data set's label for each of the model's that it knows."""
     if tuple(names) == truth.classes:
         return {label: label for label in range(1, len(names) + 1)}
-    by_name = {name: label for label, name in enumerate(truth.classes, 1)}
-    labels = {label: by_name[name] for label, name in enumerate(names, 1) if name in by_name}
-    if not labels:
+    if not (labels := matching_labels(names, truth.classes)):
         raise InputError(
             f"The model's classes {list(names[:10])} and those of {path}, {list(truth.classes[:10])}, "
             "have no name in common. Give the labels the model's names with --classes OLD=NEW, or use other data."
         )
-    if unknown := [name for name in truth.classes if name not in names]:
+    if unknown := [name for label, name in enumerate(truth.classes, 1) if label not in labels.values()]:
         logger.warning("The model has no class named %s, so these count as missed.", ", ".join(map(repr, unknown)))
     return labels
 
@@ -160,8 +158,8 @@ def _match_keypoints(own: KeypointSchema, truth: Split, path: str | os.PathLike[
     names, count = truth.keypoints.names if truth.keypoints else (), len(own.names)
     if count != len(names):
         raise InputError(f"The model has {count} keypoints and {path} has {len(names)}. Use matching labels.")
-    if set(own.names) == set(names) and len(set(names)) == count:
-        return [own.names.index(name) for name in names]
+    if len(same := match_names(names, own.names)) == count:
+        return [own.names.index(same[name]) for name in names]
     return list(range(count))
 
 

@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
@@ -21,6 +22,7 @@ from tpu_detection.inference.exported import export_predictor
 from tpu_detection.inference.predictor import PaddedPredictor, Predicts
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.limits import keeping_limits, make_room
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import read_trained
@@ -48,10 +50,25 @@ class ReadyDetector:
     """On all hosts together."""
     weights: Location | None = None
     """The folder that they were read from."""
+    model: Detector | None = None
+    """None for an export."""
 
     @property
     def images(self) -> ImageReader:
         return ImageReader(self.inputs.channels, self.data.pixel_range)
+
+    @contextmanager
+    def reaching(self, objects: int) -> Iterator[None]:
+        """A predictor that is made and run in the block can find that many objects in an image."""
+        with keeping_limits(self.model):
+            make_room(self.model, objects)
+            if (limit := self.model.outputs.max_detections if self.model else self.max_detections) < objects:
+                fixed = "Train it on these images with --weights" if self.model else "Score the export's run instead"
+                raise InputError(
+                    f"An image has {objects} objects, and this model's queries or slots are fixed at {limit}. {fixed}, "
+                    f"detect in tiles with --tile, or accept the limit with --max-detections {limit}."
+                )
+            yield
 
     def digest(self) -> str:
         """Tells one checkpoint or export from another."""
@@ -121,6 +138,7 @@ def open_detector(
         predictor=lambda: PaddedPredictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
         batch_size=batch_size,
         weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
+        model=model,
     )
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from tpu_detection.core.canvas import round_up
 from tpu_detection.core.settings import Count, Number, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
+from tpu_detection.models.limits import raised
 
 if TYPE_CHECKING:
     from tpu_detection.config import ModelConfig
@@ -40,6 +40,16 @@ class Options(Section):
 
     def check_levels(self, levels: int) -> None:
         """Raise ValueError unless the options suit a pyramid of that many feature maps."""
+
+    def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
+        """The limits that images with up to `most` objects need, if those of the model fall short.
+
+        Training's own follow `usual`, the most of an ordinary image, or one crowded image would slow every step. That
+        loses nothing, since each object is added to the proposals there.
+        """
+        limits = {key: getattr(self, key) or default for key, default in defaults.items()}
+        training = {key: limits.pop(key) for key in defaults if key.endswith("_train")}
+        return raised(limits, most) | raised(training, usual)
 
 
 class ResizeOptions(Options):
@@ -87,6 +97,7 @@ class ModelType:
     weights_without_eps: the weights that came from Detectron, which had folded epsilon into the variance.
     optimizer: the keys of that section in the model's own recipe, for `train` to choose.
     hub_weights: what `--model` starts from, where torchvision has no weights.
+    limits: the default of each option that limits how many objects it finds in an image.
     """
 
     task: Task
@@ -102,6 +113,7 @@ class ModelType:
     channel_multiple: int = 1
     optimizer: Mapping[str, Any] = field(default_factory=dict)
     hub_weights: str | None = None
+    limits: Mapping[str, int] = field(default_factory=dict)
 
 
 class LabelSpace(NamedTuple):
@@ -118,10 +130,6 @@ def _build_with_torchvision(settings: "ModelConfig", labels: LabelSpace, load_we
     return build_with_torchvision(settings, labels, load_weights)
 
 
-def _enough_detections(most_objects: int, on_a_cpu: bool) -> dict[str, int]:
-    return {"detections_per_img": round_up(most_objects, 100)} if most_objects > 100 else {}
-
-
 @dataclass(frozen=True)
 class Family:
     """Detectors that share their code. docs/add-a-detector.md shows how to add one.
@@ -130,7 +138,8 @@ class Family:
     build: makes a model from a config. Its last argument says whether to load pretrained weights.
     twins: imports and returns pairs of torchvision's class and ours, the most specific first.
     standalone: the module that builds torchvision's own model, which the default `build` converts.
-    optimizer, suggest: what `train` chooses. `suggest` gives `model.options` for images with that many objects.
+    optimizer: what `train` chooses.
+    cpu_options: the `model.options` that keep a new model quick on a CPU, for images with that many objects.
     """
 
     models: Mapping[str, ModelType]
@@ -139,4 +148,4 @@ class Family:
     twins: Callable[[], Sequence[tuple[type, type]]] = list
     standalone: str = ""
     optimizer: str = "adamw"
-    suggest: Callable[[int, bool], dict[str, int]] = _enough_detections
+    cpu_options: Callable[[int], dict[str, int]] | None = None

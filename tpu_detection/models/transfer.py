@@ -4,9 +4,11 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
+from tpu_detection.core.class_names import matching_labels
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.standalone import for_channels
 from tpu_detection.models.detector import Detector
@@ -18,6 +20,8 @@ _COCO_CLASSES = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]
 _LEAST_LOADED = 0.5
 """The share of a model's tensors below which the weights are taken to be another model's."""
 _NAMED = 12
+_LEARNED_QUERIES = ("query_position_embeddings.weight", "query_feat.weight", "reference_point_embed.weight")
+"""DETR's and RF-DETR's tables, with a row for each query of each group."""
 
 
 def transfer(
@@ -35,6 +39,7 @@ def transfer(
     """
     own = model.state_dict()
     state = _with_class_rows(model, for_first_convolution(model, state), source, theirs, ours)
+    state |= _query_rows(model, state)
     reshaped = [key for key in state if key in own and state[key].shape != own[key].shape]
     way_out = "Name the model that they were trained in with --model, or use other weights."
     if other_model:
@@ -50,6 +55,12 @@ def transfer(
     listed = "".join(f"\n  {kind}: {_few(_layers(keys))}" for kind, keys in faults.items() if _layers(keys))
     if len(reshaped) + sum(COUNTER not in key for key in missing) > (1 - _LEAST_LOADED) * len(own):
         raise InputError(f"Most of the weights {source} do not fit the model. {way_out}{listed}")
+    frozen = {key for key, each in model.named_parameters() if key.startswith("backbone.") and not each.requires_grad}
+    if stuck := _layers(frozen.intersection([*reshaped, *missing])):
+        raise InputError(
+            f"The weights {source} do not fit frozen layers, which would stay random: {_few(stuck)}. Train the whole "
+            f"backbone with model.trainable_backbone_layers. Or: {way_out}"
+        )
     if listed:
         logger.warning("Some layers of %s do not fit the model.%s", source, listed)
 
@@ -63,6 +74,21 @@ def for_first_convolution(module: nn.Module, state: Mapping[str, Tensor]) -> dic
                 return {**state, key: for_channels(given, layer.in_channels)}
             break
     return dict(state)
+
+
+def _query_rows(model: Detector, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The trained queries in tables of the model's size. Further ones are drawn with their mean and spread."""
+    own, queries, tables = model.state_dict(), model.most_objects, {}
+    for key in _LEARNED_QUERIES:
+        if queries and key in own and key in state and len(state[key]) != len(own[key]):
+            groups, width = len(own[key]) // queries, own[key].shape[1]
+            if state[key].shape[1:] == (width,) and len(state[key]) % groups == 0:
+                old = state[key].float().unflatten(0, (groups, -1))
+                spread, mean = torch.std_mean(old, 1, correction=0, keepdim=True)
+                new = mean + spread * torch.randn(groups, queries, width)
+                new[:, : old.shape[1]] = old[:, :queries]
+                tables[key] = new.flatten(0, 1)
+    return tables
 
 
 def _with_class_rows(
@@ -88,7 +114,7 @@ def _with_class_rows(
     their_count = len(theirs) + 1 if theirs else len(state[first]) * count // len(own[first])
     theirs = theirs or (_COCO_CLASSES if their_count == len(_COCO_CLASSES) + 1 else ())
     widths = {key: each for key, each in widths.items() if len(state[key]) * count == len(own[key]) * their_count}
-    pairs = _same_classes(theirs, ours)
+    pairs = matching_labels(ours, theirs)
     if not widths or (not pairs and their_count == count):
         if widths:
             _log_same_count(source, ours)
@@ -111,7 +137,7 @@ def _rows_from_label_one(
     ours: Sequence[str],
 ) -> dict[str, Tensor]:
     """layers: our tensor and theirs. Rows after the last class, such as DETR's "no object", stay the last."""
-    pairs = _same_classes(theirs or (), ours)
+    pairs = matching_labels(ours, theirs or ())
     if not pairs and all(own.shape == given.shape for own, given in layers.values()):
         _log_same_count(source, ours)
         return {}
@@ -137,14 +163,6 @@ def _log_classes(pairs: Mapping[int, int], source: str, ours: Sequence[str]) -> 
         others = [repr(name) for label, name in enumerate(ours, 1) if label not in pairs]
         kept = _few(repr(ours[label - 1]) for label in pairs)
         logger.info("Classes kept from %s: %s.%s", source, kept, f" New: {_few(others)}." if others else "")
-
-
-def _same_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
-    """Their label for each of ours that has the same name. Case counts only where it tells two apart."""
-    exact = {name: label for label, name in enumerate(theirs, 1)}
-    folded = {name.casefold(): label for name, label in exact.items()}
-    found = {label: exact.get(name) or folded.get(name.casefold()) for label, name in enumerate(ours, 1)}
-    return {label: other for label, other in found.items() if other}
 
 
 def _layers(keys: Iterable[str]) -> list[str]:

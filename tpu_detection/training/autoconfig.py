@@ -17,12 +17,14 @@ from tpu_detection.data.loading.examples import training_objects
 from tpu_detection.data.sources import Needs
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models import custom, pretrained
+from tpu_detection.evaluation.metrics import require_objects
+from tpu_detection.models import custom
 from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import schedule
+from tpu_detection.training.corrections import FLIPS, corrected
 from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
 
 logger = logging.getLogger(__name__)
@@ -49,15 +51,18 @@ def needs_of(stated: Stated, device: Device) -> Needs:
     return Needs(config.data, task, config.model.inputs.channels if has_channels else None, config.model.num_classes)
 
 
-def choose_config(data: TrainingData, device: Device, stated: Stated = _NOTHING) -> Config:
+def choose_config(
+    data: TrainingData, device: Device, stated: Stated = _NOTHING, earlier: Config | None = None
+) -> Config:
+    """earlier: the settings of a run that this one goes on with."""
+    if earlier is None:
+        require_objects(data.val, "Label some of them, or hold out others with data.val_fraction or a val split.")
     on_a_cpu, chips = not device.is_accelerator, device.chips
     values = _model(stated.values, data.task, on_a_cpu) | stated.values
     if not stated.names_model:
         values = _model_choices(data, values, on_a_cpu) | values
     if not stated.is_whole:
         values = _training(data, values, on_a_cpu, chips) | values
-    if "model.weights" not in stated.values:
-        values = _reachable(values, stated)
 
     open_keys = {*_FROM_THE_DATA, *stated.reopened, *(() if stated.is_whole else _FOLLOWING)}
     if not stated.names_model:
@@ -70,6 +75,8 @@ def choose_config(data: TrainingData, device: Device, stated: Stated = _NOTHING)
     if CANVASES in open_keys and _wants_one_canvas(config, data, device, stated):
         config = config.updated(data={"canvases": [_one_canvas(config, data)]})
     config = fit_to_data(config.model_copy(update={"model": with_backbone_shape(config.model)}), data)
+    config, chosen = corrected(config, data, _steps(config, data), stated, earlier), config
+    open_keys |= {key for key in chosen.differences(config) if key in FLIPS and key not in values}
     final = flattened(config.model_dump(mode="json", exclude_none=True))
     derived = {key: value for key, value in final if key in open_keys or key.rpartition(".")[0] in open_keys}
     return config.model_copy(update={"derived": derived})
@@ -132,23 +139,13 @@ def _first_weights(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"model.weights_backbone": f"timm/{backbone}.a1_in1k"} if backbone in RESNETS else {}
 
 
-def _reachable(values: dict[str, Any], stated: Stated) -> dict[str, Any]:
-    """A ResNet-50 detector falls back to an ImageNet backbone, if the COCO weights that we chose are out of reach."""
-    if "model.weights" in values and MODELS[values["model.name"]].backbone == "resnet50":
-        try:
-            pretrained.download(pretrained.detector_weights(_parsed(values, stated).model))
-        except InputError as error:
-            logger.warning("Starting from an ImageNet backbone, as COCO weights are out of reach: %s", error.__cause__)
-            return values | {"model.weights": None, "model.weights_backbone": "timm/resnet50.a1_in1k"}
-    return values
-
-
 def _model_choices(data: TrainingData, values: Mapping[str, Any], on_a_cpu: bool) -> dict[str, Any]:
     name, is_new = values["model.name"], "model.weights" not in values
     if name == custom.NAME:
         return {}
     is_small = on_a_cpu and is_new and MODELS[name].takes_backbone
-    options = family_of(name).suggest(data.object_counts[0], is_small)
+    for_a_cpu = family_of(name).cpu_options
+    options = for_a_cpu(data.object_counts[0]) if is_small and for_a_cpu else {}
     chosen: dict[str, Any] = {f"model.options.{key}": value for key, value in options.items()}
     if is_small and data.task == "keypoint":  # At full width the keypoint head costs seven times the mask head.
         chosen["model.channels"] = 96

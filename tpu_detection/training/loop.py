@@ -18,7 +18,8 @@ from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
-from tpu_detection.inference.evaluate import detect, detection_limit
+from tpu_detection.evaluation.metrics import detection_limit
+from tpu_detection.inference.evaluate import detect, scored_tasks
 from tpu_detection.inference.predictor import PaddedPredictor
 from tpu_detection.inference.tiles import tiled
 from tpu_detection.runs.checkpoint import Progress
@@ -30,6 +31,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult
+from tpu_detection.training.corrections import objects_to_reach
 from tpu_detection.training.monitors import Pace, StepMonitor, count_step
 from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.standard_callbacks import EarlyStopping, ProgressBar, RunLog, SpeedReport
@@ -72,6 +74,7 @@ class Trainer:
         self._predictor = tiled(predictor, config.data.tile)
         self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
+        self._max_detections = detection_limit(data.val, scored_tasks(data.task))
         self._most_slots = config.data.object_slots or 1
         self._saved_at, self._saved_step = time.monotonic(), progress.step
 
@@ -95,6 +98,8 @@ class Trainer:
         metrics = {
             "version": 1,
             **({} if stop else scores),
+            "max_detections": self._max_detections,
+            "most_objects": objects_to_reach(self._data),
             "finished": not stop,
             "stopped_early": not stop and progress.step < self._total_steps,
             "compiles": report.compiles,
@@ -236,9 +241,8 @@ class Trainer:
         self._callbacks.each(lambda each: each.on_checkpoint(self._run, folder))
 
     def _validate(self) -> dict[str, float]:
-        model, data, settings = self._step.model, self._data, self._config.data
+        data, settings = self._data, self._config.data
         detections = detect(self._predictor, data.val, self._hosts, data.images, settings.skip_bad_images)
-        limit = detection_limit(model.outputs.max_detections, data.val, settings.tile)
-        scores = self._hosts.on_first(lambda: self._outputs.score(detections, limit))
+        scores = self._hosts.on_first(lambda: self._outputs.score(detections, self._max_detections))
         self._callbacks.each(lambda each: each.on_evaluation(self._run, scores))
         return scores

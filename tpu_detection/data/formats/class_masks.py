@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tpu_detection.core.class_names import told_apart
 from tpu_detection.core.records import Rle
 from tpu_detection.core.rle import crop_of
 from tpu_detection.data.images import open_image, orientation_of, upright
@@ -34,7 +35,13 @@ class ClassMasks:
             elif fold(file.name) in _NAME_LISTS:
                 names = [parsing.class_name(line, "a class") for _, line in parsing.read_lines(file, problems)]
                 # 0 is the background, whether or not the list begins with it.
-                self._by_index = ["background", *(name for name in names if name.lower() not in _BACKGROUND)]
+                self._by_index = [
+                    "background",
+                    *parsing.class_names(name for name in names if name.lower() not in _BACKGROUND),
+                ]
+        self._by_colour |= told_apart(
+            {key: name for key, name in self._by_colour.items() if name.lower() not in _BACKGROUND}
+        )
         self.names = [name for name in self._by_colour.values() or self._by_index if name.lower() not in _BACKGROUND]
 
     def classes_of(self, file: Path, instances: list[Rle]) -> list[str]:

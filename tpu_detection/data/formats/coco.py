@@ -106,7 +106,7 @@ def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, probl
         except Fault as fault:
             problems.error(fault, file, record)
     draft.images += [image for image in images.values() if image.names]
-    classes, ids = coco_categories.classes_and_ids(categories, used, file, problems)
+    classes, ids = coco_categories.classes_and_ids(categories, used)
     draft.classes += classes
     draft.category_ids |= dict.fromkeys({image.split for image in images.values()}, ids)
     _check_box_convention(list(images.values()))

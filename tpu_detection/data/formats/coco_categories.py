@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tpu_detection.core.class_names import PARENT, shared_name, told_apart
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.keypoints import keypoint_schema
@@ -18,7 +19,22 @@ def by_id(content: dict, file: Path, problems: Problems) -> dict[int | str, dict
             name = parsing.class_name(entry.get("name"), "name")
             if (first := categories.setdefault(key, entry | {"name": name})["name"]) != name:
                 raise Fault("Two categories have one id", EXPORT_AGAIN, f"{show(first)} and {show(name)}")
-    return dict(sorted(categories.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+    categories = dict(sorted(categories.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+    # Namesakes are numbered by their supercategory first, since their ids may differ between splits.
+    ordered = sorted(categories, key=lambda key: str(categories[key].get("supercategory")))
+    names = told_apart({key: categories[key]["name"] for key in ordered if not _is_parent(key, categories)})
+    if 0 in categories and 0 not in names and categories[0]["name"] in map(shared_name, names.values()):
+        names[0] = categories[0]["name"] + PARENT
+    return {key: category | {"name": names.get(key, category["name"])} for key, category in categories.items()}
+
+
+def _is_parent(key: int | str, categories: dict[int | str, dict]) -> bool:
+    """Whether it is the category that Roboflow puts above the others."""
+    if key != 0 or categories[key].get("supercategory") not in ("none", None):
+        return False
+    return shared_name(categories[key]["name"]) in {
+        str(each.get("supercategory")).strip() for each in categories.values()
+    }
 
 
 def class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None, str]:
@@ -30,23 +46,17 @@ def class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None
     return key, names.get(key) or parsing.class_name(key, "category_id")
 
 
-def classes_and_ids(
-    categories: dict[int | str, dict], used: set, file: Path, problems: Problems
-) -> tuple[list[str], dict[str, int]]:
+def classes_and_ids(categories: dict[int | str, dict], used: set) -> tuple[list[str], dict[str, int]]:
     """Every category is a class, except an unused background and the parent that Roboflow adds."""
     if not categories:
         ids = {str(key): key for key in sorted(key for key in used if isinstance(key, int))}
         return list(ids), ids
-    parents = {str(category.get("supercategory")).strip() for category in categories.values()}
-    keys: dict[str, int | str] = {}
-    for key, category in categories.items():
-        name = category["name"]
-        is_parent = key == 0 and name in parents and category.get("supercategory") in ("none", None)
-        if key not in used and (is_parent or name.strip("_").lower() == "background"):
-            continue
-        if keys.setdefault(name, key) != key:
-            fault = Fault("Two categories with one name were read as one class", "Rename one to keep them apart")
-            problems.warn(fault, file, show(name))
+    keys = {
+        category["name"]: key
+        for key, category in categories.items()
+        if key in used
+        or not (_is_parent(key, categories) or shared_name(category["name"]).strip("_").lower() == "background")
+    }
     return list(keys), {name: key for name, key in keys.items() if isinstance(key, int)}
 
 

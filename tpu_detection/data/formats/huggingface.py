@@ -78,7 +78,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
 def _class_names(file: Path, problems: Problems) -> dict[str, list[str]]:
     """By field, where the data set's features gave them."""
     content = as_dict(parsing.read_json(file, problems), "the file") if file.is_file() else {}
-    return {key: [parsing.class_name(name, "a class") for name in as_list(content[key], key)] for key in content}
+    return {key: parsing.class_names(as_list(content[key], key)) for key in content}
 
 
 def _parse(line: str) -> dict[str, Any]:

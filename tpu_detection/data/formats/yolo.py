@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+from tpu_detection.core.class_names import told_apart
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.data.formats.yolo_layout import NAME_FILES, ROW_SIGNATURE, Layout
 from tpu_detection.data.formats.yolo_rows import TRACKED, fields_of, review_polygons, set_geometry, without_track
@@ -59,11 +60,8 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             names = {index: str(index) for index in sorted(used)}
             fault = Fault("The classes have no names, so their numbers are used", "List them in classes.txt")
             problems.warn(fault, source.path)
-        if len(set(names.values())) < len(names):
-            fault = Fault("Two classes with one name were read as one", "Rename one to keep them apart")
-            problems.warn(fault, config_file or source.path)
         draft.classes = list(names.values())
-        ids = {name: index for index, name in reversed(names.items())}
+        ids = {name: index for index, name in names.items()}
         draft.category_ids = {image.split: ids for image in draft.images}
     return draft
 
@@ -88,7 +86,7 @@ def _names(config: dict, source: Source, problems: Problems) -> dict[int, str]:
     names = {parsing.whole_number(key, "a class's index"): parsing.class_name(name, "a class") for key, name in pairs}
     if count is not None and count != len(names):
         raise Fault("nc is not the number of names", "Mend one of the two", f"nc is {count}, with {len(names)} names")
-    return dict(sorted(names.items()))
+    return told_apart(dict(sorted(names.items())))
 
 
 def _listed_names(source: Source, problems: Problems) -> list[str]:

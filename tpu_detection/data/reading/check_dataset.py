@@ -1,10 +1,10 @@
 """Checks of a data set as a whole: faults that no single record shows."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tpu_detection.core.class_names import PARENT, plain_spelling, shared_name
 from tpu_detection.core.records import Annotation, Split
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.keypoints import unpaired
@@ -46,9 +46,15 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
 def _review_names(classes: tuple[str, ...], path: Path, problems: Problems) -> None:
     spellings: dict[str, str] = {}
     for name in classes:
-        if (first := spellings.setdefault(re.sub(r"[ _-]", "", name.casefold()), name)) != name:
+        if (first := spellings.setdefault(plain_spelling(name), name)) != name:
             cause = "Two classes differ only in case or spacing, and were kept apart"
             problems.warn(Fault(cause, "If they are one, spell them alike"), path, f"{show(first)} and {show(name)}")
+        if (shared := shared_name(name)) in classes and name not in (shared, shared + PARENT):
+            cause = "Categories have one name, and a split that lists only one of them does not say which"
+            problems.error(Fault(cause, "Give each its own name"), path, show(shared))
+        elif shared != name:
+            remedy = "If they are one class, join them with --classes 'NAME,*'"
+            problems.warn(Fault("Categories with one name were kept apart", remedy), path, show(name))
 
 
 def _review_folders(splits: dict[str, Split], problems: Problems) -> None:

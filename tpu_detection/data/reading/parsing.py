@@ -6,7 +6,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from bs4.dammit import EncodingDetector, UnicodeDammit
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
+from tpu_detection.core.class_names import told_apart
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.problems import Fault, Problems, show
 
@@ -181,6 +182,11 @@ def class_name(value: Any, what: str) -> str:
     if not name:
         raise Fault("A name is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
+
+
+def class_names(values: Iterable[Any]) -> list[str]:
+    """Of a list in which each place is a category."""
+    return list(told_apart({place: class_name(value, "a class") for place, value in enumerate(values)}).values())
 
 
 def image_size(height: Any, width: Any) -> tuple[int, int] | None:

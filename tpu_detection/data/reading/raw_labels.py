@@ -1,5 +1,6 @@
 """Labels as a file states them. Each reader returns a `Draft`, and one set of checks makes records of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,6 +58,13 @@ class Draft:
     keypoints: KeypointSchema | None = None
     images_among: FileIndex | None = None
     """Where each image should have a label file: the images to search, and to report if they have none."""
+
+    def rename(self, changes: Mapping[str, str], split: str) -> None:
+        """The classes of that split's objects and ids."""
+        for item in (item for image in self.images if image.split == split for item in image.objects):
+            item.name = changes.get(item.name, item.name)
+        ids = reversed(self.category_ids.get(split, {}).items())
+        self.category_ids[split] = {changes.get(name, name): key for name, key in ids}
 
 
 def image_names(label_file: Path, *stated: object) -> tuple[str, ...]:

@@ -10,12 +10,14 @@ from typing import Literal
 
 from tqdm import tqdm
 
+from tpu_detection.core.class_names import common_spellings, shared_name
 from tpu_detection.core.records import Record, Split
 from tpu_detection.data.images import ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import NamesAsWritten
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
-from tpu_detection.data.reading.problems import Fault, Problems, show_size
+from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 ImageCheck = Literal["optional", "quick", "decode"]
@@ -29,6 +31,10 @@ def assemble(
     draft: Draft, source: Source, options: ReadOptions, image_check: ImageCheck, problems: Problems
 ) -> dict[str, Split]:
     images = _settle_splits(draft, problems)
+    if isinstance(options, NamesAsWritten):
+        _join_namesakes(draft)
+    else:
+        _spell_alike(draft, images, source, problems)
     used = {item.name for item in _objects(images)}
     classes = (*dict.fromkeys(draft.classes), *sorted(used.difference(draft.classes)))
     has_keypoints = any(item.keypoints is not None and item.keypoints[:, 2].any() for item in _objects(images))
@@ -71,6 +77,29 @@ def assemble(
 
 def _objects(images: list[DraftImage]) -> Iterator[DraftObject]:
     return (item for image in images for item in image.objects)
+
+
+def _spell_alike(draft: Draft, images: list[DraftImage], source: Source, problems: Problems) -> None:
+    """Each class gets the name that it has in the first split that knows it."""
+    splits = {name: [image for image in images if image.split == name] for name in ("train", "val", "test")}
+    names = [{*draft.category_ids.get(key, ()), *(item.name for item in _objects(own))} for key, own in splits.items()]
+    respelt, kept = set[str](), set[str]()
+    for split, listed, changes in zip(splits, names, common_spellings(names), strict=True):
+        respelt |= changes.keys()
+        kept |= listed - changes.keys()
+        for old, new in sorted(changes.items()):
+            fault = Fault("A split spells a class otherwise, and was read as the first", "If they differ, rename one")
+            problems.warn(fault, source.path, f"{show(old)} in {split} is {show(new)}")
+        if changes:
+            draft.rename(changes, split)
+    draft.classes = [name for name in draft.classes if name in kept or name not in respelt]
+
+
+def _join_namesakes(draft: Draft) -> None:
+    changes = {name: shared_name(name) for name in draft.classes}
+    for split in {image.split for image in draft.images}:
+        draft.rename(changes, split)
+    draft.classes = list(changes.values())
 
 
 def _has_mask(item: DraftObject) -> bool:

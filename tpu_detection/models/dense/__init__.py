@@ -1,5 +1,7 @@
 """RetinaNet and FCOS, which predict classes and boxes at every cell of a feature pyramid."""
 
+from dataclasses import replace
+
 from pydantic import model_validator
 
 from tpu_detection.core.settings import Fraction, Positive, Slots
@@ -39,13 +41,16 @@ def _twins() -> list[tuple[type, type]]:
     return [(detection.RetinaNet, RetinaNet), (detection.FCOS, FCOS)]
 
 
+_RETINANET = ModelType("box", RetinaNetOptions, limits={"detections_per_img": 300, "topk_candidates": 1000})
+_FCOS = ModelType("box", FcosOptions, limits={"detections_per_img": 100, "topk_candidates": 1000})
+
 FAMILY = Family(
     models={
-        "retinanet": ModelType("box", RetinaNetOptions, takes_backbone=True),
-        "fcos": ModelType("box", FcosOptions, takes_backbone=True, channel_multiple=32),
-        "retinanet_resnet50_fpn": ModelType("box", RetinaNetOptions, "resnet50", weights_without_eps="COCO_V1"),
-        "retinanet_resnet50_fpn_v2": ModelType("box", RetinaNetOptions, "resnet50", frozen_norm=False),
-        "fcos_resnet50_fpn": ModelType("box", FcosOptions, "resnet50"),
+        "retinanet": replace(_RETINANET, takes_backbone=True),
+        "fcos": replace(_FCOS, takes_backbone=True, channel_multiple=32),
+        "retinanet_resnet50_fpn": replace(_RETINANET, backbone="resnet50", weights_without_eps="COCO_V1"),
+        "retinanet_resnet50_fpn_v2": replace(_RETINANET, backbone="resnet50", frozen_norm=False),
+        "fcos_resnet50_fpn": replace(_FCOS, backbone="resnet50"),
     },
     twins=_twins,
     standalone=f"{__name__}.standalone",

@@ -52,5 +52,4 @@ FAMILY = Family(
     },
     exports=("transformers", "pt2", "onnx", "stablehlo"),
     build=_build,
-    suggest=lambda most_objects, on_a_cpu: {},
 )

@@ -1,5 +1,7 @@
 """The `model.options` of DETR and its successors."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -9,6 +11,7 @@ from tpu_detection.core.canvas import round_up
 from tpu_detection.core.settings import Fraction, Slots
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.family import ResizeOptions
+from tpu_detection.models.limits import detections_for
 
 Resize = Literal["fit", "stretch", "square"]
 """`fit` is torchvision's rule. `stretch` ignores the aspect ratio. `square` keeps it, and pads to a square."""
@@ -16,6 +19,7 @@ Resize = Literal["fit", "stretch", "square"]
 
 class DetrOptions(ResizeOptions):
     usual_resize: ClassVar[Resize] = "fit"
+    usual_queries: ClassVar[int] = 100
     resize: Resize | None = None
     score_thresh: Fraction | None = None
     detections_per_img: Slots | None = None
@@ -48,6 +52,25 @@ class DetrOptions(ResizeOptions):
         fixed_size = (height, width) if self.resize_rule == "stretch" else None
         return replace(spec, min_size=height, max_size=width, fixed_size=fixed_size, multiple=self.canvas_multiple())
 
+    def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
+        queries, limits = self.queries(), {}
+        if queries < most:
+            cells = sum((inputs.min_sizes[-1] // stride) * (inputs.max_size // stride) for stride in self.strides())
+            room = detections_for(most)
+            queries = limits["architecture.num_queries"] = max(min(room, cells or room), most)
+        if (self.detections_per_img or most) < most:
+            limits["detections_per_img"] = min(detections_for(most), queries)
+        return limits
+
+    def queries(self) -> int:
+        """transformers refuses a value that is no whole number, when the model is built."""
+        given = (self.architecture or {}).get("num_queries")
+        return given if isinstance(given, int) else self.usual_queries
+
+    def strides(self) -> list[int]:
+        """Of the feature maps among whose cells the model picks its queries, if it does."""
+        return []
+
     def multiple(self) -> int:
         """What the sides of an image must divide by. DETR masks its padding, so it takes any."""
         return 1
@@ -58,7 +81,23 @@ class DetrOptions(ResizeOptions):
 
 class RtDetrOptions(DetrOptions):
     usual_resize = "stretch"
+    usual_queries = 300
     resize: Literal["stretch", "square"] | None = None
+    training_queries: Slots | None = None
+    """How many queries a training step has, unless it has more object slots than that. Then it has them all."""
+
+    def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
+        limits = super().reaching(defaults, inputs, most, usual)
+        if queries := limits.get("architecture.num_queries"):
+            own = self.training_queries or self.queries()
+            limits["training_queries"] = min(own if own >= round_up(usual, 8) else detections_for(usual), queries)
+        return limits
+
+    def strides(self) -> list[int]:
+        given = (self.architecture or {}).get("feat_strides")
+        return (
+            [each for each in given if isinstance(each, int) and each > 0] if isinstance(given, list) else [8, 16, 32]
+        )
 
     def multiple(self) -> int:
         return 32
@@ -66,6 +105,7 @@ class RtDetrOptions(DetrOptions):
 
 class RfDetrOptions(DetrOptions):
     usual_resize = "stretch"
+    usual_queries = 300
     resize: Literal["stretch"] | None = None
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
@@ -74,12 +114,18 @@ class RfDetrOptions(DetrOptions):
             raise ValueError("RF-DETR takes square images. Give one side as the image size")
         return spec
 
+    def strides(self) -> list[int]:
+        return [self._patch_and_windows()[0]]
+
     def multiple(self) -> int:
+        return math.prod(self._patch_and_windows())
+
+    def _patch_and_windows(self) -> tuple[int, int]:
         backbone = (self.architecture or {}).get("backbone_config")
         given = backbone if isinstance(backbone, dict) else {}
         patch, windows = given.get("patch_size", 14), given.get("num_windows", 4)
         if not (isinstance(patch, int) and isinstance(windows, int) and min(patch, windows) > 0):
             raise ValueError("architecture.backbone_config: patch_size and num_windows must be whole numbers above 0")
-        return patch * windows
+        return patch, windows
 
     canvas_multiple = multiple

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.family import Family, ModelType
-from tpu_detection.models.rcnn.options import RcnnOptions, suggest_options
+from tpu_detection.models.rcnn.options import RcnnOptions, cpu_options
 
 
 def _twins() -> list[tuple[type, type]]:
@@ -13,10 +13,19 @@ def _twins() -> list[tuple[type, type]]:
     return TWINS
 
 
-_OPEN = ModelType("box", RcnnOptions, takes_backbone=True)
-_V1 = ModelType("box", RcnnOptions, "resnet50", weights_without_eps="COCO_V1")
-_V2 = ModelType("box", RcnnOptions, "resnet50", frozen_norm=False)
-_MOBILE = ModelType("box", RcnnOptions, "mobilenet_v3_large", levels=3, backbone_stages=6)
+_LIMITS = {
+    "rpn_pre_nms_top_n_train": 2000,
+    "rpn_post_nms_top_n_train": 2000,
+    "rpn_pre_nms_top_n_test": 1000,
+    "rpn_post_nms_top_n_test": 1000,
+    "box_detections_per_img": 100,
+}
+_FEW_PROPOSALS = _LIMITS | {"rpn_pre_nms_top_n_test": 150, "rpn_post_nms_top_n_test": 150}
+_BOX = ModelType("box", RcnnOptions, limits=_LIMITS)
+_OPEN = replace(_BOX, takes_backbone=True)
+_V1 = replace(_BOX, backbone="resnet50", weights_without_eps="COCO_V1")
+_V2 = replace(_BOX, backbone="resnet50", frozen_norm=False)
+_MOBILE = replace(_BOX, backbone="mobilenet_v3_large", levels=3, backbone_stages=6)
 _KEYPOINT_INPUTS = InputSpec(min_size=(640, 672, 704, 736, 768, 800))
 
 FAMILY = Family(
@@ -27,7 +36,7 @@ FAMILY = Family(
         "fasterrcnn_resnet50_fpn": _V1,
         "fasterrcnn_resnet50_fpn_v2": _V2,
         "fasterrcnn_mobilenet_v3_large_fpn": _MOBILE,
-        "fasterrcnn_mobilenet_v3_large_320_fpn": replace(_MOBILE, inputs=InputSpec(320, 640)),
+        "fasterrcnn_mobilenet_v3_large_320_fpn": replace(_MOBILE, inputs=InputSpec(320, 640), limits=_FEW_PROPOSALS),
         "maskrcnn_resnet50_fpn": replace(_V1, task="mask"),
         "maskrcnn_resnet50_fpn_v2": replace(_V2, task="mask"),
         "keypointrcnn_resnet50_fpn": replace(_V1, task="keypoint", inputs=_KEYPOINT_INPUTS),
@@ -36,5 +45,5 @@ FAMILY = Family(
     twins=_twins,
     standalone=f"{__name__}.standalone",
     optimizer="sgd",
-    suggest=suggest_options,
+    cpu_options=cpu_options,
 )

@@ -2,9 +2,9 @@
 
 from pydantic import model_validator
 
-from tpu_detection.core.canvas import round_up
 from tpu_detection.core.settings import Fraction, Positive, Slots
 from tpu_detection.models.family import AnchorOptions
+from tpu_detection.models.limits import detections_for
 
 
 class RcnnOptions(AnchorOptions):
@@ -37,13 +37,9 @@ class RcnnOptions(AnchorOptions):
         return self
 
 
-def suggest_options(most_objects: int, on_a_cpu: bool) -> dict[str, int]:
-    """Enough proposals and detections for the objects, and on a CPU no more than that."""
-    if not on_a_cpu:
-        detections = round_up(most_objects, 100)
-        enough = {"box_detections_per_img": detections, "rpn_post_nms_top_n_test": max(1000, 2 * detections)}
-        return enough if most_objects > 100 else {}
-    detections = round_up(most_objects + most_objects // 4, 20)
+def cpu_options(objects: int) -> dict[str, int]:
+    """Enough proposals and detections for the objects, and no more than that."""
+    detections = detections_for(objects)
     proposals = max(100, 3 * detections)
     return {
         "rpn_pre_nms_top_n_train": proposals + 400,

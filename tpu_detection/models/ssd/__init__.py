@@ -32,7 +32,13 @@ _LITE_INPUTS = InputSpec(320, 320, (320, 320), 1, mean=(0.5,) * 3, std=(0.5,) * 
 FAMILY = Family(
     models={
         "ssd300_vgg16": ModelType(
-            "box", SsdOptions, "vgg16", inputs=_VGG_INPUTS, trainable_stages=4, frozen_norm=False
+            "box",
+            SsdOptions,
+            "vgg16",
+            inputs=_VGG_INPUTS,
+            trainable_stages=4,
+            frozen_norm=False,
+            limits={"detections_per_img": 200, "topk_candidates": 400},
         ),
         "ssdlite320_mobilenet_v3_large": ModelType(
             "box",
@@ -42,6 +48,7 @@ FAMILY = Family(
             backbone_stages=6,
             trainable_stages=6,
             frozen_norm=False,
+            limits={"detections_per_img": 300, "topk_candidates": 300},
         ),
     },
     twins=_twins,
