@@ -50,7 +50,7 @@ def test_json_and_pictures_are_of_the_upright_image(name, extra, caplog):
     exif[ExifTags.Base.Orientation] = 6
     code, results = run(untrained_run(Path("run"), name), [photo("turned.JPG", exif=exif)])
     (image,) = results.pop("images")
-    assert (code, results) == (0, {"version": 1, "classes": list(CLASSES), "unreadable": []})
+    assert (code, results) == (0, {"version": 1, "classes": list(CLASSES), "score_threshold": 0, "unreadable": []})
     assert (image["path"], image["width"], image["height"]) == ("turned.JPG", 60, 90)
     assert Image.open(Path("out", image["picture"])).size == (60, 90)
     assert len(image["detections"]) == 4 and "limit of 4 detections" in caplog.text

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from tpu_detection.core.records import Detection, Split
 from tpu_detection.core.storage import Location
-from tpu_detection.data.class_choice import new_names
+from tpu_detection.data.class_choice import joined_as_in, new_names
+from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
-from tpu_detection.evaluation.metrics import COCO_MAX_DETECTIONS, Task, score
+from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile
+from tpu_detection.runs.run_folder import RESULTS
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +43,18 @@ def run(
     if options.keypoints is None and file.has_keypoints:
         options = dataclasses.replace(options, keypoints=True)
     datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
-    # The results in a run folder cover only the images that the run held out.
-    saved = History()
-    if (folder / SPLIT_FILE).is_file():
-        stored = SavedSplit.read(Location.of(folder))
-        has_images = all(r.digests for each in datasets for part in each.splits.values() for r in part.records)
-        saved = stored.history if has_images else stored.history_by_name
-    truth = scored_split(chosen_classes(datasets, options.classes), split, saved)
+    history = _history_beside(folder, datasets)
+
+    def scored(sets: Sequence[DataSet]) -> Split:
+        """A run's own results do not cover the images that were added to its data since."""
+        unseen = scored_split(sets, split, history)
+        if split is None and Path(results).name == RESULTS:
+            held_out = tuple(record for record in unseen.records if history.side(record) == "held out")
+            return dataclasses.replace(unseen, records=held_out or unseen.records)
+        return unseen
+
+    truth = scored(chosen_classes(datasets, options.classes))
+    require_objects(truth, "Name another --split, or give other annotations.")
 
     objects = (each for record in truth.records for each in record.annotations)
     tasks: list[Task] = ["box"]
@@ -63,16 +70,27 @@ def run(
 
     if file.predictions or len(datasets) > 1 or not options.classes:
         names = file.predictions.classes if file.predictions else ()
-        detections = file.detections(truth, new_names(options.classes or (), names))
+        renaming = new_names(options.classes or (), names)
+        truth = joined_as_in(truth, [renaming.get(name, name) for name in names])
+        detections = file.detections(truth, renaming)
     else:
-        detections = _renamed(file, scored_split(datasets, split, saved), truth, options.classes)
+        detections = _renamed(file, scored(datasets), truth, options.classes)
     logger.info(f"Scoring {len(truth.records)} images.")
     if passed_over := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
         logger.warning(
             f"{passed_over} of {len(truth.records)} images have objects but no detections, and count as "
             "missed. If the results cover only a part of the set, give annotations for that part alone."
         )
-    return score(truth, detections, tasks, max_detections or COCO_MAX_DETECTIONS).summary
+    return score(truth, detections, tasks, max_detections).summary
+
+
+def _history_beside(folder: Path, datasets: Sequence[DataSet]) -> History:
+    """That of the run in whose folder the results lie. Labels without their images can go only by name."""
+    if not (folder / SPLIT_FILE).is_file():
+        return History()
+    saved = SavedSplit.read(Location.of(folder))
+    has_images = all(record.digests for each in datasets for split in each.splits.values() for record in split.records)
+    return saved.history if has_images else saved.history_by_name
 
 
 def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[str]) -> dict[int | str, list[Detection]]:

@@ -31,8 +31,8 @@ class SavedSplit:
     """How many bad images were left out."""
     digests: History | None = field(default=None, repr=False, compare=False)
     """Of this run's images, and of those of every run that its weights have been through."""
-    ignores_copies: bool = field(default=False, repr=False, compare=False)
-    """Whether a release that did not look for copies made the split."""
+    early_rules: bool = field(default=False, repr=False, compare=False)
+    """Whether one of the first two releases began the run. They ignored copies, and took class names as written."""
 
     @classmethod
     def of(cls, train: Split, val: Split) -> "SavedSplit":
@@ -61,12 +61,12 @@ class SavedSplit:
         sets = [cls._parse(each) for each in content.get("sets", ())]
         labels, skipped = dict(content.get("labels", {})), int(content.get("skipped", 0))
         digests = History.from_dict(content["digests"]) if "digests" in content else None
-        return cls(train, val, sets, labels, skipped, digests, bool(content.get("ignores_copies", digests is None)))
+        return cls(train, val, sets, labels, skipped, digests, bool(content.get("early_rules", digests is None)))
 
     def to_json(self) -> str:
         sets = [{"train": each.train, "val": each.val} for each in self.sets]
         optional = {"sets": sets, "labels": self.labels, "skipped": self.skipped}
-        optional |= {"digests": self.digests and self.digests.to_dict(), "ignores_copies": self.ignores_copies}
+        optional |= {"digests": self.digests and self.digests.to_dict(), "early_rules": self.early_rules}
         content = {"version": 1, "train": self.train, "val": self.val}
         return json.dumps(content | {key: value for key, value in optional.items() if value}, indent=1)
 

@@ -21,6 +21,7 @@ from tpu_detection.data.loading.examples import load_example, training_objects
 from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
 from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import NamesAsWritten
 from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.data.splits import labelled_splits, train_val
 from tpu_detection.data.training_data import TrainingData
@@ -47,13 +48,13 @@ class Needs:
     """The split of the run that goes on."""
 
     @property
-    def ignores_copies(self) -> bool:
-        return self.stored is not None and self.stored.ignores_copies
+    def has_early_rules(self) -> bool:
+        return self.stored is not None and self.stored.early_rules
 
     @property
     def split_rule(self) -> SplitRule:
         settings = self.settings
-        return SplitRule(settings.val_every, settings.val_fraction, settings.split_seed, self.ignores_copies)
+        return SplitRule(settings.val_every, settings.val_fraction, settings.split_seed, self.has_early_rules)
 
 
 def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | None = None) -> TrainingData:
@@ -63,8 +64,10 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
         if keypoints and needs.task != "keypoint":
             raise InputError("The model has no keypoint head. Use a keypointrcnn, or drop --keypoints.")
         keypoints = needs.task == "keypoint"
-    datasets = [read_and_warn(place, ReadOptions.of(settings, keypoints)) for place in places]
-    review_together(datasets := chosen_classes(datasets, settings.classes))
+    options = ReadOptions.of(settings, keypoints)
+    options = NamesAsWritten(**vars(options)) if needs.has_early_rules else options
+    datasets = [read_and_warn(place, options) for place in places]
+    review_together(datasets := chosen_classes(datasets, settings.classes, needs.has_early_rules))
     boxes_only = [dataset.path for dataset in datasets if not dataset.has_masks]
     task = needs.task or _richest_task(not boxes_only, all(dataset.has_keypoints for dataset in datasets))
     if task == "mask" and boxes_only:
@@ -84,7 +87,7 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
     read = partial(load_example, masks=task == "mask", num_keypoints=num_keypoints, images=images)
     names = SavedSplit.of_sets([SavedSplit.of(*pair) for pair in pairs])
-    names = replace(names, skipped=sum(dataset.skipped for dataset in datasets), ignores_copies=needs.ignores_copies)
+    names = replace(names, skipped=sum(dataset.skipped for dataset in datasets), early_rules=needs.has_early_rules)
     return TrainingData(task, train, val, read, images=images, tile=settings.tile or None, names=names, history=history)
 
 

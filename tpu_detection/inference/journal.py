@@ -30,6 +30,7 @@ class Journal:
     def __init__(self, out: Path, settings: Mapping[str, Any], inputs: Sequence[Path]) -> None:
         self._path, self._results = out / JOURNAL_NAME, out / RESULTS_NAME
         self._head = json.dumps({"version": FORMAT_VERSION, **settings}) + "\n"
+        self._threshold = settings["score_threshold"]
         self._stamps = {str(path): _stamp(path) for path in inputs}
         self._lock = FolderLock(out / LOCK_NAME, str(out))
 
@@ -76,7 +77,8 @@ class Journal:
             for number, entry in enumerate(self.entries("detections")):
                 file.write((",\n" if number else "\n") + json.dumps(entry))
             rest: dict[str, Any] = {
-                "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()]
+                "score_threshold": self._threshold,
+                "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()],
             }
             rest |= {"videos": videos} if (videos := list(self.entries("frames"))) else {}
             file.write("\n], " + json.dumps(rest | ({} if finished else {"finished": False}))[1:] + "\n")

@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ from tpu_detection.inference.predictor import PaddedPredictor, Predicts
 from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.limits import keeping_limits, make_room
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import read_trained
@@ -54,6 +56,8 @@ class ReadyDetector:
     """On all hosts together."""
     weights: Location | None = None
     """The folder that they were read from."""
+    model: Detector | None = None
+    """None for an export."""
     trained_images: Mapping[str, Any] | None = None
     scale: Scale | None = None
 
@@ -72,6 +76,19 @@ class ReadyDetector:
     @property
     def images(self) -> ImageReader:
         return ImageReader(self.inputs.channels, self.data.pixel_range)
+
+    @contextmanager
+    def reaching(self, objects: int) -> Iterator[None]:
+        """A predictor that is made and run in the block can find that many objects in an image."""
+        with keeping_limits(self.model):
+            make_room(self.model, objects)
+            if (limit := self.model.outputs.max_detections if self.model else self.max_detections) < objects:
+                fixed = "Train it on these images with --weights" if self.model else "Score the export's run instead"
+                raise InputError(
+                    f"An image has {objects} objects, and this model's queries or slots are fixed at {limit}. {fixed}, "
+                    f"detect in tiles with --tile, or accept the limit with --max-detections {limit}."
+                )
+            yield
 
     def digest(self) -> str:
         """Tells one checkpoint or export from another."""
@@ -143,6 +160,7 @@ def open_detector(
         weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
         trained_images=model.trained_images,
         scale=Scale(*model.trained_scale) if model.trained_scale else None,
+        model=model,
     )
 
 

@@ -25,7 +25,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.list_api import warn_of_too_many_objects
+from tpu_detection.models.limits import make_room
 from tpu_detection.models.transfer import transfer
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
@@ -39,6 +39,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import resuming
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks
+from tpu_detection.training.corrections import fit_limits
 from tpu_detection.training.delegation import on_every_chip
 from tpu_detection.training.first_weights import read_first_weights
 from tpu_detection.training.inputs import Inputs, gather_inputs
@@ -131,6 +132,7 @@ def train(
     stop, metrics, folder = on_every_chip(run, opened, callbacks, plans_only=dry_run)
     if passed is not None and not dry_run and stop in (Stop.NO, Stop.OUT_OF_TIME):
         with_saved_weights(folder, opened.hosts, passed)
+        make_room(passed, metrics.get("most_objects", 0))
 
     if stop:
         cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
@@ -234,7 +236,7 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
         name = (weights.model or {}).get("name")
         other_model = None if name in (config.model.name, custom.NAME) else name
         transfer(model, weights.state, weights.source, theirs, classes, other_model)
-    warn_of_too_many_objects(model, data.object_counts[-1])
+    fit_limits(model, data, has_begun=snapshot is not None)
     return model
 
 

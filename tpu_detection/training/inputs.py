@@ -151,7 +151,7 @@ def _split_of(run: _Earlier) -> SavedSplit | None:
 
 def _as_begun(needs: Needs, run: _Earlier, saved: SavedSplit) -> Needs:
     """A run keeps its split, and the range of pixels that it began with."""
-    history = History() if saved.ignores_copies else saved.history
+    history = History() if saved.early_rules else saved.history
     needs = replace(needs, history=history, stored=saved)
     if needs.settings.pixel_range:
         return needs

@@ -40,6 +40,8 @@ class Stated:
     reopened: Mapping[str, Any] = field(default_factory=dict)
     """Keys to work out again in a whole config, each with its earlier value."""
     source: str = "The settings"
+    flags: frozenset[str] = frozenset()
+    """The keys that flags set, and not a config or weights, which may have been made for other data."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,9 @@ class Request:
         if weights and self.model is None:
             values = _brought_by(weights, values) | values
         reopened = {key: value for key, value in reopened.items() if key not in values}
-        return Stated(values, is_whole, names_model, reopened, self.source)
+        return Stated(
+            values, is_whole, names_model, reopened, self.source, frozenset(self.flags.keys() - self._cleared)
+        )
 
     @property
     def _cleared(self) -> set[str]:

@@ -31,6 +31,8 @@ class SetDetector(Detector):
     """The layers that transformers keeps outside its inner `model`."""
     background_has_a_row = False
     score_threshold = 0.0
+    training_queries: int | None = None
+    """For a model that picks its queries: those of a step without a crowded image."""
     backbone: Any
     decoder: Any
 

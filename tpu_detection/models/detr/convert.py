@@ -135,6 +135,7 @@ def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
             f"{model.detections_per_img} queries. Lower it, or raise model.options.architecture.num_queries."
         )
     model.detections_per_img = options.detections_per_img or model.detections_per_img
+    model.training_queries = getattr(options, "training_queries", None)
     model.score_threshold = options.score_thresh or 0.0
     return model
 

@@ -38,7 +38,7 @@ def slot_count(config: Any, objects: Objects) -> int:
     return 2 * max(int(config.num_denoising), objects.valid.shape[1])
 
 
-def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, noise: Tensor) -> Denoising:
+def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, noise: Tensor, queries: int) -> Denoising:
     """noise: [B, slots, DRAWS] in [0, 1)."""
     slot = positions(noise.shape[1], noise)
     most = batch_max(objects.valid.sum(1, dtype=torch.int32).amax(0))
@@ -58,7 +58,7 @@ def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, no
     return Denoising(
         _noisy_classes(copies, noise, config, embedding),
         _noisy_boxes(copies, noise, is_far, config.box_noise_scale),
-        _attention_mask(group, config.num_queries),
+        _attention_mask(group, queries),
         copies._replace(valid=copies.valid & ~is_far),
         used,
     )

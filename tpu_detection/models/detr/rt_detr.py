@@ -41,19 +41,21 @@ class RtDetr(SetDetector):
         keep_float32(self.enc_bbox_head, *self.decoder.bbox_embed)
 
     def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
-        decoded = self._decode(images, None)[0]
+        decoded = self._decode(images, None, self.config.num_queries)[0]
         return decoded.intermediate_logits[:, -1], decoded.intermediate_reference_points[:, -1]
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
         config, noised, slots = self.config, None, 0
+        few = self.training_queries or 0
+        queries = min(few, config.num_queries) if objects.valid.shape[1] <= few else config.num_queries
         if config.num_denoising > 0:
             with stage("denoising"):
                 slots = slot_count(config, objects)
                 noise = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device).unflatten(
                     1, (-1, DRAWS)
                 )
-                noised = denoising_queries(config, self.denoising_class_embed, objects, noise)
-        decoded, proposals = self._decode(images, noised)
+                noised = denoising_queries(config, self.denoising_class_embed, objects, noise, queries)
+        decoded, proposals = self._decode(images, noised, queries)
         logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
         layers, own = config.decoder_layers, slice(slots, None)
 
@@ -112,7 +114,7 @@ class RtDetr(SetDetector):
         box_losses = sets.box_losses(boxes, matched, config.weight_loss_bbox / count, config.weight_loss_giou / count)
         return {"loss_vfl": config.weight_loss_vfl / count * varifocal} | box_losses
 
-    def _decode(self, images: ImageBatch, noised: Denoising | None) -> tuple[Any, Predictions]:
+    def _decode(self, images: ImageBatch, noised: Denoising | None, count: int) -> tuple[Any, Predictions]:
         """transformers' record of the decoder's layers, and the encoder's proposals."""
         with stage("backbone"):
             maps = self.backbone.model(self.normalize(images)).feature_maps
@@ -124,7 +126,7 @@ class RtDetr(SetDetector):
             sizes = [(each.shape[2], each.shape[3]) for each in maps]
             memory = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
         with stage("proposals"):
-            features, logits, box_logits = self._propose(memory, sizes)
+            features, logits, box_logits = self._propose(memory, sizes, count)
             queries = [features.detach().float(), box_logits.detach()]
             if noised:
                 queries = [torch.cat(pair, 1) for pair in zip(noised[:2], queries, strict=True)]
@@ -139,11 +141,11 @@ class RtDetr(SetDetector):
             )
         return decoded, Predictions(logits[:, None], box_logits.sigmoid()[:, None])
 
-    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor, Tensor]:
+    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], count: int) -> tuple[Tensor, Tensor, Tensor]:
         """The heads run again on the chosen cells, so that the backward pass leaves the others alone."""
         anchors, is_clear = cell_boxes(sizes, memory.device, as_logits=True)
         memory = torch.where(is_clear, memory, constant(0, memory))
-        cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))
+        cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))[:, :count]
         features = self.enc_output(take(memory, cells))
         box_logits = self.enc_bbox_head(features) + take(anchors.expand(len(memory), -1, -1), cells)
         return features, self.enc_score_head(features), box_logits
