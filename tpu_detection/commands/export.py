@@ -14,6 +14,7 @@ from tpu_detection.commands.export_checks import Reference
 from tpu_detection.config import ModelConfig
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.sampling import spread
+from tpu_detection.core.scale import Scale
 from tpu_detection.core.storage import Location
 from tpu_detection.core.tiling import tile_grid
 from tpu_detection.data.bands import to_picture
@@ -124,7 +125,7 @@ def _describe(saved: Trained, format: ExportFormat) -> ExportManifest:
         score_threshold=saved.model.score_threshold,
         max_detections=saved.model.outputs.max_detections,
         data=saved.config.data,
-        scale=saved.model.trained_scale,
+        scale=Scale(*saved.model.trained_scale) if saved.model.trained_scale else None,
     )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
@@ -122,7 +122,7 @@ def inspect_image(path: Path, *, decode: bool, with_pixels: bool = False) -> Ima
             values = read_deep(path, 0, keep_alpha=True) if decode or with_pixels else None
             return _with_pixels(info, values) if with_pixels and values is not None else info
     with open_image(path) as image:
-        assert image.fp is not None
+        assert isinstance(image, ImageFile.ImageFile) and image.fp is not None
         if image.format not in _ENDINGS:  # Only those two formats keep all their metadata in front.
             image.fp.seek(0)
         digest = file_digest(image.fp, image.size[::-1], image.format not in _MAY_BE_UNCOMPRESSED)
@@ -214,8 +214,8 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     return turned
 
 
-def _ends_well(image: Image.Image) -> bool:
-    file, ending = getattr(image, "fp", None), _ENDINGS.get(image.format or "")
+def _ends_well(image: ImageFile.ImageFile) -> bool:
+    file, ending = image.fp, _ENDINGS.get(image.format or "")
     if file is None or ending is None:
         return False
     file.seek(-len(ending), os.SEEK_END)

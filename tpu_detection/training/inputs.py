@@ -102,7 +102,8 @@ def gather_inputs(
         _check_not_replaced(out, Location.of(weights.source))
     if overwrite and source and earlier:
         _check_not_replaced(out, earlier.folder)
-    if (run := earlier) is None or (saved := hosts.on_first(lambda: _split_of(run))) is None:
+    run = earlier
+    if (saved := hosts.on_first(lambda: _split_of(run))) is None or run is None:
         data, stated = with_needed_tiles(read(needs), stated, device)
         return Inputs(request, stated, weights, data, out)
     data, same = read_for(run, saved)
@@ -144,9 +145,9 @@ def _check_not_replaced(out: Location, start: Location) -> None:
         raise InputError(f"--overwrite would remove {start}, which this run starts from. Choose another --out.")
 
 
-def _split_of(run: _Earlier) -> SavedSplit | None:
-    """None for a run that was stopped before it had written the file."""
-    return SavedSplit.read(run.folder) if SPLIT_FILE in run.folder.names() else None
+def _split_of(run: _Earlier | None) -> SavedSplit | None:
+    """None also for a run that was stopped before it had written the file."""
+    return SavedSplit.read(run.folder) if run and SPLIT_FILE in run.folder.names() else None
 
 
 def _as_begun(needs: Needs, run: _Earlier, saved: SavedSplit) -> Needs:
