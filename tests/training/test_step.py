@@ -57,13 +57,55 @@ def test_steps_equal_torchs_and_skip_a_nan(device, name, micro_batches):
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()
             for key, value in stock.state_dict().items():
-                if value.is_floating_point():
-                    average[key] = value.lerp(average[key], min(0.3, (index + 1) / (index + 10)))
+                decay = min(0.3, (index + 1) / (index + 10))
+                average[key] = value.lerp(average[key], decay) if value.is_floating_point() else value
 
         torch.testing.assert_close(on_host(model.state_dict()), dict(stock.state_dict()), rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(on_host(step.result.state_dict()), average, rtol=1e-4, atol=1e-4)
     assert report.compiles == (2 if device.type in ("xla", "tpu") else 0)
     assert report.fallback_count == 0
+
+
+class Counting(Regression):
+    """It changes its own state in each way that users do."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(3, 1))
+        for name in ("in_place", "through_data", "assigned"):
+            self.register_buffer(name, torch.zeros(3))
+        self.register_buffer("calls", torch.tensor(0), persistent=False)
+        self.register_buffer("least", torch.full((3,), torch.inf))
+        self.register_buffer("mask", torch.tensor([-torch.inf, 0]).expand(2, 2))
+        self.frozen = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, inputs, targets):
+        seen = inputs.sum(0)
+        for each in (self.in_place, self.through_data.data, self.frozen):
+            each.add_(seen)
+        self.calls += 1
+        self.assigned, self.least = self.assigned + seen, self.least.minimum(seen)
+        return super().forward(inputs, targets)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_models_own_state_reaches_the_average_and_a_skipped_step_undoes_it(device, micro_batches):
+    step = TrainStep(Counting(), open_device(device.type, "fp32"), OptimizerConfig(ema=0.9), micro_batches)
+    for last_value in (1, torch.nan, 1, 1):
+        for number in range(1, micro_batches + 1):
+            last = number == micro_batches
+            step(torch.full((1, 3), float(last_value if last else 1)), torch.ones(1, 1), 0.1, last=last)
+    expected = dict.fromkeys(("in_place", "through_data", "assigned", "frozen"), [3 * micro_batches] * 3)
+    expected |= {"calls": 3 * micro_batches, "least": [1] * 3, "mask": [[-torch.inf, 0]] * 2}
+    for model in (step.model, step.result):
+        assert {name: getattr(model, name).cpu().tolist() for name in expected} == expected
+    assert step.constants == {"least", "mask"}
+
+
+def test_a_buffer_that_changes_its_shape_is_refused():
+    model = Counting()
+    model.assigned = torch.zeros(1)
+    with pytest.raises(tpu_detection.InputError, match="buffer assigned another shape"):
+        TrainStep(model, open_device("cpu"), OptimizerConfig())(torch.ones(1, 3), torch.ones(1, 1), 0.1)
 
 
 def test_zero_turns_clipping_and_the_ema_off():

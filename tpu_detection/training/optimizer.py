@@ -4,7 +4,7 @@ torch.optim keeps its step count and rate on the host, which compiles again, and
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import torch
@@ -105,14 +105,17 @@ class WeightEma:
         self.model = copy.deepcopy(model)
         self._decay = decay
 
-    def update(self, latest: Mapping[str, Tensor], updates: Tensor, allowed: Tensor) -> None:
-        """latest: the tensors that training changes, by their keys in the state dict."""
+    def update(self, latest: Mapping[str, Tensor], averaged: Container[str], updates: Tensor, allowed: Tensor) -> None:
+        """latest: the tensors that training may change, by name.
+
+        Those not in `averaged` are copied, since the mean of a counter, a queue or a mask would be none of these.
+        """
         # A young average forgets faster, or a short run would end near its first weights.
         share = 1 - (updates / (updates + 9)).clamp(max=self._decay)
-        own = self.model.state_dict(keep_vars=True)
         for key, value in latest.items():
-            if value.is_floating_point():
-                assign_if(allowed, own[key], own[key] + share * (value - own[key]))
+            path, _, name = key.rpartition(".")
+            own = getattr(self.model.get_submodule(path), name)
+            assign_if(allowed, own, own + share * (value - own) if key in averaged else value)
 
 
 def assign_if(condition: Tensor, target: Tensor, value: Tensor) -> None:

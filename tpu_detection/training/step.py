@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
@@ -15,7 +14,8 @@ from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
-from tpu_detection.training.optimizer import Optimizer, WeightEma, assign_if, parameter_groups
+from tpu_detection.training.buffers import Buffers
+from tpu_detection.training.optimizer import Optimizer, WeightEma, parameter_groups
 
 UNAVERAGED = "unaveraged/"
 
@@ -44,28 +44,29 @@ class TrainStep:
     ) -> None:
         # A part that the user put in eval mode stays so, unless the whole model is.
         self._kept_in_eval = [each for each in model.modules() if model.training and not each.training]
+        for buffer in model.buffers():
+            if 0 in buffer.stride():  # An expanded tensor cannot be written to.
+                buffer.data = buffer.contiguous()
         self._average = WeightEma(model, settings.ema) if settings.ema else None
         if saved and self._average:
             model.load_state_dict({key: saved[UNAVERAGED + key] for key in model.state_dict()})
+        self.constants = {
+            name for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.cpu().isfinite().all()
+        }
+        """The buffers that need not be finite, since they did not begin so. An attention mask holds infinity."""
         self.model = move_model(model, device.torch)
         self.result = move_model(self._average.model, device.torch) if self._average else model
         """The model to score and to keep."""
         self.loss_names: list[str] = []
         self._device, self._micro_batches = device, micro_batches
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._statistics = {
-            name: buffer
-            for prefix, module in model.named_modules()
-            if isinstance(module, _BatchNorm)
-            for name, buffer in module.named_buffers(prefix)
-        }
-        self.constants = dict(model.named_buffers()).keys() - self._statistics.keys()
-        """The buffers that training does not change. They may hold infinity, as an attention mask does."""
+        self._buffers = Buffers(model, accumulates=micro_batches > 1)
         self.optimizer = Optimizer(self._weights, settings, saved, parameter_groups(model, settings))
         accumulated = self._weights if micro_batches > 1 else {}
         self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
         models = nn.ModuleList([self.model, self.result])
         self.state = [*models.parameters(), *models.buffers(), *self.optimizer.state.values(), *self._sums.values()]
+        self.state += self._buffers.at_last_update.values()
         self._program = Program(self.compute, self.state, device.torch, self.model)
 
     def __call__(self, images: ImageBatch, targets: Instances, lr: float, *, last: bool = True) -> Outcome:
@@ -84,7 +85,7 @@ class TrainStep:
         self.model.train()
         for module in self._kept_in_eval:
             module.training = False
-        statistics = {name: buffer.clone() for name, buffer in self._statistics.items()}
+        snapshot = self._buffers.snapshot()
         with self._device.computing():
             losses = self.model(images, targets)
         if not (
@@ -107,11 +108,11 @@ class TrainStep:
                 gradients = self._accumulate(gradients, last)
             norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()
             finite = norm < constant(torch.inf, norm)
-            for name, buffer in self._statistics.items():
-                assign_if(~finite, buffer, statistics[name])
+            self._buffers.settle(snapshot, finite, last)
             self.optimizer.update(gradients, norm, lr, finite & last)
             if self._average:
-                self._average.update(self._weights | self._statistics, self.optimizer.updates, finite & last)
+                latest, averaged = self._weights | self._buffers.tensors, {*self._weights, *self._buffers.statistics}
+                self._average.update(latest, averaged, self.optimizer.updates, finite & last)
         return Outcome(values.detach(), norm)
 
     def _accumulate(self, gradients: dict[str, Tensor], last: Tensor) -> dict[str, Tensor]:
