@@ -1,5 +1,7 @@
 import json
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from tpu_detection.commands.compile import blank_batch, describe, estimate, imag
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.offline.chips import CHIPS
-from tpu_detection.runtime.offline.compiler import Compiled
+from tpu_detection.runtime.offline.compiler import Compiled, compile_for
 from tpu_detection.training.step import TrainStep
 
 
@@ -80,6 +82,29 @@ def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
     settings = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344]}
     settings["micro_batches"] = 1
     assert not summary["fits"] and advice in describe(settings | summary)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("Ran out of memory in memory space hbm. Used 18.25G of 15.75G hbm.", 18.25),
+        (f"Allocation (size={20 << 30}) would exceed memory (size={16 << 30}) :: #allocation7 [space=hbm]", 20),
+        (f"Allocation (size={20 << 30}) would exceed memory (size={16 << 30})", 20),
+        ("Ran out of memory in memory space vmem. Used 32.42M of 16.00M vmem.", "vmem"),
+        ("Ran out of memory in memory space smem. Used 1.01M of 1.00M smem.", "smem"),
+        (f"Allocation (size={20 << 30}) would exceed memory (size={128 << 20}) :: #allocation5 [space=vmem]", "vmem"),
+        (f"Allocation (size={17 << 20}) would exceed memory (size={16 << 20})", "vmem"),
+    ],
+)
+def test_only_an_overflow_of_hbm_counts_as_one(error, expected, monkeypatch):
+    failed = subprocess.CompletedProcess([], 1, "", f"Traceback\nRESOURCE_EXHAUSTED: {error}\n")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    step = SimpleNamespace(bytecode=b"", batched=())
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=f"ran out of {expected}"):
+            compile_for(CHIPS["v5e"], step)
+    else:
+        assert compile_for(CHIPS["v5e"], step).memory_bytes == expected * 2**30
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,10 @@ _ENVIRONMENT = CPU_BACKEND | {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_OVERFLOW = re.compile(
+    r"Ran out of memory in memory space (?P<space>\w+).*"
+    r"|Allocation \(size=\d+\) would exceed memory \(size=(?P<limit>\d+)\)(?:.*?\bspace=(?P<home>\w+))?.*"
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ def compile_for(chip: Chip, traced: Traced, chips: int = 1) -> Compiled:
             module = parse_module((folder / "step.hlo").read_text())
             return Compiled(stats["bytes"], costs_of(module, chip), stats["flops"], seconds, exchanges_of(module))
 
+    _refuse_small_memory(worker.stderr)
     if needed := _memory_wanted(worker.stderr):
         return Compiled(needed, None, 0.0, seconds)
     if worker.returncode < 0:
@@ -75,6 +80,19 @@ def compile_for(chip: Chip, traced: Traced, chips: int = 1) -> Compiled:
         "The TPU compiler failed. Check that jax and libtpu are as `.[compile]` installs them.\n"
         + worker.stderr[-2000:]
     )
+
+
+def _refuse_small_memory(errors: str) -> None:
+    """Beside its HBM a chip has far smaller memories, such as vmem, and the compiler words their overflow alike."""
+    for found in _OVERFLOW.finditer(errors):
+        # A single allocation need not name its memory, but only HBM has a gibibyte.
+        is_small = found["limit"] and int(found["limit"]) < _UNITS["G"]
+        if (space := found["space"] or found["home"] or ("vmem" if is_small else "hbm")) != "hbm":
+            raise InputError(
+                f"The TPU compiler ran out of {space}, a core's own small memory, which says nothing of the HBM that "
+                "the step needs. One op is too large for it: try another image size, batch size, precision or chip."
+                f"\n{found[0][:500]}"
+            )
 
 
 def _memory_wanted(errors: str) -> float | None:
