@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.charts import line_chart
+from tpu_detection.evaluation.charts import line_chart, loss_lines
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.mistakes import find_mistakes
 from tpu_detection.evaluation.report import _marks, write_report
@@ -48,6 +48,19 @@ def report(tmp_path):
         return Page(path.read_text(encoding="utf-8"))
 
     return report
+
+
+def test_every_loss_has_a_line_whatever_its_name():
+    row = {"step": 1, "lr": 0.1, "loss": 1, "gradient_norm": 1, "images_per_second": 1, "waiting_share": 0, "time": 1}
+    losses = ["classification", "loss_mask", "loss_box", "box", "total"]
+    lines = loss_lines([row | dict.fromkeys(losses, 0.2), {"step": 1, "box_ap": 1}])
+    assert list(lines.values()) == ["loss", *losses]
+    assert list(lines) == ["total", "classification", "mask", "loss_box", "box", "total (part)"]
+
+
+def test_a_loss_below_zero_stays_in_its_chart():
+    chart = line_chart("Loss", "step", {"total": ([1, 2], [2, -1])})
+    assert [y for _, y in chart.lines["total"]] == [1, 0] and chart.y.ticks[2] == (pytest.approx(1 / 3), "0")
 
 
 def test_the_page_holds_the_figures_and_needs_no_other_file(report):
