@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from pycocotools import mask as coco_mask
 
 from tpu_detection.core import rle
 from tpu_detection.core.canvas import Size
-from tpu_detection.core.records import Detection
-from tpu_detection.core.rle import crop_of
+from tpu_detection.core.records import Detection, Rle
+from tpu_detection.core.rle import MaskCrop, crop_of
 from tpu_detection.core.tiling import Window, tile_grid
 from tpu_detection.data.bands import Pixels
+from tpu_detection.inference.mask_pieces import agreement, overlap_of, touch
 from tpu_detection.inference.predictor import Key, Predicts
 
 Cell = tuple[int, int]
@@ -21,6 +23,8 @@ Cell = tuple[int, int]
 _SEAM_MARGIN = 0.02
 """A share of the tile's side. A box that ends this near a seam is taken to be cut by it."""
 _SAME_OBJECT_IOU = 0.5
+_MASK_WEIGHT = 4
+"""The power of two masks' agreement in a pair's value. Where objects cross, it must outweigh their scores."""
 _LATER_NEIGHBOURS = ((0, 1), (1, -1), (1, 0), (1, 1))
 
 
@@ -58,10 +62,15 @@ class _Part(NamedTuple):
     detection: Detection
     """In the whole image's pixels."""
     is_cut: bool
+    tile_mask: Rle | None
+    """In the tile's pixels, which is quicker to unpack. None also for an empty mask, whose box must then decide."""
 
 
 def join_tiles(found: Mapping[Cell, Sequence[Detection]], grid: Mapping[Cell, Window], size: Size) -> list[Detection]:
-    """The image's detections, best first. Two are one object if they agree where their tiles overlap."""
+    """The image's detections, best first.
+
+    Two are one object if they agree where their tiles overlap: by their masks, or without those by their boxes.
+    """
     parts = {cell: list(_parts(cell, found[cell], grid, size)) for cell in grid}
     groups = {(cell, index): {(cell, index)} for cell in grid for index in range(len(parts[cell]))}
     pairs = []
@@ -72,11 +81,14 @@ def join_tiles(found: Mapping[Cell, Sequence[Detection]], grid: Mapping[Cell, Wi
                 for likeness, first, second in _matches(parts[cell], parts[other], grid[cell], grid[other])
             ]
     for _, first, second in sorted(pairs):
-        joined = groups[first] | groups[second]
-        if len({cell for cell, _ in joined}) == len(joined):  # What one tile tells apart stays apart.
+        ours, theirs = groups[first], groups[second]
+        if ours is not theirs and all(
+            _may_be_one(parts[cell][a], parts[cell][b]) for cell, a in ours for other, b in theirs if cell == other
+        ):
+            joined = ours | theirs
             groups |= dict.fromkeys(joined, joined)
     objects = [
-        _joined([parts[cell][index] for cell, index in sorted(group)])
+        _joined([parts[cell][index] for cell, index in sorted(group)], grid)
         for key, group in groups.items()
         if key == min(group)
     ]
@@ -94,12 +106,13 @@ def _parts(cell: Cell, detections: Sequence[Detection], grid: Mapping[Cell, Wind
         cut = [side for side in range(4) if beside[side] in grid and abs(box[side] - window[side]) <= margin]
         if any(outwards[side] * (box[side - 2] - grid[beside[side]][side - 2]) > 2 * margin for side in cut):
             continue
-        mask = None
+        mask = tile_mask = None
         if each.mask is not None:
             crop = crop_of(each.mask)
             mask = rle.from_crop(crop.pixels, crop.left + window.left, crop.top + window.top, *size)
+            tile_mask = each.mask if crop.pixels.size else None
         keypoints = None if each.keypoints is None else each.keypoints + np.array([window.left, window.top, 0])
-        yield _Part(cell, replace(each, box=box, mask=mask, keypoints=keypoints), bool(cut))
+        yield _Part(cell, replace(each, box=box, mask=mask, keypoints=keypoints), bool(cut), tile_mask)
 
 
 def _matches(
@@ -113,18 +126,38 @@ def _matches(
         return np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]])
 
     iou = coco_mask.iou(shared(first), shared(second), [False] * len(second))
-    for a, b in np.argwhere(iou >= _SAME_OBJECT_IOU).tolist():
-        if first[a].detection.label == second[b].detection.label:
-            yield iou[a, b] * first[a].detection.score * second[b].detection.score, a, b
+    labels = [np.array([each.detection.label for each in parts]) for parts in (first, second)]
+    common = Window(*low.tolist(), *high.tolist())
+
+    @cache
+    def piece(side: int, index: int) -> MaskCrop | None:
+        mask = (first, second)[side][index].tile_mask
+        return None if mask is None else overlap_of(crop_of(mask), (one, other)[side], common)
+
+    for a, b in np.argwhere((iou > 0) & (labels[0][:, None] == labels[1])).tolist():
+        ours, theirs = piece(0, a), piece(1, b)
+        likeness, power = (iou[a, b], 1) if ours is None or theirs is None else (agreement(ours, theirs), _MASK_WEIGHT)
+        if likeness >= _SAME_OBJECT_IOU:
+            yield likeness**power * first[a].detection.score * second[b].detection.score, a, b
 
 
-def _joined(parts: Sequence[_Part]) -> Detection:
+def _may_be_one(first: _Part, second: _Part) -> bool:
+    """What one tile tells apart stays apart, unless both may meet outside it, as the arms of a curve do."""
+    if first.tile_mask is None or second.tile_mask is None or not (first.is_cut and second.is_cut):
+        return False
+    return not touch(crop_of(first.tile_mask), crop_of(second.tile_mask))
+
+
+def _joined(parts: Sequence[_Part], grid: Mapping[Cell, Window]) -> Detection:
     best = max(parts, key=lambda each: each.detection.score)
-    if not best.is_cut:
-        return best.detection
     pieces = [each.detection for each in parts]
     boxes = np.array([each.box for each in pieces])
     box: Any = (*boxes[:, :2].min(0).tolist(), *boxes[:, 2:].max(0).tolist())
+    window = grid[best.cell]
+    # An object that something hides in the middle can look whole in one tile, and yet go on in the next.
+    goes_on = best.tile_mask is not None and np.any(np.subtract(box, window) * (-1, -1, 1, 1) > 0)
+    if not (best.is_cut or goes_on):
+        return best.detection
     masks = [each.mask for each in pieces if each.mask is not None]
     keypoints = None
     if best.detection.keypoints is not None:

@@ -1,0 +1,72 @@
+"""Compare the pieces of masks that neighbouring tiles give."""
+
+import numpy as np
+
+from tpu_detection.core.rle import MaskCrop
+from tpu_detection.core.tiling import Window
+
+_LEAST_SHARE = 0.1
+"""Of one of two masks. Islands that are less of both are specks, and say nothing of the objects."""
+
+
+def overlap_of(mask: MaskCrop, tile: Window, common: Window) -> MaskCrop:
+    """The part of a tile's mask that lies in `common`, counted from that window's corner."""
+    top, left = mask.top + tile.top - common.top, mask.left + tile.left - common.left
+    height, width = common.bottom - common.top, common.right - common.left
+    inside = mask.pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
+    return MaskCrop(inside, max(top, 0), max(left, 0))
+
+
+def agreement(first: MaskCrop, second: MaskCrop) -> float:
+    """The IoU of those islands of two masks that meet, with a pixel's slack for thin objects.
+
+    An object that crosses the overlap twice may be one detection in one tile and two in the other. Each of the two
+    then agrees with only one island.
+    """
+    ours, theirs = _side_by_side(first, second)
+    met = _islands(ours, _grown(theirs)), _islands(theirs, _grown(ours))
+    if not any(part.sum() > _LEAST_SHARE * whole.sum() for part, whole in zip(met, (ours, theirs), strict=True)):
+        return 0.0
+    ours, theirs = map(_grown, met)
+    return float((ours & theirs).sum() / (ours | theirs).sum())
+
+
+def touch(first: MaskCrop, second: MaskCrop) -> bool:
+    ours, theirs = _side_by_side(first, second)
+    return bool((_grown(ours) & theirs).any())
+
+
+def _side_by_side(*masks: MaskCrop) -> np.ndarray:
+    """[masks, h, w]: each in one frame that holds them all, with a pixel to spare all round."""
+    starts = np.array([(each.top, each.left) for each in masks])
+    starts += 1 - starts.min(0)
+    ends = starts + np.array([each.pixels.shape for each in masks])
+    frames = np.zeros((len(masks), *(ends.max(0) + 1)), bool)
+    for frame, each, (top, left), (bottom, right) in zip(frames, masks, starts, ends, strict=True):
+        frame[top:bottom, left:right] = each.pixels
+    return frames
+
+
+def _grown(pixels: np.ndarray) -> np.ndarray:
+    """By a pixel in all eight directions. The border must be empty."""
+    for axis in (0, 1):
+        pixels = pixels | np.roll(pixels, 1, axis) | np.roll(pixels, -1, axis)
+    return pixels
+
+
+def _islands(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The connected parts of `pixels` that hold a seed. A round fills whole runs of rows, and then of columns."""
+    reached = pixels & seeds
+    if np.array_equal(reached, pixels):
+        return pixels
+    # The empty border ends each line's last run, so counting the gaps numbers the runs.
+    runs = np.cumsum(~pixels).reshape(pixels.shape), np.cumsum(~pixels.T).reshape(pixels.shape[::-1]).T
+    while True:
+        further = _grown(reached) & pixels
+        if np.array_equal(further, reached):
+            return reached
+        for numbers in runs:
+            is_reached = np.zeros(pixels.size + 1, bool)
+            is_reached[numbers[further]] = True
+            further = pixels & is_reached[numbers]
+        reached = further
