@@ -135,22 +135,27 @@ class Oracle(nn.Module):
         for each, (height, width) in zip(mask, sizes, strict=True):
             each[:height, :width] = 1
         mean, std = (torch.tensor(each)[:, None, None] for each in (self.inputs.mean, self.inputs.std))
-        inputs = {"pixel_values": (pixels - mean) / std * mask[:, None], "pixel_mask": mask}
+        inputs = {"pixel_values": (pixels - mean) / std * mask[:, None]}
+        if self.stock.config.model_type == "detr":  # It alone is told where the image ends, and counts in that.
+            inputs["pixel_mask"], frames = mask, sizes
+        else:
+            frames = torch.tensor(pixels.shape[2:]).expand_as(sizes)
         if targets is None:
-            return self._detections(self.stock(**inputs), [each.shape[1:] for each in images])
+            originals = torch.tensor([each.shape[1:] for each in images])
+            return self._detections(self.stock(**inputs), frames / sizes * originals, originals.tolist())
         labels = [
             {
-                "boxes": box_convert(boxes[valid], "xyxy", "cxcywh") / size.flip(0).repeat(2),
+                "boxes": box_convert(boxes[valid], "xyxy", "cxcywh") / frame.flip(0).repeat(2),
                 "class_labels": classes[valid].long() - 1,
             }
-            for boxes, valid, classes, size in zip(*padded[:3], sizes, strict=True)
+            for boxes, valid, classes, frame in zip(*padded[:3], frames, strict=True)
         ]
         slots = 2 * max(getattr(self.stock.config, "num_denoising", 0), padded.valid.shape[1])
         with Replacing(_drawing(same_noise(len(images), slots * DRAWS, "cpu").unflatten(1, (-1, DRAWS)))):
             return self._by_kind(self.stock(**inputs, labels=labels))
 
-    def _detections(self, outputs, sizes):
-        found = stock_processor(self.stock.config.model_type).post_process_object_detection(outputs, 0.0, sizes)
+    def _detections(self, outputs, frames, sizes):
+        found = stock_processor(self.stock.config.model_type).post_process_object_detection(outputs, 0.0, frames)
         for each, size in zip(found, sizes, strict=True):
             order = each["scores"].argsort(descending=True, stable=True)
             each |= {"boxes": clip_boxes_to_image(each["boxes"], size), "labels": each["labels"] + 1}

@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ import torchvision
 from PIL import Image
 
 from tests.export.test_formats import export
-from tpu_detection import evaluate, load_config, train
+from tpu_detection import evaluate, load_config, predict, train
 from tpu_detection.export.runner import Detector, paste_mask, sampling, stages
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
@@ -46,6 +47,21 @@ def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelle
     manifest = manifest_of(tmp_path)
     assert manifest["verification"]["matched"] == manifest["verification"]["detections"] == 8
     assert [each["problems"] for each in manifest["edge_tpu"]] == [[]] * len(manifest["files"])
+
+
+def test_the_runner_of_a_tiled_run_refuses_a_large_image(folder, labelled, tmp_path):
+    tiled = shutil.copytree(folder, tmp_path / "tiled")
+    manifest = manifest_of(tiled)
+    manifest["data"]["tile"] = 64
+    (tiled / "export.json").write_text(json.dumps(manifest))
+    detector, image = Detector(tiled, edge_tpu=False), Image.open(labelled / "shapes_0001.png")
+    assert detector.detect(image.crop((0, 0, 64, 64)), 0)
+    with pytest.raises(ValueError, match=r"is 96x64.*tiles of 64"):
+        detector.detect(image)
+    command = [sys.executable, "-m", "runner", "--cpu", image.filename]
+    refused, whole = (subprocess.run(command + flags, cwd=tiled, capture_output=True) for flags in ([], ["--whole"]))
+    assert (refused.returncode, whole.returncode) == (1, 0) and b"shapes_0001.png: The image is" in refused.stderr
+    assert all(len(predict(tiled, image, score_threshold=0, tile=each)[0]) for each in (None, 0))
 
 
 def test_int8_is_close_to_float(folder, labelled):

@@ -1,8 +1,7 @@
-"""What a user changes on a stock model takes effect, or is named."""
+"""What a user changes on a stock model takes effect, or is refused by name."""
 
 import functools
 import io
-import warnings
 
 import pytest
 import torch
@@ -32,25 +31,30 @@ from tpu_detection import InputError
         (small_ssd, detection.ssd.box_ops, "batched_nms"),
     ],
 )
-def test_a_patch_on_torchvision_is_named(new_model, owner, name, monkeypatch):
+def test_a_patch_on_torchvision_is_refused(new_model, owner, name, monkeypatch):
     model = new_model()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model(*batch())
+    model(*batch())
     monkeypatch.setattr(owner, name, functools.wraps(getattr(owner, name))(lambda *_: None))
-    with pytest.warns(UserWarning, match=rf"patched \S*\.{name}, so that change has no effect"):
-        model(*batch())
+    for attempt in (model, model.pad):
+        with pytest.raises(InputError, match=rf"patched \S*\.{name}\b.*no effect"):
+            attempt(*batch())
+    if "loss" in name:  # It has no part in detecting.
+        assert len(model.eval()(batch()[0])) == 2
+    else:
+        with pytest.raises(InputError, match=name):
+            model.eval()(batch()[0])
 
 
 def test_a_replaced_method_or_hook_is_named():
     model = tiny_model()
     model.roi_heads.postprocess_detections = lambda *_: None
     model.transform.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(InputError, match=r"hook on transform and the replaced roi_heads\.postprocess"):
         model(*batch())
-    assert ["hook on transform" in str(caught[0].message), "roi_heads.postprocess" in str(caught[1].message)] == [
-        True
-    ] * 2
+    model = tiny_model().eval()
+    model.rpn.train()
+    with pytest.raises(InputError, match="rpn is in training mode"):
+        model(*batch())
 
     class Head(detection.fcos.FCOSHead):
         def compute_loss(self, *_):
@@ -65,8 +69,33 @@ def test_a_stock_subclass_loses_no_method_unnoticed():
         def train(self, mode=True):
             return super().train(mode)
 
-    with pytest.warns(UserWarning, match="Mine.train"):
+    with pytest.raises(InputError, match=r"Mine\.train\. Subclass tpu_detection\.RetinaNet"):
         tpu_detection.from_torchvision(Mine(retinanet().backbone, 3))
+
+
+def test_a_copy_for_torchvision_loses_no_method_unnoticed():
+    def changed(name):
+        return type("Mine", (tpu_detection.RetinaNet,), {name: lambda *_: None})(retinanet().backbone, 3)
+
+    for name in ("losses", "detect", "normalize"):
+        with pytest.raises(InputError, match=f"your Mine.{name}"):
+            tpu_detection.to_torchvision(changed(name))
+    assert type(tpu_detection.to_torchvision(changed("losses").eval())) is detection.RetinaNet
+    model = retinanet()
+    model.detect = lambda _: None
+    with pytest.raises(InputError, match=r"your model\.detect"):
+        tpu_detection.to_torchvision(model)
+
+
+@pytest.mark.parametrize("part", ["rpn.head", "roi_heads.mask_predictor"])
+def test_a_hook_or_patch_runs_on_a_head_that_has_a_shortcut(part):
+    model, calls = tiny_model(), []
+    head = model.get_submodule(part)
+    with head.register_forward_hook(lambda *_: calls.append("hook")):
+        model(*batch())
+    head.forward = lambda maps: calls.append("patch") or type(head).forward(head, maps)
+    model(*batch())
+    assert calls == ["hook", "patch"]
 
 
 @pytest.mark.parametrize("part", ["rpn", "roi_heads"])

@@ -3,6 +3,7 @@
 import copy
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,15 @@ def test_the_example_learns_and_is_taken_back(tmp_path, capsys):
 
     with pytest.raises(InputError, match=r"head.weight was \[7, 128, 3, 3\] and is now \[8"):
         load(run, model=CentreDetector(5, 64))
+    for change, message in ({"min_size": 32}, "min_size was 64 and is now 32"), ({"std": (2, 2, 2)}, "std was"):
+        other = CentreDetector(4, 64)
+        other.inputs, before = replace(other.inputs, **change), copy.deepcopy(other.state_dict())
+        with pytest.raises(InputError, match=message):
+            load(run, model=other)
+        torch.testing.assert_close(other.state_dict(), before)
+    loaded.class_names = ["", "square", "circle", "triangle"]
+    with pytest.raises(InputError, match=r"'square' at another place.*class_layers"):
+        train(data, model=loaded, device="cpu", dry_run=True)
     for command in (["predict", str(path)], ["export", "--format", "onnx", "--out", str(tmp_path / "export")]):
         assert main([*command, "--checkpoint", str(run)]) == 1
         assert "load(run, model=my_model)" in capsys.readouterr().err
@@ -118,6 +128,12 @@ def test_an_own_class_with_tied_weights_on_two_chips(xla, shapes, tmp_path):
     )
 
 
+def resizing_on_its_own():
+    model = retinanet(4)
+    model.transform.resize = lambda *each: each
+    return model
+
+
 def changed(**methods):
     return type("Mine", (Shared,), methods)()
 
@@ -128,6 +144,7 @@ def changed(**methods):
         (lambda: nn.Linear(1, 1), "subclasses tpu_detection.Detector"),
         (lambda: tpu_detection.Detector(), "inputs is missing"),
         (lambda: retinanet(91), "num_classes=91, but the data needs 4"),
+        (resizing_on_its_own, "replaced transform.resize"),
         (lambda: changed(losses=lambda *_: torch.zeros(())), "Mine.losses must return a dict"),
         (lambda: changed(detect=lambda *_: []), "Mine.detect must return Instances"),
         (

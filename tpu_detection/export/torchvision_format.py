@@ -27,9 +27,9 @@ def write(model: Detector, name: str, folder: Path) -> ModelFile:
         rows.append(("masks", "float32", ("n", 1, "height", "width"), "probabilities"))
     if model.outputs.num_keypoints is not None:
         rows.append(("keypoints", "float32", ("n", "keypoints", 3), "x, y and 1"))
-    image = TensorSpec(
-        name="image", dtype="float32", shape=(model.inputs.channels, "height", "width"), meaning="in 0..1, of any size"
-    )
+    size = f"a tile of at most {model.trained_tile} pixels a side" if model.trained_tile else "of any size"
+    shape = model.inputs.channels, "height", "width"
+    image = TensorSpec(name="image", dtype="float32", shape=shape, meaning=f"in 0..1, {size}")
     outputs = [TensorSpec(name=name, dtype=dtype, shape=shape, meaning=meaning) for name, dtype, shape, meaning in rows]
     return ModelFile(file="weights.pth", canvas=None, inputs=[image], outputs=outputs)
 

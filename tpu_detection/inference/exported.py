@@ -37,6 +37,7 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
         if manifest.format == "torchvision":
             code = standalone_module((manifest.architecture or {})["name"])
             code.set_score_threshold(model := code.load(folder), threshold)
+            model.transform.tile = None  # The caller has cut the tiles, or was told not to.
             return OneAtATime(partial(_stock_detections, model, manifest.inputs.channels))
         if manifest.format == "transformers":
             saved = read_saved(folder, str(folder))[1]
@@ -54,6 +55,8 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
 
 
 def runner_predictor(pipeline: Pipeline, threshold: float) -> Predicts:
+    pipeline.tile = None  # The caller has cut the tiles, or was told not to.
+
     def detect(pixels: Pixels) -> list[Detection]:
         image = to_picture(to_array(pixels, 3))
         return [

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.data.bands import Pixels, to_array
+from tpu_detection.errors import InputError
 from tpu_detection.inference.step import DelegatedInferenceStep, InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.postprocess import unpad
@@ -25,6 +26,11 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 Key = TypeVar("Key")
+LabelZero = Literal["background", "class", "unknown"]
+"""What label 0 is to a model that can predict it, as RetinaNet can. If it is a class, every label moves up by one."""
+
+_LEAST_LEARNT_SCORE = 0.25
+"""An output that never had an object to learn from stays far below this."""
 
 
 class _Resized(NamedTuple):
@@ -47,12 +53,20 @@ class PaddedPredictor:
         batch_size: int = 1,
         hosts: Hosts = ONE_HOST,
         channels: int = 3,
+        label_zero: LabelZero = "background",
     ) -> None:
-        self._channels = channels
+        self._channels, self._label_zero = channels, label_zero
         self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
 
     @staticmethod
-    def of(model: Detector, device: Device, *, canvases: Sequence[Size] | None, batch_size: int) -> "PaddedPredictor":
+    def of(
+        model: Detector,
+        device: Device,
+        *,
+        canvases: Sequence[Size] | None,
+        batch_size: int,
+        label_zero: LabelZero = "background",
+    ) -> "PaddedPredictor":
         """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
 
         batch_size: for all chips together.
@@ -60,7 +74,7 @@ class PaddedPredictor:
         inputs, hosts = model.inputs, device.hosts
         layout = partial(inputs.layout, canvases=canvases or ())
         step = DelegatedInferenceStep(model, device) if device.is_delegated else InferenceStep(model, device)
-        return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels)
+        return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels, label_zero)
 
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
@@ -92,11 +106,23 @@ class PaddedPredictor:
     def _run(self, batch: list[_Resized], canvas: Size) -> Iterator[tuple[Any, list[Detection]]]:
         # A smaller batch would compile again.
         filled = batch + batch[-1:] * (self._batch_size - len(batch))
-        padded = self._step(pad_images([each.pixels for each in filled], canvas))
+        padded = self._counted_from_one(self._step(pad_images([each.pixels for each in filled], canvas)))
         sizes = [(each.pixels.shape[1], each.pixels.shape[2]) for each in filled]
         outputs = unpad(padded, sizes, [each.original_size for each in filled])
         for each, output in zip(batch, outputs, strict=False):
             yield each.key, _detections(output, each.original_size)
+
+    def _counted_from_one(self, found: Instances) -> Instances:
+        assert found.labels is not None and found.scores is not None
+        if self._label_zero == "class":
+            return found._replace(labels=found.labels + 1)
+        is_zero = found.valid & (found.labels == 0)
+        if self._label_zero == "unknown" and (found.scores[is_zero] > _LEAST_LEARNT_SCORE).any():
+            raise InputError(
+                "The model finds objects of label 0, which has no name, so its classes seem to count from 0. Pass "
+                "`classes` with a name for each of its labels, 0 included. If 0 is no class, set model.class_names."
+            )
+        return found._replace(valid=found.valid & ~is_zero)
 
 
 def _resize(image: np.ndarray, size: Size) -> Tensor:

@@ -18,7 +18,7 @@ from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
 from tpu_detection.inference.exported import export_predictor
-from tpu_detection.inference.predictor import PaddedPredictor, Predicts
+from tpu_detection.inference.predictor import LabelZero, PaddedPredictor, Predicts
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
@@ -107,21 +107,32 @@ def open_detector(
     unnamed = KeypointSchema(("",) * outputs.num_keypoints) if outputs.num_keypoints else None
     batch_size = opened.chips if one_image_a_chip else inference_batch(config, opened)
     names = classes or model.class_names[1:]
+    label_zero = _label_zero(model, names)
+    labels = range(label_zero != "class", outputs.num_classes or (len(names) or 1) + 1)
     if names_optional and not names and outputs.num_classes:
-        names = [str(label) for label in range(1, outputs.num_classes)]
+        names = [str(label) for label in labels]
     return ReadyDetector(
         task=outputs.task,
-        classes=_checked_names(names, outputs.num_classes - 1 if outputs.num_classes else len(names) or 1),
+        classes=_checked_names(names, len(labels)),
         keypoints=(run and run.keypoints) or unnamed,
         max_detections=outputs.max_detections,
         inputs=model.inputs,
         data=run.config.data if run else DataConfig.model_validate(model.trained_data or {}),
         folder=folder,
         hosts=opened.hosts,
-        predictor=lambda: PaddedPredictor.of(model, opened, canvases=model.canvases, batch_size=batch_size),
+        predictor=lambda: PaddedPredictor.of(
+            model, opened, canvases=model.canvases, batch_size=batch_size, label_zero=label_zero
+        ),
         batch_size=batch_size,
         weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
     )
+
+
+def _label_zero(model: Detector, names: Sequence[str]) -> LabelZero:
+    """A RetinaNet or FCOS that was trained elsewhere may count its classes from 0."""
+    if not model.outputs.predicts_label_zero or model.class_names:
+        return "background"
+    return "class" if model.outputs.num_classes in (1, len(names)) else "unknown"
 
 
 def _origin(model: Detector) -> tuple[Location | None, Manifest | None]:

@@ -10,7 +10,7 @@ import torch
 from tpu_detection.backend import host_state
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.detections import detect_objects
+from tpu_detection.models.common.detections import checked_detections
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
@@ -32,10 +32,11 @@ class InferenceStep:
         )
         with torch.inference_mode(False), self._device.products(), explaining_lack_of_memory(advice):
             found = self._device.download(self._program(self._device.upload(images)))
-        labels, limit = found.labels[found.valid], self.model.outputs.num_classes or math.inf
-        if len(wrong := labels[(labels < 1) | (labels >= limit)]):
+        labels, outputs = found.labels[found.valid], self.model.outputs
+        least, limit = 0 if outputs.predicts_label_zero else 1, outputs.num_classes or math.inf
+        if len(wrong := labels[(labels < least) | (labels >= limit)]):
             raise InputError(
-                f"{type(self.model).__name__}.detect gave the label {int(wrong[0])}. Labels run from 1 to "
+                f"{type(self.model).__name__}.detect gave the label {int(wrong[0])}. Labels run from {least} to "
                 "outputs.num_classes - 1: mark other slots as not valid."
             )
         return found
@@ -43,7 +44,7 @@ class InferenceStep:
     def compute(self, images: ImageBatch) -> Instances:
         self.model.eval()
         with torch.no_grad(), self._device.computing():
-            return detect_objects(self.model, images)
+            return checked_detections(self.model, images)
 
 
 class DelegatedInferenceStep:
@@ -55,6 +56,7 @@ class DelegatedInferenceStep:
 
     def __call__(self, images: ImageBatch) -> Instances:
         name, chips, model = self._device.name, self._device.chips, self._model
+        model.check_changes()  # The processes do not inherit a patch on a library.
         processes = Processes.shared(name, chips)
         # The user may have changed the model since the last call, and a failure may have replaced the processes.
         state = processes, host_state.attributes(model), [each._version for each in model.state_dict().values()]

@@ -1,8 +1,6 @@
 """Convert whole models from and to torchvision's."""
 
 import copy
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -13,7 +11,7 @@ from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.common.reclass import with_class
-from tpu_detection.models.common.stock_checks import require_stock, warn_of
+from tpu_detection.models.common.stock_checks import own_methods, require_stock
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.registry import FAMILIES
 from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
@@ -23,6 +21,8 @@ _WHAT_TO_PASS = (
     "module. One of transformers goes through tpu_detection.from_transformers. A model of your own "
     "subclasses tpu_detection.Detector: see docs/add-a-detector.md."
 )
+_FOR_THE_TRAINER = ("rate_scale", "backbone_parameters")
+_FOR_TRAINING = ("losses", "set_losses")
 _SEGMENTERS = [(segmentation.FCN, FCN), (segmentation.DeepLabV3, DeepLabV3), (segmentation.LRASPP, LRASPP)]
 
 
@@ -35,9 +35,8 @@ def from_torchvision(model: nn.Module) -> Any:
 def to_torchvision(model: nn.Module) -> Any:
     """A copy of one of our models as torchvision's own class, with its weights, swapped heads and settings."""
     stock_class, our_class = _twins_of(model)
-    for name in ("losses", "detect") if isinstance(model, DropInDetector) else ():
-        if getattr(type(model), name) is not getattr(our_class, name):
-            warnings.warn(f"torchvision's {stock_class.__name__} does not run your method `{name}`.", stacklevel=2)
+    if isinstance(model, DropInDetector):
+        require_faithful_copy(model, our_class, f"torchvision's {stock_class.__name__}")
     stock: nn.Module = with_class(copy.deepcopy(model), stock_class)
     if isinstance(model, DropInDetector):
         model.restore_parts(stock)
@@ -54,7 +53,11 @@ def adopt(model: nn.Module) -> Any:
     if isinstance(static, DropInDetector):
         static.convert_parts()
         static.check_parts()
-        warn_of(_lost_methods(model, static))
+        if lost := own_methods(model, type(static)):
+            raise InputError(
+                f"The static model would lack your {' and '.join(lost)}. Subclass tpu_detection.{our_class.__name__} "
+                "in place of torchvision's class."
+            )
     return static
 
 
@@ -69,12 +72,24 @@ def as_detector(model: object) -> Detector:
     return detector
 
 
-def _lost_methods(model: nn.Module, static: nn.Module) -> Iterator[str]:
-    """What a subclass of torchvision's model overrides. Its twin has our class, and so lacks it."""
-    for cls in (each for each in type(model).__mro__ if not isinstance(static, each)):
-        for name, value in vars(cls).items():
-            if callable(value) and not name.startswith("__") and hasattr(type(static), name):
-                yield f"{cls.__name__}.{name}"
+def require_faithful_copy(model: Detector, our_class: type, stock: str) -> None:
+    """Refuse a model that would give other results as a library's class, which `stock` names."""
+    assigned = [f"model.{name}" for name in vars(model) if callable(getattr(our_class, name, None))]
+    for method in [*own_methods(model, our_class), *assigned]:
+        name = method.rpartition(".")[2]
+        if name in _FOR_TRAINING and model.training:
+            raise InputError(f"{stock} would not train with your {method}. To detect with it, call model.eval() first.")
+        if name not in (*_FOR_TRAINING, *_FOR_THE_TRAINER):
+            raise InputError(
+                f"{stock} would not run your {method}. To go without it, load the state dict into a model of our own "
+                "class, and convert that."
+            )
+    if tile := model.trained_tile:
+        raise InputError(
+            f"The model was trained on tiles of {tile} pixels, and {stock} would shrink a larger image whole. Use "
+            "tpu_detection.predict, or another --format. To cut the tiles yourself, load the model in Python, set "
+            "model.trained_tile = None, and convert it."
+        )
 
 
 def _twins_of(model: nn.Module) -> tuple[type, type]:

@@ -42,6 +42,8 @@ class Detector(nn.Module):
     """Where `load` or `train` took the weights from. `evaluate` finds the run's held-out images there."""
     trained_data: Mapping[str, Any] | None = None
     """That run's `data` section, which says how it prepared its images."""
+    trained_tile: int | None = None
+    """The side of that run's tiles. In evaluation mode a call on lists refuses a larger image, unless this is None."""
     class_layers: ClassVar[Mapping[str, int]] = {}
     """A pattern for each layer whose outputs go by class, and how many adjacent ones a class has.
 
@@ -85,6 +87,8 @@ class Detector(nn.Module):
         self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]] | None = None
     ) -> tuple[ImageBatch, Instances | None]:
         """Check, resize and pad torchvision's lists on the host, for a call on padded batches."""
+        if not torch.compiler.is_dynamo_compiling():
+            self.check_changes()  # torch.compile would leave it out of that call.
         return pad_inputs(self, images, targets)
 
     def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
@@ -95,7 +99,7 @@ class Detector(nn.Module):
             return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
 
     def check_changes(self) -> None:
-        """Refuse, or warn of, what the user has changed in the model and it cannot honour."""
+        """Refuse what the user has changed in the model and it cannot honour."""
 
     def normalize(self, images: ImageBatch) -> Tensor:
         """Pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""

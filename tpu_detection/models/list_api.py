@@ -69,6 +69,8 @@ def pad_inputs(
         raise InputError(f"There are {len(images)} images, so targets must be a list of as many dicts, not {given}.")
 
     pixels = _checked_images(model, images)
+    if not model.training:
+        _require_tiles(model, pixels)
     checked = [None] * len(pixels) if targets is None else _checked_targets(model, pixels, targets)
     resized, resized_targets = zip(*map(model.resize, pixels, checked), strict=True)
     sizes = [_size(image) for image in resized]
@@ -78,8 +80,8 @@ def pad_inputs(
         return batch, None
 
     most = max(len(target["boxes"]) for target in resized_targets)
+    require_room_for_objects(model, most)
     _make_room(model, most)
-    warn_of_too_many_objects(model, most)
     gt = pad_targets(resized_targets, model.object_slots, canvas)
     if gt.masks is not None:
         gt.masks.mul_(INSIDE)
@@ -128,14 +130,22 @@ def _checked_targets(
     return checked
 
 
-def warn_of_too_many_objects(model: "Detector", objects: int) -> None:
+def require_room_for_objects(model: "Detector", objects: int) -> None:
     if model.most_objects is not None and objects > model.most_objects:
-        logger.warning(
-            "An image has %d objects, and the model has %d queries, so it learns from and finds only that many an "
-            "image. Train on tiles, or choose a model with more queries.",
-            objects,
-            model.most_objects,
+        raise InputError(
+            f"An image has {objects} objects, but the model can learn from and find only {model.most_objects}, one for "
+            "each query. Build it with more queries (num_queries), or train on tiles."
         )
+
+
+def _require_tiles(model: "Detector", images: Sequence[Tensor]) -> None:
+    for index, (height, width) in enumerate(map(_size, images)):
+        if model.trained_tile and max(height, width) > model.trained_tile:
+            raise InputError(
+                f"Image {index} is {width}x{height}, but the model was trained on tiles of {model.trained_tile} "
+                "pixels, and would see its objects too small. tpu_detection.predict(model, images) cuts the tiles and "
+                "joins the results. To take the image whole, set model.trained_tile = None."
+            )
 
 
 def _make_room(model: "Detector", objects: int) -> None:

@@ -1,6 +1,7 @@
 """A trained model, rebuilt from its checkpoint."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import BACKGROUND, Detector
+from tpu_detection.models.detr.saved import CONFIG, require_processor
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Manifest, read_manifest, read_tensors
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.transformers_folder import find_transformers_folder, read_transformers_folder
@@ -52,7 +55,7 @@ def read_trained(path: str | os.PathLike[str], hosts: Hosts = ONE_HOST, model: n
 
 def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Module | None) -> Trained:
     """Only the first host needs to see the folder."""
-    return rebuilt(*hosts.on_first(lambda: read_weights(Location.of(path))), given)
+    return rebuilt(*hosts.on_first(lambda: read_weights_to_run(Location.of(path))), given)
 
 
 def rebuilt(
@@ -71,14 +74,18 @@ def rebuilt(
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model in {MANIFEST}: {misfit}. Take both from one run, unedited."
         )
+    if given is not None and (change := _first_change(model.inputs, config.model.inputs)):
+        raise InputError(
+            f"This model resizes or normalises images otherwise than {folder} was trained to: {change}. Build it as "
+            "for training. To try another size on purpose, change the model after loading it."
+        )
     model.load_state_dict(weights)
-    if given is not None and model.inputs != (trained := config.model.inputs):
-        logger.warning("This model resizes or normalises images otherwise than in training, which had %s.", trained)
     notes = {
         "class_names": [BACKGROUND, *manifest.classes],
         "canvases": model_canvases(config),
         "canvas_fallback": True,
         "trained_data": config.data.model_dump(exclude_none=True),
+        "trained_tile": config.data.tile,
         "trained_checkpoint": folder.text if folder.is_remote else str(folder.path.resolve()),
     }
     for each in [model] if given is None else [model, given]:
@@ -93,6 +100,28 @@ def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str
         if own[key].shape != saved[key].shape:
             return f"{key} was {list(saved[key].shape)} and is now {list(own[key].shape)}"
     return None
+
+
+def _first_change(own: InputSpec, trained: InputSpec) -> str | None:
+    """Of what inference uses. A mean that has been through float32 is still the same."""
+
+    def used(spec: InputSpec) -> dict[str, tuple[float, ...]]:
+        sizes = {} if spec.fixed_size else {"min_size": spec.min_sizes[-1:], "max_size": (spec.max_size,)}
+        return {"fixed_size": spec.fixed_size or (), **sizes, "mean": spec.mean, "std": spec.std}
+
+    for (name, now), then in zip(used(own).items(), used(trained).values(), strict=False):
+        if len(now) != len(then) or not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(now, then, strict=True)):
+            before, after = (", ".join(map(str, each)) or "None" for each in (then, now))
+            return f"{name} was {before} and is now {after}"
+    return None
+
+
+def read_weights_to_run(place: Location) -> tuple[Location, Manifest, dict[str, Tensor]]:
+    """Further training learns whatever preprocessing it gets, but running the weights as they are needs their own."""
+    folder, manifest, weights = read_weights(place)
+    if not manifest.step and CONFIG in folder.names():
+        require_processor(folder.path, place.text)
+    return folder, manifest, weights
 
 
 def read_weights(place: Location) -> tuple[Location, Manifest, dict[str, Tensor]]:

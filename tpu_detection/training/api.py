@@ -25,7 +25,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.list_api import warn_of_too_many_objects
+from tpu_detection.models.list_api import require_room_for_objects
 from tpu_detection.models.transfer import transfer
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
@@ -233,7 +233,7 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
         name = (weights.model or {}).get("name")
         other_model = None if name in (config.model.name, custom.NAME) else name
         transfer(model, weights.state, weights.source, theirs, classes, other_model)
-    warn_of_too_many_objects(model, data.object_counts[-1])
+    require_room_for_objects(model, data.object_counts[-1])
     return model
 
 

@@ -1,7 +1,8 @@
 """A model that the user passes to `train`, and the config that describes it."""
 
 import copy
-import logging
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -11,12 +12,13 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.common.drop_in import DropInDetector
-from tpu_detection.models.common.stock_checks import skipped_code, warn_of
+from tpu_detection.models.common.stock_checks import refuse, skipped_code
 from tpu_detection.models.convert import as_detector
-from tpu_detection.models.detector import Detector
+from tpu_detection.models.detector import BACKGROUND, Detector
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.changes import patched_losses
+from tpu_detection.models.transfer import transfer
 from tpu_detection.training.resuming import digest
-
-logger = logging.getLogger(__name__)
 
 
 def working_copy(model: nn.Module) -> Detector:
@@ -27,12 +29,21 @@ def working_copy(model: nn.Module) -> Detector:
         raise InputError("The model has no weight to train. Call requires_grad_(True) on some of them.")
     if detector.outputs.masks and detector.outputs.num_keypoints is not None:
         raise InputError("The model has a mask head and a keypoint head, but a run trains one task. Remove one.")
-    if isinstance(detector, DropInDetector):  # The loader resizes.
-        warn_of(skipped_code("transform", detector.transform, GeneralizedRCNNTransform, ["resize"]))
+    if isinstance(detector, DropInDetector):
+        # Now, since a process for each chip would not see a patch. The loader resizes.
+        refuse(
+            [
+                *detector.ignored_changes(),
+                *skipped_code("transform", detector.transform, GeneralizedRCNNTransform, ["resize"]),
+            ]
+        )
+    elif isinstance(detector, SetDetector):
+        refuse(patched_losses(detector.config.model_type))
     return detector
 
 
 def check_fit(model: Detector, data: TrainingData) -> None:
+    """Refuse a model that cannot learn this data, and give it the data's order of classes."""
     outputs, needed = model.outputs, len(data.train.classes) + 1
     if outputs.num_classes not in (None, needed):
         raise InputError(
@@ -40,17 +51,28 @@ def check_fit(model: Detector, data: TrainingData) -> None:
             f"and the background. Build the model, or its predictors, with num_classes={needed}. If it is saved, or on "
             "the Hub, pass that place as `weights` instead, which fits it to the data's classes."
         )
-    named = dict(zip(model.class_names[1:], data.train.classes, strict=False))
-    if moved := [name for name, other in named.items() if name != other and name in data.train.classes]:
-        logger.warning(
-            "The model's output for %r will be trained as %r: the data has its classes in another order. To match "
-            "them by name, give the saved model as `weights`, not as `model`.",
-            *(moved[0], named[moved[0]]),
-        )
     if data.keypoints and outputs.num_keypoints not in (0, count := len(data.keypoints.names)):
         raise InputError(
             f"The model has {outputs.num_keypoints} keypoints and the data has {count}. Build it for {count}."
         )
+    _order_classes(model, data.train.classes)
+
+
+def _order_classes(model: Detector, classes: Sequence[str]) -> None:
+    """Each class that the model knows by name keeps what was learnt for it."""
+    known = model.class_names[1:]
+    if len(known) != len(classes) or list(known) == list(classes):
+        return
+    state = model.state_dict()
+    if model.outputs.num_classes and any(re.match(layer, key) for layer in model.class_layers for key in state):
+        transfer(model, state, "the model", known, classes)
+    elif moved := [each for each, other in zip(known, classes, strict=True) if each != other and each in classes]:
+        raise InputError(
+            f"The data has {moved[0]!r} at another place than the model's class_names, and the model names no "
+            f"`class_layers` that could be reordered. Name them, or pass classes={list(known)} for the model's order. "
+            "To learn the classes anew, set model.class_names = ()."
+        )
+    model.class_names = [BACKGROUND, *classes]
 
 
 def describe_model(model: Detector) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """from_transformers and the way back."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -71,9 +72,61 @@ def test_parity_with_the_very_model_that_was_converted(name, settings):
     assert_parity(stock_detr(name, **settings))
 
 
-def test_more_objects_than_queries_is_said_and_matched_as_in_transformers(caplog):
-    assert_parity(stock_detr("detr", num_queries=5), (7, 2))
-    assert "has 7 objects, and the model has 5 queries" in caplog.text
+def test_more_objects_than_queries_are_refused():
+    model = small_detr("detr", num_queries=5)
+    assert sum(model(*batch((5, 2))).values()).isfinite()
+    with pytest.raises(InputError, match=r"has 6 objects.*only 5.*num_queries"):
+        model(*batch((6, 2)))
+
+
+@pytest.mark.parametrize("name", ["rt_detr_v2", "d_fine", "rf_detr"])
+def test_the_same_pixels_give_the_same_boxes_whatever_the_image_fills(name):
+    model = small_detr(name)
+    (pixels, sizes), targets = model.pad(*batch())
+    # The padding is 0 after normalising, and so is the mean.
+    for row, mean in zip(pixels.unbind(1), model.inputs.mean, strict=True):
+        row[:, 48:], row[:, :, 64:] = mean, mean
+    targets = targets._replace(boxes=targets.boxes / 2)
+    whole, part = (tpu_detection.ImageBatch(pixels, each) for each in (sizes, sizes.new_tensor([[48, 64]] * 2)))
+    with torch.no_grad():
+        torch.testing.assert_close(model(part, targets), model(whole, targets))
+        expected = model.eval()(whole).boxes.minimum(torch.tensor([64.0, 48.0] * 2))
+        torch.testing.assert_close(model(part).boxes, expected)
+
+
+@each_model
+def test_parity_on_a_canvas_that_the_image_does_not_fill(name):
+    model = small_detr(name)
+    model.canvases = [(192, 192)]
+    assert_same_training(*(losses_and_gradients(each, *batch()) for each in (model, Oracle(model))))
+    with torch.no_grad():
+        assert_same_detections(model.eval()(batch()[0]), Oracle(model).eval()(batch()[0]))
+
+
+@pytest.mark.parametrize(("size", "side"), [((96, 128), 128), ((127, 60), 128), ((48, 64), 64), ((160, 90), 160)])
+def test_detr_with_square_counts_in_the_square_round_the_image(size, side):
+    model = small_detr("detr").eval()
+    model.inputs, model.resize_rule = tpu_detection.InputSpec(128, 128), "square"
+    model.predict = lambda _: (torch.zeros(1, 10, 3), torch.full((1, 10, 4), 0.25))
+    found = model(tpu_detection.ImageBatch(torch.zeros(1, 3, 160, 160), torch.tensor([size], dtype=torch.int32)))
+    assert found.boxes[0, 0].tolist() == [side / 8, side / 8, 3 * side / 8, 3 * side / 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "path"),
+    [
+        ("detr", "for_object_detection", "generalized_box_iou"),
+        ("d_fine", "rt_detr", "RTDetrHungarianMatcher.forward"),
+        ("rf_detr", "lw_detr", "LwDetrImageLoss.loss_labels"),
+    ],
+)
+def test_a_patch_on_transformers_loss_is_refused_in_training(name, module, path, monkeypatch):
+    model, module = small_detr(name), importlib.import_module(f"transformers.loss.loss_{module}")
+    owner, _, attribute = path.rpartition(".")
+    monkeypatch.setattr(getattr(module, owner, module), attribute, lambda *_: None)
+    with pytest.raises(InputError, match=rf"patched \S*{path}"):
+        model(*batch())
+    assert len(model.eval()(batch()[0])) == 2
 
 
 @pytest.mark.parametrize("name", ["d_fine", "rf_detr"])
@@ -94,10 +147,19 @@ def test_other_models_are_refused_by_name():
         tpu_detection.from_transformers(stock_detr("detr", position_embedding_type="learned"))
 
 
-def test_a_change_to_the_layers_is_never_lost_in_silence():
+def test_a_change_to_the_layers_is_never_lost_in_silence(monkeypatch):
     stock = stock_detr("detr")
-    with stock.model.encoder.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="model.encoder"):
-        ours = tpu_detection.from_transformers(stock)
+    ours = tpu_detection.from_transformers(stock)
+    for model, convert in (stock, tpu_detection.from_transformers), (ours, tpu_detection.to_transformers):
+        encoder = getattr(model, "model", model).encoder
+        with encoder.register_forward_hook(lambda *_: None), pytest.raises(InputError, match=r"patch on \S*encoder"):
+            convert(model)
+    with ours.backbone.register_forward_hook(lambda *_: None), pytest.raises(InputError, match="hook on backbone"):
+        ours(*batch())
+    with monkeypatch.context() as patch:
+        patch.setattr(type(stock.model), "forward", lambda *_: None)
+        with pytest.raises(InputError, match=r"patched DetrModel\.forward"):
+            tpu_detection.from_transformers(stock)
     stock.class_labels_classifier = ours.class_labels_classifier = nn.Linear(32, 7)
     with pytest.raises(InputError, match=r"class_labels_classifier\.weight is not what.*id2label"):
         tpu_detection.from_transformers(stock)

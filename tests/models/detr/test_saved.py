@@ -1,7 +1,6 @@
 """What `save_pretrained` wrote, as a checkpoint and as first weights."""
 
 import json
-import logging
 
 import pytest
 import torch
@@ -117,11 +116,14 @@ def test_weights_of_another_model_are_named(shapes, tmp_path):
         planned(shapes, tmp_path / "run", weights=tmp_path / "model", model="ssdlite320_mobilenet_v3_large")
 
 
-def test_a_passed_model_whose_classes_are_in_another_order_is_said(shapes, tmp_path, caplog):
-    planned(shapes, tmp_path, model=tpu_detection.from_transformers(stock_detr("detr", ("circle", "square", "dog"))))
-    assert "another order" not in caplog.text
-    planned(shapes, tmp_path, model=tpu_detection.from_transformers(stock_detr("detr", ("square", "circle", "dog"))))
-    assert "'square' will be trained as 'circle'" in caplog.text
+def test_a_passed_model_whose_classes_are_in_another_order_keeps_each_class(shapes, tmp_path):
+    model = tpu_detection.from_transformers(
+        stock_detr("detr", ("square", "triangle", "circle")), stock_processor("detr")
+    )
+    rows = model.class_labels_classifier.weight.detach().clone()
+    tpu_detection.train(shapes, tmp_path, model=model, device="cpu", max_steps=1, lr=1e-9)
+    assert model.class_names[1:] == ["circle", "square", "triangle"]
+    torch.testing.assert_close(model.class_labels_classifier.weight, rows[[2, 0, 1, 3]])
 
 
 def test_rf_detrs_rates_fall_towards_the_first_layer(shapes, tmp_path):
@@ -210,11 +212,11 @@ def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shape
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
 
 
-def test_a_missing_processor_is_said(tmp_path, caplog):
-    stock_detr("d_fine").save_pretrained(tmp_path)
-    with caplog.at_level(logging.WARNING, "tpu_detection"):
-        assert tpu_detection.load(tmp_path).inputs.fixed_size == (640, 640)
-    assert "has no preprocessor_config.json" in caplog.text
+def test_without_its_processor_a_model_can_only_be_trained_further(shapes, tmp_path):
+    stock_detr("d_fine").save_pretrained(tmp_path / "model")
+    with pytest.raises(InputError, match=r"has no preprocessor_config\.json.*save_pretrained"):
+        tpu_detection.load(tmp_path / "model")
+    assert planned(shapes, tmp_path / "run", weights=tmp_path / "model").model.inputs.fixed_size == (640, 640)
 
 
 @pytest.mark.slow

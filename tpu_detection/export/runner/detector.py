@@ -35,11 +35,19 @@ class Pipeline:
 
     def __init__(self, manifest: dict[str, Any], open_stage: Callable[[str], Stage]) -> None:
         self.manifest, self._host = manifest, manifest["host"]
+        self.tile: int | None = manifest["data"].get("tile")
+        """The side of the tiles that the model was trained on. A larger image is refused, unless this is None."""
         self._backbones = {tuple(f["canvas"]): open_stage(f["file"]) for f in manifest["files"] if f["canvas"]}
         self._heads = {f["stage"]: open_stage(f["file"]) for f in manifest["files"] if not f["canvas"]}
 
     def detect(self, image: Image.Image, score_threshold: float | None = None) -> list[Found]:
         """The detections, best first. The threshold defaults to the model's own."""
+        if self.tile and max(image.size) > self.tile:
+            raise ValueError(
+                f"The image is {image.width}x{image.height}, but the model was trained on tiles of {self.tile} pixels, "
+                "and would see its objects too small. Pass it tiles of that size, or use `tpu-detection predict`, "
+                "which cuts and joins them. To take the image whole, set detector.tile = None, or pass --whole."
+            )
         pixels, size = self._preprocess(image)
         canvas = (pixels.shape[1], pixels.shape[2])
         outputs, levels = self._backbones[canvas](pixels), len(self._host["proposals"]["anchors"])

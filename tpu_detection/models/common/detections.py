@@ -23,11 +23,17 @@ def best_detections(candidates: Instances, iou_threshold: float, limit: int) -> 
     return Instances(fill_padding(take(boxes, index), valid), valid, take(labels, index), scores)
 
 
-def detect_objects(model: Detector, images: ImageBatch) -> Instances:
-    """The model's detections without those of label 0, which names no class in a data set."""
+def checked_detections(model: Detector, images: ImageBatch) -> Instances:
     found = model(images)
     if not isinstance(found, Instances) or found.labels is None or found.scores is None:
         raise InputError(f"{type(model).__name__}.detect must return Instances with boxes, valid, labels and scores.")
+    return found
+
+
+def detect_objects(model: Detector, images: ImageBatch) -> Instances:
+    """The detections of a run's model, without those of label 0, which it has learnt as no class."""
+    found = checked_detections(model, images)
+    assert found.labels is not None and found.scores is not None
     if not model.outputs.predicts_label_zero:
         return found
     valid = found.valid & (found.labels != constant(0, found.labels))

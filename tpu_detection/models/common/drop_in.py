@@ -10,7 +10,7 @@ from torchvision.ops import boxes
 
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.stock_checks import patched_functions, require_stock, skipped_code, warn_of
+from tpu_detection.models.common.stock_checks import patched_functions, refuse, require_stock, skipped_code
 from tpu_detection.models.detector import Detector
 
 _TRANSFORM_STEPS = ("forward", "normalize", "batch_images", "postprocess")
@@ -43,7 +43,7 @@ class DropInDetector(Detector):
 
     def check_changes(self) -> None:
         self.check_parts()
-        warn_of(self.ignored_changes())
+        refuse(self.ignored_changes(), training=self.training)
 
     def check_parts(self) -> None:
         """Refuse, by name, a swapped part that cannot be made static."""

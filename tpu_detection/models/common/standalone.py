@@ -22,18 +22,35 @@ def restore(build: Callable[..., Any], folder: str | os.PathLike[str], pad_as_tr
     manifest = json.loads(Path(folder, "export.json").read_bytes())
     model = build(**manifest["architecture"]).eval()
     model.load_state_dict(torch.load(Path(folder, "weights.pth"), weights_only=True))
-    if pad_as_trained and model.transform.fixed_size is None:
-        model.transform = CanvasTransform(model.transform, manifest["canvases"])
+    canvases = manifest["canvases"] if pad_as_trained and model.transform.fixed_size is None else []
+    if (tile := manifest["data"].get("tile")) or canvases:
+        model.transform = CanvasTransform(model.transform, canvases, tile)
     return model
 
 
 class CanvasTransform(GeneralizedRCNNTransform):
-    """Pads a batch to the smallest canvas that holds it, if one does."""
+    """Pads a batch to the smallest canvas that holds it, if one does.
 
-    def __init__(self, stock: GeneralizedRCNNTransform, canvases: list[list[int]]) -> None:
-        super().__init__(stock.min_size, stock.max_size, stock.image_mean, stock.image_std)
-        self.canvases = sorted(canvases, key=lambda canvas: canvas[0] * canvas[1])
+    tile: the side of the tiles that the model was trained on. In evaluation mode a larger image is refused.
+    """
+
+    tile: int | None = None
+
+    def __init__(self, stock: GeneralizedRCNNTransform, canvases: list[list[int]], tile: int | None = None) -> None:
+        settings = stock.min_size, stock.max_size, stock.image_mean, stock.image_std
+        super().__init__(*settings, stock.size_divisible, stock.fixed_size)
+        self.canvases, self.tile = sorted(canvases, key=lambda canvas: canvas[0] * canvas[1]), tile
         self.train(stock.training)
+
+    def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+        height, width = image.shape[-2:]
+        if self.tile and not self.training and max(height, width) > self.tile:
+            raise ValueError(
+                f"An image is {width}x{height}, but the model was trained on tiles of {self.tile} pixels, and would "
+                "see its objects too small. Pass it tiles of that size, or use `tpu-detection predict`, which cuts and "
+                "joins them. To take the image whole, set model.transform.tile = None."
+            )
+        return super().resize(image, target)
 
     def batch_images(self, images: list[Tensor], size_divisible: int = 32) -> Tensor:
         batch = super().batch_images(images, size_divisible)

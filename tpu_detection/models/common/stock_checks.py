@@ -1,14 +1,17 @@
-"""Notice a user's code in a place where torchvision would run it and the static model would not."""
+"""Notice a user's code in a place where torchvision or transformers would run it and the static model would not."""
 
-import warnings
+import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
+import torch
 from torch import nn
 
 from tpu_detection.errors import InputError
 
 _LIBRARIES = ("torch", "torchvision", "tpu_detection")
+_ONLY_IN_TRAINING = re.compile(r"loss|Matcher|[Ss]ampl|encode|assign_|add_gt_|project_masks|to_heatmap|box_similarity")
+"""Finds the names of torchvision's code that has no part in detecting."""
 
 
 def require_stock(name: str, part: object, stock: type, methods: tuple[str, ...]) -> None:
@@ -43,7 +46,7 @@ def skipped_code(
             yield f"the patched {stock.__name__}.{method}"
         elif not (is_called and method == "forward") and _is_replaced(getattr(part, method, None), method):
             yield f"the replaced {name}.{method}"
-    if not is_called and isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
+    if not is_called and isinstance(part, nn.Module) and has_hooks(part):
         yield f"the hook on {name}"
 
 
@@ -53,13 +56,36 @@ def patched_functions(module: ModuleType, *names: str) -> Iterator[str]:
     )
 
 
-def warn_of(changes: Iterable[str]) -> None:
-    for change in changes:
-        warnings.warn(
-            f"tpu_detection runs its own static code in place of {change}, so that change has no effect. To alter "
-            "losses or detections, subclass the model and override `losses` or `detect`.",
-            stacklevel=1,
+def refuse(changes: Iterable[str], *, training: bool = True) -> None:
+    """training: False lets pass the changes that could not alter a detection."""
+    if lost := [each for each in changes if training or not _ONLY_IN_TRAINING.search(each)]:
+        raise InputError(
+            f"tpu_detection runs its own static code in place of {' and '.join(lost)}, which would have no effect. "
+            "Undo that change. To alter losses or detections, subclass the model and override `losses` or `detect`."
         )
+
+
+def own_methods(model: object, kept: type) -> list[str]:
+    """The methods of the class `kept` that the model's further classes override, each as Class.method."""
+    return [
+        f"{cls.__name__}.{name}"
+        for cls in type(model).__mro__
+        if not issubclass(kept, cls)
+        for name, value in vars(cls).items()
+        if callable(value) and not name.startswith("__") and hasattr(kept, name)
+    ]
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def is_untouched(part: nn.Module) -> bool:
+    """Whether none of its layers has a hook or a patched `forward`, so that a shortcut may stand in for them."""
+    if any(map(has_hooks, part.modules())):
+        return False
+    # Dynamo cannot tell whose method a layer has.
+    return torch.compiler.is_dynamo_compiling() or not any(_is_replaced(x.forward, "forward") for x in part.modules())
 
 
 def _is_replaced(function: object, name: str) -> bool:

@@ -13,8 +13,10 @@ from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
+from tpu_detection.models.common.stock_checks import has_hooks, refuse
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr import FAMILY
+from tpu_detection.models.detr.changes import patched_losses, patched_model
 from tpu_detection.models.detr.layers import frozen_norm, replace_layers, static_calls
 from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.sets import Objects, centres, corners
@@ -36,6 +38,7 @@ class SetDetector(Detector):
 
     def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
         super().__init__()
+        refuse(patched_model(stock))
         self.config, self.inputs, self.resize_rule = stock.config, inputs, resize
         self.config._attn_implementation = "eager"
         self.detections_per_img = self.most_objects = self.config.num_queries
@@ -64,6 +67,11 @@ class SetDetector(Detector):
             boxes = clip_boxes(torch.stack(list(corners(take(boxes, queries))), 2) * self._frame(images), images.sizes)
             valid = scores > constant(self.score_threshold, scores)
             return Instances(fill_padding(boxes, valid), valid, classes + 1, torch.where(valid, scores, 0))
+
+    def check_changes(self) -> None:
+        refuse(["the hook on backbone"] if has_hooks(self.backbone) else [])
+        if self.training:
+            refuse(patched_losses(self.config.model_type))
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
         """Each of transformers' kinds of loss, weighted, and summed over the layers."""
@@ -100,7 +108,9 @@ class SetDetector(Detector):
             )
 
     def _frame(self, images: ImageBatch) -> Tensor:
-        """[B, 1, 4]: what the model's boxes are fractions of."""
-        height, width = images.sizes.float().unbind(1)
-        frame = torch.stack([width, height, width, height], 1)[:, None]
-        return torch.full_like(frame, self.inputs.max_size) if self.resize_rule == "square" else frame
+        """[B, 1, 4]: what the model's boxes are fractions of.
+
+        That is the canvas, however little of it the image fills: anchors and sampling points span the feature maps.
+        """
+        height, width = images.pixels.shape[2:]
+        return images.sizes.float().new_tensor([width, height, width, height]).expand(len(images.sizes), 1, 4)

@@ -4,16 +4,17 @@ import importlib
 import importlib.util
 import itertools
 import re
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.errors import InputError
+from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
 from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.changes import require_plain_layers
 from tpu_detection.models.detr.options import DetrOptions
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
     settings, classes = settings_of(config, processor), class_names(config)
     stock = architecture.stock_model(_stock_config(settings, classes))
     _require_same_layers(model, stock)
+    require_plain_layers(model)
     stock.load_state_dict(model.state_dict())
     _copy_modes(model, stock, {name: name for name, _ in _parts(stock)})
     ours = _adopt(stock, settings)
@@ -59,8 +61,9 @@ def to_transformers(model: nn.Module) -> Any:
         raise InputError(f"A {type(model).__name__} has no twin in transformers. {SUPPORTED}")
     from tpu_detection.models.detr import architecture
 
-    if type(model) is not _our_class(name := model.config.model_type):
-        warnings.warn(f"transformers' {name} does not run the code of your {type(model).__name__}.", stacklevel=2)
+    name = model.config.model_type
+    require_faithful_copy(model, _our_class(name), f"transformers' {name}")
+    require_plain_layers(model)
     classes = model.class_names[1:] or class_names(model.config)
     if len(classes) != model.config.num_labels:
         raise InputError(f"class_names must be the background and then {model.config.num_labels} names. Set it so.")
@@ -169,11 +172,6 @@ def _require_same_layers(given: nn.Module, stock: nn.Module) -> None:
                 "and ignore_mismatched_sizes=True to from_pretrained. Merge adapters first, and make other changes to "
                 "the converted model."
             )
-    for name, layer in given.named_modules():
-        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
-        is_hooked = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-        if is_hooked or vars(layer).keys() & {"forward", "_loss_function"}:
-            warnings.warn(f"The copy lacks your hook or patch on {name or 'the model'}.", stacklevel=3)
 
 
 def _parts(model: nn.Module) -> list[tuple[str, Any]]:

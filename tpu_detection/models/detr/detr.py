@@ -61,6 +61,15 @@ class Detr(SetDetector):
         log_scores, queries = top_k(top - logits.logsumexp(2), count)
         return log_scores.exp(), queries, take(first, queries)
 
+    def _frame(self, images: ImageBatch) -> Tensor:
+        """The image, which the position embedding spans. With `square`, transformers counts in the square round it."""
+        height, width = images.sizes.unbind(1)
+        if self.resize_rule == "square":
+            longer, full = torch.maximum(height, width), constant(self.inputs.max_size, height)
+            # Resizing rounds down, so an image of the full size can be a pixel short.
+            height = width = torch.where(longer + 1 == full, full, longer)
+        return torch.stack([width, height, width, height], 1)[:, None].float()
+
     def _layers(self, images: ImageBatch, every_layer: bool) -> Predictions:
         with stage("backbone"):
             maps = self.backbone.model(self.normalize(images))

@@ -66,12 +66,16 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
             "from one `save_pretrained`, unedited."
         )
     if processor is None:
-        logger.warning(
-            "%s has no %s, so images are resized and normalised as is usual for a %s. If it was trained otherwise, "
-            "save its image processor there.",
-            *(source, PROCESSOR, name),
-        )
+        logger.info("%s has no %s, so it gets the usual image size and mean of a %s.", source, PROCESSOR, name)
     return settings, from_transformers(stock, processor)
+
+
+def require_processor(folder: Path, source: str) -> None:
+    if not (folder / PROCESSOR).is_file():
+        raise InputError(
+            f"{source} has no {PROCESSOR}, which says how its images were resized and normalised. Save the image "
+            "processor of its training beside it, with processor.save_pretrained. `train --weights` needs none."
+        )
 
 
 def write_saved(model: Detector, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Match predicted sets of boxes to the objects, and the losses that all DETRs share.
 
-Boxes here are a centre and a size, as fractions of the image, and classes count from 0. S is the number of sets that
-are matched apart, such as decoder layers, Q that of the queries in a set, and K that of the class outputs.
+Boxes here are a centre and a size, as fractions of the model's frame, and classes count from 0. S is the number of
+sets that are matched apart, such as decoder layers, Q that of the queries in a set, and K that of the class outputs.
 """
 
 from collections.abc import Callable, Sequence

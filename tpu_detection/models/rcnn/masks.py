@@ -9,6 +9,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from tpu_detection.backend import without_autocast
 from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
+from tpu_detection.models.common.stock_checks import is_untouched
 from tpu_detection.models.rcnn.masked_norm import run_head
 from tpu_detection.ops.division import divide
 from tpu_detection.ops.interpolation import box_bins
@@ -33,12 +34,8 @@ def _is_stock(predictor: Any) -> bool:
         return False
     up, _, last = predictor
     has_biases = up.bias is not None and last.bias is not None
-    return has_biases and (up.kernel_size, up.stride, up.padding, last.kernel_size) == (
-        (2, 2),
-        (2, 2),
-        (0, 0),
-        (1, 1),
-    )
+    shapes = up.kernel_size, up.stride, up.padding, last.kernel_size
+    return has_biases and shapes == ((2, 2), (2, 2), (0, 0), (1, 1)) and is_untouched(predictor)
 
 
 def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from tpu_detection.core.specs import OutputSpec
 from tpu_detection.core.stages import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.drop_in import DropInDetector
-from tpu_detection.models.rcnn.part_checks import check_parts, ignored_changes, output_count
+from tpu_detection.models.rcnn.part_checks import check_modes, check_parts, ignored_changes, output_count
 from tpu_detection.models.rcnn.part_conversion import convert_helpers, make_static, make_stock
 from tpu_detection.models.rcnn.roi_heads import RoIHeads
 from tpu_detection.models.rcnn.rpn import RegionProposalNetwork
@@ -64,6 +64,10 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
     def detect(self, images: ImageBatch) -> Instances:
         features = self._features(images)
         return self.roi_heads(images, features, self.rpn(images, features, None)[0], None)
+
+    def check_changes(self) -> None:
+        super().check_changes()
+        check_modes(self)
 
     def check_parts(self) -> None:
         super().check_parts()

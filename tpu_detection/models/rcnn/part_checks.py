@@ -70,8 +70,15 @@ def ignored_changes(model: nn.Module) -> Iterator[str]:
     for name, part in ("rpn", proposer), ("roi_heads", heads):
         if getattr(part.box_similarity, "__name__", None) != "box_iou":
             yield f"the replaced {name}.box_similarity"
-        if part.training and not model.training:
-            yield f"the training mode of {name}, in a model that is in eval mode"
+
+
+def check_modes(model: nn.Module) -> None:
+    for name in ("rpn", "roi_heads"):
+        if model.get_submodule(name).training and not model.training:
+            raise InputError(
+                f"{name} is in training mode, in a model that is in eval mode. Call model.eval() for detections. For "
+                "a validation loss, call the whole model in training mode under torch.no_grad()."
+            )
 
 
 def _check_batch_norm(name: str, module: nn.Module) -> None:

@@ -14,6 +14,7 @@ from torchvision.models.detection.rpn import RPNHead
 
 from tpu_detection.backend import constant
 from tpu_detection.models.common.anchors import AnchorGrid, on_own_level
+from tpu_detection.models.common.stock_checks import is_untouched
 from tpu_detection.ops.plane import Plane
 from tpu_detection.ops.select import pick, positions, take
 
@@ -88,8 +89,8 @@ def _of_shape(cells: Tensor, shape: Tensor, shapes: int) -> Tensor:
 
 
 def _is_stock(head: Any) -> bool:
-    """A head with hooks counts as the user's own, so that they see it run."""
-    if type(head) is not RPNHead or any(each._forward_hooks or each._forward_pre_hooks for each in head.modules()):
+    """A head with hooks or patches counts as the user's own, so that they run."""
+    if type(head) is not RPNHead or not is_untouched(head):
         return False
     return all(map(_is_conv_and_relu, head.conv)) and _is_conv(head.cls_logits, 1) and _is_conv(head.bbox_pred, 1)
 

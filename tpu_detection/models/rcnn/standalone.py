@@ -73,7 +73,7 @@ def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_train
     pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
     """
     model = restore(build, folder, pad_as_trained)
-    if isinstance(model.transform, CanvasTransform):
+    if isinstance(model.transform, CanvasTransform) and model.transform.canvases:
         _settle_scales(model, *model.transform.canvases[0])
     return model
 

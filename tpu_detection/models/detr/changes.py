@@ -1,0 +1,58 @@
+"""Notice a user's code in transformers' layers and losses that our model, or a copy of either, would not run."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from tpu_detection.errors import InputError
+
+_LIBRARIES = {"torch", "torchvision", "transformers", "timm", "accelerate", "scipy", "numpy", "tpu_detection"}
+_LIBRARIES |= sys.stdlib_module_names
+_LOSSES = {"detr": [], "rt_detr_v2": ["rt_detr"], "d_fine": ["rt_detr", "d_fine"], "rf_detr": ["lw_detr"]}
+"""The modules of transformers.loss that each model uses, besides the one that they share."""
+_STOOD_IN_FOR = ("ForObjectDetection", "ConvEncoder", "MultiscaleDeformableAttention", "FrozenBatchNorm2d")
+
+
+def require_plain_layers(model: nn.Module) -> None:
+    """A copy is built from the config, and takes only the weights."""
+    for name, layer in model.named_modules():
+        tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+        hooks = [hook for table in tables for hook in table.values()]
+        if any(map(_is_foreign, [*hooks, *map(vars(layer).get, ("forward", "_loss_function"))])):
+            raise InputError(
+                f"The copy would lack your hook or patch on {name or 'the model'}. Remove it, and make the change to "
+                "the converted model. For another loss, subclass ours and override `losses`."
+            )
+
+
+def patched_model(stock: Any) -> Iterator[str]:
+    """The patches on the classes whose `forward` our own pass stands in for."""
+    classes = {type(each) for each in stock.modules() if type(each).__name__.endswith(_STOOD_IN_FOR)}
+    for cls in sorted({type(stock.model), *classes}, key=str):
+        if _is_foreign(cls.forward):
+            yield f"the patched {cls.__name__}.forward"
+
+
+def patched_losses(model_type: str) -> Iterator[str]:
+    """A module that has not been imported cannot have been patched."""
+    for suffix in ["for_object_detection", *_LOSSES[model_type]]:
+        if module := sys.modules.get(f"transformers.loss.loss_{suffix}"):
+            for name, value in vars(module).items():
+                if _is_foreign(value):
+                    yield f"the patched {module.__name__}.{name}"
+                elif inspect.isclass(value) and value.__module__ == module.__name__:
+                    yield from (f"the patched {name}.{key}" for key, each in vars(value).items() if _is_foreign(each))
+
+
+def _is_foreign(code: Any) -> bool:
+    """Whether it is a function, a class or another callable from outside the libraries and Python itself."""
+    code = code.func if isinstance(code, partial) else getattr(code, "__func__", code)
+    if not callable(code):
+        return False
+    # functools.wraps copies `__module__`, but not the globals.
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None) or "builtins"
+    return home == "unittest.mock" or home.partition(".")[0] not in _LIBRARIES
