@@ -73,7 +73,9 @@ class PaddedPredictor:
         """
         inputs, hosts = model.inputs, device.hosts
         layout = partial(inputs.layout, canvases=canvases or ())
-        step = DelegatedInferenceStep(model, device) if device.is_delegated else InferenceStep(model, device)
+        step = (DelegatedInferenceStep if device.is_delegated else InferenceStep)(
+            model, device, label_zero != "background"
+        )
         return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels, label_zero)
 
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:

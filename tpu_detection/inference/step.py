@@ -10,7 +10,7 @@ import torch
 from tpu_detection.backend import host_state
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.detections import checked_detections
+from tpu_detection.models.common.detections import checked_detections, detect_objects
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
@@ -19,9 +19,11 @@ from tpu_detection.runtime.program import Program, move_model
 
 
 class InferenceStep:
-    def __init__(self, model: Detector, device: Device) -> None:
+    """with_label_zero: whether to keep that label's detections, of a model that can predict it."""
+
+    def __init__(self, model: Detector, device: Device, with_label_zero: bool = False) -> None:
         self.model = move_model(model, device.torch)
-        self._device = device
+        self._device, self._detect = device, checked_detections if with_label_zero else detect_objects
         self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch, model)
 
     def __call__(self, images: ImageBatch) -> Instances:
@@ -44,13 +46,14 @@ class InferenceStep:
     def compute(self, images: ImageBatch) -> Instances:
         self.model.eval()
         with torch.no_grad(), self._device.computing():
-            return checked_detections(self.model, images)
+            return self._detect(self.model, images)
 
 
 class DelegatedInferenceStep:
     """`InferenceStep` in a process for each chip. Each gets an equal part of the batch."""
 
-    def __init__(self, model: Detector, device: Device) -> None:
+    def __init__(self, model: Detector, device: Device, with_label_zero: bool = False) -> None:
+        self._with_label_zero = with_label_zero
         self._model, self._device, self._key = model.cpu().eval(), device, uuid.uuid4().hex
         self._sent: Any = None
 
@@ -61,7 +64,7 @@ class DelegatedInferenceStep:
         # The user may have changed the model since the last call, and a failure may have replaced the processes.
         state = processes, host_state.attributes(model), [each._version for each in model.state_dict().values()]
         if state != self._sent:
-            processes.call(partial(_build_step, self._key, model, name, self._device.precision))
+            processes.call(partial(_build_step, self._key, model, name, self._device.precision, self._with_label_zero))
             self._sent = state
         rows = zip(images.pixels.chunk(chips), images.sizes.chunk(chips), strict=True)
         parts = [ImageBatch(pixels.clone(), sizes.clone()) for pixels, sizes in rows]  # A view is pickled whole.
@@ -72,8 +75,8 @@ class DelegatedInferenceStep:
 _delegated_steps: dict[str, InferenceStep] = {}
 
 
-def _build_step(key: str, model: Detector, device: str, precision: str) -> None:
-    _delegated_steps[key] = InferenceStep(model, open_device(device, precision))
+def _build_step(key: str, model: Detector, device: str, precision: str, with_label_zero: bool) -> None:
+    _delegated_steps[key] = InferenceStep(model, open_device(device, precision), with_label_zero)
 
 
 def _run_step(key: str, images: ImageBatch) -> Instances:

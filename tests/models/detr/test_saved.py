@@ -212,6 +212,13 @@ def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shape
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
 
 
+def test_a_tiled_model_has_no_twin_whose_processor_would_shrink_large_images():
+    model = tpu_detection.from_transformers(stock_detr("detr"))
+    model.trained_tile = 64
+    with pytest.raises(InputError, match=r"tiles of 64.*another --format"):
+        tpu_detection.to_transformers(model)
+
+
 def test_without_its_processor_a_model_can_only_be_trained_further(shapes, tmp_path):
     stock_detr("d_fine").save_pretrained(tmp_path / "model")
     with pytest.raises(InputError, match=r"has no preprocessor_config\.json.*save_pretrained"):
