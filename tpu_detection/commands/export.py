@@ -38,7 +38,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.saved import write_saved
 from tpu_detection.models.family import LabelSpace
 from tpu_detection.models.registry import family_of
-from tpu_detection.runs.load import Trained, read_weights, rebuilt
+from tpu_detection.runs.load import Trained, read_weights_to_run, rebuilt
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ _MOST_STAGE_ERROR = 0.5
 
 @restoring_variables()
 def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, overwrite: bool) -> None:
-    source, stored, weights = read_weights(Location.of(checkpoint))
+    source, stored, weights = read_weights_to_run(Location.of(checkpoint))
     _check_format(stored.config.model, format)
     require_packages(format, to_write=True)
     if format == "litert" and data is None:
@@ -82,6 +82,10 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
         f"Wrote {out}. {before} gives {checked['matched']} of the checkpoint's {checked['detections']} detections",
         end="",
     )
+    if tile := manifest.data.tile:
+        notes.append(
+            f"It trained on tiles: give it at most {tile}x{tile} pixels at once. `predict` cuts the tiles."
+        )
     print(f" on {checked['images']} image(s).", *notes, sep="\n")
 
 
@@ -115,6 +119,7 @@ def _describe(saved: Trained, format: ExportFormat) -> ExportManifest:
         canvases=canvases_in_use(saved.config),
         preprocessing=Preprocessing(
             color="RGB" if inputs.channels == 3 else "grey" if inputs.channels == 1 else "bands",
+            tile=saved.config.data.tile,
             min_size=inputs.min_sizes[-1],
             max_size=inputs.max_size,
             mean=inputs.mean,

@@ -15,7 +15,7 @@ from PIL import Image
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.charts import Chart, line_chart
+from tpu_detection.evaluation.charts import Chart, line_chart, loss_lines
 from tpu_detection.evaluation.drawing import Mark, can_write, colour, draw
 from tpu_detection.evaluation.metrics import Detections, Scores
 from tpu_detection.evaluation.mistakes import (
@@ -95,10 +95,9 @@ def _training_charts(history: History, scores: Scores, best_step: int | None) ->
         }
         return line_chart(title, "step", series, **options)
 
-    losses = {key.removeprefix("loss_"): key for row in history for key in row if key.startswith("loss_")}
     metrics = {f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")}
     return [
-        chart("Loss", {"total": "loss"} | losses),
+        chart("Loss", loss_lines(history)),
         chart("Validation AP", metrics, y_end=100, marker=best_step, marker_label=f"best: step {best_step}"),
         chart("Learning rate", {"rate": "lr"}),
     ]

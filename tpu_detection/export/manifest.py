@@ -37,6 +37,8 @@ class ModelFile(pydantic.BaseModel):
 
 class Preprocessing(pydantic.BaseModel):
     color: Literal["RGB", "grey", "bands"] = "RGB"
+    tile: int | None = None
+    """Before resizing, cut a larger image into tiles of this side."""
     min_size: int = pydantic.Field(gt=0)
     max_size: int = pydantic.Field(gt=0)
     fixed_size: Size | None = None

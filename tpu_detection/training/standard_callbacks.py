@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tpu_detection.evaluation.charts import NOT_LOSSES
 from tpu_detection.training.callbacks import Callback, RunView, StepResult
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class RunLog(Callback):
                 "step": window[-1].step,
                 "lr": window[-1].rate,
                 "loss": sum(losses.values()),
-                **losses,
+                **{f"loss_{name}" if name in NOT_LOSSES else name: value for name, value in losses.items()},
                 "gradient_norm": statistics.fmean(each.gradient_norm for each in window),
                 "images_per_second": len(window) * run.config.train.batch_size / seconds,
                 "waiting_share": sum(each.waiting for each in window) / seconds,
