@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from tpu_detection.core.class_names import matching_labels
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom
@@ -66,7 +67,7 @@ def _order_classes(model: Detector, classes: Sequence[str]) -> None:
     state = model.state_dict()
     if model.outputs.num_classes and any(re.match(layer, key) for layer in model.class_layers for key in state):
         transfer(model, state, "the model", known, classes)
-    elif moved := [each for each, other in zip(known, classes, strict=True) if each != other and each in classes]:
+    elif moved := [known[own - 1] for own, label in matching_labels(known, classes).items() if own != label]:
         raise InputError(
             f"The data has {moved[0]!r} at another place than the model's class_names, and the model names no "
             f"`class_layers` that could be reordered. Name them, or pass classes={list(known)} for the model's order. "

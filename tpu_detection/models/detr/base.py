@@ -115,4 +115,5 @@ class SetDetector(Detector):
         That is the canvas, however little of it the image fills: anchors and sampling points span the feature maps.
         """
         height, width = images.pixels.shape[2:]
-        return images.sizes.float().new_tensor([width, height, width, height]).expand(len(images.sizes), 1, 4)
+        rows = images.sizes[:, :1].float()
+        return torch.stack([torch.full_like(rows, side) for side in (width, height, width, height)], 2)
