@@ -88,10 +88,11 @@ def test_portrait_and_landscape_share_the_square_canvas():
     check_training(model, images, targets, "cpu")
 
 
-def test_boxes_that_leave_the_image_and_background_labels():
+def test_boxes_that_leave_the_image():
     images, targets = drawn([(100, 160)], (3,))
     targets[0]["boxes"][0] = torch.tensor([-9.0, 40.0, 175.0, 112.0])
     targets[0]["masks"][0] = 1
+    check_training(tiny_model(box_batch_size_per_image=200), images, targets, "cpu")
     targets[0]["labels"][1] = 0
-    with pytest.warns(UserWarning, match="label 0"):
-        check_training(tiny_model(box_batch_size_per_image=200), images, targets, "cpu")
+    with pytest.raises(ValueError, match="image 0 has the label 0"):
+        tiny_model().train()(images, targets)

@@ -248,12 +248,14 @@ class Squares(torch.utils.data.Dataset):
         return self.change(*item) if index == 3 else item
 
 
-def test_a_torch_dataset(tmp_path, caplog):
+def test_a_torch_dataset(tmp_path):
     as_pil = Squares(lambda image, target: (Image.fromarray(image[0].byte().numpy() * 255), target))
     bright = Squares(lambda image, target: (image * 255, target))
-    metrics = train(bright, tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu")
+    with pytest.raises(InputError, match=r"0\.\.1 beside 0\.\.255"):
+        train(bright, tmp_path, config=tiny_config(), device="cpu")
+    metrics = train(Squares(), tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu")
     assert "mask_ap" in metrics and len(read_json(tmp_path / "split.json")["val"]) == 4
-    assert load(tmp_path).class_names[2] == "b" and "0..1 beside 0..255" in caplog.text
+    assert load(tmp_path).class_names[2] == "b"
 
 
 def test_a_run_on_a_dataset_resumes(tmp_path):

@@ -83,9 +83,7 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
         end="",
     )
     if tile := manifest.data.tile:
-        notes.append(
-            f"It trained on tiles: give it at most {tile}x{tile} pixels at once. `predict` cuts the tiles."
-        )
+        notes.append(f"It trained on tiles: give it at most {tile}x{tile} pixels at once. `predict` cuts the tiles.")
     print(f" on {checked['images']} image(s).", *notes, sep="\n")
 
 

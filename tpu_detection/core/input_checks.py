@@ -1,6 +1,5 @@
 """Check torchvision-style images and targets on the host. On XLA a bad value raises nothing and trains garbage."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ from tpu_detection.errors import InputError
 
 # Jitter and resizing overshoot 1 a little; an image in 0..255 overshoots it by far.
 _BRIGHTEST_PLAUSIBLE = 16.0
+_STRAYS = 0.01
+"""The share of an image's values that may lie far outside its range, as those of dead pixels do."""
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -43,11 +44,12 @@ def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:
         return
     if not image.is_floating_point():
         raise InputError(f"{name} is {image.dtype}. Pass floats in 0..1, or uint8 in 0..255.")
-    brightest = on_host(image).detach().abs().max()
+    values = on_host(image).detach().abs()
+    brightest = values.max()
     if not brightest.isfinite():
         raise InputError(f"{name} has NaN or infinite pixels. Check the transforms that produced it.")
-    if unit_range and brightest > _BRIGHTEST_PLAUSIBLE:
-        warnings.warn("Float images should lie in 0..1, but some look like 0..255. Divide them by 255.", stacklevel=2)
+    if unit_range and brightest > _BRIGHTEST_PLAUSIBLE and (values > _BRIGHTEST_PLAUSIBLE).float().mean() > _STRAYS:
+        raise InputError(f"{name} has floats up to {brightest:.0f}, but they should lie in 0..1. Divide them by 255.")
 
 
 def check_target(
@@ -81,14 +83,14 @@ def check_target(
     return checked
 
 
-def check_some_foreground(labels: Sequence[Tensor], where: str) -> None:
-    """Objects labelled 0 train as background, which is what classes counted from 0 do by mistake."""
-    zeros, total = sum(int((each == 0).sum()) for each in labels), sum(map(len, labels))
-    advice = "0 is the background: number classes from 1, and give an image without objects empty tensors."
-    if zeros and zeros == total:
-        raise InputError(f"Every label in {where} is 0. {advice}")
-    if zeros:
-        warnings.warn(f"Some objects have the label 0, and train as background. {advice}", stacklevel=2)
+def check_foreground(labels: Sequence[Tensor]) -> None:
+    """Objects labelled 0 would train as background, which is what classes counted from 0 do by mistake."""
+    for index, own in enumerate(labels):
+        if (own == 0).any():
+            raise InputError(
+                f"The target of image {index} has the label 0, and 0 is the background: number classes from 1, and "
+                "give an image without objects empty tensors."
+            )
 
 
 def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, each: Sequence[int | None]) -> Tensor:

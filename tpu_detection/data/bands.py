@@ -76,8 +76,11 @@ def sample_of(values: np.ndarray) -> np.ndarray:
     return values[::rows, ::columns].reshape(-1, values.shape[2]).copy()
 
 
-def choose_ranges(images: Iterable[Pixels]) -> dict[Kind, tuple[tuple[float, float], ...]]:
-    """Ranges that keep the contrast of these images. Up to three bands share one, which keeps their colour."""
+def choose_ranges(images: Iterable[Pixels], is_binding: bool = False) -> dict[Kind, tuple[tuple[float, float], ...]]:
+    """Ranges that keep the contrast of these images. Up to three bands share one, which keeps their colour.
+
+    is_binding: whether a run will train with them, so that images on another scale must be refused.
+    """
     samples: dict[Kind, list[np.ndarray]] = {}
     for image in images:
         if isinstance(image, np.ndarray) and image.dtype != np.uint8:
@@ -88,10 +91,13 @@ def choose_ranges(images: Iterable[Pixels]) -> dict[Kind, tuple[tuple[float, flo
         is_shared = len(counts) > 1 or max(counts) <= 3
         bands = [np.concatenate([each.ravel() for each in own])] if is_shared else np.concatenate(own).T
         ranges[kind] = tuple(_range_of(band.astype(np.float64), kind) for band in bands)
-        if flat := sum(_is_flattened(each[None], ranges) for each in own):
-            logger.warning(
-                f"{flat} of {len(own)} sampled images are almost blank in the range of the others. If some are on "
-                "another scale, such as 0..1 beside 0..255, bring all to one. Or set data.pixel_range."
+        flat = [each for each in own if _is_flattened(each[None], ranges)] if is_binding else []
+        # A dark frame is blank too, but it does not fill a smaller scale of its own.
+        top = 1 if kind == "float" else 255
+        if other := sum(bool(each.min() >= 0 and top / 2 < each.max() <= top) for each in flat):
+            raise InputError(
+                f"{other} of {len(own)} sampled images would be blank in the range of the others, as if they were on "
+                "another scale, such as 0..1 beside 0..255. Bring all to one scale, or set data.pixel_range."
             )
     return ranges
 

@@ -158,14 +158,14 @@ def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:
             bands.append(getattr(image, "shape", (0, 0, 3))[2])
             yield image
 
-    found = choose_ranges(counted()) or None
+    stated = needs.settings.pixel_range
+    found = choose_ranges(counted(), is_binding=not (stated or needs.keeps_ranges)) or None
     unusual = [count for count in bands if count not in (1, 3)]
     channels = needs.channels or (unusual[0] if unusual else 3)
     if other := [count for count in unusual if count != channels]:
         raise InputError(
             f"Some images have {other[0]} bands, but the model takes {channels}. Set model.in_channels to {other[0]}."
         )
-    stated = needs.settings.pixel_range
     return ImageReader(channels, stated if stated or needs.keeps_ranges else found)
 
 

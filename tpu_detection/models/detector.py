@@ -10,6 +10,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.credentials import without_secrets
 from tpu_detection.errors import InputError
 from tpu_detection.models.list_api import pad_inputs, run_on_lists
 from tpu_detection.ops.boxes import fill_padding
@@ -101,6 +102,11 @@ class Detector(nn.Module):
             self.check_changes()
         with tpu_rewrites(images.pixels.device):
             return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may be passed on, so it holds no URL's password or token."""
+        place = self.trained_checkpoint
+        return super().__getstate__() | ({"trained_checkpoint": without_secrets(place)} if place else {})
 
     def check_changes(self) -> None:
         """Refuse what the user has changed in the model and it cannot honour."""

@@ -10,7 +10,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from tpu_detection.backend import front_end_of, host_of, mark_step
 from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
-from tpu_detection.core.input_checks import check_image, check_some_foreground, check_target, on_host
+from tpu_detection.core.input_checks import check_foreground, check_image, check_target, on_host
 from tpu_detection.core.input_listeners import note_inputs
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
@@ -101,7 +101,7 @@ def _checked_images(model: "Detector", images: Sequence[Tensor]) -> list[Tensor]
     pixels: list[Tensor] = []
     for index, image in enumerate(images):
         image = on_host(image) if isinstance(image, Tensor) else image
-        check_image(image, f"image {index}", unit_range=max(model.inputs.mean) <= 1)
+        check_image(image, f"image {index}", unit_range=0 < max(model.inputs.mean) <= 1)
         pixels.append(image / 255 if image.dtype == torch.uint8 else image)
     channels = max(map(len, pixels))
     for index, image in enumerate(pixels):
@@ -126,7 +126,7 @@ def _checked_targets(
         for index, (image, target) in enumerate(zip(images, targets, strict=True))
     ]
     if not spec.predicts_label_zero:
-        check_some_foreground([target["labels"] for target in checked], "this batch")
+        check_foreground([target["labels"] for target in checked])
     return checked
 
 

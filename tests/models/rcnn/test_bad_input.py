@@ -79,6 +79,6 @@ def test_bad_keypoints_are_named():
         tiny_model("keypoint")(images, targets)
 
 
-def test_floats_up_to_255_get_a_warning():
-    with pytest.warns(UserWarning, match=r"0\.\.1"):
+def test_floats_up_to_255_are_refused():
+    with pytest.raises(InputError, match=r"image 0.*0\.\.1"):
         tiny_model().eval()([torch.rand(3, 60, 80) * 255])
