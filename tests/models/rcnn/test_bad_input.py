@@ -62,7 +62,7 @@ def test_a_bad_target_is_named_before_anything_compiles(device, message):
         (lambda x, y: ([x[0], x[1] * torch.nan], y), "image 1 has NaN"),
         (lambda x, y: ([x[0], x[1][:2]], y), "Image 1 has 2 channels"),
         (lambda x, y: ([torch.rand(4, 60, 80)] * 2, y), "4 channels, but image_mean has 3"),
-        (lambda x, y: (x, [each | {"labels": each["labels"] * 0} for each in y]), "Every label .* is 0"),
+        (lambda x, y: (x, [each | {"labels": each["labels"] * 0} for each in y]), "image 0 has the label 0"),
     ],
 )
 def test_a_bad_call_is_named(call, message):
@@ -80,5 +80,5 @@ def test_bad_keypoints_are_named():
 
 
 def test_floats_up_to_255_are_refused():
-    with pytest.raises(InputError, match=r"image 0.*0\.\.1"):
+    with pytest.raises(ValueError, match=r"image 0.*0\.\.1"):
         tiny_model().eval()([torch.rand(3, 60, 80) * 255])
