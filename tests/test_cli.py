@@ -124,8 +124,8 @@ def test_the_fine_tuning_script(home, tmp_path, monkeypatch, capsys):
     ids[5:40, 5:30], ids[20:60, 50:80] = 1, 2
     for folder, suffix, pixels in [("PNGImages", "", ids * 100), ("PedMasks", "_mask", ids)]:
         (tmp_path / folder).mkdir()
-        for name in "abc":
-            Image.fromarray(pixels).save(tmp_path / folder / f"{name}{suffix}.png")
+        for shift, name in enumerate("abc"):
+            Image.fromarray(np.roll(pixels, 8 * shift, 1)).save(tmp_path / folder / f"{name}{suffix}.png")
     run_script(monkeypatch, "finetune.py", tmp_path, tmp_path / "run", "--config", home / "tiny.yaml")
     assert "pedestrian" in capsys.readouterr().out
 
