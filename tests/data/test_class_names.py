@@ -10,8 +10,8 @@ from tpu_detection import evaluate, load, train
 from tpu_detection.core.class_names import match_names
 from tpu_detection.data.class_choice import new_names
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.sides import sided_classes
 from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.sides import sided_classes
 from tpu_detection.data.sources import Needs, from_files
 
 
@@ -86,7 +86,9 @@ def test_a_run_that_began_with_names_as_written_resumes_and_is_scored(tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(
             "tpu_detection.training.api.from_files",
-            lambda places, needs, keypoints: from_files(places, replace(needs, stored=SavedSplit((), (), early_rules=True)), keypoints),
+            lambda places, needs, keypoints: from_files(
+                places, replace(needs, stored=SavedSplit((), (), early_rules=True)), keypoints
+            ),
         )
         train(data, tmp_path / "run", max_hours=1e-9, **arguments)
     assert train(data, tmp_path / "run", **arguments)["resumed_from_step"] == 1

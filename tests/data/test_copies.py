@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.history import History
 from tpu_detection.data.holding_out import SplitRule
 from tpu_detection.data.images import inspect_image
+from tpu_detection.data.looks import look_of
 from tpu_detection.data.merging import scored_split
 from tpu_detection.data.reading import to_records
 from tpu_detection.data.splits import train_val
@@ -24,8 +26,8 @@ def scene(seed, shift=0):
     return Image.fromarray(cells).resize((256, 48), Image.Resampling.BICUBIC).crop((shift, 0, shift + 64, 48))
 
 
-def write(folder, pictures):
-    rng, images, annotations = np.random.default_rng(0), [], []
+def write(folder, pictures, seed=0):
+    rng, images, annotations = np.random.default_rng(seed), [], []
     for number, (name, picture) in enumerate(pictures.items(), 1):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         picture.save(folder / name)
@@ -71,6 +73,14 @@ def test_stored_digests_stay_valid(tmp_path):
     assert inspect_image(tmp_path / "a.ppm", decode=True, with_pixels=True).digests == (
         "49b6585c61255aab",
         "5857900d8887de0b",
+    )
+
+
+def test_stored_looks_stay_valid(tmp_path):
+    (record,) = read_dataset(write(tmp_path, {"a.png": Image.linear_gradient("L").rotate(90)})).splits["all"].records
+    assert (
+        look_of(replace(record, annotations=()))
+        == "1098586db56eaeb0e2354818fcf2f43544748016779c8dfcf1d44d6b47f02492808080000000"
     )
 
 
@@ -186,6 +196,40 @@ def test_scoring_goes_by_content(tmp_path, either_size, caplog):
     assert "was trained on 8 of the 12 images" in caplog.text
     with pytest.raises(InputError, match=r"trained on every image.*--split all"):
         scored(write(tmp_path / "d", numbered(map(int, trained))), history)
+
+
+def saved_again(numbers):
+    return {f"again_{number}.jpg": scene(number).resize((96, 64)) for number in numbers}
+
+
+def test_a_copy_that_was_resized_saved_as_jpeg_and_labelled_anew_is_known(tmp_path):
+    first = write(tmp_path / "a", numbered(range(10)))
+    again = write(tmp_path / "b", saved_again(range(12)), seed=1)
+    history = History.from_dict(history_of(first).to_dict())
+    held_out = {f"again_{name}" for name in sides(first)[1]}
+    assert scored(again, history) == held_out | {"again_10", "again_11"}
+    assert sides(again, history=history, seed=5)[1] == held_out
+    write(tmp_path / "c/train", numbered(range(6))), write(tmp_path / "c/val", saved_again([4, 5, 6]))
+    assert sides(tmp_path / "c")[0] == {"0", "1", "2", "3"}
+
+
+def test_a_fixed_cameras_new_frames_are_new(tmp_path):
+    def day(name, seed):
+        frames = {f"{number}.png": scene(0) for number in range(5)}
+        for number, frame in enumerate(frames.values()):
+            frame.putpixel((number, seed), (0, 0, 0))
+        return write(tmp_path / name, frames, seed)
+
+    assert len(scored(day("friday", 2), history_of(day("monday", 1)))) == 5
+
+
+def test_a_clip_that_goes_on_in_another_set_stays_on_its_side(tmp_path):
+    folders = [
+        write(tmp_path / str(start), {f"{n}_{k}.png": scene(n, k) for n in range(5) for k in range(start, start + 3)})
+        for start in (0, 3)
+    ]
+    train, val = ({name[0] for name in side} for side in sides(*folders))
+    assert (len(train), len(val), train & val) == (4, 1, set())
 
 
 def test_names_stand_in_for_the_digests_that_a_release_did_not_store(tmp_path):

@@ -8,15 +8,15 @@ import torch
 from PIL import Image
 
 from tests.tiny_runs import tiny_config, tiny_shapes
-from tpu_detection import Detector, InputSpec, Instances, OutputSpec, evaluate, load_config, predict, train
+from tpu_detection import Detector, InputSpec, Instances, OutputSpec, evaluate, load, load_config, predict, train
 from tpu_detection.errors import InputError
 
 
-def large_images(folder):
-    """Objects of 20 pixels, in images of 2000 by 1500."""
+def large_images(folder, size=(2000, 1500)):
+    """Objects of 20 pixels."""
     folder.mkdir()
     for number in range(3):
-        Image.new("L", (2000, 1500), 50 * number).save(folder / f"{number}.jpg")
+        Image.new("L", size, 50 * number).save(folder / f"{number}.jpg")
     rows = "".join(f"{number}.jpg,cat,100,100,120,120\n" for number in range(3))
     (folder / "labels.csv").write_text("filename,class,xmin,ymin,xmax,ymax\n" + rows)
     return folder
@@ -48,16 +48,24 @@ def test_a_run_that_tiled_by_itself_resumes_and_repeats(tmp_path, monkeypatch):
     assert load_config(run / "config.yaml").data.tile == again["data"]["tile"] == 32
 
 
+def enlarge_boxes(document):
+    for each in document["annotations"]:
+        each["bbox"][2:] = 24, 24
+
+
 def test_advice_has_the_scale_of_training(tmp_path, caplog):
-    data, run = tiny_shapes(tmp_path / "data"), tmp_path / "run"
-    train(data, run, config=tiny_config("fasterrcnn"), image_size=(32, 64), tile=0, device="cpu")
+    data, run = tiny_shapes(tmp_path / "data", edit=enlarge_boxes), tmp_path / "run"
+    train(data, run, config=tiny_config("fasterrcnn"), image_size=(32, 64), device="cpu")
     assert json.loads(next(run.glob("checkpoints/*/checkpoint.json")).read_text())["scale"] == [0.5] * 3
     caplog.clear()
     predict(run, data, device="cpu")
     assert "--tile" not in caplog.text
     predict(run, Image.new("RGB", (384, 256)), device="cpu")
-    evaluate(run, large_images(tmp_path / "large"), classes=["cat", "b", "c"], device="cpu")
-    assert sum("--tile 64." in each for each in caplog.messages) == 2
+    assert "--tile 64." in caplog.text
+    caplog.set_level("INFO", "tpu_detection")
+    large = large_images(tmp_path / "large", (256, 192))
+    evaluate(load(run), large, classes=["cat", "b", "c"], device="cpu")
+    assert "scored with --tile 64," in caplog.text
 
 
 class WhiteSquares(Detector):

@@ -24,6 +24,8 @@ def folder(tmp_path_factory):
     assert main(["export", *map(str, flags)]) == 0
     train(tiny_shapes(folder / "b", seed=1), folder / "second", config=CONFIG, weights=folder / "export", device="cpu")
     assert not [each for each in (folder / "export").iterdir() if b"shapes_0" in each.read_bytes()]
+    shutil.copy(folder / "export/weights.pth", folder)
+    shutil.copy(next(folder.glob("first/checkpoints/*/model.safetensors")), folder)
     shutil.rmtree(folder / "first"), shutil.rmtree(folder / "export")
     return folder
 
@@ -44,6 +46,26 @@ def test_a_loaded_model_knows_them_without_its_run(folder, tmp_path):
     assert scored_ids(model, folder / "a", tmp_path / "a.json") == {1, 4, 7}
     train(folder / "a", run, config=CONFIG.updated(data={"val_every": 2}), model=model, device="cpu")
     assert json.loads((run / "split.json").read_text())["val"] == [f"shapes_000{n}.png" for n in (1, 4, 7)]
+
+
+@pytest.mark.parametrize("file", ["weights.pth", "model.safetensors"])
+def test_a_file_of_weights_knows_them_alone(folder, file):
+    config = CONFIG.updated(data={"val_every": 2})
+    plan = train(folder / "a", config=config, weights=folder / file, device="cpu", dry_run=True)["plan"]
+    assert "6 to train on, 3 held out" in plan
+
+
+def test_saved_detections_score_as_the_model_does(folder, tmp_path, capsys):
+    def scored(*flags):
+        assert main(["evaluate", "--data", str(folder / "a"), "--json", *map(str, flags)]) == 0
+        return "Scoring 3 images" in capsys.readouterr().err
+
+    model = ["--checkpoint", str(folder / "second"), "--device", "cpu"]
+    assert main(["predict", *model, str(folder / "a"), "--score-threshold", "0", "--out", str(tmp_path)]) == 0
+    assert scored(*model, "--save-results", tmp_path / "saved.json")
+    assert scored("--results", tmp_path / "saved.json") and scored("--results", tmp_path / "predictions.json")
+    with pytest.raises(InputError, match="run's own results"):
+        evaluate(folder / "second", folder / "a", save_results=folder / "second/results.json")
 
 
 def test_a_dataset_of_the_same_files_is_recognised(folder):

@@ -1,5 +1,6 @@
 """The check-data command."""
 
+import io
 import itertools
 import json
 import logging
@@ -10,9 +11,8 @@ from pathlib import Path
 
 from tpu_detection.commands.data_summary import describe, summarise
 from tpu_detection.core.atomic_file import replacing, stand_in
-from tpu_detection.core.ownership import PICTURE_MARK, check_replaceable, is_our_picture
+from tpu_detection.core.ownership import PICTURE_MARK, is_our_picture
 from tpu_detection.core.records import Record, Split
-from tpu_detection.core.storage import Location
 from tpu_detection.data.bands import choose_ranges
 from tpu_detection.data.dataset import DataSet, survey_dataset
 from tpu_detection.data.formats import coco_writer as coco_writer
@@ -24,7 +24,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 
 PREVIEWS_A_SPLIT = 12
-_COCO_SIGNATURE = rb'\{"info": \{\}, "licenses": \[\], "categories": [^\n]*?"height": \d+, "split": '
+
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +62,17 @@ def _write_coco(dataset: DataSet, path: Path) -> None:
     )
     if is_input:
         raise InputError(f"{path} belongs to the data set, and is never overwritten. Give --write-coco a new file.")
-    check_replaceable(Location(str(path)), _COCO_SIGNATURE, "Give --write-coco a new file.")
+    coco_writer.write_coco(dataset, content := io.StringIO(), path.parent.resolve())
+    # Even a file that we wrote may have been corrected since.
+    if path.is_file() and path.read_bytes() not in (b"", content.getvalue().encode(errors="backslashreplace")):
+        raise InputError(f"{path} holds other labels, and is never overwritten. Give --write-coco a new file.")
     if any(record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records):
         log.warning(
             "Some images exist only inside labelme files. %s names those, which other tools cannot open.",
             path,
         )
     with replacing(path) as file:
-        coco_writer.write_coco(dataset, file, path.parent.resolve())
+        file.write(content.getvalue())
     log.info("Wrote %s", path)
 
 

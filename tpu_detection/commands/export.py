@@ -61,6 +61,7 @@ def run(checkpoint: str, format: ExportFormat, out: Path, *, data: str | None, o
     saved.model.eval()
     # What transformers saved has no steps of ours, and no split.
     split = SavedSplit.read(source) if stored.step or SPLIT_FILE in source.names() else SavedSplit((), ())
+    saved.model.trained_images = split.history.to_dict()
     paths = [] if data is None else _image_paths(data, saved, split)
     manifest = _describe(saved, format)
     saved.model.score_threshold = 0.0  # The reader applies it, and so can choose another.

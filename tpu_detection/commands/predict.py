@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from PIL import Image
 from tpu_detection.core.atomic_file import replacing, stand_in
 from tpu_detection.core.ownership import PICTURE_MARK
 from tpu_detection.core.progress import progress_bar
+from tpu_detection.data.history import History
 from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import frames_in
@@ -66,7 +67,9 @@ def _predict(
     unreadable: dict[str, str],
     save_labels: LabelFormat | None,
 ) -> None:
-    ready = predictor._ready
+    ready, history = predictor._ready, History()
+    with suppress(InputError):  # A damaged split.json stops only what would score the model.
+        history = ready.history()
 
     def begin() -> set[tuple[str, int | None]]:
         if save_labels:
@@ -100,11 +103,11 @@ def _predict(
             if entry["frames"]:
                 journal.add(entry)
     except KeyboardInterrupt:
-        journal.write_results(predictor.classes, unreadable, finished=False)
+        journal.write_results(predictor.classes, unreadable, history, finished=False)
         logger.info("%s has the finished images. Run the same command again to go on.", out / RESULTS_NAME)
         raise
 
-    journal.write_results(predictor.classes, unreadable)
+    journal.write_results(predictor.classes, unreadable, history)
     if save_labels:
         write_labels(out, save_labels, journal.entries("detections"), predictor.classes, ready.keypoints)
         logger.info("%s is now a data set of the images, with the model's %s labels.", out, save_labels)

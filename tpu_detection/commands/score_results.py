@@ -12,7 +12,8 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
+from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, split_file_of
+from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile
 from tpu_detection.runs.run_folder import RESULTS
@@ -39,11 +40,11 @@ def run(
     max_detections: int | None = None,
 ) -> dict[str, float]:
     """The metrics of each task that both the file and the annotations have."""
-    file, folder = ResultsFile(results), Path(results).parent
+    file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
         options = dataclasses.replace(options, keypoints=True)
     datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
-    history = _history_beside(folder, datasets)
+    history = _history_in(file, results) or _history_beside(Path(results), datasets)
 
     def scored(sets: Sequence[DataSet]) -> Split:
         """A run's own results do not cover the images that were added to its data since."""
@@ -84,11 +85,23 @@ def run(
     return score(truth, detections, tasks, max_detections).summary
 
 
-def _history_beside(folder: Path, datasets: Sequence[DataSet]) -> History:
-    """That of the run in whose folder the results lie. Labels without their images can go only by name."""
-    if not (folder / SPLIT_FILE).is_file():
+def _history_in(file: ResultsFile, path: str | Path) -> History | None:
+    stored = file.predictions.trained_on if file.predictions else None
+    try:
+        return History.from_dict(stored) if stored else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: trained_on is damaged ({error}). Predict again.") from None
+
+
+def _history_beside(results: Path, datasets: Sequence[DataSet]) -> History:
+    """That which was saved with the results, or of the run in whose folder they lie.
+
+    Labels without their images can go only by name.
+    """
+    names = [name for name in (split_file_of(results), SPLIT_FILE) if results.with_name(name).is_file()]
+    if not names:
         return History()
-    saved = SavedSplit.read(Location.of(folder))
+    saved = SavedSplit.read(Location.of(results.parent), names[0])
     has_images = all(record.digests for each in datasets for split in each.splits.values() for record in split.records)
     return saved.history if has_images else saved.history_by_name
 

@@ -6,7 +6,7 @@ Label `i` means `classes[i - 1]`; 0 is the background.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,13 @@ class Annotation:
     crowd: bool = False
 
 
+class Thumbnail(NamedTuple):
+    shape: np.ndarray
+    """A flat vector whose product with another image's is their correlation. A plain image has zeros."""
+    colour: tuple[float, ...]
+    """The mean of red, green and blue. Zeros unless the image has 8 bits."""
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """One image and its objects."""
@@ -40,7 +47,7 @@ class Record:
     annotations: tuple[Annotation, ...]
     digests: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)
     """Of the file, and of the pixels if they were decoded. Two images that share one are the same."""
-    thumbnail: np.ndarray | None = field(default=None, kw_only=True, compare=False, repr=False)
+    thumbnail: Thumbnail | None = field(default=None, kw_only=True, compare=False, repr=False)
     """For finding nearly equal images. None if the pixels were not decoded."""
 
 

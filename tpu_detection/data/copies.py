@@ -4,27 +4,34 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tpu_detection.core.prefetch import prefetch
-from tpu_detection.core.records import Record
+from tpu_detection.core.records import Record, Thumbnail
 from tpu_detection.core.sampling import spread
-from tpu_detection.data.images import DECODED_IMAGES, read_thumbnail
+from tpu_detection.data.history import History
+from tpu_detection.data.images import read_thumbnail
 
 Pair = tuple[int, int]
 
 _ALIKE, _ALIKE_AS_NEIGHBOURS = 0.98, 0.9
 """Correlations of thumbnails. Less is asked of two images whose names follow one another."""
-_SAMPLED_PAIRS = 200
+_MOST_COMPARED, _SAMPLED_PAIRS = 5000, 200
 _SAME_PLACE = 0.02
 """How far a box may move between two frames, as a share of the image's long side."""
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}\.\w+")
 _NUMBER = re.compile(r"\d+")
 
 
-def copy_keys(record: Record) -> tuple[str, ...]:
+def copy_finder(records: Sequence[Record]) -> Callable[[Record], bool]:
+    """A function that tells whether an image of the same data is a copy of one of these."""
+    keys, history = {key for record in records for key in _copy_keys(record)}, History().extended(records)
+    return lambda record: not keys.isdisjoint(_copy_keys(record)) or history.side(record) is not None
+
+
+def _copy_keys(record: Record) -> tuple[str, ...]:
     """Two images of one set are the same photo if they share a key."""
     copy = _ROBOFLOW_COPY.fullmatch(record.path.name)
     return (*record.digests, f"roboflow {copy[1]}") if copy else record.digests
@@ -35,13 +42,16 @@ def copy_groups(records: Sequence[Record]) -> list[list[int]]:
     return _connected(len(records), _copies(records))
 
 
-def alike_groups(records: Sequence[Record]) -> list[list[int]]:
-    """The indices of images that are copies or nearly equal, directly or through others."""
+def alike_groups(records: Sequence[Record], own: int | None = None) -> list[list[int]]:
+    """The indices of images that are copies or nearly equal, directly or through others.
+
+    own: how many of them are of one set, if the rest are of others. Roboflow's names count only among those.
+    """
     order = frame_order(records)
     neighbours = [pair for pair in itertools.pairwise(order) if _same_size(*(records[index] for index in pair))]
-    is_small = len(records) <= DECODED_IMAGES and all(record.thumbnail is not None for record in records)
+    is_small = len(records) <= _MOST_COMPARED and all(record.thumbnail is not None for record in records)
     alike = _all_alike(records, neighbours) if is_small else _sampled_alike(records, neighbours)
-    return _connected(len(records), itertools.chain(_copies(records), alike))
+    return _connected(len(records), itertools.chain(_copies(records[:own]), alike))
 
 
 def frame_order(records: Sequence[Record]) -> list[int]:
@@ -53,13 +63,13 @@ def frame_order(records: Sequence[Record]) -> list[int]:
 def _copies(records: Sequence[Record]) -> Iterator[Pair]:
     first: dict[str, int] = {}
     for index, record in enumerate(records):
-        for key in copy_keys(record):
+        for key in _copy_keys(record):
             if (earlier := first.setdefault(key, index)) != index:
                 yield earlier, index
 
 
 def _all_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Iterator[Pair]:
-    thumbnails = np.array([record.thumbnail for record in records])
+    thumbnails = np.array([record.thumbnail.shape for record in records if record.thumbnail])
     likeness = thumbnails @ thumbnails.T
     yield from map(tuple, np.argwhere(np.triu(likeness, 1) >= _ALIKE).tolist())
     yield from (pair for pair in neighbours if likeness[pair] >= _ALIKE_AS_NEIGHBOURS)
@@ -74,7 +84,7 @@ def _sampled_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Ite
 
     def is_alike(place: int) -> bool:
         first, second = (_thumbnail(records[index]) for index in neighbours[place])
-        return first is not None and second is not None and first @ second >= _ALIKE_AS_NEIGHBOURS
+        return first is not None and second is not None and first.shape @ second.shape >= _ALIKE_AS_NEIGHBOURS
 
     samples = list(spread(range(len(neighbours)), _SAMPLED_PAIRS))
     verdicts = list(prefetch(is_alike, samples))
@@ -85,7 +95,7 @@ def _sampled_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Ite
             yield pair
 
 
-def _thumbnail(record: Record) -> np.ndarray | None:
+def _thumbnail(record: Record) -> Thumbnail | None:
     return read_thumbnail(record.path) if record.thumbnail is None else record.thumbnail
 
 

@@ -1,63 +1,76 @@
 """The images that a model's weights were trained on, and those that were held out from them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from tpu_detection.core.records import Record
 from tpu_detection.data.identity import name_digest
+from tpu_detection.data.images import DECODED_IMAGES
+from tpu_detection.data.looks import Looks, look_of
 
 Side = Literal["trained", "held out"]
+METADATA_KEY = "tpu_detection.history"
+"""Where a file of weights holds its history as JSON, so that the file can be passed on alone."""
 
 
 @dataclass(frozen=True)
 class History:
-    """It holds digests and no names, and covers every run that the weights have been through."""
+    """It holds digests and looks but no names, and covers every run that the weights have been through."""
 
     trained: frozenset[str] = frozenset()
     held_out: frozenset[str] = frozenset()
+    trained_looks: frozenset[str] = frozenset()
+    held_out_looks: frozenset[str] = frozenset()
     name_lengths: frozenset[int] = frozenset()
     """Where some digests are those of names: how many parts those names have, as 2 for train/a.jpg."""
 
     @classmethod
     def of_names(cls, trained: Sequence[str], held_out: Sequence[str]) -> "History":
         lengths = frozenset(name.count("/") + 1 for name in [*trained, *held_out])
-        return cls() | cls(frozenset(map(name_digest, trained)), frozenset(map(name_digest, held_out)), lengths)
+        digests = frozenset(map(name_digest, trained)), frozenset(map(name_digest, held_out))
+        return cls() | cls(*digests, name_lengths=lengths)
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "History":
-        trained, held_out = (frozenset(map(str, content[key])) for key in ("trained", "held_out"))
-        return cls(trained, held_out, frozenset(map(int, content["name_lengths"])))
+        kinds = {each.name: int if each.name == "name_lengths" else str for each in fields(cls)}
+        sets: dict[str, Any] = {key: frozenset(map(kind, content[key])) for key, kind in kinds.items()}
+        Looks(sets["trained_looks"] | sets["held_out_looks"])  # It raises for a damaged one.
+        return cls(**sets)
 
     def to_dict(self) -> dict[str, list[Any]]:
-        return {key: sorted(values) for key, values in vars(self).items()}
+        return {each.name: sorted(getattr(self, each.name)) for each in fields(self)}
 
     def __or__(self, other: "History") -> "History":
-        trained = self.trained | other.trained
-        return History(trained, (self.held_out | other.held_out) - trained, self.name_lengths | other.name_lengths)
+        trained, looks = self.trained | other.trained, self.trained_looks | other.trained_looks
+        held_out, held_out_looks = self.held_out | other.held_out, self.held_out_looks | other.held_out_looks
+        return History(trained, held_out - trained, looks, held_out_looks, self.name_lengths | other.name_lengths)
 
     def extended(self, trained: Iterable[Record] = (), held_out: Iterable[Record] = ()) -> "History":
-        unseen = (record for record in held_out if self.side(record) != "trained")
-        return self | History(_digests(trained), _digests(unseen))
+        sides = list(trained), [record for record in held_out if self.side(record) != "trained"]
+        digests = [frozenset(digest for record in side for digest in record.digests) for side in sides]
+        # Comparing looks takes time in their number, and only a torch Dataset has many.
+        looks = [frozenset(filter(None, map(look_of, side if len(side) <= DECODED_IMAGES else ()))) for side in sides]
+        return self | History(digests[0], digests[1], looks[0], looks[1])
 
     def without_held_out(self) -> "History":
-        return replace(self, held_out=frozenset())
+        return replace(self, held_out=frozenset(), held_out_looks=frozenset())
 
     def side(self, record: Record) -> Side | None:
-        """None for an image that is new to these weights."""
-        for digests in self._ways_to_know(record):
-            if not self.trained.isdisjoint(digests):
-                return "trained"
-            if not self.held_out.isdisjoint(digests):
-                return "held out"
-        return None
-
-    def _ways_to_know(self, record: Record) -> Iterator[Sequence[str]]:
-        """The surest first."""
-        yield record.digests
+        """None for an image that is new to these weights. The surest way to know it comes first."""
+        if side := self._side_of(record.digests):
+            return side
         for length in sorted(self.name_lengths, reverse=True):
-            yield [name_digest("/".join(record.path.absolute().parts[-length:]))]
+            if side := self._side_of([name_digest("/".join(record.path.absolute().parts[-length:]))]):
+                return side
+        return "trained" if self._looks[0].shows(record) else "held out" if self._looks[1].shows(record) else None
 
+    def _side_of(self, digests: Sequence[str]) -> Side | None:
+        if not self.trained.isdisjoint(digests):
+            return "trained"
+        return None if self.held_out.isdisjoint(digests) else "held out"
 
-def _digests(records: Iterable[Record]) -> frozenset[str]:
-    return frozenset(digest for record in records for digest in record.digests)
+    @cached_property
+    def _looks(self) -> tuple[Looks, Looks]:
+        return Looks(self.trained_looks), Looks(self.held_out_looks)

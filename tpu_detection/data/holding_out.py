@@ -34,16 +34,23 @@ class SplitRule:
             raise InputError(f"val_fraction is {self.fraction}. It must lie between 0 and 1.")
 
 
-def hold_out(records: Sequence[Record], rule: SplitRule, history: History) -> set[int]:
-    """The indices to validate on. Images that `history` knows keep their side, and alike images share one."""
-    groups = [[index] for index in range(len(records))] if rule.ignores_copies else alike_groups(records)
-    sides = sides_of(records, groups, history)
+def hold_out(records: Sequence[Record], rule: SplitRule, history: History, others: Sequence[Record]) -> set[int]:
+    """The indices to validate on. Images that `history` knows keep their side, and alike images share one.
+
+    others: the images of other sets, whose sides `history` knows.
+    """
+    both, count = [*records, *others], len(records)
+    groups = [[index] for index in range(count)] if rule.ignores_copies else alike_groups(both, own=count)
+    sides = sides_of(both, groups, history)[:count]
+    groups = [own for group in groups if (own := [index for index in group if index < count])]
     kept = {index for index, side in enumerate(sides) if side == "held out"}
     new = [group for group in groups if sides[group[0]] is None]
     has = {side for side, record in zip(sides, records, strict=True) if record.annotations}
     if joined := sum(len(group) for group in new if len(group) > 1):
         logger.info("%d images have a copy or a nearly equal frame, and stay on the same side as it.", joined)
 
+    if count == 1:
+        return kept
     if rule.every and (len(new) == len(records) or len(new) >= rule.every or "held out" in has):
         chosen = {index for group in groups[:: rule.every] if sides[group[0]] is None for index in group}
         if len(new) == len(records) or (2 * len(chosen) <= len(records) and (chosen or kept)):

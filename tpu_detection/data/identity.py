@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from tpu_detection.core.canvas import Size
+from tpu_detection.core.records import Thumbnail
 from tpu_detection.data.bands import Pixels
 
 THUMBNAIL_SIDE = 32
@@ -53,13 +54,16 @@ def name_digest(name: str) -> str:
     return _shortened(hashlib.sha256(b"name " + name.encode(errors="replace")).hexdigest())
 
 
-def thumbnail(pixels: Pixels) -> np.ndarray:
-    """A flat vector whose product with another image's is their correlation. A plain image has zeros."""
-    grey = Image.fromarray(np.nan_to_num(pixels.mean(2, np.float32))) if isinstance(pixels, np.ndarray) else pixels
-    small = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)
+def thumbnail(pixels: Pixels) -> Thumbnail:
+    if isinstance(pixels, np.ndarray):
+        is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+        pixels = Image.fromarray(pixels if is_rgb else np.nan_to_num(pixels.mean(2, np.float32)))
+    small = pixels.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)
+    colour = np.asarray(small).mean((0, 1)).tolist() if small.mode == "RGB" else [0, 0, 0]
     values = np.asarray(small.convert("F"), np.float64).ravel()
     values = values - values.mean()
-    return (values / max(float(np.linalg.norm(values)), 1e-3)).astype(np.float32)
+    length = float(np.linalg.norm(values))
+    return Thumbnail((values / length if length > 1e-3 else 0 * values).astype(np.float32), tuple(colour))
 
 
 def _shortened(digest: str) -> str:

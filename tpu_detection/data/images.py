@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from tpu_detection.core.records import Thumbnail
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
 from tpu_detection.data.deep_images import deep_size, pages_of, read_deep
@@ -58,7 +59,7 @@ class ImageInfo(NamedTuple):
     """The EXIF tag, 1 to 8."""
     pages: int = 1
     digests: tuple[str, ...] = ()
-    thumbnail: np.ndarray | None = None
+    thumbnail: Thumbnail | None = None
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _with_pixels(info: ImageInfo, pixels: Pixels) -> ImageInfo:
     return info._replace(digests=(*info.digests, pixel_digest(pixels)), thumbnail=thumbnail(pixels))
 
 
-def read_thumbnail(path: Path) -> np.ndarray | None:
+def read_thumbnail(path: Path) -> Thumbnail | None:
     """None for a bad image, which is left for whoever reads them all to name."""
     with suppress(Fault), _decoding():
         if (values := read_deep(path, 0, keep_alpha=False)) is not None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.records import Record, Split
@@ -14,6 +15,7 @@ from tpu_detection.data.history import History
 from tpu_detection.errors import InputError
 
 SPLIT_FILE = "split.json"
+SPLIT_SIGNATURE = rb'\{\s*"version": \d+,\s*"train": \['
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,12 @@ class SavedSplit:
         return cls(train, [f"{place}/{name}" for place, own in enumerate(sets, 1) for name in own.val], sets)
 
     @classmethod
-    def read(cls, folder: Location) -> "SavedSplit":
+    def read(cls, folder: Location, name: str = SPLIT_FILE) -> "SavedSplit":
         try:
-            return cls._parse(json.loads((folder / SPLIT_FILE).read()))
+            return cls._parse(json.loads((folder / name).read()))
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(
-                f"{folder / SPLIT_FILE} is missing or damaged ({error}). Copy it again, or name a --split."
+                f"{folder / name} is missing or damaged ({error}). Copy it again, or name a --split."
             ) from error
 
     @classmethod
@@ -82,6 +84,11 @@ class SavedSplit:
     @property
     def history_by_name(self) -> History:
         return reduce(operator.or_, (History.of_names(each.train, each.val) for each in self.sets or [self]))
+
+
+def split_file_of(results: Path) -> str:
+    """The name of the file beside a results file that says which images it leaves out."""
+    return f"{results.stem}.{SPLIT_FILE}"
 
 
 def history_in(folder: Location) -> History:

@@ -42,7 +42,7 @@ def _named_split(dataset: DataSet, name: str, history: History) -> Split:
 
 def _unseen(dataset: DataSet, history: History) -> Split:
     """Of the set's own validation split, or else of all of it."""
-    first, split = labelled_splits(dataset)[0], _default_split(dataset)
+    first, split = labelled_splits(dataset)[0], default_split(dataset)
     sides = [history.side(record) for record in split.records]
     if "trained" not in sides:
         return split
@@ -59,7 +59,7 @@ def _unseen(dataset: DataSet, history: History) -> Split:
     return replace(split, records=tuple(unseen))
 
 
-def _default_split(dataset: DataSet) -> Split:
+def default_split(dataset: DataSet) -> Split:
     return labelled_splits(dataset)[:2][-1]
 
 
@@ -68,5 +68,5 @@ def _how_known(history: History) -> str:
 
 
 def _way_out(dataset: DataSet) -> str:
-    name = next(name for name, split in dataset.splits.items() if split is _default_split(dataset))
-    return f"`--split {name}` scores those too."
+    name = next(name for name, split in dataset.splits.items() if split is default_split(dataset))
+    return f"`--split {name}` scores trained images all the same."

@@ -1,11 +1,13 @@
 """Which images are trained on, and which are held out."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tpu_detection.core.records import Record, Split
-from tpu_detection.data.copies import copy_keys
+from tpu_detection.data.copies import copy_finder
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
 from tpu_detection.data.holding_out import SplitRule, hold_out
@@ -50,19 +52,19 @@ def labelled_splits(dataset: DataSet) -> list[Split]:
 def _divided(datasets: Sequence[DataSet], rule: SplitRule, history: History) -> list[tuple[Split, Split]]:
     pairs: list[tuple[Split, Split]] = []
     for dataset in datasets:
-        # An image that is also in an earlier set goes to the side that it has there.
-        earlier = history
-        for train, val in () if rule.ignores_copies else pairs:
-            earlier = earlier.extended(train.records, val.records)
-        pairs.append(_own_pair(dataset, rule, history) or _automatic_pair(dataset, rule, earlier))
+        earlier = () if rule.ignores_copies else pairs
+        pairs.append(_own_pair(dataset, rule, history) or _automatic_pair(dataset, rule, history, earlier))
     if rule.ignores_copies or len(pairs) == 1:
         return pairs
-    held_out = {digest for _, val in pairs for record in val.records for digest in record.digests}
-    cause = "are held out in another of the data sets"
-    return [
-        (_without(train, lambda record: not held_out.isdisjoint(record.digests), "training", dataset, cause), val)
-        for (train, val), dataset in zip(pairs, datasets, strict=True)
-    ]
+    # Roboflow's names say nothing across sets: any two may have a 1.jpg.
+    scored = [History().extended(held_out=val.records) for _, val in pairs]
+    for place, ((train, val), dataset) in enumerate(zip(pairs, datasets, strict=True)):
+        others = reduce(operator.or_, scored[:place] + scored[place + 1 :])
+        pairs[place] = (
+            _without(train, others.side, "training", dataset, "are held out in another of the data sets"),
+            val,
+        )
+    return pairs
 
 
 def _own_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Split, Split] | None:
@@ -70,30 +72,38 @@ def _own_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Spli
     train, *others = labelled_splits(dataset)
     if not others or rule.ignores_copies:
         return (train, others[0]) if others else None
-    shared = _keys(record for split in others for record in split.records)
-    if all(not shared.isdisjoint(copy_keys(record)) for record in train.records if record.annotations):
+    held_out = [record for split in others for record in split.records]
+    is_held_out = copy_finder(held_out)
+    if all(is_held_out(record) for record in train.records if record.annotations):
         logger.warning("%s validates on all its training images, so some of those are held out instead.", dataset.path)
         return None
     cause = "were trained on by the first weights"
     val = _without(others[0], lambda record: history.side(record) == "trained", "validation", dataset, cause)
     if not _has_objects(val):
         return None
-    shared = _keys(record for split in others for record in split.records if history.side(record) != "trained")
+    if history.trained:
+        is_held_out = copy_finder([record for record in held_out if history.side(record) != "trained"])
     cause = "are also in its validation or test split, or are copies of images there"
-    train = _without(train, lambda record: not shared.isdisjoint(copy_keys(record)), "training", dataset, cause)
+    train = _without(train, is_held_out, "training", dataset, cause)
     cause = "were held out from the first weights"
     return _without(train, lambda record: history.side(record) == "held out", "training", dataset, cause), val
 
 
-def _automatic_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Split, Split]:
+def _automatic_pair(
+    dataset: DataSet, rule: SplitRule, history: History, earlier: Sequence[tuple[Split, Split]]
+) -> tuple[Split, Split]:
+    """earlier: the splits of the sets before it. An image that is like one of theirs goes to that one's side."""
+    for train_part, val_part in earlier:
+        history = history.extended(train_part.records, val_part.records)
+    neighbours = [record for pair in earlier for split in pair for record in split.records]
     pool = labelled_splits(dataset)[0]
     records = sorted(pool.records, key=lambda record: (record.path.name, str(record.image_id)))
-    held_out = hold_out(records, rule, history) if len(records) > 1 or history.side(records[0]) else set()
+    held_out = hold_out(records, rule, history, neighbours)
     train = tuple(record for index, record in enumerate(records) if index not in held_out)
     return replace(pool, records=train), replace(pool, records=tuple(records[index] for index in sorted(held_out)))
 
 
-def _without(split: Split, is_unfit: Callable[[Record], bool], use: str, dataset: DataSet, cause: str) -> Split:
+def _without(split: Split, is_unfit: Callable[[Record], object], use: str, dataset: DataSet, cause: str) -> Split:
     if unfit := [record for record in split.records if is_unfit(record)]:
         logger.info(
             "%d %s images of %s, such as %s, %s. They are left out of %s.",
@@ -101,10 +111,6 @@ def _without(split: Split, is_unfit: Callable[[Record], bool], use: str, dataset
         )
         return replace(split, records=tuple(record for record in split.records if not is_unfit(record)))
     return split
-
-
-def _keys(records: Iterable[Record]) -> set[str]:
-    return {key for record in records for key in copy_keys(record)}
 
 
 def _has_objects(split: Split) -> bool:

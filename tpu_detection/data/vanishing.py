@@ -39,6 +39,18 @@ def tile_that_keeps(records: Sequence[Record], inputs: InputSpec) -> int:
     return round_up(tile_for(min(2 * SMALLEST_OBJECT / small, 1), inputs), 32)
 
 
+def tile_at_trained_scale(records: Sequence[Record], inputs: InputSpec, trained: Scale) -> int | None:
+    """The tile to score in, if objects vanish because these images are shrunk far more than the training images."""
+    least = min(resize_factor((record.height, record.width), inputs) for record in records)
+    if least > _FAR_SMALLER_THAN_TRAINED * trained.least or not (cause := vanishing(records, inputs, None)):
+        return None
+    tile = tile_for(trained.usual, inputs)
+    logger.info(
+        "%s So the images are scored with --tile %d, which has the scale of training. Predict with it too.", cause, tile
+    )
+    return tile
+
+
 def warn_of_vanishing(
     records: Sequence[Record], inputs: InputSpec, tile: int | None, trained: Scale | None = None
 ) -> None:

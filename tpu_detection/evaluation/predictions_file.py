@@ -41,6 +41,7 @@ class _Content(pydantic.BaseModel):
     classes: list[str]
     images: list[_Image]
     score_threshold: float | None = None
+    trained_on: dict[str, Any] | None = None
 
 
 class PredictionsFile:
@@ -60,6 +61,7 @@ class PredictionsFile:
                 f"--score-threshold {_SCORING_THRESHOLD}, or score the model itself with --checkpoint."
             )
         self._path, self.classes, self._threshold = path, checked.classes, checked.score_threshold
+        self.trained_on = checked.trained_on
         self._images = [each for each in checked.images if not each.page]
 
     def as_results(self) -> Iterator[dict[str, Any]]:

@@ -3,11 +3,15 @@
 import ast
 import inspect
 import io
+import json
+from collections import OrderedDict
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
+from tpu_detection.data.history import METADATA_KEY
 from tpu_detection.export.manifest import ModelFile, TensorSpec
 from tpu_detection.models.common import standalone
 from tpu_detection.models.common.building import standalone_module
@@ -15,7 +19,10 @@ from tpu_detection.models.detector import Detector
 
 
 def write(model: Detector, name: str, folder: Path) -> ModelFile:
-    torch.save(dict(model.state_dict()), content := io.BytesIO())  # Its own writer does not name a full disk.
+    state: Any = OrderedDict(model.state_dict())
+    if model.trained_images:  # torch keeps this attribute of a state dict, and looks only for its layers' names there.
+        state._metadata = {METADATA_KEY: json.dumps(model.trained_images)}
+    torch.save(state, content := io.BytesIO())  # Its own writer does not name a full disk.
     (folder / "weights.pth").write_bytes(content.getbuffer())
     (folder / "model.py").write_text(_joined_source(standalone_module(name)), encoding="utf-8")
     rows: list[tuple[str, str, tuple[int | str, ...], str]] = [

@@ -25,10 +25,10 @@ from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import read_pixels
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.vanishing import warn_of_vanishing
+from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects, score
-from tpu_detection.evaluation.results import check_results_file, write_results
+from tpu_detection.inference import saved_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import ReadyDetector, open_detector
 from tpu_detection.runtime.hosts import Hosts
@@ -57,14 +57,15 @@ def evaluate(
         or `load` needs `classes`, the names of labels 1, 2 and so on.
     split: by default the validation split, or else all images, without those that the model was trained on.
     max_detections: how many of a class count in an image. By default COCO's 100, or more if the labels need it.
-    tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
+    tile: the side of the overlapping tiles to detect in. By default that of training, or one that keeps its
+        scale where the objects would vanish; 0 takes each image whole.
     """
     check_class_names(classes)
     if (places := as_places(data) or as_files(data, None)) is None:
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
-    if save_results is not None:
-        check_results_file(save_results)
+    destination = None if save_results is None else saved_results.check_destination(save_results)
     detector = open_detector(model, device=device, precision=precision, classes=classes)
+    is_tile_open = tile is None and detector.data.tile is None
     task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
 
     options = options or ReadOptions()
@@ -84,6 +85,8 @@ def evaluate(
     require_objects(truth, "Name another --split, or use `predict`.")
     points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
+    if is_tile_open and detector.scale:
+        tile = tile_at_trained_scale(truth.records, detector.inputs, detector.scale)
     warn_of_vanishing(truth.records, detector.inputs, tile, detector.scale)
     logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
@@ -95,8 +98,8 @@ def evaluate(
         for image, found in by_image.items()
     }
     truth = replace(truth, records=tuple(record for record in truth.records if record.image_id in detections))
-    if save_results is not None and hosts.is_first:
-        write_results(os.fspath(save_results), truth, detections)
+    if destination and hosts.is_first:
+        saved_results.save(destination, truth, detections, datasets if split is None else ())
     return score(truth, detections, scored_tasks(task), max_detections).summary
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.folder_lock import FolderLock
 from tpu_detection.core.records import Detection
+from tpu_detection.data.history import History
 from tpu_detection.data.reading.predicted import JOURNAL_NAME, RESULTS_NAME
 from tpu_detection.errors import InputError
 
@@ -70,7 +71,9 @@ class Journal:
             if entry.pop("stamp") and (kind is None or kind in entry):
                 yield entry
 
-    def write_results(self, classes: Sequence[str], unreadable: Mapping[str, str], finished: bool = True) -> None:
+    def write_results(
+        self, classes: Sequence[str], unreadable: Mapping[str, str], history: History, finished: bool = True
+    ) -> None:
         self.confirm()
         with replacing(self._results) as file:
             file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(classes)}, "images": [')
@@ -80,6 +83,7 @@ class Journal:
                 "score_threshold": self._threshold,
                 "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()],
             }
+            rest |= {"trained_on": history.to_dict()} if history.trained else {}
             rest |= {"videos": videos} if (videos := list(self.entries("frames"))) else {}
             file.write("\n], " + json.dumps(rest | ({} if finished else {"finished": False}))[1:] + "\n")
 

@@ -21,6 +21,7 @@ from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
+from tpu_detection.data.history import METADATA_KEY, History
 from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
 
@@ -69,9 +70,9 @@ class Snapshot:
     progress: Progress
 
 
-def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
+def snapshot_files(snapshot: Snapshot, history: History) -> dict[str, bytes]:
     return {
-        WEIGHTS: safetensors.torch.save(snapshot.weights),
+        WEIGHTS: safetensors.torch.save(snapshot.weights, {METADATA_KEY: json.dumps(history.to_dict())}),
         TRAINING: safetensors.torch.save(snapshot.training),
         PROGRESS: snapshot.progress.model_dump_json(by_alias=True).encode(),
     }

@@ -56,7 +56,7 @@ class Outputs:
         weights, training = (
             _finite(each, number, step.constants) for each in (step.result.state_dict(), step.training_state())
         )
-        files = snapshot_files(Snapshot(manifest, weights, training, self._progress))
+        files = snapshot_files(Snapshot(manifest, weights, training, self._progress), data.saved_split.history)
         files[SPLIT_FILE] = data.saved_split.to_json().encode()
         best = best_step(self._progress.history, data.task)
         return self._folder.save(manifest, files, self._record.config.checkpoint.keep, best).text

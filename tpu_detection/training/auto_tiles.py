@@ -20,11 +20,13 @@ def with_needed_tiles(data: TrainingData, stated: Stated, device: Device) -> tup
     if _TILE in stated.values:
         return data, stated
     inputs, settings = planned_size(data, device, stated)
-    if not (cause := vanishing(data.train.records, inputs, None)):
+    causes = ((split.records, vanishing(split.records, inputs, None)) for split in (data.train, data.val))
+    records, cause = next((pair for pair in causes if pair[1]), ((), None))
+    if not cause:
         return data, stated
     if data.datasets:
         raise InputError(f"{cause} Crop the images in the Dataset, raise image_size, or accept that with tile=0.")
-    tile = tile_that_keeps(data.train.records, inputs)
+    tile = tile_that_keeps(records, inputs)
     logger.info("%s So the run uses tiles of %d pixels. --tile 0 takes each image whole.", cause, tile)
     values = {key: value for key, value in stated.values.items() if key != CANVASES}
     short_side = {key: value for key, value in settings.items() if key == MIN_SIZE}

@@ -4,6 +4,7 @@ import argparse
 import base64
 import http.client
 import io
+import json
 import logging
 import pickle
 import urllib.request
@@ -22,7 +23,7 @@ from tpu_detection.config.nested import Settings
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.credentials import cause_of
-from tpu_detection.data.history import History
+from tpu_detection.data.history import METADATA_KEY, History
 from tpu_detection.data.saved_split import history_in
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
@@ -65,7 +66,8 @@ def read_first_weights(text: str) -> FirstWeights:
         place = place.parent if {checkpoint.MANIFEST, EXPORT_MANIFEST} & {*place.parent.names()} else place
     is_file = is_web or (place.name.lower().endswith(_FILES) if place.is_remote else place.path.is_file())
     if is_file:
-        return FirstWeights(str(place), _read_state(place, is_web))
+        state, history = _read_state(place, is_web)
+        return FirstWeights(str(place), state, history=history)
     if EXPORT_MANIFEST in place.names():
         return _from_export(place)
     return _from_checkpoint(place)
@@ -133,7 +135,7 @@ def _from_export(folder: Location) -> FirstWeights:
     is_pretrained = eps is not None or built.get("imagenet_backbone")
     section["base_weights"] = kind.weights_without_eps if eps == 0 else IMAGENET if is_pretrained else None
     data = {"tile": manifest.data.tile or None}
-    state = _read_state(folder / _EXPORTED, is_web=False)
+    state, _ = _read_state(folder / _EXPORTED, is_web=False)
     return FirstWeights(str(folder), state, manifest.classes, section, data, history_in(folder))
 
 
@@ -149,7 +151,7 @@ def _download(url: str) -> bytes:
         return response.read()
 
 
-def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:
+def _read_state(file: Location, is_web: bool) -> tuple[dict[str, Tensor], History]:
     try:
         content = _download(file.text) if is_web else file.read()
     except InputError:
@@ -161,10 +163,14 @@ def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:
     try:
         if file.name.endswith(".safetensors"):
             found = safetensors.torch.load(content)
+            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__")
         else:
             # torchvision's training scripts save their arguments beside the weights.
             with torch.serialization.safe_globals([argparse.Namespace]):
                 found = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+            metadata = getattr(found, "_metadata", None)
+        stored = (metadata or {}).get(METADATA_KEY)
+        history = History.from_dict(json.loads(stored)) if stored else History()
     except Exception as error:  # A damaged file raises many types.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(f"{file} holds Python objects, and loading those could run code. {_SAVE_IT}") from None
@@ -176,4 +182,4 @@ def _read_state(file: Location, is_web: bool) -> dict[str, Tensor]:
         raise InputError(f"{file} holds no state dict. {_SAVE_IT}")
     # DistributedDataParallel, Lightning and torch.compile put a name in front.
     prefix = next((key.partition("backbone.")[0] for key in state if "backbone." in key), "")
-    return {key.removeprefix(prefix): value for key, value in state.items()}
+    return {key.removeprefix(prefix): value for key, value in state.items()}, history

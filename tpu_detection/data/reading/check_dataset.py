@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tpu_detection.core.class_names import PARENT, plain_spelling, shared_name
 from tpu_detection.core.records import Annotation, Split
-from tpu_detection.data.copies import copy_keys
+from tpu_detection.data.copies import copy_finder
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.keypoints import unpaired
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -107,7 +107,7 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
     learnt = Counter(item.label for item in annotations_of([train]) if not item.crowd)
     if not learnt and not problems.fatal:
         problems.error(Fault("The training split has no usable objects", "Check that it has its labels"), path)
-    seen = {key for record in train.records for key in copy_keys(record)}
+    is_trained_on = copy_finder(train.records)
     for name in [name for name in splits if name != "train"]:
         labels = {item.label for item in annotations_of([splits[name]])}
         if not labels:
@@ -120,6 +120,6 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
             fault = Fault("A class has no training objects", "Check its spelling, or label some")
             problems.warn(fault, path, f"{show(train.classes[label - 1])} in {name}")
         for record in splits[name].records:
-            if labels and not seen.isdisjoint(copy_keys(record)):
-                fault = Fault("A held-out image has a copy in the training split", "Training leaves that copy out")
+            if labels and is_trained_on(record):
+                fault = Fault("A held-out image has a copy in the training split", "`train` leaves that copy out")
                 problems.warn(fault, record.path, name)
