@@ -11,6 +11,7 @@ from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
 from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.losses import check_balance
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
 from tpu_detection.data.remote import local_copy
@@ -57,6 +58,7 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
         name, files = detect(source, options, problems)
         draft = READERS[name].read(files, source, options, problems)
         splits = assemble(draft, source, options, image_check, problems)
+        check_balance(problems)
         review(splits, path, options, problems)
     if problems.fatal and source and not any(r.annotations for each in splits.values() for r in each.records):
         with suppress(Fault):  # The folder is past a limit, which is already reported.

@@ -91,6 +91,7 @@ def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, probl
     names = {key: category["name"] for key, category in categories.items()}
     images = _images(entries, file, split, problems)
     used = set()
+    problems.ledger.see(file, len(annotations))
     for index, entry in enumerate(annotations):
         annotations[index] = None  # Keeps the peak memory near that of the result.
         record = f"annotations[{index}]"

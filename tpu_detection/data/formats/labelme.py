@@ -72,6 +72,7 @@ def _image(content: dict, file: Path, source: Source) -> DraftImage:
 
 def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
     shapes = []
+    problems.ledger.see(file, len(entries))
     for index, entry in enumerate(entries):
         record = f"shapes[{index}]"
         with problems.at(file, record):
@@ -95,6 +96,7 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
             if label in _NOT_CLASSES:
                 fault = Fault(f"A shape labelled {label} is no object, and was left out", "Relabel it if it is one")
                 problems.warn(fault, file, record)
+                problems.ledger.pass_over(file)
             else:
                 shapes.append(_Shape(record, label, kind, points, group, entry.get("mask")))
     return shapes
@@ -111,14 +113,16 @@ def _add_objects(image: DraftImage, shapes: list[_Shape], problems: Problems) ->
     for shape in shapes:
         if shape.kind == "point" and shape.group in groups:
             points[shape.group].append(shape)
+            problems.ledger.pass_over(image.label_file)
         elif shape.kind not in _REGIONS:
             remedy = "Outline the object; to make a point its keypoint, give both one group_id"
             fault = Fault("A shape that encloses nothing was left out", remedy, show(shape.kind))
-            problems.warn(fault, image.label_file, shape.record)
+            problems.drop(fault, image.label_file, shape.record)
     posed = []
     for (_, group), members in regions.items():
         with problems.at(image.label_file, members[0].record):
             image.objects.append(item := _object(members, image.size))
+            problems.ledger.pass_over(image.label_file, len(members) - 1)
             if own := points[group]:
                 if len({point.label for point in own}) < len(own) or sum(key[1] == group for key in regions) > 1:
                     remedy = "Give each object its own group_id, and each of its points its own label"

@@ -69,6 +69,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             image.fault = fault
         else:
             image.size = (ids.shape[0], ids.shape[1])
+            problems.ledger.see(file, len(instances))
             image.objects = [
                 DraftObject(f"value {key}", label, None, rle)
                 for (key, rle), label in zip(instances.items(), labels, strict=True)

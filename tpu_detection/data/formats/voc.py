@@ -32,6 +32,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
                 names=image_names(file, _text(root, "filename"), _text(root, "path")),
                 size=parsing.image_size(_text(root, "size/height"), _text(root, "size/width")),
             )
+            problems.ledger.see(file, len(root.findall("object")))
             for number, element in enumerate(root.findall("object"), 1):
                 with problems.at(file, f"object {number}"):
                     image.objects.append(_object(element, f"object {number}", _is_from_cvat(root)))

@@ -129,7 +129,9 @@ def _read_labels(
     used, untracked = set(), []
     with problems.at(image.label_file):
         for number, line in parsing.read_lines(image.label_file, problems):
+            problems.ledger.see(image.label_file)
             if not (line := line.partition("#")[0].strip()):
+                problems.ledger.pass_over(image.label_file)
                 continue
             with problems.at(image.label_file, f"line {number}"):
                 first, *fields = fields_of(line)

@@ -37,7 +37,7 @@ class ObjectChecker:
             try:
                 kept.append(self._annotation(_in_pixels(draft, size) if image.in_fractions else draft, image, size))
             except _Unusable as fault:
-                self.problems.warn(fault, image.label_file, draft.record)
+                self.problems.drop(fault, image.label_file, draft.record)
             except Fault as fault:
                 self.problems.error(fault, image.label_file, draft.record)
         if repeats := len(kept) - len({(item.label, item.box, item.area) for item in kept}):

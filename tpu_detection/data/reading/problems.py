@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tpu_detection.data.reading.ledger import Ledger
 from tpu_detection.errors import InputError
 
 PLACES_SHOWN = 10
@@ -58,6 +59,7 @@ class Problem:
 class Problems:
     def __init__(self) -> None:
         self._by_kind: dict[tuple[bool, str, str], Problem] = {}
+        self.ledger = Ledger()
 
     def error(self, fault: Fault, file: Path, record: str = "") -> None:
         """Note something that stops training."""
@@ -65,6 +67,12 @@ class Problems:
 
     def warn(self, fault: Fault, file: Path, record: str = "") -> None:
         self._add(False, fault, file, record)
+
+    def drop(self, fault: Fault, file: Path, record: str = "", count: int = 1) -> None:
+        """Leave out `count` of the label file's entries, and say why."""
+        self.warn(fault, file, record)
+        if count:
+            self.ledger.of(file).dropped[fault.cause] += count
 
     @contextmanager
     def at(self, file: Path, record: str = "") -> Iterator[None]:

@@ -65,6 +65,7 @@ def assemble(
             fault = Fault("Two sets of labels lead to one image", "Merge them, or restore the other image", detail)
             problems.error(fault, image.label_file, image.record)
         records[image.split].append(record)
+        problems.ledger.of(image.label_file).read += len(record.annotations)
     if not source.is_file and not problems.fatal:
         _note_unlabelled(draft, source, problems)
     return {
@@ -114,7 +115,7 @@ def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
         for image in draft.images:
             if image.split == UNSPLIT:
                 fault = Fault("An image that is in none of the splits was left out", "Add it to one to use it")
-                problems.warn(fault, image.label_file, image.record)
+                problems.drop(fault, image.label_file, image.record, len(image.objects))
         return [image for image in draft.images if image.split != UNSPLIT]
     for image in draft.images:
         image.split = "train" if image.split == UNSPLIT else image.split
@@ -157,7 +158,7 @@ def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
 def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: Problems) -> None:
     if options.skip_bad_images:
         skipped = Fault(f"{fault.cause}{SKIPPED}", fault.remedy, fault.detail)
-        problems.warn(skipped, image.label_file, image.record)
+        problems.drop(skipped, image.label_file, image.record, len(image.objects))
     else:
         remedy = f"{fault.remedy}, or leave such images out with --skip-bad-images"
         problems.error(Fault(fault.cause, remedy, fault.detail), image.label_file, image.record)

@@ -1,0 +1,39 @@
+"""The account of each label file's entries: seen = read + passed over + dropped with a cause."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Account:
+    """An entry is what a file has for one object: a row, a shape, an element or a mask's value."""
+
+    seen: int = 0
+    read: int = 0
+    """Those that became an object of a record."""
+    passed_over: int = 0
+    """Those that stand for no object of their own, such as a background's row or a second part of one object."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    """By cause."""
+
+    @property
+    def unexplained(self) -> int:
+        return self.seen - self.read - self.passed_over - self.dropped.total()
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.accounts: dict[Path, Account] = {}
+
+    def see(self, file: Path, count: int = 1) -> None:
+        """A reader counts its entries before it looks at any of them."""
+        self.of(file).seen += count
+
+    def pass_over(self, file: Path, count: int = 1) -> None:
+        self.of(file).passed_over += count
+
+    def of(self, file: Path) -> Account:
+        if file not in self.accounts:
+            self.accounts[file] = Account()
+        return self.accounts[file]
