@@ -14,6 +14,7 @@ from PIL import Image
 
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import NamesAsWritten
 from tpu_detection.errors import InputError
 
 WIDTH, HEIGHT = 64, 48
@@ -176,6 +177,11 @@ def as_read_by(format_name, labels=LABELS):
 
 def read(path, **options):
     return read_dataset(path, options=ReadOptions(**options))
+
+
+def read_early(path, **options):
+    """As a run of the first two releases does when it resumes."""
+    return read_dataset(path, options=NamesAsWritten(**options))
 
 
 def labels_of(dataset, split=None):

@@ -82,6 +82,29 @@ def test_a_set_reads_back_the_same_and_again_through_coco(name, labels):
                     assert np.array_equal(masks.decode_mask(item, HEIGHT, WIDTH), paint([box]))
 
 
+OUTSIDE, CLICK, FLAT = (70, 50, 90, 60), (20, 20, 21, 21), (20, 20, 20, 30)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@seeded(10)
+@given(labels=label_sets(), data=st.data())
+def test_each_object_is_read_or_dropped_with_its_cause(name, labels, data):
+    # A mask cannot reach outside its image, and its one pixel goes where no other object is.
+    kinds = [(0, 47, 1, 48)] if name == "masks" else [OUTSIDE, CLICK, FLAT]
+    labels = {image: [each for each in own if each[1][0] or name != "masks"] for image, own in labels.items()}
+    labels["sound.jpg"] = [("a", (4, 6, 24, 36))]
+    flaws = {image: data.draw(st.lists(st.sampled_from(kinds), max_size=len(kinds))) for image in labels}
+    flawed = {image: own + [("a", box) for box in flaws[image]] for image, own in labels.items()}
+    sound, lost = (sum(map(len, each.values())) for each in (labels, flaws))
+    with tempfile.TemporaryDirectory() as temporary:
+        WRITERS[name](Path(temporary), flawed)
+        dataset = read(temporary, allow_losses=True, mask_values="objects", yolo_rows="polygons")
+    entries = dataset.entries
+    assert labels_of(dataset) == as_read_by(name, labels)
+    assert (entries.seen, entries.read, entries.dropped.total()) == (sound + lost, sound, lost)
+    assert {each.cause: len(each.places) for each in dataset.problems}.items() >= entries.dropped.items()
+
+
 @seeded(50)
 @given(ids=arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=40), elements=st.integers(0, 3)))
 def test_run_lengths_agree_with_pycocotools(ids):
@@ -96,6 +119,7 @@ def assert_usable_or_explained(folder):
     dataset = survey_dataset(folder, ReadOptions(), "decode")
     describe(dataset).encode()
     json.dumps(summarise(dataset), allow_nan=False)
+    assert not any("add up to the file" in problem.cause for problem in dataset.problems)
     assert dataset.splits or any(problem.fatal for problem in dataset.problems)
     for split in dataset.splits.values():
         for record in split.records:

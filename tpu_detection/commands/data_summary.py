@@ -23,6 +23,7 @@ def summarise(dataset: DataSet) -> dict[str, Any]:
         "keypoints": list(first.keypoints.names) if first and first.keypoints else [],
         "classes": list(first.classes) if first else [],
         "splits": {name: _split(split) for name, split in dataset.splits.items()},
+        "entries": vars(dataset.entries) | {"dropped": dict(dataset.entries.dropped)},
         "problems": [
             {
                 "severity": "error" if problem.fatal else "warning",
@@ -74,6 +75,8 @@ def describe(dataset: DataSet) -> str:
             for name in summary["classes"]
         ]
         blocks.append(_table([["class", *splits], *rows]))
+        if dropped := (entries := dataset.entries).dropped.total():
+            blocks.append(f"Of {entries.seen:,} labels, {entries.read:,} were read and {dropped:,} dropped.")
     blocks += [f"{'Error' if problem.fatal else 'Warning'}: {problem}" for problem in dataset.problems]
     blocks.append("Ready to train." if summary["ok"] else "Not ready to train: mend the errors above.")
     return "\n\n".join(blocks)

@@ -65,6 +65,9 @@ class DataConfig(Section):
     tile: Annotated[Integer, OffIsZero, AfterValidator(_off_or_usable)] | None = None
     pixel_range: PixelRanges | None = None
     columns: dict[str, str] | None = None
+    allow_losses: bool = False
+    yolo_rows: Literal["polygons", "tracked", "tracked-polygons"] | None = None
+    mask_values: Literal["objects", "classes"] | None = None
 
 
 class AugmentConfig(Section):

@@ -1,22 +1,28 @@
 """Read a labelled data set in any supported format."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Split
+from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
 from tpu_detection.data.reading.discovery import Source
-from tpu_detection.data.reading.losses import check_balance
+from tpu_detection.data.reading.ledger import Account
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
+from tpu_detection.data.reading.raw_labels import Draft
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
+from tpu_detection.data.reading.widening import finds_images, keep_within, wider_roots
 from tpu_detection.data.remote import local_copy
 
 _DEFAULTS = ReadOptions()
+_SAMPLED_FILES = 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class DataSet:
     has_masks: bool
     """Whether every object but the crowds has a mask."""
     has_keypoints: bool
+    entries: Account = field(default_factory=Account)
+    """What became of the label files' rows and objects."""
 
     @property
     def skipped(self) -> int:
@@ -48,24 +56,19 @@ def read_dataset(path: str | Path, *, options: ReadOptions = _DEFAULTS, need_ima
 def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageCheck) -> DataSet:
     """All that can be read, with the fatal problems among the others."""
     path = local_copy(path)
-    problems = Problems()
-    name, splits, source = None, {}, None
-    files: list[Path] = []
-    with problems.at(path), collector_paused():
-        if not os.path.exists(path):
-            raise Fault("There is no such file or folder", "Give a folder, annotation file or data.yaml")
-        source = Source(path)
-        name, files = detect(source, options, problems)
-        draft = READERS[name].read(files, source, options, problems)
-        splits = assemble(draft, source, options, image_check, problems)
-        check_balance(problems)
-        review(splits, path, options, problems)
-    if problems.fatal and source and not any(r.annotations for each in splits.values() for r in each.records):
+    splits = {}
+    with collector_paused():
+        reading = _widened(_read(Source(path), options), options)
+        name, problems = reading.format, reading.problems
+        if reading.draft:
+            with problems.at(path):
+                splits = assemble(reading.draft, reading.source, options, image_check, problems)
+                review(splits, path, options, problems)
+    if problems.fatal and not any(record.annotations for split in splits.values() for record in split.records):
         with suppress(Fault):  # The folder is past a limit, which is already reported.
             # A reader that took another tool's files for its own would blame the wrong thing.
-            if (found := unread.recognise(source)) and (
-                not files or name == "yolo" or found[1].suffix == files[0].suffix
-            ):
+            own = spread(reading.files, _SAMPLED_FILES) if name != "yolo" else ()
+            if found := unread.recognise_among(own) if own else unread.recognise(reading.source):
                 name, splits, problems = None, {}, Problems()
                 problems.error(*found)
     return DataSet(
@@ -75,4 +78,71 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
         problems=problems.errors_first(),
         has_masks=all_have_masks(splits.values()),
         has_keypoints=any(split.keypoints for split in splits.values()),
+        entries=problems.ledger.total(),
     )
+
+
+@dataclass
+class _Reading:
+    source: Source
+    problems: Problems
+    format: str | None = None
+    files: Sequence[Path] = ()
+    draft: Draft | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return self.draft is not None and finds_images(self.draft, self.source)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.draft is not None and not self.draft.lacks_names and self.has_images
+
+
+def _read(source: Source, options: ReadOptions) -> _Reading:
+    reading = _Reading(source, problems := Problems(options.allow_losses or is_early(options)))
+    with problems.at(source.path):
+        if not os.path.exists(source.path):
+            raise Fault("There is no such file or folder", "Give a folder, annotation file or data.yaml")
+        reading.format, reading.files = name, files = detect(source, options, problems)
+        reading.draft = draft = READERS[name].read(files, source, options, problems)
+        _name_strangers(draft, problems)
+    return reading
+
+
+def _name_strangers(draft: Draft, problems: Problems) -> None:
+    """Another tool's files among the set's own have no bad values: they are in another format."""
+    if not (blamed := problems.blamed()):
+        return
+    understood = {image.label_file for image in draft.images if image.objects}
+    found = (unread.recognise_among([file]) for file in blamed if understood and file not in understood)
+    strangers = {file: fault for fault, file in filter(None, found)}
+    problems.withdraw_errors(strangers)
+    for file, fault in strangers.items():
+        problems.error(fault, file)
+
+
+def _widened(first: _Reading, options: ReadOptions) -> _Reading:
+    """Where the path lacks its labels, images or classes' names, look for them in the folders above it."""
+    best, path = first, first.source.path
+    if first.is_whole or not os.path.exists(path) or (first.has_images and is_early(options)):
+        return first
+    takes_all = not first.source.is_file and first.format in (None, "yolo")
+    nearby: list[tuple[Fault, Path]] = []
+    with suppress(Fault):  # A folder is past a limit.
+        for root in wider_roots(first.source):
+            source = Source(path, root, takes_all_labels=takes_all)
+            wider = _read(source, replace(options, format="yolo") if first.format == "yolo" else options)
+            if wider.draft and takes_all:
+                keep_within(path, wider.draft, source, wider.problems)
+            if wider.is_whole:
+                return wider
+            if wider.has_images and not best.has_images:
+                best = wider
+            elif wider.format:
+                nearby.append(
+                    (Fault(f"There are {wider.format} labels nearby", f"To read them, give {root}"), wider.files[0])
+                )
+    if best.format is None and nearby:
+        best.problems.error(*nearby[0])
+    return best

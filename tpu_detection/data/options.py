@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from tpu_detection.config import DataConfig
 
 Format = Literal["coco", "yolo", "voc", "labelme", "masks", "csv", "huggingface"]
+YoloRows = Literal["polygons", "tracked", "tracked-polygons"]
+MaskValues = Literal["objects", "classes"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class ReadOptions:
     """The classes to keep, in order. "old=new" renames one, or merges several, and "*" stands for the rest."""
     columns: Mapping[str, str] | None = None
     """For a table: the column of each role that its header leaves open, as in {"xywh": "bbox"}."""
+    allow_losses: bool = False
+    """Go on although many objects, label files or images are left out, or taken for crowds or background."""
+    yolo_rows: YoloRows | None = None
+    """Where YOLO's rows do not tell: that long ones are polygons, that a tracker's columns end them, or both."""
+    mask_values: MaskValues | None = None
+    """Where PNG masks do not tell: whether a value is one object, or a class whose separate regions are objects."""
 
     @staticmethod
     def of(settings: "DataConfig", keypoints: bool | None) -> "ReadOptions":

@@ -12,6 +12,7 @@ from tests.data.exports import (
     labels_of,
     paint,
     read,
+    read_early,
     refusal,
     save_image,
     save_images,
@@ -77,10 +78,44 @@ def test_layouts(tmp_path, image_name, mask_name, split):
     assert [record.path for record in dataset.splits[split].records] == [tmp_path / image_name]
 
 
-def test_a_binary_mask_is_one_object_with_a_note(tmp_path):
-    dataset = read(with_mask(tmp_path, Image.fromarray(paint(BOXES) > 0)))
-    assert labels_of(dataset) == {"a.png": [("object", (4, 6, 64, 48))]}
-    assert "its own value" in warnings_of(dataset)
+def test_a_binary_mask_with_regions_apart_is_not_guessed(tmp_path):
+    with_mask(tmp_path, Image.fromarray(paint(BOXES) > 0))
+    assert_mentions(refusal(tmp_path), "masks/a.png", "--mask-values objects", "--mask-values classes")
+    assert labels_of(read(tmp_path, mask_values="classes")) == {"a.png": [("object", box) for box in BOXES]}
+    for dataset in (read(tmp_path, mask_values="objects"), read_early(tmp_path)):
+        assert labels_of(dataset) == {"a.png": [("object", (4, 6, 64, 48))]}
+
+
+def test_a_binary_mask_of_one_region_needs_no_flag(tmp_path):
+    dataset = read(with_mask(tmp_path, Image.fromarray(paint([BOXES[0], (60, 0, 61, 1)]) > 0)))
+    assert (len(first_record(dataset).annotations), dataset.problems) == (1, ())
+
+
+@pytest.mark.parametrize("folder", ["masks", "SegmentationClass"])
+def test_each_region_of_a_semantic_mask_is_an_object_of_its_class(tmp_path, folder):
+    boxes = [(0, 0, 3, 5), *BOXES]
+    with_mask(tmp_path, Image.fromarray(paint(boxes, [1, 1, 2])), mask_name=f"{folder}/a.png")
+    assert "--mask-values classes" in refusal(tmp_path)
+    assert "no names" in warnings_of(read(tmp_path, mask_values="classes"))
+    write(tmp_path / "classes.txt", "cat\ndog")
+    dataset = read(tmp_path, mask_values="classes")
+    assert labels_of(dataset) == {"a.png": list(zip(["cat", "cat", "dog"], boxes, strict=True))}
+    assert np.array_equal(decode_mask(first_record(dataset).annotations[1], HEIGHT, WIDTH), paint(BOXES[:1]))
+
+
+def test_other_signs_of_classes(tmp_path):
+    write(with_mask(tmp_path / "named", Image.fromarray(paint(BOXES))) / "classes.txt", "cat\ndog")
+    assert "2 classes are listed" in refusal(tmp_path / "named")
+    assert "background of 0" in refusal(with_mask(tmp_path / "full", Image.fromarray(paint(BOXES) + 1)))
+    for number in range(8):
+        mask = Image.fromarray(paint(BOXES[:1], [1 + number % 2]))
+        with_mask(tmp_path / "pets", mask, f"images/{number}.png", f"masks/{number}.png")
+    assert "come and go" in refusal(tmp_path / "pets")
+
+
+def test_a_folder_named_for_instances_settles_it(tmp_path):
+    with_mask(tmp_path, Image.fromarray(paint(BOXES, [1, 1])), mask_name="instances/a.png")
+    assert labels_of(read(tmp_path)) == {"a.png": [("object", (4, 6, 64, 48))]}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.data.exports import assert_mentions, refusal, save_images, write
+from tests.data.exports import assert_mentions, refusal, save_images, write, write_voc
 
 EXPORTS = {
     "VIA": ("via.json", {"a.jpg1": {"filename": "a.jpg", "regions": [{"shape_attributes": {"name": "rect"}}]}}),
@@ -14,6 +14,15 @@ EXPORTS = {
     "OIDv4": ("Label/a.txt", "Cat 10.0 20.0 50.0 40.0\n"),
     "class masks": ("labelmap.txt", "background:0,0,0::\n"),
     "run lengths": ("train.csv", "ImageId,EncodedPixels\na.jpg,1 3 10 5\n"),
+    "results": ("found.json", [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}]),
+    "captions": ("texts.json", {"images": [], "annotations": [{"image_id": 1, "caption": "A cat"}]}),
+    "roLabelImg": ("a.xml", "<annotation><object><name>a</name><robndbox><cx>5</cx></robndbox></object></annotation>"),
+    "LabelMe": (
+        "a.xml",
+        "<annotation><object><name>a</name><polygon><pt><x>5</x></pt></polygon></object></annotation>",
+    ),
+    "ICDAR": ("gt_a.txt", "1,2,9,2,9,8,1,8,STOP\n"),
+    "SageMaker": ("output.manifest", '{"source-ref": "a.jpg"}'),
     "Create ML": ("labels.json", [{"image": "a.jpg", "annotations": [{"label": "a", "coordinates": {"x": 1}}]}]),
 }
 
@@ -24,3 +33,11 @@ def test_the_format_is_named_with_the_export_to_choose(tmp_path, tool):
     save_images(tmp_path / "images")
     file = write(tmp_path / name, content)
     assert_mentions(refusal(tmp_path), tool, file.name, "COCO")
+
+
+def test_another_tools_file_among_the_sets_own_is_not_blamed_for_a_value(tmp_path):
+    write_voc(tmp_path)
+    write(tmp_path / "Annotations" / "a.xml", EXPORTS["roLabelImg"][1])
+    message = refusal(tmp_path)
+    assert_mentions(message, "roLabelImg", "a.xml")
+    assert "number" not in message

@@ -6,6 +6,7 @@ from tests.data.exports import (
     first_record,
     labels_of,
     read,
+    read_early,
     refusal,
     voc,
     warnings_of,
@@ -97,3 +98,10 @@ def test_cvats_corners_count_from_zero(tmp_path):
     source = "<source><database>Unknown</database><annotation>Unknown</annotation></source>"
     write(file, file.read_text().replace("<size>", source + "<size>"))
     assert labels_of(read(tmp_path))["a.jpg"][0] == ("cat", (5, 7, 24, 36))
+
+
+def test_objects_in_a_list_and_further_boxes_are_read(tmp_path):
+    box = "<bndbox><xmin>2</xmin><ymin>2</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    edited(tmp_path, "<object>", f"<objects><object><name>cat</name>{box}{box}</object></objects><object>")
+    assert labels_of(read(tmp_path))["a.jpg"] == [("cat", (1, 1, 9, 9))] * 2 + LABELS["a.jpg"]
+    assert labels_of(read_early(tmp_path)) == LABELS

@@ -8,6 +8,7 @@ from tests.data.exports import (
     first_record,
     labels_of,
     read,
+    read_early,
     refusal,
     save_image,
     warnings_of,
@@ -174,21 +175,71 @@ def test_broken_configs_are_named(tmp_path, config, cause):
     assert_mentions(refusal(tmp_path), "data.yaml", cause)
 
 
-@pytest.mark.parametrize("more", ["7", "0.83 7", "1"])
-def test_a_trackers_columns_are_left_out_and_named(tmp_path, more):
-    write_yolo(tmp_path, polygons=False)
-    for file in tmp_path.glob("labels/*.txt"):
+def with_more(folder, more, polygons=False):
+    write_yolo(folder, polygons=polygons)
+    for file in folder.glob("labels/*.txt"):
         write(file, "".join(f"{row} {more}\n" for row in file.read_text().splitlines()))
-    assert labels_of(dataset := read(tmp_path)) == LABELS
-    assert not dataset.has_masks
-    assert "track" in warnings_of(dataset)
+    return folder
 
 
-def test_landmarks_are_not_taken_for_a_polygon(tmp_path):
-    write_yolo(tmp_path, polygons=False)
-    for file in tmp_path.glob("labels/*.txt"):
-        write(file, "0 0.7 0.6 0.2 0.2 0.66 0.55 0.74 0.55 0.7 0.6 0.67 0.65 0.73 0.65\n")
-    assert "kpt_shape: [5, 2]" in refusal(tmp_path)
+@pytest.mark.parametrize("polygons", [False, True])
+@pytest.mark.parametrize("more", ["7", "0.83 7", "1", "0.83 1"])
+def test_a_trackers_columns_are_left_out_only_on_request(tmp_path, more, polygons):
+    assert_mentions(refusal(with_more(tmp_path, more, polygons)), "a.txt: line 1", "--yolo-rows tracked")
+    dataset = read(tmp_path, yolo_rows="tracked")
+    assert (labels_of(dataset), dataset.has_masks, dataset.problems) == (LABELS, polygons, ())
+
+
+@pytest.mark.parametrize("more", ["7", "0.83 7", "0.83 1"])
+def test_an_early_run_keeps_its_reading_of_a_trackers_columns(tmp_path, more):
+    assert labels_of(read_early(with_more(tmp_path, more))) == LABELS
+
+
+@pytest.mark.parametrize(
+    ("points", "shape"),
+    [
+        ("0.52 0.48", "[1, 2]"),
+        ("0.95 0.9", "[1, 2]"),
+        ("0.4 0.4 0.6 0.4", "[2, 2]"),
+        ("0.4 0.4 0.9 0.6 0.6 0.8", "[3, 2] or [2, 3]"),
+        ("0.4 0.4 0.6 0.4 0.5 0.5 0.42 0.6 0.58 0.6", "[5, 2]"),
+    ],
+)
+def test_rows_that_could_be_polygons_or_keypoints_are_not_guessed(tmp_path, points, shape):
+    with_rows(tmp_path, f"0 0.5 0.5 0.45 0.55 {points}")
+    assert_mentions(refusal(tmp_path), "a.txt: line 1", f"kpt_shape: {shape}", "--yolo-rows polygons")
+    for dataset in (read(tmp_path, yolo_rows="polygons"), read_early(tmp_path)):
+        assert first_record(dataset).annotations[0].segmentation[0][:2].tolist() == [32, 24]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "0 .4 .3 .5 .4 .4 .5 .3 .4",
+        "0 .4 .3 .5 .4 .4 .5 .3 .4 .4 .3",
+        "0 .4 .3 .5 .3 .6 .4 .5 .5 .4 .5 .3 .4",
+        "0 .4 .3 .5 .3 .4 .5\n0 .4 .3 .6 .3 .5 .4 .4 .6",
+        "0 .8 .8 .9 .8 .8 .9",
+    ],
+    ids=["turned box", "closed ring", "convex", "two lengths", "no box"],
+)
+def test_rows_that_can_only_be_polygons_need_no_flag(tmp_path, rows):
+    assert first_record(read(with_rows(tmp_path, rows))).annotations[0].segmentation
+
+
+def test_a_row_behind_a_comment_sign_is_counted(tmp_path):
+    dataset = read(with_rows(tmp_path, "# pets\n#0 .5 .5 .2 .2\n0 .5 .5 .5 .5 # cat"))
+    assert (dataset.entries.seen, dataset.entries.read, dataset.entries.dropped.total()) == (4, 2, 1)
+    assert "a.txt: line 2" in warnings_of(dataset)
+
+
+@pytest.mark.parametrize("texts", ["labels", "images", "my_texts"])
+def test_label_files_may_keep_the_images_suffix(tmp_path, texts):
+    write_yolo(tmp_path, texts=texts)
+    file = tmp_path / texts / "a.txt"
+    file.rename(file.with_name("a.jpg.txt"))
+    assert labels_of(read(tmp_path)) == LABELS
+    assert labels_of(read_early(tmp_path, skip_bad_images=True))["a.jpg"] == []
 
 
 @pytest.mark.parametrize("images", ["JPEGImages", "photos", "img"])
@@ -209,7 +260,8 @@ def test_the_first_track_adds_no_point_to_a_polygon(tmp_path):
     for file in tmp_path.glob("labels/*.txt"):
         write(file, "".join(f"{row} 0.91 {track}\n" for track, row in enumerate(file.read_text().splitlines(), 1)))
     write(tmp_path / "labels/b.txt", "")
-    assert labels_of(read(tmp_path))["a.jpg"] == LABELS["a.jpg"]
+    for dataset in (read(tmp_path, yolo_rows="tracked"), read_early(tmp_path)):
+        assert labels_of(dataset)["a.jpg"] == LABELS["a.jpg"]
 
 
 @pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe"])

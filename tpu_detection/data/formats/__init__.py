@@ -2,10 +2,11 @@
 
 from pathlib import Path
 from types import ModuleType
+from typing import get_args
 
 from tpu_detection.data.formats import coco, csv_table, huggingface, labelme, png_masks, voc, yolo
 from tpu_detection.data.formats.csv_columns import ROLES
-from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.options import MaskValues, ReadOptions, YoloRows
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.parsing import read_json, read_xml, read_yaml
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -28,6 +29,9 @@ def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[st
     """The format of the labels at a path, and their files."""
     if options.format is not None and options.format not in READERS:
         raise Fault("The format is unknown", f"Choose one of {', '.join(READERS)}", show(options.format))
+    for name, choices in (("yolo_rows", get_args(YoloRows)), ("mask_values", get_args(MaskValues))):
+        if (value := getattr(options, name)) not in (None, *choices):
+            raise Fault(f"The value of {name} is unknown", f"Choose one of {', '.join(choices)}", show(value))
     if unknown := [role for role in options.columns or () if role not in ROLES]:
         raise Fault("--columns names an unknown role", f"Choose among {', '.join(ROLES)}", show(unknown[0]))
     names = [options.format] if options.format else list(READERS)

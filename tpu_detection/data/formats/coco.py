@@ -14,6 +14,7 @@ from tpu_detection.data.formats import coco_categories
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, words
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -90,6 +91,8 @@ def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, probl
     categories = coco_categories.by_id(content, file, problems)
     names = {key: category["name"] for key, category in categories.items()}
     images = _images(entries, file, split, problems)
+    if split == UNSPLIT:
+        _take_stated_splits(entries, images, options, problems)
     used = set()
     problems.ledger.see(file, len(annotations))
     for index, entry in enumerate(annotations):
@@ -141,9 +144,26 @@ def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[i
                 raise Fault("An image has no file_name", EXPORT_AGAIN, show(name))
             image.size = parsing.image_size(entry.get("height"), entry.get("width"))
             image.names = (name,)
-            if split == UNSPLIT:  # As check-data --write-coco keeps it.
-                image.split = SPLIT_WORDS.get(str(entry.get("split")), UNSPLIT)
     return images
+
+
+def _take_stated_splits(
+    entries: list, images: dict[int | str, DraftImage], options: ReadOptions, problems: Problems
+) -> None:
+    """From each image's `split`, as check-data --write-coco keeps it."""
+    if len(entries) != len(images):  # That is already an error.
+        return
+    unknown: dict[str, DraftImage] = {}
+    for entry, image in zip(entries, images.values(), strict=True):
+        word = str(entry.get("split") or UNSPLIT)
+        word = word if is_early(options) else word.strip().casefold()
+        image.split = SPLIT_WORDS.get(word, UNSPLIT)
+        if image.split == UNSPLIT != word and image.names:
+            unknown.setdefault(word, image)
+    if not is_early(options) and any(image.split != UNSPLIT for image in images.values()):
+        for word, image in unknown.items():
+            fault = Fault("An image's split is unknown", "Write train, val or test", show(word))
+            problems.error(fault, image.label_file, image.record)
 
 
 def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
@@ -151,13 +171,21 @@ def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftO
     if area := entry.get("area"):
         item.area = max(parsing.number(area, "area"), 0)
     if crowd := entry.get("iscrowd"):
-        item.crowd = parsing.flag(crowd, "iscrowd")
+        item.crowd = parsing.flag(crowd, "iscrowd") and (is_early(options) or not _is_brush_mask(entry))
     if entry.get("keypoints") and options.keypoints is not False:
         values = parsing.numbers(entry["keypoints"], "keypoints")
         if len(values) % 3:
             raise Fault("The keypoints are not triples of x, y and visibility", EXPORT_AGAIN, f"{len(values)} numbers")
         item.keypoints = values.reshape(-1, 3)
     return item
+
+
+def _is_brush_mask(entry: dict) -> bool:
+    """CVAT, which gives each object the attribute `occluded`, sets iscrowd to say that a mask is no polygon."""
+    attributes = entry.get("attributes")
+    if not isinstance(attributes, dict) or not isinstance(entry.get("segmentation"), dict):
+        return False
+    return "occluded" in attributes and not attributes.get("is_crowd")
 
 
 def _box(value: Any) -> Box | None:

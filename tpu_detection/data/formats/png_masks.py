@@ -1,4 +1,4 @@
-"""One PNG an image, in which each object has its own value or colour and the background is 0."""
+"""One PNG an image, in which each object or each class has its own value or colour, and the background is 0."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,10 @@ from PIL import Image
 from tpu_detection.core.records import Rle
 from tpu_detection.data import masks
 from tpu_detection.data.formats.class_masks import ClassMasks, is_class_mask
+from tpu_detection.data.formats.mask_values import doubt_about, question, regions
 from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
@@ -18,67 +20,91 @@ from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftIma
 MAX_INSTANCES = 65_535
 _SUFFIX = re.compile(r"[-_. ](masks?|seg|instances?|instanceids|labels?|gt)$", re.IGNORECASE)
 _FOLDER_WORDS = LABEL_WORDS | {"mask", "masks", "instance", "instances", "segmentation", "gt"}
+_INSTANCE_WORDS = {"instance", "instances", "instanceids", "object"}
 _VOC_VOID = [224, 224, 192]
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
-    def is_mask(file: Path) -> bool:
-        folders = file.parts[len(source.root.parts) : -1]
-        if _SUFFIX.search(file.stem) and source.images.with_stem(_SUFFIX.sub("", file.stem)):
-            return True
-        # Under mask_wearing/images lie photos, so the folder nearest to the file decides.
-        for folder in map(words, reversed(folders)):
-            if not _FOLDER_WORDS.isdisjoint(folder):
-                return folder != ["segmentation", "class"]
-            if not {"image", "images", "img", "imgs"}.isdisjoint(folder):
-                return False
-        return False
-
-    found = [file for file in source.given(".png") if is_mask(file)]
-    found = [file for file in found if not is_class_mask(file, source)] or found
+    found = [file for file in source.given(".png") if _is_mask(file, source)]
+    found = [file for file in found if is_class_mask(file, source) == (options.mask_values == "classes")] or found
     beside = {(file.parent, _SUFFIX.sub("", file.stem)) for file in found if _SUFFIX.search(file.stem)}
     found = [file for file in found if (file.parent, file.stem) not in beside]
     return found if found and len(found) < len(source.images.files) else []
 
 
+def _is_mask(file: Path, source: Source) -> bool:
+    if _SUFFIX.search(file.stem) and source.images.with_stem(_SUFFIX.sub("", file.stem)):
+        return True
+    # Under mask_wearing/images lie photos, so the folder nearest to the file decides.
+    for folder in map(words, reversed(file.parts[len(source.root.parts) : -1])):
+        if not _FOLDER_WORDS.isdisjoint(folder):
+            return True
+        if not {"image", "images", "img", "imgs"}.isdisjoint(folder):
+            return False
+    return False
+
+
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
+    are_classes = options.mask_values == "classes"
     others = sorted(set(source.images.files).difference(files))
+    if is_class_mask(files[0], source):  # Instance masks beside them are no photos.
+        others = [file for file in others if not (file.suffix.lower() == ".png" and _is_mask(file, source))] or others
     beside = FileIndex(
         source, [file for file in others if file.suffix.lower() == ".png" and is_class_mask(file, source)]
     )
     photos = FileIndex(source, sorted(set(others).difference(beside.files)))
-    classes = ClassMasks(source, problems) if beside.files and photos.files else None
-    photos = photos if classes else FileIndex(source, others)
-    draft = Draft(classes=classes.names if classes else [DEFAULT_CLASS], images_among=photos)
-    if classes and not classes.names:
-        fault = Fault("The class masks' values have no names", "List them in class_names.txt, or rename with --classes")
-        problems.warn(fault, beside.files[0].parent)
+    is_paired = bool(beside.files and photos.files)
+    is_open = not (is_paired or options.mask_values or is_early(options))
+    classes = ClassMasks(source, problems) if is_paired or are_classes or is_open else None
+    names = classes.names if classes else []
+    draft = Draft(classes=names if is_paired or are_classes else [DEFAULT_CLASS])
+    draft.images_among = photos if is_paired else FileIndex(source, others)
+    values: dict[Path, dict[int, Rle]] = {}
     for file in files:
-        names = tuple(dict.fromkeys([_SUFFIX.sub("", file.stem), file.stem]))
-        image = DraftImage(file, source.split_of(file), names)
+        image = DraftImage(file, source.split_of(file), tuple(dict.fromkeys([_SUFFIX.sub("", file.stem), file.stem])))
+        draft.images.append(image)
         try:
             with open_image(file) as mask:
                 ids = _instance_ids(mask)
             instances = _instances(ids)
             labels = [DEFAULT_CLASS] * len(instances)
-            if classes:
-                if (partner := beside.find(file.stem, file) or beside.find(names[0], file)) is None:
+            if classes and (is_paired or are_classes):
+                partner = file if are_classes else beside.find(file.stem, file) or beside.find(image.names[0], file)
+                if partner is None:
                     raise Fault("An instance mask has no class mask", "Export it again")
                 labels = classes.classes_of(partner, list(instances.values()))
         except Fault as fault:
             image.fault = fault
-        else:
-            image.size = (ids.shape[0], ids.shape[1])
-            problems.ledger.see(file, len(instances))
-            image.objects = [
-                DraftObject(f"value {key}", label, None, rle)
-                for (key, rle), label in zip(instances.items(), labels, strict=True)
-            ]
-        draft.images.append(image)
-    if max(len(image.objects) for image in draft.images) == 1:
-        cause = "No mask has more than one value, so all that each one marks is one object"
-        problems.warn(Fault(cause, "If an image shows several objects, give each its own value"), files[0].parent)
+            continue
+        values[file], image.size = instances, (ids.shape[0], ids.shape[1])
+        image.objects = [
+            DraftObject(f"value {key}", label, None, part)
+            for (key, rle), label in zip(instances.items(), labels, strict=True)
+            for part in (regions(rle) if are_classes else [rle])
+        ]
+        problems.ledger.see(file, len(image.objects))
+    if are_classes and len(names) <= 1 and len({key for own in values.values() for key in own}) == 1:
+        draft.classes = names or [DEFAULT_CLASS]  # A binary mask's 255 is no place in a list.
+        for item in (item for image in draft.images for item in image.objects):
+            item.name = draft.classes[0]
+    elif (is_paired or are_classes) and not names:
+        unnamed = Fault(
+            "The class masks' values have no names", "List them in class_names.txt, or rename with --classes"
+        )
+        problems.warn(unnamed, (beside.files or files)[0].parent)
+    elif is_open and (doubt := _doubt(values, names, files[0], source)):
+        problems.error(question(doubt[0]), doubt[1])
     return draft
+
+
+def _doubt(
+    values: dict[Path, dict[int, Rle]], names: list[str], first: Path, source: Source
+) -> tuple[str, Path] | None:
+    if is_class_mask(first, source):
+        return "their folder is named for classes", first
+    if not _INSTANCE_WORDS.isdisjoint([*words(first.parent.name), *words(first.stem)]):
+        return None
+    return doubt_about(values, names)
 
 
 def _instance_ids(mask: Image.Image) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Formats that are not read, recognised so that the message can name the export to choose instead."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,23 @@ _FORMATS = (
     _Format("Create ML's format", (".json",), r'"coordinates"\s*:\s*{', "Export as COCO or YOLO"),
     _Format("VoTT's format", (".json", ".vott"), r'"boundingBox"', "In VoTT, export as Pascal VOC"),
     _Format("COCO's panoptic format", (".json",), r'"segments_info"', "Give the instances_*.json files"),
+    _Format("COCO's format for captions", (".json",), r'"image_id"[^{}]*"caption"', "Give the instances_*.json files"),
+    _Format(
+        "COCO's format for a model's results",
+        (".json",),
+        r'\A.*\n\s*\[\s*{[^{}]*"image_id"',
+        "Give the labelled set's COCO file, which also lists the images",
+    ),
+    _Format("roLabelImg's format", (".xml",), r"<robndbox>", "Export the boxes' corners as YOLO or COCO polygons"),
+    _Format("LabelMe's old XML", (".xml",), r"<polygon>[\s\S]*<pt>", "In CVAT, export as COCO 1.0"),
+    _Format("dlib's format", (".xml",), r"<dataset>[\s\S]*<box top=", _CONVERT),
+    _Format("V7 Darwin's format", (".json",), r'darwin[-_]json|"bounding_box"\s*:\s*{', "In V7, export as COCO"),
+    _Format("Edge Impulse's format", (".labels", ".json"), r'"boundingBoxes"', _CONVERT),
+    _Format("SageMaker's format", (".manifest", ".jsonl", ".json"), r'"source-ref"', _CONVERT),
+    _Format("Vertex AI's format", (".jsonl",), r'"imageGcsUri"', _CONVERT),
+    _Format("CrowdHuman's format", (".odgt",), r'"gtboxes"', _CONVERT),
+    _Format("PASCAL's old text format", (".txt",), r"PASCAL Annotation Version", "Give the masks, or convert to COCO"),
+    _Format("ICDAR's format", (".txt",), r"^(-?\d+, ?){8}[^\d\s,.-]", _CONVERT),
     _Format("GeoJSON", (".geojson", ".json"), r'"FeatureCollection"', "Convert it to COCO, in pixels"),
     _Format("DOTA's format", (".txt",), rf"^({_NUMBER} +){{8}}[A-Za-z][\w-]*( +\d)?\s*$", _CONVERT),
     _Format("KITTI's format", (".txt",), rf"^[A-Za-z]\w*( +{_NUMBER}){{14,15}}\s*$", _CONVERT),
@@ -57,6 +75,7 @@ _FORMATS = (
         r"BoxesString|\[\{+['\"]+x",
         "Write a row for each box, with its image's file name, as pandas' explode does",
     ),
+    _Format("MATLAB's format", (".mat",), "", "Convert it to COCO"),
     _Format("TensorFlow's records", (".tfrecord", ".record"), "", "Export as COCO or YOLO"),
     _Format("a spreadsheet", (".xlsx", ".xls", ".ods"), "", "Save it as CSV UTF-8"),
     _Format(
@@ -67,8 +86,14 @@ _FORMATS = (
 
 def recognise(source: Source) -> tuple[Fault, Path] | None:
     """What to tell the user, and the file that showed it."""
+    suffixes = dict.fromkeys(suffix for each in _FORMATS for suffix in each.suffixes)
+    return recognise_among([file for suffix in suffixes for file in spread(source.given(suffix), _SAMPLED_FILES)])
+
+
+def recognise_among(files: Sequence[Path]) -> tuple[Fault, Path] | None:
+    heads = {file: f"{file.name}\n{peek(file)}" for file in files}
     for each in _FORMATS:
-        for file in (file for suffix in each.suffixes for file in spread(source.given(suffix), _SAMPLED_FILES)):
-            if re.search(each.pattern, f"{file.name}\n{peek(file)}", re.MULTILINE):
+        for file, head in heads.items():
+            if file.suffix.lower() in each.suffixes and re.search(each.pattern, head, re.MULTILINE):
                 return Fault(f"The labels are in {each.name}, which is not read", each.remedy), file
     return None

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from tpu_detection.core.records import Box
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject, image_names
@@ -21,6 +22,7 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
     draft = Draft(images_among=source.images)
     listed = {} if source.is_file else _listed_splits(files, source, problems)
+    draft.has_split_lists = bool(listed)
     for file in files:
         with problems.at(file):
             root = parsing.read_xml(file, problems)
@@ -32,10 +34,11 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
                 names=image_names(file, _text(root, "filename"), _text(root, "path")),
                 size=parsing.image_size(_text(root, "size/height"), _text(root, "size/width")),
             )
-            problems.ledger.see(file, len(root.findall("object")))
-            for number, element in enumerate(root.findall("object"), 1):
+            boxes, has_edges = _boxes(root, options), _is_from_cvat(root)
+            problems.ledger.see(file, len(boxes))
+            for number, (element, box) in enumerate(boxes, 1):
                 with problems.at(file, f"object {number}"):
-                    image.objects.append(_object(element, f"object {number}", _is_from_cvat(root)))
+                    image.objects.append(_object(element, box, f"object {number}", has_edges))
             draft.images.append(image)
     return draft
 
@@ -57,11 +60,19 @@ def _is_from_cvat(root: Element) -> bool:
     )
 
 
-def _object(element: Element, record: str, has_edges: bool) -> DraftObject:
+def _boxes(root: Element, options: ReadOptions) -> list[tuple[Element, Element]]:
+    """Each object with each of its boxes. Converters wrap the objects in a list, or give one several boxes."""
+    if is_early(options):
+        return [(each, box) for each in root.findall("object") for box in (each.findall("bndbox") or [each])[:1]]
+    objects = (each for each in root.iter() if each.tag.lower() == "object")
+    return [(each, box) for each in objects for box in each.findall("bndbox") or [each]]
+
+
+def _object(element: Element, box: Element, record: str, has_edges: bool) -> DraftObject:
     item = DraftObject(record, parsing.class_name(_text(element, "name"), "<name>"))
     item.crowd = parsing.flag(_text(element, "difficult"), "<difficult>")
     tags = ("xmin", "ymin", "xmax", "ymax")
-    x1, y1, x2, y2 = (parsing.number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
+    x1, y1, x2, y2 = (parsing.number(_text(box, tag), f"<{tag}>") for tag in tags)
     item.box = (x1, y1, x2, y2) if has_edges else from_pixel_numbers((x1, y1, x2, y2))
     if outline := [point.text for point in element.findall("polygon/*") if re.fullmatch(r"[xy]\d+", point.tag)]:
         item.segmentation = [parsing.numbers(outline, "<polygon>")]

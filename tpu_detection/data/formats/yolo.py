@@ -2,14 +2,19 @@
 
 import itertools
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpu_detection.core.class_names import told_apart
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.data.formats.yolo_layout import NAME_FILES, ROW_SIGNATURE, Layout
-from tpu_detection.data.formats.yolo_rows import TRACKED, fields_of, review_polygons, set_geometry, without_track
+from tpu_detection.data.formats import yolo_early
+from tpu_detection.data.formats.yolo_layout import NAME_FILES, ROW_SIGNATURE, Layout, image_stem
+from tpu_detection.data.formats.yolo_polygons import LongRow, check_polygons
+from tpu_detection.data.formats.yolo_rows import fields_of, may_end_in_track, set_geometry, without_track
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import Source, fold
 from tpu_detection.data.reading.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
 from tpu_detection.data.reading.limits import CLASSES
@@ -31,7 +36,7 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
     ]
     if configs or source.is_file:
         return configs
-    texts = (file for file in source.given(".txt") if source.images.with_stem(file.stem))
+    texts = (file for file in source.given(".txt") if source.images.with_stem(image_stem(file.stem)))
     heads = ((file, head) for file in texts if (head := parsing.peek(file, 1024).strip()))
     return [file for file, head in itertools.islice(heads, 20) if ROW_SIGNATURE.search(head)]
 
@@ -44,20 +49,15 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         names = _names(config, source, problems)
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
-        used: set[int] = set()
-        tracked, untracked = [], []
-        for image in Layout(source, config_file, problems).images(config):
+        rows = _Rows(names, keypoint_shape, options, problems)
+        for image in Layout(source, config_file, problems, is_early(options)).images(config):
             draft.images.append(image)
             if image.path not in (None, image.label_file):
-                own, plain = _read_labels(image, names, keypoint_shape, problems)
-                used |= own
-                tracked += [image.label_file] * (len(plain) < len(image.objects))
-                untracked += [(image.label_file, item) for item in plain]
-        for file in tracked[:1]:
-            problems.warn(TRACKED, file)
-        review_polygons(untracked, bool(tracked), problems)
+                with problems.at(image.label_file):
+                    rows.read(image)
+        rows.review()
         if not names:
-            names = {index: str(index) for index in sorted(used)}
+            names, draft.lacks_names = {index: str(index) for index in sorted(rows.used)}, True
             fault = Fault("The classes have no names, so their numbers are used", "List them in classes.txt")
             problems.warn(fault, source.path)
         draft.classes = list(names.values())
@@ -122,28 +122,54 @@ def _keypoints(config: dict) -> tuple[KeypointSchema | None, int]:
     return schema, shape[1]
 
 
-def _read_labels(
-    image: DraftImage, names: dict[int, str], keypoint_shape: tuple[int, int] | None, problems: Problems
-) -> tuple[set[int], list[DraftObject]]:
-    """Add the image's objects. Returns their classes, and those without a track's id."""
-    used, untracked = set(), []
-    with problems.at(image.label_file):
-        for number, line in parsing.read_lines(image.label_file, problems):
-            problems.ledger.see(image.label_file)
-            if not (line := line.partition("#")[0].strip()):
-                problems.ledger.pass_over(image.label_file)
-                continue
-            with problems.at(image.label_file, f"line {number}"):
-                first, *fields = fields_of(line)
-                index = parsing.whole_number(first, "the class")
-                if index not in names and (names or index < 0):
-                    detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
-                    remedy = "Add it to the names in data.yaml, or without those to classes.txt. They count from 0"
-                    raise Fault("A class is not among the names", remedy, detail)
-                item = DraftObject(f"line {number}", names.get(index, str(index)))
-                rest = list(without_track(fields, keypoint_shape))
-                set_geometry(item, parsing.numbers(rest, "the row"), keypoint_shape)
-                untracked += [item] * (len(rest) == len(fields))
-                image.objects.append(item)
-                used.add(index)
-    return used, untracked
+@dataclass
+class _Rows:
+    """Reads the label files, and gathers what only all their rows together show."""
+
+    names: dict[int, str]
+    keypoint_shape: tuple[int, int] | None
+    options: ReadOptions
+    problems: Problems
+    used: set[int] = field(default_factory=set)
+    long_rows: list[LongRow] = field(default_factory=list)
+    has_tracks: bool = False
+
+    def read(self, image: DraftImage) -> None:
+        file, ledger = image.label_file, self.problems.ledger
+        lines = parsing.read_lines(file, self.problems)
+        ledger.see(file, len(lines))
+        for number, line in lines:
+            record = f"line {number}"
+            if row := line.partition("#")[0].strip():
+                with self.problems.at(file, record):
+                    image.objects.append(self._object(row, file, record))
+            elif ROW_SIGNATURE.match(line.lstrip("# ")):
+                self.problems.drop(Fault("A row behind a # was left out", "Remove the # or the row"), file, record)
+            else:
+                ledger.pass_over(file)
+
+    def review(self) -> None:
+        if is_early(self.options) and not self.options.yolo_rows:
+            yolo_early.drop_first_tracks(self.long_rows, self.has_tracks)
+        elif self.options.yolo_rows in (None, "tracked"):
+            check_polygons(self.long_rows, self.options.yolo_rows == "tracked", self.problems)
+
+    def _object(self, row: str, file: Path, record: str) -> DraftObject:
+        first, *fields = fields_of(row)
+        index, names = parsing.whole_number(first, "the class"), self.names
+        if index not in names and (names or index < 0):
+            detail = f"{index}, where they are {min(names)} to {max(names)}" if names else str(index)
+            remedy = "Add it to the names in data.yaml, or without those to classes.txt. They count from 0"
+            raise Fault("A class is not among the names", remedy, detail)
+        own: Sequence[str] = fields
+        if self.options.yolo_rows in ("tracked", "tracked-polygons"):
+            own = without_track(fields, self.keypoint_shape)
+        elif is_early(self.options):
+            own = yolo_early.without_track(fields, self.keypoint_shape)
+        item, values = DraftObject(record, names.get(index, str(index))), parsing.numbers(list(own), "the row")
+        set_geometry(item, values, self.keypoint_shape)
+        self.used.add(index)
+        self.has_tracks |= len(own) < len(fields)
+        if item.segmentation and (len(own) == len(fields) or not is_early(self.options)):
+            self.long_rows.append(LongRow(file, item, values, may_end_in_track(own)))
+        return item

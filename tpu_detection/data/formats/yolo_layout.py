@@ -19,17 +19,28 @@ from tpu_detection.data.reading.discovery import (
     path_parts,
     split_in,
     walk,
+    words,
 )
+from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
 
 NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
 ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)
+_BACKGROUND_WORDS = {"background", "backgrounds", "bg", "negative", "negatives", "neg", "empty"}
+
+
+def image_stem(label_stem: str) -> str:
+    """Some scripts keep the image's suffix, as in a.jpg.txt."""
+    stem, suffix = os.path.splitext(label_stem)
+    return stem if suffix.lower() in IMAGE_SUFFIXES else label_stem
 
 
 class Layout:
-    def __init__(self, source: Source, config_file: Path | None, problems: Problems) -> None:
-        self._source, self._problems = source, problems
+    def __init__(self, source: Source, config_file: Path | None, problems: Problems, is_early: bool) -> None:
+        """is_early: the first two releases did not take a.jpg.txt for the labels of a.jpg."""
+        self._source, self._problems, self._is_early = source, problems, is_early
+        self._has_lost_split = False
         self._config_file = config_file or source.path
         self._home = config_file.parent if config_file else source.root
         self._label_files: dict[Path, dict[str, Path]] = {}
@@ -38,20 +49,57 @@ class Layout:
     def images(self, config: dict) -> Iterator[DraftImage]:
         """Each image with its label file, or with itself where it has none."""
         images = list(self._images(config))
-        self._note_unpaired(images)
+        self._note_bare_images(images)
+        self._note_spare_labels(images)
         return iter(images)
 
-    def _note_unpaired(self, images: list[DraftImage]) -> None:
-        counts = Counter(image.path.parent for image in images if image.path)
-        bare = Counter(image.path.parent for image in images if image.path and image.path == image.label_file)
+    def _note_bare_images(self, images: list[DraftImage]) -> None:
+        """A test split may well come without labels, and a folder may say by its name that it has no objects."""
+        paths = [(image.split, image.path, image.path == image.label_file) for image in images if image.path]
+        counts = Counter(path.parent for _, path, _ in paths)
+        bare = Counter(path.parent for _, path, is_bare in paths if is_bare)
+        splits = {path.parent: split for split, path, _ in paths}
+        sizes = Counter(split for split, _, _ in paths)
+        unexplained = {
+            folder: count
+            for folder, count in bare.items()
+            if splits[folder] != "test" and _BACKGROUND_WORDS.isdisjoint(words(folder.name))
+        }
+        in_split: Counter[str] = Counter()
+        for folder, count in unexplained.items():
+            in_split[splits[folder]] += count
         for folder, count in bare.items():
-            remedy = "If they show objects, label them. An empty label file says that one is background"
+            remedy = "If they show objects, check where their labels lie. An empty label file marks a background"
             fault = Fault("Images without a label file were read as background", remedy)
-            self._problems.warn(fault, folder, f"{count:,} of {counts[folder]:,} images")
-        used = {image.label_file.parent for image in images}
-        for folder in (folder for folder in self._row_folders if folder not in used):
+            is_bare, is_mostly_bare = count == counts[folder], is_most(count, counts[folder])
+            weighs = is_much(in_split[splits[folder]], sizes[splits[folder]])
+            is_lost = (is_bare and is_mostly_bare) or (weighs and (is_bare or is_mostly_bare))
+            report = self._problems.lose if is_lost and folder in unexplained else self._problems.warn
+            report(fault, folder, f"{count:,} of {counts[folder]:,} images")
+
+    def _note_spare_labels(self, images: list[DraftImage]) -> None:
+        """Label files that no image took. Those of images that data.yaml leaves out are no loss."""
+        taken = {image.label_file for image in images}
+        used = {file.parent for file in taken if file.suffix.lower() == ".txt"}
+        bare = {fold(image.path.stem) for image in images if image.path and image.path == image.label_file}
+
+        def is_lost(file: Path) -> bool:
+            stem = image_stem(file.stem)
+            return self._has_lost_split or fold(stem) in bare or not self._source.images.with_stem(stem)
+
+        spare = {
+            folder: [file for file in self._labels_in(folder).values() if file not in taken]
+            for folder in self._row_folders
+            if folder not in used
+        }
+        lost = {folder: sum(map(is_lost, files)) for folder, files in spare.items()}
+        count = sum(lost.values())
+        is_fatal = is_much(count, count + len(taken) - len(bare)) or (self._has_lost_split and count > 0)
+        for folder, files in spare.items():
             fault = Fault("A folder of label files belongs to none of the images", "Check its place, and data.yaml")
-            self._problems.warn(fault, folder, f"{len(self._labels_in(folder)):,} files")
+            report = self._problems.lose if is_fatal and lost[folder] else self._problems.warn
+            if files:
+                report(fault, folder, f"{len(files):,} files, such as {files[0].name}")
 
     @cached_property
     def _row_folders(self) -> list[Path]:
@@ -150,6 +198,7 @@ class Layout:
             if local is None:
                 detail = f"{show(entry)} is not in {self._home}, nor at {stated}"
                 report = self._problems.error if split == "train" else self._problems.warn
+                self._has_lost_split |= split != "test"
                 report(
                     Fault("A split's images were not found", "Mend its path", detail),
                     self._config_file,
@@ -167,13 +216,17 @@ class Layout:
             yield _image(label or file, split or self._source.split_of(file), file.name, file)
         claimed = set(labels.values())
         for folder in dict.fromkeys(other for file in files for other in self._folders_for(file.parent)):
-            for label in self._labels_in(folder).values():
+            for stem, label in self._labels_in(folder).items():
                 # A folder of labels may serve several of images.
-                is_shared = any(self._label_of(each) == label for each in self._source.images.with_stem(label.stem))
-                if label not in claimed and not is_shared and re.match(r"\s*\d+\s+[\d.]", parsing.peek(label, 64)):
+                is_shared = any(self._label_of(each) == label for each in self._source.images.with_stem(stem))
+                if label not in claimed and not is_shared and self._holds_rows(label):
                     orphan = _image(label, split or self._source.split_of(label), label.stem, None)
                     orphan.fault = self._source.absent_image(label.stem, "only its label file is there")
                     yield orphan
+
+    def _holds_rows(self, file: Path) -> bool:
+        head = parsing.peek(file, 256)
+        return bool(re.match(r"\s*\d+\s+[\d.]", head) or (not self._is_early and ROW_SIGNATURE.search(head)))
 
     def _listed(self, listing: Path, split: str) -> Iterator[DraftImage]:
         for name in dict.fromkeys(line for _, line in parsing.read_lines(listing, self._problems)):
@@ -204,7 +257,12 @@ class Layout:
     def _labels_in(self, folder: Path) -> dict[str, Path]:
         if folder not in self._label_files:
             names = [name for name in _names_in(folder) if fold(name).endswith(".txt") and fold(name) not in NAME_FILES]
-            self._label_files[folder] = {fold(name[:-4]): folder / name for name in names}
+            files = {fold(name[:-4]): folder / name for name in names}
+            if not self._is_early:
+                for stem in [stem for stem in files if image_stem(stem) not in files]:
+                    if not self._source.images.with_stem(stem):
+                        files[image_stem(stem)] = files.pop(stem)
+            self._label_files[folder] = files
         return self._label_files[folder]
 
 

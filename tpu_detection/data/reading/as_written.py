@@ -1,7 +1,14 @@
-"""The reading of class names that some stored runs began with, and need in order to resume."""
+"""The reading that runs of the first two releases began with, and need in order to resume."""
 
 from tpu_detection.data.options import ReadOptions
 
 
 class NamesAsWritten(ReadOptions):
-    """Each spelling is a class of its own, and categories with one name are one class."""
+    """Each spelling is a class of its own, and categories with one name are one class.
+
+    Those releases also took any loss, guessed at YOLO's rows and masks' values, and found fewer labels.
+    """
+
+
+def is_early(options: ReadOptions) -> bool:
+    return isinstance(options, NamesAsWritten)

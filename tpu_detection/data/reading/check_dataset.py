@@ -13,6 +13,10 @@ from tpu_detection.data.reading.problems import Fault, Problems, show
 
 CROWD_SHARE = 0.1
 """COCO has about 1% of crowds. Many more suggest a tool that marks every mask as one."""
+_MOST_CROWDS = 1 / 3
+"""Above the share of difficult objects in VOC."""
+_CROWDS = "marked as crowds (iscrowd, or difficult), which are neither learnt nor scored"
+_IF_SINGLE = "Some tools mark every brush mask so. If they are single objects, pass --crowds-as-objects"
 
 
 def annotations_of(splits: Iterable[Split]) -> Iterator[Annotation]:
@@ -29,12 +33,13 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
         if not problems.fatal:
             problems.error(Fault("The data set has no usable objects", "Check that the export has the labels"), path)
         return
-    if all(max(item.box) <= 2 for item in objects):
-        remedy = "This format takes pixels: multiply x by the image's width and y by its height"
-        problems.error(Fault("Every box is within two pixels of the corner, as fractions would be", remedy), path)
     _review_names(next(iter(splits.values())).classes, path, problems)
     _review_folders(splits, problems)
-    _review_crowds(objects, path, problems)
+    if all(item.crowd for item in objects):
+        problems.error(Fault(f"All objects are {_CROWDS}", _IF_SINGLE, f"{len(objects):,} objects"), path)
+    else:
+        for name, split in splits.items():
+            _review_crowds(list(annotations_of([split])), path, name, problems)
     _review_masks(splits, path, problems)
     _review_keypoints(next(iter(splits.values())), path, options, problems)
     if len(splits) == 2 and "test" in splits:
@@ -68,14 +73,11 @@ def _review_folders(splits: dict[str, Split], problems: Problems) -> None:
             problems.warn(Fault("A whole folder is background", remedy, f"{images[folder]:,} images"), folder)
 
 
-def _review_crowds(objects: list[Annotation], path: Path, problems: Problems) -> None:
+def _review_crowds(objects: list[Annotation], path: Path, split: str, problems: Problems) -> None:
     crowds = sum(item.crowd for item in objects)
-    remedy = "CVAT marks every brush mask so. If they are single objects, pass --crowds-as-objects"
-    cause = "marked as crowds (iscrowd, or difficult), which are neither learnt nor scored"
-    if crowds == len(objects):
-        problems.error(Fault(f"All objects are {cause}", remedy, f"{crowds:,} objects"), path)
-    elif crowds > CROWD_SHARE * len(objects):
-        problems.warn(Fault(f"Many objects are {cause}", remedy, f"{crowds:,} of {len(objects):,}"), path)
+    if crowds > CROWD_SHARE * len(objects):
+        report = problems.lose if crowds >= max(3, _MOST_CROWDS * len(objects)) else problems.warn
+        report(Fault(f"Many objects are {_CROWDS}", _IF_SINGLE, f"{crowds:,} of {len(objects):,}"), path, split)
 
 
 def _review_masks(splits: dict[str, Split], path: Path, problems: Problems) -> None:

@@ -10,12 +10,15 @@ from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
 from tpu_detection.data.images import upright
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, Problems, show_size
 from tpu_detection.data.reading.raw_labels import DraftImage, DraftObject
 
 OVERHANG = 2.0
 """Pixels by which rounding alone can put a box past the image's edge."""
+_CLICK = 1.01
+"""Square pixels. A box of one pixel or less is a click without a drag."""
 
 
 class _Unusable(Fault):
@@ -92,19 +95,21 @@ class ObjectChecker:
     def _check_box(self, box: Box, draft: DraftObject, image: DraftImage, size: tuple[int, int]) -> None:
         x1, y1, x2, y2 = box
         height, width = size
-        if 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height:
+        is_click = (x2 - x1) * (y2 - y1) < _CLICK and not is_early(self.options)
+        if 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height and not is_click:
             return
         detail = f"from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) on {show_size(size)}"
         if x2 < x1 or y2 < y1:
             raise Fault("A box has a negative width or height", EXPORT_AGAIN, detail)
         if x2 == x1 or y2 == y1:
             raise _Unusable("An object with a zero-area box was dropped", "Redraw or delete it", detail)
+        if is_click:
+            raise _Unusable("A stray click, a box of one pixel or less, was dropped", "Redraw or delete it", detail)
         if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
             raise _Unusable("An object that lies outside its image was dropped", WRONG_IMAGE, detail)
-        overhang = max(-x1, -y1, x2 - width, y2 - height)
-        if overhang > 4 * max(size):
+        if overhang(box, size) > 4 * max(size):
             raise Fault("A box reaches far outside its image", WRONG_IMAGE, detail)
-        if overhang > OVERHANG:
+        if overhang(box, size) > OVERHANG:
             fault = Fault("A box reaches past its image's edge, and was kept", WRONG_IMAGE, detail)
             self.problems.warn(fault, image.label_file, draft.record)
 
@@ -120,6 +125,10 @@ class ObjectChecker:
             remedy = "Use 0 for unlabelled, 1 for hidden and 2 for visible"
             raise Fault("A keypoint's visibility is not 0, 1 or 2", remedy, f"{set(visibility) - {0, 1, 2}}")
         return draft.keypoints
+
+
+def overhang(box: Box, size: tuple[int, int]) -> float:
+    return max(-box[0], -box[1], box[2] - size[1], box[3] - size[0])
 
 
 def turn_upright(annotation: Annotation, stored: tuple[int, int], orientation: int) -> Annotation:

@@ -25,6 +25,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 LABEL_WORDS = {"ann", "anns", "annotation", "annotations", "label", "labels", "json", "jsons", "xml", "xmls"}
+PART_WORDS = LABEL_WORDS | {"image", "images", "img", "imgs", "photos", "mask", "masks", "segmentation", "gt"}
+"""In the names of folders that hold a set's images or its labels."""
 # What else a split's folder may be called: `obj_train_data` is a split, and `test_tubes` is not.
 _FILLER_WORDS = LABEL_WORDS | {
     "image",
@@ -70,11 +72,13 @@ def path_parts(name: str) -> list[str]:
 class Source:
     """The path that the user gave, and the files around it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, root: Path | None = None, *, takes_all_labels: bool = False) -> None:
+        """root: the whole set's folder, where `path` is a part. takes_all_labels: also those outside `path`."""
         self.path = Path(os.path.abspath(path))
         self.is_file = self.path.is_file()
         folder = self.path.parent if self.is_file else self.path
-        self.root = folder.parent if _holds_only_labels(folder) else folder
+        self.root = root or (folder.parent if _holds_only_labels(folder) else folder)
+        self.is_part, self._takes_all_labels = root is not None, takes_all_labels
 
     @cached_property
     def _by_suffix(self) -> dict[str, list[Path]]:
@@ -92,7 +96,7 @@ class Source:
         """The files at or under the user's path."""
         if self.is_file:
             return [self.path] if self.path.suffix.lower() in suffixes else []
-        if self.root == self.path:
+        if self.root == self.path or self._takes_all_labels:
             return self.nearby(*suffixes)
         return [file for file in walk(self.path) if file.suffix.lower() in suffixes]
 
@@ -103,14 +107,26 @@ class Source:
     def absent_image(self, name: str, detail: str) -> Fault:
         """For a name that fits no image. One that is there in another format is not missing."""
         name = fold("".join(path_parts(name)[-1:]))
-        if file := self._unread_images.get(name) or self._unread_images.get(os.path.splitext(name)[0]):
+        stem = os.path.splitext(name)[0]
+        if file := self._unread_images.get(name) or self._unread_images.get(stem):
             return Fault("The image is in a format that is not read", "Convert it to PNG, TIFF or JPEG", str(file))
+        if self.root != self.path and (file := self._deep_images.get(name) or self._deep_images.get(stem)):
+            cause = f"The image lies more than {NEARBY_DEPTH} folders below the labels"
+            return Fault(cause, "Give the folder that holds both", str(file))
         remedy = "Restore it" if name.isascii() else "Restore it, or if its name looks wrong save the labels as UTF-8"
         return Fault("The image is missing", remedy, detail)
 
     @cached_property
     def _unread_images(self) -> dict[str, Path]:
-        return {fold(file.stem): file for file in self.nearby(*_UNREAD_IMAGES)}
+        others = self.nearby(*self._by_suffix.keys() - {"", *IMAGE_SUFFIXES})
+        by_name = {fold(file.name): file for file in others}
+        return by_name | {fold(file.stem): file for file in self.nearby(*_UNREAD_IMAGES)}
+
+    @cached_property
+    def _deep_images(self) -> dict[str, Path]:
+        """Searched for only where no image is near, since the root may be a home folder."""
+        files = () if self.images.files else walk(self.root, 2 * NEARBY_DEPTH)
+        return {fold(file.stem): file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
 
     def split_of(self, file: Path) -> str:
         """The split that the nearest folder above the file, within the data set, is named after."""

@@ -25,6 +25,8 @@ class Account:
 class Ledger:
     def __init__(self) -> None:
         self.accounts: dict[Path, Account] = {}
+        self.meant: set[str] = set()
+        """The causes of drops that the user asked for, which are no loss."""
 
     def see(self, file: Path, count: int = 1) -> None:
         """A reader counts its entries before it looks at any of them."""
@@ -33,7 +35,26 @@ class Ledger:
     def pass_over(self, file: Path, count: int = 1) -> None:
         self.of(file).passed_over += count
 
+    def total(self) -> Account:
+        total = Account()
+        for account in self.accounts.values():
+            total.seen += account.seen
+            total.read += account.read
+            total.passed_over += account.passed_over
+            total.dropped.update(account.dropped)
+        return total
+
     def of(self, file: Path) -> Account:
         if file not in self.accounts:
             self.accounts[file] = Account()
         return self.accounts[file]
+
+
+def is_much(lost: int, total: int) -> bool:
+    """More than a few bad records, in a set of any size."""
+    return lost >= 2 + total / 6
+
+
+def is_most(lost: int, total: int) -> bool:
+    """For what an ordinary set may have much of, such as backgrounds."""
+    return lost >= max(3, total / 2)

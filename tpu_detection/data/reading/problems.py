@@ -1,7 +1,7 @@
 """What is wrong with a data set, gathered so that the user learns all of it in one run."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,7 +57,8 @@ class Problem:
 
 
 class Problems:
-    def __init__(self) -> None:
+    def __init__(self, allows_losses: bool = False) -> None:
+        self._allows_losses = allows_losses
         self._by_kind: dict[tuple[bool, str, str], Problem] = {}
         self.ledger = Ledger()
 
@@ -74,6 +75,14 @@ class Problems:
         if count:
             self.ledger.of(file).dropped[fault.cause] += count
 
+    def lose(self, fault: Fault, file: Path, record: str = "") -> None:
+        """Note that much of the set is lost, which stops training unless the user means it."""
+        if self._allows_losses:
+            self.warn(fault, file, record)
+        else:
+            remedy = f"{fault.remedy}. To go on as it is, pass --allow-losses"
+            self.error(Fault(fault.cause, remedy, fault.detail), file, record)
+
     @contextmanager
     def at(self, file: Path, record: str = "") -> Iterator[None]:
         """Note a fault in the block as an error, and carry on after the block."""
@@ -85,6 +94,19 @@ class Problems:
     @property
     def fatal(self) -> bool:
         return any(problem.fatal for problem in self._by_kind.values())
+
+    def blamed(self) -> list[Path]:
+        """The files that have errors."""
+        return list({place.file: None for each in self._by_kind.values() if each.fatal for place in each.places})
+
+    def withdraw_errors(self, files: Collection[Path]) -> None:
+        for kind, problem in list(self._by_kind.items()):
+            problem.places[:] = [place for place in problem.places if not (problem.fatal and place.file in files)]
+            if not problem.places:
+                del self._by_kind[kind]
+
+    def of_cause(self, cause: str) -> Problem:
+        return next(problem for problem in self._by_kind.values() if problem.cause == cause)
 
     def errors_first(self) -> tuple[Problem, ...]:
         return tuple(sorted(self._by_kind.values(), key=lambda problem: not problem.fatal))

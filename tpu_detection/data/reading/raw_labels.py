@@ -58,6 +58,10 @@ class Draft:
     keypoints: KeypointSchema | None = None
     images_among: FileIndex | None = None
     """Where each image should have a label file: the images to search, and to report if they have none."""
+    has_split_lists: bool = False
+    """Whether lists of images gave the splits."""
+    lacks_names: bool = False
+    """Whether the classes go by their numbers, for want of a file that names them."""
 
     def rename(self, changes: Mapping[str, str], split: str) -> None:
         """The classes of that split's objects and ids."""

@@ -1,8 +1,9 @@
 """From a reader's draft to splits of records: find and inspect the images, and number the classes."""
 
 import itertools
+import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,9 +15,11 @@ from tpu_detection.core.class_names import common_spellings, shared_name
 from tpu_detection.core.records import Record, Split
 from tpu_detection.data.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import NamesAsWritten
+from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
+from tpu_detection.data.reading.ledger import is_most, is_much
+from tpu_detection.data.reading.losses import check_balance, review_losses
 from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
@@ -29,8 +32,9 @@ SKIPPED = ", so it was skipped"
 def assemble(
     draft: Draft, source: Source, options: ReadOptions, image_check: ImageCheck, problems: Problems
 ) -> dict[str, Split]:
-    images = _settle_splits(draft, problems)
-    if isinstance(options, NamesAsWritten):
+    images = _settle_splits(draft, source, problems)
+    _check_pixels(images)
+    if is_early(options):
         _join_namesakes(draft)
     else:
         _spell_alike(draft, images, source, problems)
@@ -47,6 +51,7 @@ def assemble(
     )
     records: dict[str, list[Record]] = defaultdict(list)
     owners: dict[tuple[str, Path], DraftImage] = {}
+    made: list[tuple[DraftImage, Record]] = []
     infos = _inspect(images, draft.images_among or source.images, image_check)
     for number, (image, info) in enumerate(zip(images, infos, strict=True), 1):
         if isinstance(info, Fault) and image_check == "optional" and image.size:
@@ -65,9 +70,12 @@ def assemble(
             fault = Fault("Two sets of labels lead to one image", "Merge them, or restore the other image", detail)
             problems.error(fault, image.label_file, image.record)
         records[image.split].append(record)
+        made.append((image, record))
         problems.ledger.of(image.label_file).read += len(record.annotations)
     if not source.is_file and not problems.fatal:
         _note_unlabelled(draft, source, problems)
+    check_balance(problems)
+    review_losses(made, source.path, problems)
     return {
         name: Split(tuple(records[name]), classes, _ids(classes, draft.category_ids.get(name, {})), schema)
         for name in ("train", "val", "test", UNSPLIT)
@@ -77,6 +85,20 @@ def assemble(
 
 def _objects(images: list[DraftImage]) -> Iterator[DraftObject]:
     return (item for image in images for item in image.objects)
+
+
+def _reach(item: DraftObject) -> float:
+    if item.box:
+        return max(item.box)
+    polygons = item.segmentation if isinstance(item.segmentation, list) else ()
+    return max((polygon.max(initial=0) for polygon in polygons), default=math.inf)
+
+
+def _check_pixels(images: list[DraftImage]) -> None:
+    objects = list(_objects([image for image in images if not image.in_fractions]))
+    if objects and all(_reach(item) <= 2 for item in objects):
+        remedy = "This format takes pixels: multiply x by the image's width and y by its height"
+        raise Fault("Every box is within two pixels of the corner, as fractions would be", remedy)
 
 
 def _spell_alike(draft: Draft, images: list[DraftImage], source: Source, problems: Problems) -> None:
@@ -106,16 +128,21 @@ def _has_mask(item: DraftObject) -> bool:
     return isinstance(item.segmentation, dict) or any(len(polygon) >= 6 for polygon in item.segmentation or ())
 
 
-def _settle_splits(draft: Draft, problems: Problems) -> list[DraftImage]:
+def _settle_splits(draft: Draft, source: Source, problems: Problems) -> list[DraftImage]:
     """Beside named splits, images in none are the training set if there is no other, and else left out."""
     names = {image.split for image in draft.images}
     if names == {UNSPLIT} or UNSPLIT not in names:
         return draft.images
     if "train" in names and len(names) > 2:
-        for image in draft.images:
-            if image.split == UNSPLIT:
-                fault = Fault("An image that is in none of the splits was left out", "Add it to one to use it")
-                problems.drop(fault, image.label_file, image.record, len(image.objects))
+        fault = Fault("An image that is in none of the splits was left out", "Add it to train, val or test to use it")
+        left_out = [image for image in draft.images if image.split == UNSPLIT]
+        for image in left_out:
+            problems.drop(fault, image.label_file, image.record, len(image.objects))
+        problems.ledger.meant.add(fault.cause)  # They are weighed here, as images.
+        # VOC's own lists leave out a third of its files.
+        if (is_most if draft.has_split_lists else is_much)(len(left_out), len(draft.images)):
+            detail = f"{len(left_out):,} of {len(draft.images):,}, such as that of {left_out[0].label_file}"
+            problems.lose(Fault("Many labelled images are in none of the splits", fault.remedy, detail), source.path)
         return [image for image in draft.images if image.split != UNSPLIT]
     for image in draft.images:
         image.split = "train" if image.split == UNSPLIT else image.split
@@ -159,6 +186,7 @@ def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: 
     if options.skip_bad_images:
         skipped = Fault(f"{fault.cause}{SKIPPED}", fault.remedy, fault.detail)
         problems.drop(skipped, image.label_file, image.record, len(image.objects))
+        problems.ledger.meant.add(skipped.cause)
     else:
         remedy = f"{fault.remedy}, or leave such images out with --skip-bad-images"
         problems.error(Fault(fault.cause, remedy, fault.detail), image.label_file, image.record)
@@ -169,15 +197,25 @@ def _note_unlabelled(draft: Draft, source: Source, problems: Problems) -> None:
     paths = {image.path for image in draft.images if image.path}
     folders = {path.parent for path in paths}
     stems = {image.label_file.stem for image in draft.images}
-    left_out = defaultdict(list)
+    left_out, bare = defaultdict(list), defaultdict(list)
     for file in (draft.images_among or source.images).files:
         if file in paths or (file.parent in folders and file.stem in stems):
+            continue
+        if source.is_part and source.path not in file.parents:
             continue
         if draft.images_among and file.parent in folders:
             remedy = "To learn from it as background, give it one without objects"
             problems.warn(Fault("An image without a label file was left out", remedy), file)
+            bare[file.parent].append(file.name)
         elif _NOT_PHOTOS.isdisjoint(word for part in file.parts[len(source.root.parts) : -1] for word in words(part)):
             left_out[file.parent].append(file.name)
+    if len({image.label_file for image in draft.images}) == len(draft.images):
+        labelled = Counter(path.parent for path in paths)
+        for folder, names in bare.items():
+            if is_most(len(names), total := len(names) + labelled[folder]):
+                cause = "Most of a folder's images have no label file, and were left out"
+                detail = f"{len(names):,} of {total:,}, such as {names[0]}"
+                problems.lose(Fault(cause, "Check that all label files were copied", detail), folder)
     for folder, names in left_out.items():
         fault = Fault("A folder has images that no label names, which were left out", "Label them to use them")
         problems.warn(fault, folder, f"{len(names):,} images, such as {names[0]}")

@@ -1,0 +1,63 @@
+"""Read a set's files from one of its own folders, such as images or labels/train, when the rest lies above it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_detection.data.reading.discovery import PART_WORDS, SPLIT_WORDS, Source, words
+from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage
+
+_LEVELS = 3
+
+
+def wider_roots(source: Source) -> Iterator[Path]:
+    """The folders above that may be the whole set's, the nearest first. Unrelated neighbours are not searched."""
+    folder = source.path.parent if source.is_file else source.path
+    for _ in range(_LEVELS):
+        if folder == folder.parent:
+            return
+        is_inside = _is_part(folder.name) or _is_part(folder.parent.name)
+        if not is_inside and (source.images.files or not _has_part(folder.parent)):
+            return
+        yield (folder := folder.parent)
+
+
+def _is_part(name: str) -> bool:
+    """As in PedMasks, JPEGImages, train2017 and obj_train_data."""
+    own = words(name)
+    if set(own) & SPLIT_WORDS.keys():
+        return set(own) <= {*SPLIT_WORDS, *PART_WORDS, "data", "obj", "set"}
+    return len(own) <= 2 and not PART_WORDS.isdisjoint(own)
+
+
+def _has_part(folder: Path) -> bool:
+    try:
+        return any(_is_part(name) and (folder / name).is_dir() for name in os.listdir(folder))
+    except OSError:
+        return False
+
+
+def finds_images(draft: Draft, source: Source) -> bool:
+    return any(_file_of(image, draft, source) for image in draft.images)
+
+
+def keep_within(folder: Path, draft: Draft, source: Source, problems: Problems) -> None:
+    """Keep the images that lie in `folder` or whose labels do, and missing ones that are labelled beside those."""
+    files = [(image, _file_of(image, draft, source)) for image in draft.images]
+    inside = {id(image) for image, file in files if folder in (*image.label_file.parents, *(file or folder).parents)}
+    homes = {(image.label_file.parent, image.split) for image in draft.images if id(image) in inside}
+    draft.images = []
+    for image, file in files:
+        if id(image) in inside or (file is None and (image.label_file.parent, image.split) in homes):
+            draft.images.append(image)
+        else:
+            problems.ledger.pass_over(image.label_file, len(image.objects))
+
+
+def _file_of(image: DraftImage, draft: Draft, source: Source) -> Path | None:
+    found = ((draft.images_among or source.images).find(name, image.label_file, image.split) for name in image.names)
+    try:
+        return image.path or next(filter(None, found), None)
+    except Fault:  # Several files fit, which is reported with the images' other faults.
+        return image.label_file
