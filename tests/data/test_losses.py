@@ -99,9 +99,10 @@ def test_yolo_label_files_that_fit_no_image(tmp_path):
     assert_refused_unless_meant(tmp_path, "more: 4 files")
 
 
-def test_a_yolo_split_whose_path_is_wrong(tmp_path):
+@pytest.mark.parametrize("line", ["val: images/valid", "dev: images/val"])
+def test_a_yolo_split_whose_path_or_name_is_wrong(tmp_path, line):
     write_yolo(tmp_path, one_each([SOUND] * 6), images="images/train", texts="labels/train", config="")
-    config = "train: images/train\nval: images/valid\nnames: [cat]"
+    config = f"train: images/train\n{line}\nnames: [cat]"
     write_yolo(tmp_path, one_each([SOUND], "v"), images="images/val", texts="labels/val", config=config)
     assert_refused_unless_meant(tmp_path, "labels/val")
 
@@ -117,6 +118,16 @@ def test_a_folder_of_no_split(tmp_path):
     for folder, count in [("train", 3), ("val", 1), ("dev", 4)]:
         write_labelme(tmp_path / folder, one_each([SOUND] * count))
     assert_refused_unless_meant(tmp_path, "none of the splits", "4 of 8")
+
+
+def test_a_coco_file_of_no_split(tmp_path):
+    train, dev = one_each([SOUND] * 3), one_each([SOUND] * 3, "d")
+    save_images(tmp_path, train | dev)
+    write(tmp_path / "train.json", coco(train))
+    write(tmp_path / "whole.json", coco(train))
+    assert "whole.json" in warnings_of(read(tmp_path))
+    write(tmp_path / "dev.json", coco(dev))
+    assert_refused_unless_meant(tmp_path, "dev.json: 3 images")
 
 
 def test_an_unknown_split_in_a_coco_file(tmp_path):

@@ -15,7 +15,8 @@ from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.as_written import is_early
-from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, words
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, path_parts, words
+from tpu_detection.data.reading.ledger import is_much
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
@@ -43,6 +44,10 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         with problems.at(file):
             for schema in _read_file(file, split, draft, options, problems):
                 schemas.setdefault(schema.names, (schema, file))
+    splits = {file: source.split_of_table(file) for file in files}
+    if "train" in splits.values():
+        for file in (file for file in files if splits[file] == UNSPLIT):
+            _note_unread(file, draft, problems)
     if len(schemas) == 1:
         [(draft.keypoints, _)] = schemas.values()
     else:
@@ -68,8 +73,7 @@ def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, p
     for file in files:
         groups[source.split_of_table(file)].append(file)
     if "train" in groups:
-        for file in groups.pop(UNSPLIT, ()):
-            problems.warn(Fault("A COCO file of no split was not read", "To read it instead, give its path"), file)
+        groups.pop(UNSPLIT, None)
     chosen = {}
     for split in ("train", UNSPLIT, "val", "test"):
         group = groups[split]
@@ -81,6 +85,20 @@ def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, p
         elif group:
             chosen[split] = group[0]
     return chosen
+
+
+def _note_unread(file: Path, draft: Draft, problems: Problems) -> None:
+    """One that only repeats the splits' images, as the file that they were cut from does, is no loss."""
+    known = {name for image in draft.images for name in path_parts(image.names[0])[-1:]}
+    others: set[str] = set()
+    with suppress(Fault):
+        content = as_dict(parsing.read_json(file, Problems(), _pack_polygons), "the file")
+        entries = as_list(content.get("images") if content.get("annotations") else [], '"images"')
+        names = (str(as_dict(entry, "the image").get("file_name")) for entry in entries)
+        others = {part for name in names for part in path_parts(name)[-1:]} - known
+    report = problems.lose if is_much(len(others), len(others) + len(draft.images)) else problems.warn
+    remedy = "Put train, val or test in its name, or give its path to read it alone"
+    report(Fault("A COCO file of no split was not read", remedy, f"{len(others):,} images are in no other"), file)
 
 
 def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems) -> list[KeypointSchema]:

@@ -96,7 +96,10 @@ class Layout:
         count = sum(lost.values())
         is_fatal = is_much(count, count + len(taken) - len(bare)) or (self._has_lost_split and count > 0)
         for folder, files in spare.items():
-            fault = Fault("A folder of label files belongs to none of the images", "Check its place, and data.yaml")
+            fault = Fault(
+                "A folder of label files belongs to none of the images",
+                "Check its place, and train, val and test in data.yaml",
+            )
             report = self._problems.lose if is_fatal and lost[folder] else self._problems.warn
             if files:
                 report(fault, folder, f"{len(files):,} files, such as {files[0].name}")
@@ -150,6 +153,9 @@ class Layout:
         }
         if not entries:
             yield from self._in_folders(self._unlisted_images(), None)
+        unknown = (value for key, value in config.items() if key not in (*SPLIT_WORDS, "path", "names"))
+        places = (path_parts(value) for value in unknown if isinstance(value, str))
+        self._has_lost_split = any(parts and _descend(self._home, parts) in self._stems for parts in places)
         seen: dict[Path, str] = {}
         for split in sorted(entries, key=["train", "val", "test"].index):
             for entry in entries[split] if isinstance(entries[split], list) else [entries[split]]:
