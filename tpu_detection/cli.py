@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from tpu_detection import __version__
 from tpu_detection.credentials import without_secrets
-from tpu_detection.data.options import Format, ReadOptions
+from tpu_detection.data.options import Format, MaskValues, ReadOptions, YoloRows
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
@@ -198,6 +198,9 @@ def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
     group.add_argument("--boxes-as-masks", action="store_true", help="fill the box of an object without a mask")
     group.add_argument("--skip-bad-images", action="store_true", help="leave out missing and broken images")
+    group.add_argument("--allow-losses", action="store_true", help="go on although much of the set is left out")
+    group.add_argument("--yolo-rows", choices=get_args(YoloRows), help="what YOLO's long rows hold")
+    group.add_argument("--mask-values", choices=get_args(MaskValues), help="what a PNG mask's values stand for")
     text = "keep only these, as cat,dog. Rename or merge with old=new; * stands for the rest"
     group.add_argument("--classes", type=_items, action="extend", metavar="NAMES", help=text)
     text = "a table's columns, as image=file,class=species,xywh=bbox"

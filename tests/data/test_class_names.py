@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -81,7 +82,13 @@ def test_roboflows_parent_is_no_namesake(tmp_path):
 
 def test_a_run_that_began_with_names_as_written_resumes_and_is_scored(tmp_path, monkeypatch):
     names = ("crane", "crane", "dog"), ("Dog", "owl", "bat")
-    data = [tiny_shapes(tmp_path / str(seed), 3, named(*each), seed) for seed, each in enumerate(names)]
+
+    def with_many_lost(content, rename):
+        rename(content)
+        content["annotations"] += [content["annotations"][0] | {"bbox": [900, 900, 9, 9], "segmentation": []}] * 30
+
+    edits = [partial(with_many_lost, rename=named(*each)) for each in names]
+    data = [tiny_shapes(tmp_path / str(seed), 3, edit, seed) for seed, edit in enumerate(edits)]
     arguments = {"config": tiny_config("fasterrcnn"), "device": "cpu"}
     with monkeypatch.context() as patch:
         patch.setattr(

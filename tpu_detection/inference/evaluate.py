@@ -25,6 +25,7 @@ from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import read_pixels
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.reading.as_written import NamesAsWritten
 from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects, score
@@ -69,7 +70,7 @@ def evaluate(
     task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
 
     options = options or ReadOptions()
-    datasets = [_read(place, detector.data, options, task) for place in places]
+    datasets = [_read_for(detector, place, options, task) for place in places]
     if options.classes:
         datasets = chosen_classes(datasets, options.classes)
     else:  # The run's choice may name classes that this data lacks.
@@ -141,6 +142,20 @@ def _history(detector: ReadyDetector, is_needed: bool) -> History:
             raise
         logger.warning("The model's split.json cannot be read, so it is not known which images it was trained on.")
         return History()
+
+
+def _read_for(detector: ReadyDetector, path: Place, options: ReadOptions, task: Task) -> DataSet:
+    """A run of the first two releases is scored on its own data even where today's reading refuses that."""
+    try:
+        return _read(path, detector.data, options, task)
+    except InputError:
+        with suppress(InputError):
+            if detector.is_early():
+                chosen = replace(ReadOptions.of(detector.data, task == "keypoint"), **options.as_settings())
+                dataset, history = read_and_warn(path, NamesAsWritten(**vars(chosen))), detector.history()
+                if any(history.side(record) for split in dataset.splits.values() for record in split.records):
+                    return dataset
+        raise
 
 
 def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:

@@ -66,6 +66,12 @@ class ReadyDetector:
             return History.from_dict(self.trained_images)
         return self.hosts.on_first(lambda: SavedSplit.read(self.folder).history if self.folder else History())
 
+    def is_early(self) -> bool:
+        """Whether one of the first two releases began its run. They knew images by name."""
+        if self.history().name_lengths:
+            return True
+        return self.hosts.on_first(lambda: self.folder is not None and SavedSplit.read(self.folder).early_rules)
+
     def tiled_predictor(self, tile: int | None) -> Predicts:
         """Tiles of another size than in training are enlarged no more than the training images were."""
         predictor = self.predictor()
