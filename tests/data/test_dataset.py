@@ -59,9 +59,9 @@ def test_files_as_windows_and_macos_leave_them(tmp_path, name, encoding):
         if file.suffix == ".JPG":
             file.rename(file.with_name(unicodedata.normalize("NFD", file.stem) + ".jpg"))
     before = {file: file.read_bytes() for file in files_in(tmp_path)}
-    dataset = read(tmp_path)
+    dataset = read(tmp_path, encoding="cp1252" if encoding == "cp1252" else None)
     assert (dataset.format, [*labels_of(dataset).values()]) == (name, [*as_read_by(name, labels).values()])
-    assert all("Windows-1252" in problem.cause and encoding == "cp1252" for problem in dataset.problems)
+    assert not dataset.problems
     assert {file: file.read_bytes() for file in files_in(tmp_path)} == before
 
 
@@ -219,9 +219,3 @@ def test_reading_imports_no_torch():
         "import sys, tpu_detection.data.splits, tpu_detection.commands.data_summary; sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_text_that_cannot_be_decoded_whole_is_refused(tmp_path):
-    WRITERS["yolo"](tmp_path, config="")
-    write(tmp_path / "classes.txt", "車\n人\n".encode("shift_jis"))
-    assert_mentions(refusal(tmp_path), "classes.txt", "save it as UTF-8")

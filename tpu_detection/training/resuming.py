@@ -25,8 +25,16 @@ from tpu_detection.runs.run_folder import RunRecord
 
 logger = logging.getLogger(__name__)
 
-_FREE = ("tpu", "checkpoint.", "data.object_slots", "data.workers", "data.skip_bad_images", "train.micro_batches")
-"""Keys that suit a run to its hardware, and may change in any rerun."""
+_FREE = (
+    "tpu",
+    "checkpoint.",
+    "data.object_slots",
+    "data.workers",
+    "data.skip_bad_images",
+    "data.encoding",
+    "train.micro_batches",
+)
+"""Keys that may change in any rerun. They suit a run to its hardware, or the data's digest shows their effect."""
 _FIXED = ("model.", "data.", "train.batch_size", "optimizer.name")
 """Keys that the saved tensors or the data's position depend on. With --resume-from the others may change."""
 

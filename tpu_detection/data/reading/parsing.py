@@ -6,15 +6,15 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
 import yaml
-from bs4.dammit import EncodingDetector, UnicodeDammit
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
@@ -26,11 +26,60 @@ EXPORT_AGAIN = "Mend it, or export the labels again"
 NUMBER_LIMIT = 1e15
 """No coordinate or area is this large, and sums and products of smaller numbers cannot overflow."""
 
-_WINDOWS = "windows-1252"
+_ENCODINGS = "cp1252 (Western), cp1251 (Cyrillic), gbk (Chinese), cp932 (Japanese) or cp949 (Korean)"
+_DECLARATION = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([\w.:-]+)""")
+_named_encoding: ContextVar[str | None] = ContextVar("encoding", default=None)
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?\s*")
 
 
+@contextmanager
+def decoding_as(encoding: str | None) -> Iterator[None]:
+    """In the block, that is the encoding of files that are not Unicode."""
+    try:
+        "a".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        raise Fault("--encoding is unknown", f"Give one such as {_ENCODINGS}", show(encoding)) from None
+    token = _named_encoding.set(encoding)
+    try:
+        yield
+    finally:
+        _named_encoding.reset(token)
+
+
 def read_text(path: Path, limit: int, problems: Problems) -> str:
+    data, named = _read_bytes(path, limit), _named_encoding.get()
+    # Tools declare UTF-16 and write UTF-8, so of Unicode only the bytes are believed.
+    declared = found[1].decode() if (found := _DECLARATION.match(data)) else "utf"
+    if not declared.lower().startswith("utf") and (text := _decoded(data, declared)) is not None:
+        return text
+    kind = json.detect_encoding(data)
+    text = _decoded(data, kind)
+    if named and (text is None or kind == "utf-8") and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        other = _decoded(data.removeprefix(codecs.BOM_UTF8), named)
+        # A short word in a code page of two bytes a letter can be valid UTF-8 by chance, as 猫 in GBK is è.
+        if text is None or (other and len(other) <= len(text) and not codecs.lookup(named).name.startswith("utf")):
+            text = other
+    if text is None:
+        cause = f"The file's text is neither Unicode nor {named}" if named else "The file's text is not Unicode"
+        raise Fault(cause, f"Name its encoding with --encoding, such as {_ENCODINGS}, or save it as UTF-8", file=path)
+    return text
+
+
+def _decoded(data: bytes, encoding: str) -> str | None:
+    try:
+        return data.decode(encoding)
+    except (LookupError, UnicodeError):
+        return None
+
+
+def ascii_value(path: Path, key: str) -> str | None:
+    """The string under a key of a JSON file, where it is ASCII. The rest may be in any encoding."""
+    data = _read_bytes(path, limits.JSON_BYTES).replace(b"\0", b"")
+    found = re.search(rb'"%b"\s*:\s*("[^"]*")' % key.encode(), data)
+    return json.loads(found[1], strict=False) if found else None
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         if (size := path.stat().st_size) > limit:
             raise Fault(
@@ -39,21 +88,9 @@ def read_text(path: Path, limit: int, problems: Problems) -> str:
                 f"{size:,} bytes",
                 path,
             )
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise Fault("The file cannot be read", "Check its permissions", str(error.strerror), path) from None
-    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE):  # The library takes an empty text for a failure.
-        return ""
-    # Tools declare UTF-16 and write UTF-8, so of Unicode only the bytes are believed.
-    declared = re.sub(r"^utf.*", "", EncodingDetector.find_declared_encoding(data) or "")
-    encodings = [each for each in (declared, json.detect_encoding(data), _WINDOWS) if each]
-    text = UnicodeDammit(data, encodings)
-    if text.original_encoding not in encodings or text.contains_replacement_characters:
-        raise Fault("The file's text is neither Unicode nor Windows-1252", "Open it, and save it as UTF-8", file=path)
-    if text.original_encoding == _WINDOWS != declared:
-        fault = Fault("The file is not UTF-8, and was read as Windows-1252", "If names look wrong, save it as UTF-8")
-        problems.warn(fault, path)
-    return text.unicode_markup or ""
 
 
 def read_lines(path: Path, problems: Problems) -> list[tuple[int, str]]:
