@@ -1,29 +1,74 @@
 """`map`, working ahead in threads."""
 
 import os
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS = min(max((os.cpu_count() or 1) - 1, 1), 16)
+_ENDING_SECONDS = 2
+
+
+class Stalled(Exception):
+    """No result came in time for the item, which is the argument."""
 
 
 def prefetch(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int = THREADS,
+    *,
+    ahead: int | None = None,
+    patience: float | None = None,
 ) -> Generator[Result, None, None]:
-    """The results in order. It pays where `function` releases Python's lock, as decoding an image does."""
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="tpu-detection-loader")
-    pending: deque[Future[Result]] = deque()
+    """The results in order. It pays where `function` releases Python's lock, as decoding an image does.
+
+    ahead: how many items may be begun beyond the one that is asked for.
+    patience: the seconds to wait for a result.
+
+    A thread that hangs is left behind. Those of a ThreadPoolExecutor would keep the process from exiting.
+    """
+    tasks: SimpleQueue[tuple[Item, Future[Result]] | None] = SimpleQueue()
+    pending: deque[tuple[Item, Future[Result]]] = deque()
+    started: list[threading.Thread] = []
+
+    def work() -> None:
+        for item, future in iter(tasks.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(item))
+                except BaseException as error:
+                    future.set_exception(error)
+            del item, future  # An idle thread should hold no image.
+
+    def oldest() -> Result:
+        if not wait([pending[0][1]], patience).done:
+            raise Stalled(pending[0][0])
+        return pending.popleft()[1].result()
+
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads + 1:
-                yield pending.popleft().result()
+            pending.append((item, Future()))
+            tasks.put(pending[-1])
+            if len(started) < threads:
+                (thread := threading.Thread(target=work, name="tpu-detection-loader", daemon=True)).start()
+                started.append(thread)
+            if len(pending) > (ahead or threads + 1):
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for _, future in pending:
+            future.cancel()
+        for _ in range(threads):
+            tasks.put(None)
+        deadline = time.monotonic() + _ENDING_SECONDS
+        for thread in started:
+            thread.join(max(deadline - time.monotonic(), 0))

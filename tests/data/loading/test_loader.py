@@ -1,6 +1,6 @@
 import itertools
-import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from tpu_detection import InputError, InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.prefetch import prefetch
 from tpu_detection.core.rle import MaskCrop
-from tpu_detection.data.loading import loader
+from tpu_detection.data.loading import loader, workers
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
@@ -118,44 +118,103 @@ def test_workers_give_the_threads_batches_and_then_an_error_as_it_was_raised():
                 time.sleep(0.02)  # The workers run as far ahead as they may, and must leave the last step alone.
                 found += [(images.pixels.clone(), targets.masks.clone(), targets.boxes) for images, targets in previous]
                 previous = parts
-        assert len(found) > 16 and previous[0][0].pixels.is_shared() == bool(workers)
+        assert len(found) > 16
         return found
 
     state = torch.get_rng_state()
     torch.testing.assert_close(batches(2), batches(0), rtol=0, atol=0)
-    assert not multiprocessing.active_children() and torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, torch.get_rng_state())
 
 
-def test_threads_take_over_where_workers_cannot_be_used(monkeypatch, caplog):
+def numbered_batches(read, count):
+    records = [SimpleNamespace(index=index, path=f"{index}.png") for index in range(7)]
+    make = BatchMaker(lambda record: read(record.index), AUGMENT, 0, [2])
+    batches = loader.load_batches(make, records, BatchOrder(CANVASES, 2, 0), range(8), WHOLE, count)
+    return [(images.pixels.clone(), targets.boxes) for ((images, targets),) in batches]
+
+
+def test_a_worker_that_dies_or_hangs_costs_no_batch(tmp_path, monkeypatch, caplog):
+    reads = itertools.count()
+
+    def read(index):
+        if next(reads) == 2:  # In its second batch, for which a worker has no time to start.
+            (tmp_path / str(os.getpid())).touch()
+            for number in [signal.SIGKILL, signal.SIGSTOP][len(list(tmp_path.iterdir())) - 1 :]:
+                signal.raise_signal(number)
+        return example(index)
+
+    ask = workers._Worker.ask
+    monkeypatch.setattr(workers._Worker, "ask", lambda self, task, _: ask(self, task, 2))
+    torch.testing.assert_close(numbered_batches(read, 1), numbered_batches(example, 0), rtol=0, atol=0)
+    assert "ended by signal 9" in caplog.text and "gave no batch" in caplog.text
+    assert not [each for each in tmp_path.iterdir() if Path("/proc", each.name).exists()]
+
+
+def test_a_batch_that_ends_every_worker_is_named(monkeypatch):
+    monkeypatch.setattr(workers, "_PROGRAM", "raise SystemExit(7)")
+    with pytest.raises(
+        InputError, match=r"3 loader workers .* step 1 \(\d\.png, \d\.png\)\. The last exited with status 7"
+    ):
+        numbered_batches(example, 1)
+
+
+def test_without_shared_memory_the_batches_are_the_same():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def refused(_, allocate=workers.nameless_file):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        try:
+            return allocate(2)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "nameless_file", refused)
+        torch.testing.assert_close(numbered_batches(example, 1), numbered_batches(example, 0), rtol=0, atol=0)
+
+
+def test_a_thread_that_hangs_is_named(monkeypatch):
+    monkeypatch.setattr(loader, "_THREADS_PATIENCE", 0.01)
+    monkeypatch.setattr("tpu_detection.core.prefetch._ENDING_SECONDS", 0)
+    released = threading.Event()
+    with pytest.raises(InputError, match=r"step 1 \(\d\.png, \d\.png\) has hung"):
+        numbered_batches(lambda index: released.wait() and example(index), 0)
+    hung = [thread for thread in threading.enumerate() if "tpu-detection-loader" in thread.name]
+    released.set()
+    for thread in hung:
+        thread.join()
+    assert hung and all(thread.daemon for thread in hung)
+
+
+def test_threads_take_over_where_workers_cannot_be_used(caplog):
     lock = threading.Lock()
     assert next(
         load_batches(lambda at: lock and example(at), AUGMENT, BatchOrder(CANVASES, 2, 0), range(1), 2, WHOLE, 1)
     )
     assert "cannot be sent to worker processes" in caplog.text
-    monkeypatch.setattr(loader.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert loader._usable_workers(2, None, lasting=2, batch_bytes=250) == 1
-    assert "--shm-size" in caplog.text
 
 
 UNGUARDED_SCRIPT = """
-import multiprocessing, os, signal, sys, torch
+import os, signal, sys, torch
 from tests.tiny_runs import tiny_config
 import tpu_detection
 from tpu_detection.training import schedule
 
 print("the script ran", flush=True)
+TRAINER = os.getpid()
 
 class Noise(torch.utils.data.Dataset):
     def __len__(self):
         return 6
 
     def __getitem__(self, index):
-        assert not torch.utils.data.get_worker_info() or "torch_xla" not in sys.modules
+        if os.getpid() != TRAINER:
+            assert "torch_xla" not in sys.modules
+            print("worker", os.getpid(), flush=True)
         return torch.rand(3, 64, 96), {"boxes": torch.tensor([[5.0, 5, 40, 40]]), "labels": torch.tensor([1])}
 
 def rate(config, step, *rest, rate=schedule.learning_rate):
     if step == 1 and sys.argv[2] != "none":
-        print("workers", *(each.pid for each in multiprocessing.active_children()), flush=True)
         os.killpg(0, signal.SIGTERM) if sys.argv[2] == "term" else os.kill(os.getpid(), signal.SIGKILL)
     return rate(config, step, *rest)
 

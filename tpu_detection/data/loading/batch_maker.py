@@ -31,6 +31,11 @@ class Job(NamedTuple):
     canvas: Size
     records: Sequence[Record]
 
+    @property
+    def title(self) -> str:
+        names = dict.fromkeys(str(each.path) for each in self.records)
+        return f"the batch of step {self.step + 1} ({', '.join(names)})"
+
 
 class Made(NamedTuple):
     batch: Padded

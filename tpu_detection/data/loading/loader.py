@@ -4,23 +4,23 @@ import itertools
 import logging
 import math
 import os
-import shutil
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 
 import cloudpickle
 import loky
 
-from tpu_detection.core.prefetch import THREADS, prefetch
+from tpu_detection.core.prefetch import THREADS, Stalled, prefetch
 from tpu_detection.core.records import Record
-from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Padded
+from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Made, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
-from tpu_detection.data.loading.workers import batches_in_memory, in_workers
+from tpu_detection.data.loading.workers import in_workers
+from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_SHARED_MEMORY = "/dev/shm"
+_THREADS_PATIENCE = 300
 _WORKERS_A_CHIP, _MOST_THREADS = 4, 4
 _STEPS_IN_USE = 2
 """The device may still be running one step when the trainer asks for the next."""
@@ -45,9 +45,9 @@ def load_batches(
         for part in parts
     )
     pixels = make.augment.inputs.channels * max(map(math.prod, order.groups))
-    lasting, batch_bytes = _STEPS_IN_USE * len(parts), len(parts[0]) * (pixels + make.slots[0] * RASTER**2)
-    workers = workers and _usable_workers(workers, make, lasting, batch_bytes)
-    made = in_workers(make, jobs, workers, lasting) if workers else prefetch(make, jobs, min(THREADS, _MOST_THREADS))
+    lasting, batch_bytes = _STEPS_IN_USE * len(parts), len(parts[0]) * (pixels + make.slots[-1] * RASTER**2)
+    maker = _pickled(make) if workers and os.name == "posix" else None
+    made = in_workers(maker, jobs, workers, lasting, batch_bytes) if maker else _in_threads(make, jobs)
     reported = set()
     with closing(made):
         for _ in steps:
@@ -65,24 +65,23 @@ def default_workers(local_chips: int) -> int:
     return min(_WORKERS_A_CHIP * local_chips, max(cores - 1, 0))
 
 
-def _usable_workers(wanted: int, make: BatchMaker, lasting: int, batch_bytes: int) -> int:
+def _in_threads(make: BatchMaker, jobs: Iterable[Job]) -> Generator[Made, None, None]:
     try:
-        cloudpickle.dumps(make)
+        yield from prefetch(make, jobs, min(THREADS, _MOST_THREADS), patience=_THREADS_PATIENCE)
+    except Stalled as stalled:
+        raise InputError(
+            f"Reading {stalled.args[0].title} has hung for {_THREADS_PATIENCE} s. Check those images and their disk. "
+            "With data.workers above 0, a reader that hangs is replaced."
+        ) from None
+
+
+def _pickled(make: BatchMaker) -> bytes | None:
+    try:
+        return cloudpickle.dumps(make)
     except Exception as error:  # A Dataset may hold anything.
         logger.warning(
             "The Dataset cannot be sent to worker processes (%s), so threads read it, which is slower. Open its "
             "files in __getitem__, or set data.workers to 0.",
             error,
         )
-        return 0
-    if not os.path.isdir(_SHARED_MEMORY):
-        return wanted
-    room = shutil.disk_usage(_SHARED_MEMORY).free // batch_bytes
-    fitting = max((count for count in range(1, wanted + 1) if batches_in_memory(count, lasting) <= room), default=0)
-    if fitting < wanted:
-        logger.warning(
-            "%s has room for the batches of %d of the %d loader workers. Enlarge it (Docker: --shm-size), or set "
-            "data.workers.",
-            *(_SHARED_MEMORY, fitting, wanted),
-        )
-    return fitting
+        return None

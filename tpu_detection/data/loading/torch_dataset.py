@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,8 +27,11 @@ from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.masks import mask_area
 from tpu_detection.errors import InputError
 
-_ONE_AT_A_TIME = threading.Lock()
-"""A Dataset is written for one thread, and may share an open file between items."""
+_ONE_AT_A_TIME: "WeakKeyDictionary[TorchDataset, threading.Lock]" = WeakKeyDictionary()
+"""A Dataset is written for one thread, and may share an open file between items.
+
+Each run has locks of its own, since a thread that hung in an earlier one never gives its lock back.
+"""
 
 
 class TorchDataset:
@@ -103,7 +107,7 @@ class TorchDataset:
 
     def _checked(self, index: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         name = f"{self._name}[{index}]"
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME.setdefault(self, threading.Lock()):
             image, target = fetch(self._dataset, index, self._name)
         image = torch.tensor(self._images.convert(item_pixels(image, name, self._images), name)).permute(2, 0, 1)
         target = self._with_empty_fields(target, image)
