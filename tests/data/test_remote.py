@@ -1,7 +1,11 @@
+import urllib.error
 import uuid
+from pathlib import Path
 
 import pytest
+import tenacity
 
+from tpu_detection.core import storage
 from tpu_detection.core.storage import Location
 from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
@@ -36,6 +40,44 @@ def test_faults_are_named(bucket, monkeypatch):
     (bucket / "../outside").write(b"")
     with pytest.raises(InputError, match="points out of the folder"):
         local_copy(bucket.text)
+
+
+def test_a_download_that_breaks_off_is_named_and_fetched_again(bucket, monkeypatch):
+    (local_copy(bucket.text) / "images/2.png").unlink()
+    monkeypatch.setattr(storage.RETRIES, "wait", tenacity.wait_none())
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"images/2\.png: the download broke off"):
+        patch.setattr(type(bucket.in_store()[0]), "get_file", lambda _, key, file: Path(file).write_bytes(b"ima"))
+        local_copy(bucket.text)
+    assert (local_copy(bucket.text) / "images/2.png").read_bytes() == b"images/2.png"
+
+
+class NoCredentialsError(Exception):
+    """As botocore's."""
+
+
+@pytest.mark.parametrize(
+    ("error", "is_denial"),
+    [
+        (OSError("Forbidden: b/o\nProvided scope(s) are not authorized"), True),
+        (PermissionError("Access Denied"), True),
+        (urllib.error.HTTPError("", 401, "Unauthorized", {}, None), True),
+        (NoCredentialsError("Unable to locate credentials"), True),
+        (ConnectionError("403.png: reset"), False),
+    ],
+)
+def test_a_lack_of_rights_is_named_and_not_tried_again(bucket, monkeypatch, error, is_denial):
+    def fail(*_, **__):
+        calls.append(1)
+        raise error
+
+    monkeypatch.setattr(storage.RETRIES, "wait", tenacity.wait_none())
+    for name in ("cat_file", "pipe_file", "info"):
+        monkeypatch.setattr(type(bucket.in_store()[0]), name, fail)
+    for request in (bucket.read, lambda: bucket.write(b""), lambda: local_copy(bucket.text)):
+        calls = []
+        with pytest.raises(InputError, match="access is denied" if is_denial else "Check the connection"):
+            request()
+        assert len(calls) == (1 if is_denial else 7)
 
 
 def test_a_missing_client_is_named(monkeypatch):

@@ -4,12 +4,16 @@ import functools
 import http.server
 import threading
 
+import huggingface_hub
 import pytest
 import torch
 from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
+from tpu_detection.core.storage import Location
+from tpu_detection.models.pretrained import cached_file, download
+from tpu_detection.runs.transformers_folder import find_transformers_folder
 
 WEIGHTS = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 
@@ -49,5 +53,31 @@ def test_a_failed_download_names_the_way_out(served):
     with pytest.raises(tpu_detection.InputError, match=r"could not download http://127.*save it as .*weights.pth"):
         tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT")
     served.write_text("<html>Please log in</html>")
-    with pytest.raises(tpu_detection.InputError, match="Delete that file"):
+    with pytest.raises(tpu_detection.InputError, match="broke off, or arrived damaged"):
         tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT")
+    assert not cached_file(WEIGHTS).exists()
+
+
+def test_a_broken_download_is_not_kept_and_a_damaged_cache_is_replaced(served):
+    torch.save({"a": torch.ones(9)}, served)
+    whole = served.read_bytes()
+    for size in (0, 1, len(whole) // 2):
+        served.write_bytes(whole[:size])
+        with pytest.raises(tpu_detection.InputError, match="broke off"):
+            download(WEIGHTS)
+    served.write_bytes(whole)
+    assert download(WEIGHTS)["a"].sum() == 9
+    cached_file(WEIGHTS).write_bytes(whole[:-30])
+    assert download(WEIGHTS)["a"].sum() == 9
+
+
+def test_a_lost_connection_does_not_pass_for_a_model_without_a_processor(tmp_path, monkeypatch):
+    def only_the_config(repository, name):
+        if name != "config.json":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+        return tmp_path / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", only_the_config)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with pytest.raises(tpu_detection.InputError, match="Cannot download hf://ann/cats"):
+        find_transformers_folder(Location.of("hf://ann/cats"))

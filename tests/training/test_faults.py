@@ -3,6 +3,8 @@
 import itertools
 import json
 import shutil
+import signal
+import threading
 
 import fsspec
 import pytest
@@ -10,10 +12,13 @@ import tenacity
 import torch
 
 from tests.tiny_runs import saved_tensors, signal_at_step, tiny_config, tiny_shapes
-from tpu_detection import InputError, ReadOptions, load, train
+from tpu_detection import Callback, InputError, ReadOptions, load, train
 from tpu_detection.core import storage
+from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.runs import run_lock
-from tpu_detection.training import schedule
+from tpu_detection.runs.checkpoint_store import saved_steps
+from tpu_detection.runtime.device import open_device
+from tpu_detection.training import callbacks, loop, schedule
 from tpu_detection.training.step import TrainStep
 
 CONFIG = tiny_config(model={"stages": 3}, train={"epochs": 4, "max_steps": None, "eval_every": 2})
@@ -120,6 +125,99 @@ def test_an_outage_loses_neither_the_run_nor_its_checkpoints(store, shapes, clea
     assert run(shapes, "memory://bucket/run")["resumed_from_step"] == 12
     torch.testing.assert_close(load("memory://bucket/run").state_dict(), load(clean).state_dict(), rtol=0, atol=0)
     assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+def damage_the_outbox(cache):
+    for file in cache.glob("cache/**/model.safetensors"):
+        file.write_bytes(file.read_bytes()[:99])
+
+
+@pytest.mark.parametrize("during_the_run", [False, True])
+def test_a_damaged_outbox_costs_only_its_steps(store, shapes, tmp_path, caplog, during_the_run):
+    class Damage(Callback):
+        def on_checkpoint(self, run, folder):
+            if during_the_run:
+                damage_the_outbox(tmp_path)
+
+    def short(**arguments):
+        return run(shapes, "memory://bucket/run", max_steps=2, **arguments)
+
+    short(max_hours=1e-9)
+    store.fails = lambda path: path.endswith("00002/model.safetensors")
+    with pytest.raises(InputError, match="same command"):
+        short(callbacks=[Damage()])
+    damage_the_outbox(tmp_path)
+    store.fails = lambda path: False
+    assert short()["resumed_from_step"] == 1 and "That checkpoint is dropped" in caplog.text
+
+
+@pytest.mark.parametrize("what", ["the loader", "a callback", "the store"])
+def test_sigterm_saves_while_something_hangs(store, shapes, monkeypatch, caplog, what):
+    released, stepped, signalled = threading.Event(), threading.Event(), threading.Event()
+
+    steps = itertools.count(1)
+
+    def hang(where):
+        if where == what and not released.is_set():
+            stepped.wait()
+            if not signalled.is_set():
+                signalled.set()
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            released.wait()
+
+    class Hanging(Callback):
+        def on_step(self, run, result):
+            hang("a callback")
+
+    def make(self, job, make=BatchMaker.__call__):
+        if job.step == 1:
+            hang("the loader")
+        return make(self, job)
+
+    def load_step(self, batches, load=loop.Trainer._load):
+        if next(steps) == 2:
+            stepped.set()
+        return load(self, batches)
+
+    monkeypatch.setattr(BatchMaker, "__call__", make)
+    monkeypatch.setattr(loop.Trainer, "_load", load_step)
+    monkeypatch.setattr("tpu_detection.core.prefetch._ENDING_SECONDS", 0)
+    owner, limit = {
+        "the loader": (loop, "_LOADER_SECONDS"),
+        "a callback": (callbacks, "_SECONDS_AFTER_A_SIGNAL"),
+        "the store": (storage, "_HURRIED_SECONDS"),
+    }[what]
+    monkeypatch.setattr(owner, limit, 0.5)
+    monkeypatch.setattr(storage, "_HURRIED_BYTES_A_SECOND", 2**40)
+    store.fails = lambda path: "step-" in path and hang("the store")
+    alarm = signal.getsignal(signal.SIGALRM)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            run(shapes, "memory://bucket/run", max_steps=2, callbacks=[Hanging()])
+    finally:
+        released.set()
+    assert f"waits no longer for {what}" in caplog.text and signal.getsignal(signal.SIGALRM) == alarm
+    assert run(shapes, "memory://bucket/run", max_steps=2)["resumed_from_step"] == (1 if what == "the loader" else 2)
+
+
+def test_nothing_is_unsaved_while_a_step_compiles_so_sigterm_need_not_wait(tmp_path, monkeypatch):
+    def crowd(document):
+        document["annotations"] += [{"image_id": 2, "category_id": 1, "bbox": [x, 9, 8, 8]} for x in range(80)]
+
+    seen, usual, device = [], signal.getsignal(signal.SIGTERM), open_device("cpu", None)
+
+    def spy(self, images, targets, *rest, call=TrainStep.__call__, **options):
+        saved = saved_steps(storage.Location.of(tmp_path / "run"))
+        seen.append((targets.valid.shape[1], max(saved, default=0), signal.getsignal(signal.SIGTERM) == usual))
+        return call(self, images, targets, *rest, **options)
+
+    monkeypatch.setattr(TrainStep, "__call__", spy)
+    monkeypatch.setattr(type(device.front_end), "compiles", True)
+    data = tiny_shapes(tmp_path / "data", edit=crowd)
+    train(data, tmp_path / "run", config=tiny_config("fasterrcnn"), max_steps=3, device="cpu")
+    firsts = {[each[0] for each in seen].index(slots) for slots, _, _ in seen}
+    assert len(firsts) == 2 and all(seen[step][1] == step for step in firsts)
+    assert {step for step, (_, _, ends) in enumerate(seen) if ends} == firsts
 
 
 def test_a_crowded_image_has_slots_of_its_own(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 import tenacity
 
+from tpu_detection.core.hurry import waiting_for
+from tpu_detection.core.refusals import lacks_rights
 from tpu_detection.credentials import cause_of, without_secrets
 from tpu_detection.errors import InputError
 
@@ -27,9 +29,13 @@ _URL = r"(?:\w+::)*\w{2,}://"
 _PATH_AND_REST = re.compile(rf"(https?://[^?]*)(.*)|({_URL}.*?)(::{_URL}.*|)", re.DOTALL)
 
 Result = TypeVar("Result")
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, InputError)
+_LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, InputError)
+_HURRIED_SECONDS, _HURRIED_BYTES_A_SECOND = 4, 2 * 2**20
+"""What a request may take once the run has been told to stop. A slow upload is still worth more than a local copy."""
 RETRIES = tenacity.Retrying(
-    retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, _LASTING)),
+    retry=tenacity.retry_if_exception(
+        lambda error: isinstance(error, Exception) and not isinstance(error, _LASTING) and not lacks_rights(error)
+    ),
     wait=tenacity.wait_random_exponential(0.25, 8),
     stop=tenacity.stop_after_attempt(7),
     reraise=True,
@@ -42,7 +48,20 @@ class StoreError(InputError):
 
 def retried(request: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Call a store, and again after growing pauses if it fails."""
-    return RETRIES.copy()(request, *arguments, **options)
+    size = sum(len(each) for each in arguments if isinstance(each, bytes))
+    with waiting_for("the store", _HURRIED_SECONDS + size / _HURRIED_BYTES_A_SECOND):
+        return RETRIES.copy()(request, *arguments, **options)
+
+
+def explain(error: Exception, place: "Location") -> str:
+    """The cause of a failed request, and the way out."""
+    cause = " ".join(cause_of(error, place.text).split()).rstrip(".") or type(error).__name__
+    if not place.is_remote:
+        return f"{cause}. Check free space and permissions, then try again."
+    if not lacks_rights(error):
+        return f"{cause}. Check the connection, the bucket and your access, then try again."
+    scopes = " On a Google Cloud VM, its access scopes must allow it too." if re.match("gc?s:", place.text) else ""
+    return f"access is denied ({cause}). Log in with an account that has that right, then try again.{scopes}"
 
 
 def cache_folder(kind: str, key: str) -> Path:
@@ -196,11 +215,10 @@ class Location:
         except Exception as error:  # Each store's client has error classes of its own.
             # A traceback would print the client's own error, with the whole URL.
             origin = error if str(self) == self.text else None
-            if isinstance(error, FileNotFoundError) and action != "write":
+            if isinstance(error, FileNotFoundError) and action != "write" and not lacks_rights(error):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from origin
-            way_out = "the connection, the bucket and your access" if self.is_remote else "free space and permissions"
-            cause, kind = cause_of(error, self.text), StoreError if self.is_remote else InputError
-            raise kind(f"Cannot {action} {self}: {cause}. Check {way_out}, then try again.") from origin
+            kind = StoreError if self.is_remote else InputError
+            raise kind(f"Cannot {action} {self}: {explain(error, self)}") from origin
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,23 +1,26 @@
 """Copy a data set from an object store to the local disk, where the readers and the loader are fast."""
 
+import errno
 import json
 import logging
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import fsspec
 from filelock import FileLock
 from tqdm import tqdm
 
-from tpu_detection.core.storage import Location, cache_folder, retried
-from tpu_detection.credentials import cause_of
+from tpu_detection.core.prefetch import prefetch
+from tpu_detection.core.refusals import lacks_rights
+from tpu_detection.core.storage import Location, cache_folder, explain, retried
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_DOWNLOADS_AT_ONCE = 32
+_DOWNLOADS_AT_ONCE, _DOWNLOADS_AHEAD = 32, 4096
 # What the stores call the facts that change with a file's content.
 _VERSION_KEYS = ("size", "generation", "etag", "ETag", "mtime", "LastModified", "updated", "created", "modify")
 
@@ -29,13 +32,27 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
         return source.path
     try:
         return _copy_with_images(source)
-    except FileNotFoundError:
-        raise InputError(f"There is no {source}. Check the bucket and the path.") from None
     except InputError:
         raise
     except Exception as error:  # Each store's client has error classes of its own.
-        cause = cause_of(error, source.text)
-        raise InputError(f"Cannot copy {source}: {cause}. Check your access, and run again to go on.") from None
+        if isinstance(error, FileNotFoundError) and not lacks_rights(error):
+            raise InputError(f"There is no {source}. Check the bucket and the path.") from None
+        raise _failure(source, error) from None
+
+
+def _failure(source: Location, error: Exception) -> InputError:
+    cache = cache_folder("data", "").parent
+    if isinstance(error, OSError) and (error.errno == errno.ENOSPC or _is_near(error.filename, cache)):
+        return InputError(
+            f"Cannot copy {source} to {cache}: {error.strerror}. Check free space and permissions there, or set "
+            "XDG_CACHE_HOME to another folder."
+        )
+    return InputError(f"Cannot copy {source}: {explain(error, source)}")
+
+
+def _is_near(file: Any, folder: Path) -> bool:
+    """Whether it is in the folder, or on the way there."""
+    return isinstance(file, str | Path) and (Path(file).is_relative_to(folder) or folder.is_relative_to(file))
 
 
 def _copy_with_images(source: Location) -> Path:
@@ -53,7 +70,10 @@ def _copy_with_images(source: Location) -> Path:
 def _mirror(source: Location, target: Path, journal: Path) -> None:
     """journal: a line for each finished download, so that a stopped copy goes on where it was."""
     store, root = source.in_store()
-    files = {key[len(root) :].lstrip("/"): info for key, info in retried(store.find, root, detail=True).items()}
+    # fsspec's own search passes over a folder that it cannot list. Object stores have another, which raises.
+    strictly = {"on_error": "raise"} if type(store).find is fsspec.AbstractFileSystem.find else {}
+    listed = retried(store.find, root, detail=True, **strictly)
+    files = {key[len(root) :].lstrip("/"): info for key, info in listed.items()}
     files = {name: info for name, info in files.items() if name and not name.endswith("/") and info["type"] == "file"}
     if outside := [name for name in files if ".." in name.split("/")]:
         raise InputError(f"{source} holds {outside[0]}, which points out of the folder. Rename or remove it.")
@@ -61,12 +81,12 @@ def _mirror(source: Location, target: Path, journal: Path) -> None:
         if path.is_file() and path.relative_to(target).as_posix() not in files:
             path.unlink()
 
-    lines = journal.read_text().splitlines() if journal.exists() else []
+    lines = journal.read_text(errors="replace").splitlines() if journal.exists() else []
     latest = {line.partition("\t")[0]: line for line in lines}
     wanted = [
         name
         for name, info in files.items()
-        if latest.get(json.dumps(name)) != _journal_line(name, info) or not (target / name).is_file()
+        if latest.get(json.dumps(name)) != _journal_line(name, info) or not _is_whole(target / name, info)
     ]
     size, free = sum(files[name]["size"] or 0 for name in wanted), shutil.disk_usage(journal.parent).free
     if size > free:
@@ -80,18 +100,28 @@ def _mirror(source: Location, target: Path, journal: Path) -> None:
     # To split a download, gcsfs looks its size up by scanning the folder's whole listing.
     options = {"concurrency": 1} if source.text.startswith(("gs:", "gcs:")) else {}
 
+    def download(name: str) -> None:
+        store.get_file(f"{root}/{name}", str(target / name), **options)
+        if not _is_whole(target / name, files[name]):
+            raise ConnectionError("the download broke off")
+
     def fetch(name: str) -> str:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        retried(store.get_file, f"{root}/{name}", str(target / name), **options)
+        try:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            retried(download, name)
+        except Exception as error:
+            raise _failure(source / name, error) from None
         return name
 
-    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-    try:
-        with journal.open("a", buffering=1) as file:
-            for name in tqdm(pool.map(fetch, wanted), "Copying", len(wanted), unit="file", leave=False, delay=2):
-                file.write("\n" + _journal_line(name, files[name]))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    fetched = prefetch(fetch, wanted, _DOWNLOADS_AT_ONCE, ahead=_DOWNLOADS_AHEAD)
+    with journal.open("a", buffering=1) as file, closing(fetched):
+        for name in tqdm(fetched, "Copying", len(wanted), unit="file", leave=False, delay=2):
+            file.write("\n" + _journal_line(name, files[name]))
+
+
+def _is_whole(file: Path, info: dict[str, Any]) -> bool:
+    """It may be larger than listed, where the store keeps it compressed."""
+    return file.is_file() and file.stat().st_size >= (info["size"] or 0)
 
 
 def _journal_line(name: str, info: dict[str, Any]) -> str:

@@ -4,7 +4,16 @@ import logging
 from collections.abc import Mapping
 
 from tpu_detection.core.storage import Location, StoreError, cache_folder
-from tpu_detection.runs.checkpoint import Manifest, read_file, read_manifest, remove_checkpoint, write_checkpoint
+from tpu_detection.errors import InputError
+from tpu_detection.runs.checkpoint import (
+    WEIGHTS,
+    Damaged,
+    Manifest,
+    read_file,
+    read_manifest,
+    remove_checkpoint,
+    write_checkpoint,
+)
 from tpu_detection.runs.checkpoint_store import checkpoint_at, saved_steps
 
 logger = logging.getLogger(__name__)
@@ -16,19 +25,31 @@ class Outbox:
     def __init__(self, run: Location, identity: str) -> None:
         self._run = run
         self.folder = Location.of(cache_folder("unsent", f"{run} {identity}"))
+        self.lost: set[int] = set()
+        """The steps whose checkpoints were found damaged."""
 
     @property
     def steps(self) -> list[int]:
         return saved_steps(self.folder) if self._run.is_remote else []
 
     def keep(self, manifest: Manifest, files: Mapping[str, bytes], cause: StoreError) -> None:
-        write_checkpoint(kept := checkpoint_at(self.folder, manifest.step), manifest, files)
+        try:
+            write_checkpoint(kept := checkpoint_at(self.folder, manifest.step), manifest, files)
+        except InputError as error:
+            raise InputError(f"{cause} Nor can the checkpoint wait on this machine. {error}") from error
         logger.warning("%s The checkpoint is kept in %s, and will be sent again.", cause, kept)
 
     def send(self) -> None:
         for step in reversed(self.steps):
-            manifest = read_manifest(kept := checkpoint_at(self.folder, step))
-            files = {name: read_file(kept, manifest, name) for name in manifest.sha256}
+            kept = checkpoint_at(self.folder, step)
+            try:
+                manifest = read_manifest(kept)
+                files = {name: read_file(kept, manifest, name) for name in dict.fromkeys([WEIGHTS, *manifest.sha256])}
+            except Damaged as error:
+                logger.warning("%s That checkpoint is dropped, and not sent to %s.", error, self._run)
+                self.lost.add(step)
+                kept.remove()
+                continue
             write_checkpoint(checkpoint_at(self._run, step), manifest, files)
             remove_checkpoint(kept)
             logger.info("Sent the checkpoint of step %d to %s.", step, self._run)

@@ -141,7 +141,7 @@ class RunFolder:
             self._lock.confirm()
             prune(self.location, latest, keep, [best])
 
-    def send_checkpoints(self) -> None:
+    def send_checkpoints(self, latest: int) -> None:
         """Those that are waiting. A run cannot finish without them."""
         try:
             self._outbox.send()
@@ -149,6 +149,11 @@ class RunFolder:
             raise StoreError(
                 f"{error} The checkpoint is kept in {self._outbox.folder}, and the same command sends it from there."
             ) from error
+        if latest in self._outbox.lost:
+            raise InputError(
+                f"The checkpoint of step {latest} was damaged while it waited in {self._outbox.folder}. Run the same "
+                "command again, which trains the last steps anew."
+            )
 
     def log(self, row: dict[str, Any]) -> None:
         if not self.location.is_remote:

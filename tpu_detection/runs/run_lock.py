@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.folder_lock import FolderLock, in_use, removed
+from tpu_detection.core.hurry import waiting_for
 from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 
@@ -90,8 +91,9 @@ class _Lease:
     def give_up(self) -> None:
         if self._renewer.is_alive():
             self._ended.set()
-            self._renewer.join()
-            with suppress(InputError):
+            with suppress(InputError, TimeoutError):
+                with waiting_for("the store", RENEW_SECONDS):
+                    self._renewer.join()
                 self.confirm()
                 self._file.remove()
 

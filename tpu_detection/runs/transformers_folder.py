@@ -2,7 +2,6 @@
 
 import logging
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -53,7 +52,7 @@ def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, M
 
 
 def _from_hub(repository: str, place: Location) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     try:
         folder = Path(hf_hub_download(repository, CONFIG)).parent
@@ -63,8 +62,16 @@ def _from_hub(repository: str, place: Location) -> Path | None:
         return None  # The repository may hold a run.
     except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
         raise _out_of_reach(place, error) from error
-    with suppress(errors.EntryNotFoundError):
+    try:
         hf_hub_download(repository, PROCESSOR)
+    except errors.LocalEntryNotFoundError as error:
+        # A lost connection must not pass for a model without that file. The cache remembers a file's absence.
+        if not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, PROCESSOR) is None:
+            raise _out_of_reach(place, error) from error
+    except errors.EntryNotFoundError:
+        pass
+    except Exception as error:
+        raise _out_of_reach(place, error) from error
     return folder
 
 

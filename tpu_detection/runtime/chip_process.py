@@ -5,19 +5,20 @@ What it logs and prints goes to the caller, where a notebook shows it.
 
 import io
 import logging
+import math
 import os
 import pickle
 import sys
 import threading
-import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
+from tpu_detection.core.hurry import waiting_for
 from tpu_detection.core.orphans import end_with
-from tpu_detection.errors import InputError
+from tpu_detection.core.portable_errors import portable
 
 _pipes: list[Connection] = []
 _sending = threading.RLock()
@@ -25,8 +26,9 @@ _sending = threading.RLock()
 
 def ask(*question: Any) -> Any:
     """The result of the caller's `answer(*question)`."""
-    _send("ask", question)
-    return pickle.loads(_pipes[0].recv_bytes())
+    with waiting_for("the caller", math.inf):  # It limits its own time. A late answer would pass for the next one's.
+        _send("ask", question)
+        return pickle.loads(_pipes[0].recv_bytes())
 
 
 def serve(descriptor: int, parent: int) -> None:
@@ -47,7 +49,7 @@ def serve(descriptor: int, parent: int) -> None:
                 logger.setLevel(level if is_first else max(level, logging.WARNING))
                 _send("result", function(*arguments))
             except BaseException as error:
-                _send("error", _portable(error))
+                _send("error", portable(error, f"the process for chip {os.environ['RANK']}"))
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
 
@@ -55,18 +57,6 @@ def _send(kind: str, value: Any) -> None:
     message = cloudpickle.dumps((kind, value))
     with _sending:
         _pipes[0].send_bytes(message)
-
-
-def _portable(error: BaseException) -> BaseException:
-    """A traceback cannot be pickled, so it goes along as text."""
-    text = f"In the process for chip {os.environ['RANK']}:\n{''.join(traceback.format_exception(error))}"
-    try:
-        copy = pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return RuntimeError(text)
-    if isinstance(copy, Exception) and not isinstance(copy, InputError):
-        vars(copy).setdefault("__notes__", []).append(text)
-    return copy
 
 
 class _ToCaller(logging.Handler):

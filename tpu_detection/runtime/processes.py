@@ -23,6 +23,7 @@ import loky
 
 from tpu_detection.backend.job import RENDEZVOUS
 from tpu_detection.backend.peers import PeerLost
+from tpu_detection.core.hurry import allowing_hurry, hurry
 from tpu_detection.core.signals import handling_signals
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import PROCESSES
@@ -156,9 +157,11 @@ class Processes:
             received.append(number)
             for child in self._children:
                 child.send_signal(number)
+                child.send_signal(signal.SIGCONT)  # One that is suspended would hold up all.
+            hurry()
 
         try:
-            with handling_signals(pass_on):
+            with allowing_hurry(), handling_signals(pass_on):
                 yield
         except InputError:
             if not received:

@@ -47,7 +47,7 @@ from tpu_detection.training.loop import Trainer
 from tpu_detection.training.own_model import check_fit, working_copy
 from tpu_detection.training.plan import Plan, describe, make_plan
 from tpu_detection.training.request import ConfigSource, Request, as_flags
-from tpu_detection.training.signals import Stop, StopRequest
+from tpu_detection.training.signals import Stop, StopRequest, stoppable
 from tpu_detection.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class _Run:
     def __call__(self, device: Device, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any], str]:
         """Why the run is unfinished, if it is, its metrics, and its folder."""
         hosts, source, dry_run = device.hosts, self.source, self.dry_run
-        with ExitStack() as stack:
+        with stoppable(), ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
             inputs = gather_inputs(self.request, partial(self.read, scratch), device, self.out, source, self.overwrite)
             request, splits = inputs.request, inputs.data

@@ -73,7 +73,7 @@ class Outputs:
         assert self._latest is not None
         (split, detections, scores), folder = self._latest, self._folder
         best = best_step(self._progress.history, self._data.task)
-        folder.send_checkpoints()
+        folder.send_checkpoints(self._progress.step)
         with folder.writing(run_folder.RESULTS) as path:
             write_results(path, split, detections)
         with folder.writing(run_folder.REPORT) as path:

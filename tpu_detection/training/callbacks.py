@@ -3,11 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from tpu_detection.config import Config
+from tpu_detection.core.hurry import waiting_for
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import Progress
+
+_SECONDS_AFTER_A_SIGNAL = 8
 
 
 class StepResult(NamedTuple):
@@ -80,6 +84,11 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
     return listed
 
 
+def time_limit() -> AbstractContextManager[None]:
+    """A callback that hangs must not keep a run from saving when it is told to stop."""
+    return waiting_for("a callback", _SECONDS_AFTER_A_SIGNAL)
+
+
 class Callbacks:
     """Calls each in turn. The first error is kept in `failure`, so that the run can save before it is raised."""
 
@@ -95,7 +104,8 @@ class Callbacks:
     def each(self, call: Callable[[Callback], object]) -> None:
         for callback in self._by_name.values():
             try:
-                call(callback)
+                with time_limit():
+                    call(callback)
             except Exception as error:
                 self.failure = self.failure or error
 

@@ -10,7 +10,7 @@ from tpu_detection.runtime import chip_process
 from tpu_detection.runtime.batch_layout import UnevenBatch
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.processes import Processes
-from tpu_detection.training.callbacks import Callback, RunView, StepResult
+from tpu_detection.training.callbacks import Callback, RunView, StepResult, time_limit
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,8 @@ class _Caller:
         if step is not None:
             self._progress.step, arguments = step, (self._run, *arguments)
         try:
-            result = getattr(self._callbacks[index], method)(*arguments)
+            with time_limit():
+                result = getattr(self._callbacks[index], method)(*arguments)
         except Exception as error:
             self.errors.append(error)
             result = _CallbackFailed(len(self.errors) - 1)

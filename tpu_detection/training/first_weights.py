@@ -20,6 +20,7 @@ from torch import Tensor
 from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
+from tpu_detection.core.refusals import lacks_rights
 from tpu_detection.core.storage import Location
 from tpu_detection.core.versioned import read_versioned
 from tpu_detection.credentials import cause_of
@@ -157,8 +158,11 @@ def _read_state(file: Location, is_web: bool) -> tuple[dict[str, Tensor], Histor
     except InputError:
         raise
     except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = cause_of(error, file.text)
-        raise InputError(f"Cannot read the weights {file}: {cause}. Check the path and the connection.") from None
+        cause = (
+            "the download broke off" if isinstance(error, http.client.IncompleteRead) else cause_of(error, file.text)
+        )
+        way_out = "Check your login or token" if lacks_rights(error) else "Check the path and the connection"
+        raise InputError(f"Cannot read the weights {file}: {cause}. {way_out}, then try again.") from None
     found: Any
     try:
         if file.name.endswith(".safetensors"):
@@ -174,6 +178,11 @@ def _read_state(file: Location, is_web: bool) -> tuple[dict[str, Tensor], Histor
     except Exception as error:  # A damaged file raises many types.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(f"{file} holds Python objects, and loading those could run code. {_SAVE_IT}") from None
+        if is_web:  # A server that states no length can break off unnoticed.
+            raise InputError(
+                f"The download of {file} is damaged, or holds no weights. Check that the address gives the file "
+                "itself and not a web page, then try again."
+            ) from None
         raise InputError(f"{file} is damaged, or holds no weights. Copy it again. {_SAVE_IT}") from error
     if isinstance(found, Mapping):
         found = next((found[key] for key in _WRAPPERS if isinstance(found.get(key), Mapping)), found)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tpu_detection.backend.peers import PeerLost
 from tpu_detection.config import Config
+from tpu_detection.core.hurry import waiting_for
 from tpu_detection.core.padding import with_slots
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.data.loading.augment import Augmenter
@@ -39,6 +40,19 @@ from tpu_detection.training.step import Outcome, TrainStep
 
 logger = logging.getLogger(__name__)
 
+_LOADER_SECONDS = 2
+"""After a signal. The run then saves without this step."""
+
+
+class _Loaded(NamedTuple):
+    parts: list[Padded]
+    slots: int
+    waiting: float
+
+    @property
+    def shape(self) -> Hashable:
+        return self.parts[0][0].pixels.shape, self.slots
+
 
 class _Launched(NamedTuple):
     """A step that the device may still be running."""
@@ -47,7 +61,6 @@ class _Launched(NamedTuple):
     rate: float
     outcomes: list[Outcome]
     waiting: float
-    shape: Hashable
 
 
 class Trainer:
@@ -77,6 +90,7 @@ class Trainer:
         self._max_detections = detection_limit(data.val, scored_tasks(data.task))
         self._most_slots = config.data.object_slots or 1
         self._saved_at, self._saved_step = time.monotonic(), progress.step
+        self._shapes: set[Hashable] = set()
 
     def train(self, watch: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
         """Why the run is unfinished, if it is, and its metrics so far."""
@@ -158,17 +172,25 @@ class Trainer:
         running, pace = None, Pace()
         for step in range(self._progress.step, end):
             started = time.monotonic()
-            launched = self._launch(step, batches)
-            if launched:
-                pace.count_step()
+            loaded = self._load(batches)
+            # No signal can interrupt a compile to save, and it takes minutes. So nothing is unsaved when one begins.
+            will_compile = loaded is not None and self._device.front_end.compiles and loaded.shape not in self._shapes
+            if running and (loaded is None or will_compile):
+                self._record(running, pace)
+                running = None
+                self._save()
+            if loaded is None or (will_compile and self._hosts.most(watch.reason)[0] >= Stop.INTERRUPTED):
+                return self._agreed_stop(watch.reason)
+            self._shapes.add(loaded.shape)
+            rate = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
+            with watch.ending_at_once() if will_compile else nullcontext():
+                launched = self._launch(step, loaded, rate)
+            pace.count_step()
             # Reading one step late leaves the device busy with this one meanwhile.
             if running:
                 self._record(running, pace)
-            if launched is None:
-                self._save()
-                return self._agreed_stop(watch.reason)
             counted = report.step(wait=False)
-            self._timing.add(step + 1, launched.shape, time.monotonic() - started, counted, overlapped=bool(running))
+            self._timing.add(step + 1, loaded.shape, time.monotonic() - started, counted, overlapped=bool(running))
             running = launched
             if counted.compiles:
                 self._programs.store()
@@ -196,11 +218,12 @@ class Trainer:
         make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
         return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)
 
-    def _launch(self, step: int, batches: Iterator[list[Padded]]) -> _Launched | None:
+    def _load(self, batches: Iterator[list[Padded]]) -> _Loaded | None:
         """None if some host could not load its batch."""
         started, parts = time.monotonic(), []
         try:
-            parts = next(batches)
+            with waiting_for("the loader", _LOADER_SECONDS):
+                parts = next(batches)
         except Exception as error:  # A Dataset may raise anything. The steps so far are saved first.
             self._callbacks.failure = self._callbacks.failure or error
         waiting = time.monotonic() - started
@@ -213,13 +236,15 @@ class Trainer:
                 f"An image came with more objects than any had when they were counted. Its step has {slots} slots, "
                 "which compiles again. Set data.object_slots to avoid that."
             )
-        rate = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
+        return _Loaded(parts, slots, waiting)
+
+    def _launch(self, step: int, loaded: _Loaded, rate: float) -> _Launched:
         self._device.seed(int(np.random.SeedSequence([self._config.train.seed, step]).generate_state(1)[0]))
         outcomes = [
-            self._step(images, with_slots(targets, slots), rate, last=number == len(parts))
-            for number, (images, targets) in enumerate(parts, 1)
+            self._step(images, with_slots(targets, loaded.slots), rate, last=number == len(loaded.parts))
+            for number, (images, targets) in enumerate(loaded.parts, 1)
         ]
-        return _Launched(step + 1, rate, outcomes, waiting, (parts[0][0].pixels.shape, slots))
+        return _Launched(step + 1, rate, outcomes, loaded.waiting)
 
     def _record(self, launched: _Launched, pace: Pace) -> None:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)

@@ -38,6 +38,8 @@ class Pace:
 
     def seconds(self) -> float:
         """Call it when the device has just finished a step. That moves the latest step's mark to now."""
+        if len(self._marks) == 1:  # The step was launched before this pace began.
+            return max(time.monotonic() - self._marks[0], 1e-6)
         self._marks[-1] = time.monotonic()
         return (self._marks[-1] - self._marks[0]) / (len(self._marks) - 1)
 

@@ -5,9 +5,11 @@ import math
 import os
 import signal
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from tpu_detection.core.hurry import allowing_hurry, hurry
 from tpu_detection.core.signals import handling_signals
 from tpu_detection.errors import InputError
 
@@ -28,14 +30,30 @@ class StopRequest:
             raise InputError(f"--max-hours is {max_hours}. Give a number above 0, such as 8.5.")
         self._deadline = time.monotonic() + 3600 * (max_hours or math.inf)
         self._signalled = Stop.NO
+        self._usual: Any = None
 
     @property
     def reason(self) -> Stop:
         return max(self._signalled, Stop.OUT_OF_TIME if time.monotonic() > self._deadline else Stop.NO)
 
-    def deferring_signals(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
         """For as long as there is unsaved work. At any other time a signal may end the process as usual."""
-        return handling_signals(self._note)
+        self._usual = signal.getsignal(signal.SIGTERM)
+        with handling_signals(self._note):
+            yield
+
+    @contextmanager
+    def ending_at_once(self) -> Iterator[None]:
+        """Within `deferring_signals`, for a long call of native code while nothing is unsaved."""
+        is_deferred = signal.getsignal(signal.SIGTERM) == self._note
+        if is_deferred:
+            signal.signal(signal.SIGTERM, self._usual)
+        try:
+            yield
+        finally:
+            if is_deferred:
+                signal.signal(signal.SIGTERM, self._note)
 
     def _note(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._signalled:
@@ -44,3 +62,16 @@ class StopRequest:
             # Not through logging, whose locks the interrupted code may hold.
             os.write(2, b"\nSaving after this step. A second Ctrl-C stops without saving.\n")
         self._signalled = Stop.TERMINATED if number == signal.SIGTERM else Stop.INTERRUPTED
+        hurry()
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Around a whole run. A container's first process ignores SIGTERM unless it has a handler, so it gets one."""
+
+    def end(number: int, _: Any) -> None:
+        raise SystemExit(128 + number) if number == signal.SIGTERM else KeyboardInterrupt
+
+    is_deaf = os.getpid() == 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with allowing_hurry(), handling_signals(end) if is_deaf else nullcontext():
+        yield
