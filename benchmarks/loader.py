@@ -8,7 +8,6 @@ to COCO's count. The training process reads one byte of each page of a batch, as
 """
 
 import argparse
-import multiprocessing
 import re
 import time
 from collections.abc import Callable
@@ -69,7 +68,8 @@ def measure(annotations: Path, batch: int, workers: int) -> str:
             for tensor in (images.pixels, targets.masks):
                 tensor.view(-1)[::PAGE].sum()
         wall, cpu = time.monotonic() - wall, time.process_time() - cpu
-        peaks = [Path(f"/proc/{each.pid}/status").read_text() for each in multiprocessing.active_children()]
+        children = [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
+        peaks = [Path(f"/proc/{pid}/status").read_text() for pid in children]
     memory = max((int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in peaks), default=0) / 2**20
     return (
         f"{workers} workers: {steps * batch / wall:.0f} images a second, {1e3 * cpu / steps / batch:.2f} ms of the "

@@ -194,6 +194,7 @@ def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, el
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the labels")
     group.add_argument("--format", choices=get_args(Format), help="which to read where a folder holds several")
+    group.add_argument("--encoding", metavar="NAME", help="of label files that are not Unicode, such as cp1252 or gbk")
     group.add_argument("--keypoints", action="store_const", const=True, help="use the keypoint annotations")
     group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
     group.add_argument("--boxes-as-masks", action="store_true", help="fill the box of an object without a mask")

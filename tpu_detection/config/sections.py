@@ -68,6 +68,7 @@ class DataConfig(Section):
     allow_losses: bool = False
     yolo_rows: Literal["polygons", "tracked", "tracked-polygons"] | None = None
     mask_values: Literal["objects", "classes"] | None = None
+    encoding: Annotated[str, BeforeValidator(str)] | None = None
 
 
 class AugmentConfig(Section):

@@ -15,6 +15,7 @@ from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.ledger import Account
+from tpu_detection.data.reading.parsing import decoding_as
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
 from tpu_detection.data.reading.raw_labels import Draft
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
@@ -57,7 +58,7 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
     """All that can be read, with the fatal problems among the others."""
     path = local_copy(path)
     splits = {}
-    with collector_paused():
+    with collector_paused(), decoding_as(options.encoding):
         reading = _widened(_read(Source(path), options), options)
         name, problems = reading.format, reading.problems
         if reading.draft:

@@ -19,8 +19,8 @@ from tpu_detection.core.sampling import spread
 from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
 from tpu_detection.data.deep_images import deep_size, pages_of, read_deep
 from tpu_detection.data.identity import THUMBNAIL_SIDE, file_digest, pixel_digest, thumbnail
-from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
-from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.data.reading.parsing import ascii_value, check_pixels, too_many_pixels
+from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
 
 IMAGE_SUFFIXES = (
@@ -190,10 +190,9 @@ def _decoding() -> Iterator[None]:
 
 def _embedded_image(path: Path) -> io.BytesIO:
     """labelme can hold the image inside its labels."""
-    document = read_json(path, Problems())
-    if not isinstance(document, dict) or not document.get("imageData"):
+    if not (encoded := ascii_value(path, "imageData")):
         raise Fault("This JSON file holds no image", "Give the images, or their folder")
-    return io.BytesIO(base64.b64decode(document["imageData"]))
+    return io.BytesIO(base64.b64decode(encoded))
 
 
 def orientation_of(image: Image.Image) -> int:

@@ -34,6 +34,8 @@ class ReadOptions:
     """Where YOLO's rows do not tell: that long ones are polygons, that a tracker's columns end them, or both."""
     mask_values: MaskValues | None = None
     """Where PNG masks do not tell: whether a value is one object, or a class whose separate regions are objects."""
+    encoding: str | None = None
+    """That of the label files that are not Unicode, such as "cp1252" or "gbk"."""
 
     @staticmethod
     def of(settings: "DataConfig", keypoints: bool | None) -> "ReadOptions":

@@ -65,6 +65,8 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
             raise InputError("The model has no keypoint head. Use a keypointrcnn, or drop --keypoints.")
         keypoints = needs.task == "keypoint"
     options = ReadOptions.of(settings, keypoints)
+    if needs.stored and not options.encoding:  # Earlier releases assumed this. The run's digest shows whether it holds.
+        options = replace(options, encoding="cp1252")
     options = NamesAsWritten(**vars(options)) if needs.has_early_rules else options
     datasets = [read_and_warn(place, options) for place in places]
     review_together(datasets := chosen_classes(datasets, settings.classes, needs.has_early_rules))

@@ -3,28 +3,31 @@
 import inspect
 from collections.abc import Callable, Mapping
 from http.client import HTTPException
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-import torch
 from torch import nn
 from torchvision.models import WeightsEnum, detection, get_model_weights
 
 from tpu_detection.errors import InputError
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.pretrained import cached_file, fetching
 from tpu_detection.models.registry import MODELS
 
 
 def _static(stock: Callable[..., nn.Module]) -> Callable[..., Any]:
     def build(*args: Any, **kwargs: Any) -> Detector:
+        if (weights := _weights_asked_for(stock, kwargs)) is None:
+            return adopt(stock(*args, **kwargs))
         try:
-            model = stock(*args, **kwargs)
+            model = fetching(weights, lambda: stock(*args, **kwargs))
         except (OSError, HTTPException, RuntimeError, EOFError, UnpicklingError) as error:
-            if (weights := _weights_asked_for(stock, kwargs)) is None:
-                raise
-            raise InputError(_download_advice(stock.__name__, weights.url, error)) from error
+            raise InputError(
+                f"{stock.__name__} could not download {weights.url} ({error}). Try again, fetch that file on another "
+                f"machine and save it as {cached_file(weights)}, or pass weights=None, weights_backbone=None to start "
+                "from random weights."
+            ) from error
         return adopt(model)
 
     build.__name__ = build.__qualname__ = stock.__name__
@@ -42,16 +45,6 @@ def _weights_asked_for(stock: Callable[..., nn.Module], arguments: Mapping[str, 
         return weights
     default = inspect.signature(stock).parameters["weights_backbone"].default
     return get_model_weights(MODELS[stock.__name__].backbone).verify(arguments.get("weights_backbone", default))
-
-
-def _download_advice(builder: str, url: str, error: Exception) -> str:
-    cached = Path(torch.hub.get_dir()) / "checkpoints" / url.rsplit("/", 1)[-1]
-    if cached.exists() and not isinstance(error, OSError | HTTPException):
-        return f"{builder} cannot read the cached weights {cached} ({error}). Delete that file to download it again."
-    return (
-        f"{builder} could not download {url} ({error}). Fetch that file on another machine and save it as {cached}, "
-        "or pass weights=None, weights_backbone=None to start from random weights."
-    )
 
 
 fasterrcnn_resnet50_fpn = _static(detection.fasterrcnn_resnet50_fpn)

@@ -47,7 +47,7 @@ def vit_backbone(settings: ModelConfig, width: int, strides: Sequence[int], top:
 def read_shape(settings: ModelConfig) -> VitShape:
     try:
         found = transformers.AutoConfig.from_pretrained(settings.backbone_name, trust_remote_code=False).to_dict()
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The Hub's client has classes of its own.
         raise _out_of_reach(settings, error) from error
     try:
         return VitShape.model_validate({key: found[key] for key in VitShape.model_fields if key in found})
@@ -68,7 +68,7 @@ def _pretrained(settings: ModelConfig, **options: Any) -> Any:
         return transformers.AutoModel.from_pretrained(
             settings.backbone_name, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options
         )
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # The Hub's client and safetensors have classes of their own.
         raise _out_of_reach(settings, error) from error
 
 
