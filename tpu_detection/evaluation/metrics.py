@@ -16,6 +16,7 @@ from tpu_detection.core.canvas import round_up
 from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation.crowded import crowded_curves, is_crowded
 from tpu_detection.evaluation.evaluator import Evaluator
 
 logger = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def _evaluate(
             found[each.label].append((each, image_id))
     sigmas = _sigmas(split) if task == "keypoint" else None
 
-    def evaluate(label: int) -> Evaluator:
+    def evaluate(label: int) -> tuple[np.ndarray, np.ndarray, list[str]]:
         sides = (
             [_truth(*each, task, num_keypoints) for each in truths[label]],
             [_result(*each, task) for each in found[label]],
@@ -143,19 +144,21 @@ def _evaluate(
         indices = (COCO({"images": images, "annotations": side, "categories": [{"id": label}]}) for side in sides)
         evaluator = Evaluator(*indices, _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug)
         evaluator.params.catIds, evaluator.params.maxDets = [label], [limit]
+        if is_crowded(*sides, limit):
+            return *crowded_curves(*sides, evaluator.params), evaluator.params.areaRngLbl
         evaluator.evaluate()
         evaluator.accumulate()
-        return evaluator
+        precision, recall = (np.asarray(evaluator.eval[key])[..., 0, :, -1] for key in ("precision", "recall"))
+        return precision, recall, evaluator.params.areaRngLbl
 
     curves = recall = None
     for label in sorted(truths) or [1]:
-        evaluator = evaluate(label)
-        own_curves, own_recall = (np.asarray(evaluator.eval[key])[..., -1] for key in ("precision", "recall"))
+        own_curves, own_recall, sizes = evaluate(label)
         if curves is None or recall is None:
-            curves, recall = (np.full_like(each, -1).repeat(count, -2) for each in (own_curves, own_recall))
-        curves[:, :, label - 1], recall[:, label - 1] = own_curves[:, :, 0], own_recall[:, 0]
+            curves, recall = (np.full((*each.shape[:-1], count, len(sizes)), -1.0) for each in (own_curves, own_recall))
+        curves[:, :, label - 1], recall[:, label - 1] = own_curves, own_recall
     assert curves is not None and recall is not None
-    return curves, recall, evaluator.params.areaRngLbl
+    return curves, recall, sizes
 
 
 def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, num_keypoints: int) -> dict:

@@ -1,6 +1,6 @@
 """What a model gets wrong at one score threshold: misses, false alarms and confused classes.
 
-A detection finds an object when their boxes overlap by `MATCH_IOU` or more.
+A detection finds an object when their boxes overlap by `LEAST_OVERLAP` or more.
 """
 
 from collections import Counter
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
-from tpu_detection.core.records import Detection, Record, Split
+from tpu_detection.core.garbage import collector_paused
+from tpu_detection.core.records import Annotation, Detection, Record, Split
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
+from tpu_detection.evaluation.overlaps import Overlaps, box_overlaps
 
-MATCH_IOU = 0.5
 THRESHOLDS = np.arange(1, 100) / 100
 BACKGROUND = 0
 FALSE_ALARM, IN_A_CROWD = -1, -2
@@ -57,6 +57,7 @@ class Mistakes:
     confusion: Counter[tuple[int, int]]
 
 
+@collector_paused()
 def find_mistakes(split: Split, detections: Detections) -> Mistakes:
     matchings = [_Matching(record, found) for record, found in pair_with_records(split, detections)]
     correct, kept = np.zeros((2, len(THRESHOLDS)))
@@ -92,26 +93,32 @@ class _Matching:
         self.scores = np.array([each.score for each in self.detections])
         self.objects = [each for each in record.annotations if not each.crowd]
         crowds = [each for each in record.annotations if each.crowd]
-        self.iou = _overlap(self.detections, self.objects, crowd=False)
-        self.found = _match(self.iou * _same_label(self.detections, self.objects))
-        in_crowd = _overlap(self.detections, crowds, crowd=True) * _same_label(self.detections, crowds)
-        self.excused = (self.found < 0) & (in_crowd >= MATCH_IOU).any(axis=1)
+        # Other classes' objects are kept too, since a leftover detection on one is a confusion.
+        self.overlaps = _overlaps(self.detections, self.objects)
+        self.found = _match(self._of_the_same_class(self.overlaps, self.objects), taken=set())
+        in_crowd = self._of_the_same_class(_overlaps(self.detections, crowds), crowds)
+        self.excused = (self.found < 0) & np.array([bool(own) for own in in_crowd], bool)
+
+    def _of_the_same_class(self, overlaps: Overlaps, objects: Sequence[Annotation]) -> Overlaps:
+        rows = zip(self.detections, overlaps, strict=True)
+        return [own and [pair for pair in own if objects[pair[0]].label == each.label] for each, own in rows]
 
     def mistakes(self, threshold: float) -> ImageMistakes:
         # Matching goes in order of score, so the best detections keep their pairs at any threshold.
         kept = int((self.scores > threshold).sum())
-        found, excused, iou = self.found[:kept], self.excused[:kept], self.iou[:kept]
+        found, excused = self.found[:kept], self.excused[:kept]
         correct = found >= 0
-        leftover = iou * (~correct & ~excused)[:, None]
-        leftover[:, found[correct]] = 0
-        paired = np.where(correct, found, _match(leftover))
+        leftover = [[] if is_done else own for own, is_done in zip(self.overlaps, correct | excused, strict=False)]
+        paired = np.where(correct, found, _match(leftover, taken=set(found[correct].tolist())))
         pairs = Counter(
             (self.objects[index].label if index >= 0 else BACKGROUND, each.label)
             for each, index, skip in zip(self.detections, paired, excused, strict=False)
             if not skip
         )
-        pairs.update((each.label, BACKGROUND) for i, each in enumerate(self.objects) if i not in paired)
-        mean_iou = float(iou[correct, found[correct]].mean()) if correct.any() else 1.0
+        seen = set(paired.tolist())
+        pairs.update((each.label, BACKGROUND) for i, each in enumerate(self.objects) if i not in seen)
+        ious = [dict(self.overlaps[row])[found[row]] for row in np.flatnonzero(correct)]
+        mean_iou = float(np.mean(ious)) if ious else 1.0
         places = [place for place, each in enumerate(self.record.annotations) if not each.crowd]
         partners = [
             IN_A_CROWD if skip else places[index] if index >= 0 else FALSE_ALARM
@@ -120,24 +127,16 @@ class _Matching:
         return ImageMistakes(self.record, self.detections[:kept], pairs, mean_iou, partners)
 
 
-def _overlap(detections: Sequence, objects: Sequence, crowd: bool) -> np.ndarray:
-    """[detections, objects] IoU, or for crowds the part of each detection that lies inside."""
-    if not detections or not objects:
-        return np.zeros((len(detections), len(objects)))
-    boxes = (np.array([xywh(each.box) for each in group], float) for group in (detections, objects))
-    return coco_mask.iou(*boxes, [crowd] * len(objects))
+def _overlaps(detections: Sequence[Detection], objects: Sequence[Annotation]) -> Overlaps:
+    boxes = [xywh(each.box) for each in detections], [xywh(each.box) for each in objects]
+    return box_overlaps(*boxes, [each.crowd for each in objects])
 
 
-def _same_label(detections: Sequence, objects: Sequence) -> np.ndarray:
-    return np.equal.outer([each.label for each in detections], [each.label for each in objects])
-
-
-def _match(iou: np.ndarray) -> np.ndarray:
-    """For each row in turn, the free column that it overlaps most, or -1."""
-    found, free = np.full(len(iou), -1), np.ones(iou.shape[1], bool)
-    for row in np.flatnonzero((iou >= MATCH_IOU).any(axis=1)):
-        overlaps = iou[row] * free
-        if overlaps.max() >= MATCH_IOU:
-            found[row] = overlaps.argmax()
-            free[found[row]] = False
+def _match(overlaps: Overlaps, taken: set[int]) -> np.ndarray:
+    """For each detection in turn, the free object that it overlaps most, or -1."""
+    found = np.full(len(overlaps), -1)
+    for row, own in enumerate(overlaps):
+        if free := [(-overlap, index) for index, overlap in own if index not in taken]:
+            found[row] = index = min(free)[1]
+            taken.add(index)
     return found
