@@ -1,5 +1,7 @@
 """Images that are not of 8 bits keep their contrast, by one rule from training to exports."""
 
+from contextlib import nullcontext
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -11,9 +13,11 @@ import tpu_detection
 from tests.data.exports import HEIGHT, WIDTH, coco, write
 from tests.tiny_runs import tiny_config
 from tpu_detection.cli import main
-from tpu_detection.data.bands import choose_ranges, to_bytes
+from tpu_detection.data.bands import check_depth, choose_ranges, to_bytes
 from tpu_detection.data.images import read_stored
 from tpu_detection.data.sources import Needs, from_datasets, from_files
+from tpu_detection.data.tiff_pages import open_page, pages_of
+from tpu_detection.errors import InputError
 
 RAMP = np.linspace(0, 1, HEIGHT * WIDTH).reshape(HEIGHT, WIDTH, 1)
 SENSORS = {
@@ -85,6 +89,88 @@ def test_prediction_and_exports_scale_as_training_did(tmp_path):
         assert len(expected.scores)
         for found in others:
             np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "trained", "other"),
+    [
+        ("uint16", 0, 4000, None, "0 4095"),
+        ("int32", 0, 255, None, "0 255"),
+        ("int16", -1000, 400, None, "-999 398"),
+        ("float32", 0, 4000, None, "0 4095"),
+        ("uint16", 0, 4000, (0, 65535), "0 4095"),
+        ("uint16", 0, 60000, (0, 4095), "0 65535"),
+        ("uint16", 0, 4000, (29000, 29300), "0 4095"),
+        ("float32", 0, 255, (0, 1), "0 255"),
+        ("float32", 0, 1, (0, 255), "0 1"),
+        ("uint16", 0, 60000, None, None),
+        ("float32", 0, 0.1, None, None),
+        ("uint16", 0, 60, (0, 65535), None),
+        ("uint16", 29100, 29500, (29000, 29300), None),
+    ],
+)
+def test_a_depth_in_doubt_is_refused_with_both_readings(dtype, low, high, trained, other):
+    ranges = trained and {"integer": [trained], "float": [trained]}
+    with pytest.raises(InputError, match=f"a.tif .* or --pixel-range {other[:3]}") if other else nullcontext():
+        check_depth((low + RAMP * (high - low)).astype(dtype), ranges, "a.tif")
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535)])
+def test_one_image_of_another_depth_is_found_outside_the_sample(tmp_path, monkeypatch, dtype, white):
+    monkeypatch.setattr("tpu_detection.data.images.SAMPLED_IMAGES", 1)
+    usual = variants((RAMP * white).astype(dtype))
+    write_set(tmp_path, [*usual[:3], (RAMP[::-1, ::-1] * 4095).astype(np.uint16), usual[3]])
+    with pytest.raises(InputError, match=r"3\.tif .* --pixel-range 0 65535 or --pixel-range 0 4095"):
+        from_files(tmp_path, Needs())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True}, {"byteorder": ">"}, {"compression": "zlib"}])
+def test_a_page_is_read_without_those_before_it(tmp_path, dtype, options):
+    path = tmp_path / "stack.tif"
+    tifffile.imwrite(path, np.arange(6, dtype=dtype).repeat(64).reshape(6, 8, 8), photometric="minisblack", **options)
+    assert [np.max(read_stored(path, page)) for page in pages_of(path)] == list(range(6))
+    with open_page(path, 4) as file, tifffile.TiffFile(file) as rest:
+        assert [page.asarray().max() for page in rest.pages] == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        *((mode, {"compression": "tiff_lzw"}) for mode in ("P", "RGBA", "CMYK")),
+        ("1", {"compression": "group4"}),
+        ("YCbCr", {"compression": "jpeg"}),
+        ("RGB", {"compression": "packbits", "strip_size": 200, "tiffinfo": {274: 6}}),
+        (None, {"compression": "zlib", "tile": (16, 16), "predictor": True, "bigtiff": True}),
+        (None, {"compression": "jpeg", "tile": (16, 16), "byteorder": ">"}),
+    ],
+)
+def test_a_compressed_page_is_what_pillow_finds_by_walking(tmp_path, mode, options):
+    path, values = tmp_path / "a.tif", np.random.default_rng(0).integers(0, 256, (3, 40, 24, 3), np.uint8)
+    if mode:
+        first, *rest = (Image.fromarray(each).convert(mode) for each in values)
+        first.save(path, save_all=True, append_images=rest, **options)
+    else:
+        tifffile.imwrite(path, values, photometric="rgb", **options)
+    with Image.open(path) as image:
+        image.seek(2)
+        np.testing.assert_array_equal(read_stored(path, 2), image.convert("RGB"))
+
+
+@pytest.mark.parametrize("share", [0.5, 0.9])
+def test_a_tiff_that_is_cut_short_does_not_pass_for_one_of_fewer_pages(tmp_path, share):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.ones((6, 16, 16), np.uint8), photometric="minisblack")
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(InputError, match="truncated"):
+        read_stored(path, pages_of(path)[-1])
+
+
+def test_the_limit_on_an_image_counts_its_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr("tpu_detection.data.reading.limits.VALUES", 4 * HEIGHT * WIDTH)
+    write_set(tmp_path, [SENSORS["12 bits in colour"], SENSORS["five bands"]])
+    assert read_stored(tmp_path / "0.tif").shape[2] == 3
+    with pytest.raises(InputError, match=r"over the limit .* with 5 bands"):
+        read_stored(tmp_path / "1.tif")
 
 
 def test_a_border_without_data_takes_no_contrast():

@@ -22,6 +22,13 @@ _TAILS = (0.1, 99.9)
 _NO_DATA = (-9999, -32768, 65535)
 _USUAL_RANGES = {"integer": {65535: 1 / 4}, "float": {1: 1 / 20, 255: 1 / 4}}
 """The white of each, and the share of it that data must span to be left as it is."""
+_WHITES = {"integer": (255, 1023, 4095, 16383, 65535), "float": (1, 255, 4095, 65535)}
+"""Of the scales that cameras and programs write."""
+_FAR_SMALLER = 8
+
+
+class UnknownDepth(InputError):
+    """The image is sound, but it is not known which of its values is white."""
 
 
 def to_array(pixels: Pixels, channels: int, name: str = "An image") -> np.ndarray:
@@ -56,14 +63,50 @@ def to_bytes(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
 
 def to_unit(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
     """Floats in 0..1. Without a range for their kind, integers count as 16 bits, and floats as 0..1 or 0..255."""
-    pairs = (ranges or {}).get(kind := kind_of(values))
-    if not pairs:
-        is_unit = kind == "float" and np.percentile(np.nan_to_num(sample_of(values)), _TAILS[1]) <= 2
-        pairs = [(0, 65535 if kind == "integer" else 1 if is_unit else 255)]
+    pairs = (ranges or {}).get(kind_of(values)) or [(0, _usual_white(values))]
     if len(pairs) not in (1, values.shape[2]):
         raise InputError(f"An image has {values.shape[2]} bands, and data.pixel_range is for {len(pairs)}.")
     low, high = np.array(pairs, np.float32).T
     return np.nan_to_num((values.astype(np.float32).clip(low, high) - low) / (high - low), copy=False)
+
+
+def check_depth(pixels: Pixels, ranges: Ranges | None, name: str) -> None:
+    """Refuse an image that would come out nearly black or white, and that may just as well be on another scale."""
+    if not isinstance(pixels, np.ndarray) or pixels.dtype == np.uint8:
+        return
+    kind, values = kind_of(pixels), _measured(sample_of(pixels).astype(np.float64))
+    if not len(values) or values.min() == values.max():  # It is blank on any scale.
+        return
+    low, middle, high = np.percentile(values, (_TAILS[0], 50, _TAILS[1]))
+    low, high = (low, high) if low < high else (values.min(), values.max())
+    own_white = next((white for white in _WHITES[kind] if high <= white), high)
+    if pairs := (ranges or {}).get(kind):
+        black, white, source = np.min(pairs), np.max(pairs), "the range of the training images"
+        # A dark frame is blank too, but it does not fill a smaller scale of its own.
+        is_smaller = low >= 0 and own_white / 2 < high and own_white <= white / _FAR_SMALLER
+        fits = not is_smaller and 2 * black - white <= middle <= 2 * white - black
+    else:
+        black, white, source = 0, _usual_white(pixels), "16 bits" if kind == "integer" else "the usual range of floats"
+        fits = low >= -0.25 * white and (white == 1 or white / 4 < high <= 1.25 * white)
+    if not fits:
+        own = (0, own_white) if low >= 0 and own_white != white else (low, high)
+        raise UnknownDepth(
+            f"{name} has values from {low:g} to {high:g}. Black and white may be {black:g} and {white:g}, as in "
+            f"{source}, which leaves little of it to see, or {own[0]:g} and {own[1]:g}. Say which, with --pixel-range "
+            f"{black:g} {white:g} or --pixel-range {own[0]:g} {own[1]:g} (in Python `pixel_range`, and for training "
+            "data.pixel_range). One range holds for all images of over 8 bits, so bring those to one scale."
+        )
+
+
+def _usual_white(values: np.ndarray) -> int:
+    if kind_of(values) == "integer":
+        return 65535
+    return 1 if np.percentile(np.nan_to_num(sample_of(values)), _TAILS[1]) <= 2 else 255
+
+
+def _measured(values: np.ndarray) -> np.ndarray:
+    """Flat, and without what stands for no data."""
+    return values[(np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)]
 
 
 def kind_of(values: np.ndarray) -> Kind:
@@ -91,23 +134,13 @@ def choose_ranges(images: Iterable[Pixels], is_binding: bool = False) -> dict[Ki
         is_shared = len(counts) > 1 or max(counts) <= 3
         bands = [np.concatenate([each.ravel() for each in own])] if is_shared else np.concatenate(own).T
         ranges[kind] = tuple(_range_of(band.astype(np.float64), kind) for band in bands)
-        flat = [each for each in own if _is_flattened(each[None], ranges)] if is_binding else []
-        # A dark frame is blank too, but it does not fill a smaller scale of its own.
-        top = 1 if kind == "float" else 255
-        if other := sum(bool(each.min() >= 0 and top / 2 < each.max() <= top) for each in flat):
-            raise InputError(
-                f"{other} of {len(own)} sampled images would be blank in the range of the others, as if they were on "
-                "another scale, such as 0..1 beside 0..255. Bring all to one scale, or set data.pixel_range."
-            )
+        for each in own if is_binding else ():
+            check_depth(each[:, None], ranges, "A sampled image")
     return ranges
 
 
-def _is_flattened(values: np.ndarray, ranges: Ranges) -> bool:
-    return bool(np.ptp(np.nan_to_num(values).astype(np.float64)) > 0 and np.ptp(to_unit(values, ranges)) < 0.01)
-
-
 def _range_of(values: np.ndarray, kind: Kind) -> tuple[float, float]:
-    values = values[(np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)]
+    values = _measured(values)
     if not len(values) or values.min() == values.max():
         whites = [white for white in _USUAL_RANGES[kind] if white >= values.max(initial=0)]
         return (0.0, float(whites[0])) if whites else (0.0, float(values[0]))

@@ -7,6 +7,7 @@ import numpy as np
 import tifffile
 
 from tpu_detection.data.reading.parsing import check_pixels
+from tpu_detection.data.tiff_pages import tiff_page
 
 _PNG = b"\x89PNG"
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
@@ -17,22 +18,11 @@ def is_tiff(path: Path) -> bool:
         return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-def pages_of(path: Path) -> list[int]:
-    """The numbers of a TIFF's pages, without its thumbnails, overviews and masks. Any other file has one."""
-    try:
-        with tifffile.TiffFile(path) as file:
-            pages = (page.aspage() for page in file.pages)
-            return [number for number, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
-    except Exception:  # Reading it names the fault.
-        return [0]
-
-
 def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
     """The (height, width) of a TIFF that `read_deep` has to read. None for any other file."""
     if not is_tiff(path):
         return None
-    with tifffile.TiffFile(path) as file:
-        found = file.pages[page].aspage()
+    with tiff_page(path, page) as found:
         bands = found.samplesperpixel - sum(each in _ALPHAS for each in found.extrasamples)
         is_plain = found.bitspersample <= 8 and found.sampleformat == tifffile.SAMPLEFORMAT.UINT
         has_extra_bands = any(each not in _ALPHAS for each in found.extrasamples) or (
@@ -42,8 +32,19 @@ def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
         is_turned = found.samplesperpixel == 1 and found.tags.valueof("Orientation", 1) != 1
         if (is_plain and not has_extra_bands) or is_turned:
             return None
-        check_pixels(size := (found.imagelength, found.imagewidth))
+        check_pixels(size := (found.imagelength, found.imagewidth), found.samplesperpixel * found.imagedepth)
         return size
+
+
+def may_be_deep(path: Path) -> bool:
+    """False only for an image of 8 bits. It reads no more than the header."""
+    with path.open("rb") as file:
+        head = file.read(26)
+    if is_tiff(path):
+        with tiff_page(path, 0) as found:
+            return found.dtype not in (np.uint8, np.bool_)
+    is_grey_ppm_or_jpeg_2000 = head.startswith((b"P2", b"P5", b"Pf", b"\0\0\0\x0cjP", b"\xff\x4f"))
+    return is_grey_ppm_or_jpeg_2000 or (head.startswith(_PNG) and head[24:25] == b"\x10")
 
 
 def read_deep(path: Path, page: int, keep_alpha: bool) -> np.ndarray | None:
@@ -56,8 +57,7 @@ def read_deep(path: Path, page: int, keep_alpha: bool) -> np.ndarray | None:
         return values if keep_alpha or values.shape[2] == 3 else values[:, :, :-1]
     if deep_size(path, page) is None:
         return None
-    with tifffile.TiffFile(path) as file:
-        found = file.pages[page].aspage()
+    with tiff_page(path, page) as found:
         values = found.asarray()
     values = np.moveaxis(values, found.axes.index("S"), 2) if "S" in found.axes else values[:, :, None]
     return values[:, :, :-1] if found.extrasamples and found.extrasamples[-1] in _ALPHAS and not keep_alpha else values

@@ -6,21 +6,22 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from tpu_detection.core.records import Thumbnail
 from tpu_detection.core.sampling import spread
-from tpu_detection.data.bands import Pixels, Ranges, to_array, to_bytes, to_picture
-from tpu_detection.data.deep_images import deep_size, pages_of, read_deep
+from tpu_detection.data.bands import Pixels, Ranges, check_depth, to_array, to_bytes, to_picture
+from tpu_detection.data.deep_images import deep_size, may_be_deep, read_deep
 from tpu_detection.data.identity import THUMBNAIL_SIDE, file_digest, pixel_digest, thumbnail
 from tpu_detection.data.reading.parsing import check_pixels, read_json, too_many_pixels
 from tpu_detection.data.reading.problems import Fault, Problems
+from tpu_detection.data.tiff_pages import page_for_pillow, pages_of
 from tpu_detection.errors import InputError
 
 IMAGE_SUFFIXES = (
@@ -68,15 +69,22 @@ class ImageReader:
 
     channels: int = 3
     ranges: Ranges | None = None
+    checks_depth: bool = False
+    """Whether to refuse an image that may be on another scale than `ranges`."""
 
     def read(self, path: Path, page: int = 0) -> np.ndarray:
         return self.convert(read_stored(path, page, keep_alpha=self.channels not in (1, 3)), str(path))
 
     def convert(self, pixels: Pixels, name: str) -> np.ndarray:
         """[height, width, channels] of uint8."""
+        self.check(pixels, name)
         return to_array(
             to_bytes(pixels, self.ranges) if isinstance(pixels, np.ndarray) else pixels, self.channels, name
         )
+
+    def check(self, pixels: Pixels, name: str) -> None:
+        if self.checks_depth:
+            check_depth(pixels, self.ranges, name)
 
 
 def load_image(path: str | Path, ranges: Ranges | None = None, page: int = 0) -> Image.Image:
@@ -91,14 +99,26 @@ def sample_images(paths: Sequence[Path]) -> Iterator[Pixels]:
             yield read_stored(path)
 
 
+def check_depths(paths: Sequence[Path], ranges: Ranges | None) -> None:
+    """Refuse a set with images that `ranges` do not fit. A bad one is left for whoever reads them all to name."""
+
+    def is_deep(path: Path) -> bool:
+        with suppress(Fault), _decoding():
+            return path.suffix.lower() not in (".jpg", ".jpeg") and may_be_deep(path)
+        return False
+
+    for path in spread(list(filter(is_deep, paths)), DECODED_IMAGES):
+        for pixels in sample_images([path]):
+            check_depth(pixels, ranges, str(path))
+
+
 def read_stored(path: Path, page: int = 0, keep_alpha: bool = False) -> Pixels:
     """The upright image: a picture if it has 8 bits and the usual bands, and otherwise an array of its own values."""
     try:
         with _decoding():
             if (values := read_deep(path, page, keep_alpha)) is not None:
                 return values
-        with open_image(path) as image:
-            image.seek(page)
+        with _decoding(), page_for_pillow(path, page) if page else nullcontext(path) as file, open_image(file) as image:
             return stored_pixels(upright(image, orientation_of(image)), keep_alpha)
     except Fault as fault:
         raise fault.about(path) from None
@@ -155,7 +175,7 @@ def read_thumbnail(path: Path) -> Thumbnail | None:
 
 
 @contextmanager
-def open_image(file: Path | io.BytesIO) -> Iterator[Image.Image]:
+def open_image(file: Path | BinaryIO) -> Iterator[Image.Image]:
     """Whatever goes wrong in decoding, also inside the block, becomes a Fault."""
     with _decoding():
         if isinstance(file, Path) and file.suffix.lower() == ".json":
@@ -180,6 +200,8 @@ def _decoding() -> Iterator[None]:
         raise Fault("The image may not be read", "Check its permissions") from None
     except Image.DecompressionBombError:
         raise too_many_pixels("") from None
+    except MemoryError:
+        raise Fault("The image does not fit in this machine's memory", "Scale it down or cut it into tiles") from None
     except UnidentifiedImageError:
         cause = "The file is damaged, or in a format that is not read, such as HEIC, DICOM or raw"
         raise Fault(cause, "Replace or convert it", f"it is none of {', '.join(_FORMATS)}") from None
