@@ -115,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--profile", action="store_true", help="save a trace of a few steady steps, for XProf")
     train.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
     _add_setting_flags(train)
+    _add_pixel_range_flag(train)
     _add_device_flags(train)
     _add_reading_flags(train)
 
@@ -128,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
     evaluate.add_argument("--max-detections", type=_count, metavar="N", help="of a class in an image; COCO's is 100")
+    _add_pixel_range_flag(evaluate)
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
 
@@ -138,6 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
     predict.add_argument("--tile", type=int, metavar="SIZE", help=_TILE_HELP)
     predict.add_argument("--save-labels", choices=("coco", "yolo"), help="also make --out a labelled data set")
+    text = "with --save-labels, take every Nth frame of a video; default: one frame a second"
+    predict.add_argument("--frame-stride", type=_count, metavar="N", help=text)
+    _add_pixel_range_flag(predict)
     _add_device_flags(predict)
 
     export = command("export", _export, "Write a checkpoint for another runtime, and check it there.")
@@ -160,6 +165,11 @@ def _parser() -> argparse.ArgumentParser:
 def _add_data_flag(parser: argparse.ArgumentParser) -> None:
     text = f"{_DATA_HELP}. Repeat it to merge several by class name"
     parser.add_argument("--data", type=_place, action="append", required=True, metavar="PATH", help=text)
+
+
+def _add_pixel_range_flag(parser: argparse.ArgumentParser) -> None:
+    text = "the values of black and white in images of over 8 bits, as 0 4095; default: from the training images"
+    parser.add_argument("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help=text)
 
 
 def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
@@ -298,10 +308,16 @@ def _train(arguments: argparse.Namespace) -> int:
         "profile",
         "dry_run",
     )
+    overrides = {key: read_value(key, text) for key, text in _once("--set", arguments.set or ()).items()}
+    if (
+        arguments.pixel_range
+        and overrides.setdefault("data.pixel_range", arguments.pixel_range) != arguments.pixel_range
+    ):
+        raise InputError("--pixel-range and --set data.pixel_range differ. Remove one.")
     metrics = api.train(
         arguments.data,
         arguments.out,
-        overrides={key: read_value(key, text) for key, text in _once("--set", arguments.set or ()).items()},
+        overrides=overrides,
         options=_read_options(arguments),
         **{name: getattr(arguments, name) for name in (*same_names, *more_names)},
     )
@@ -317,6 +333,8 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         raise InputError("--save-results writes the detections of a --checkpoint. Leave it out with --results.")
     if arguments.results and arguments.tile:
         raise InputError("--tile is how a --checkpoint detects. Leave it out with --results.")
+    if arguments.results and arguments.pixel_range:
+        raise InputError("--pixel-range is how a --checkpoint reads images. Leave it out with --results.")
     shared = {"split": arguments.split, "options": _read_options(arguments)}
     if arguments.max_detections:
         shared["max_detections"] = arguments.max_detections
@@ -335,6 +353,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
                 precision=arguments.precision,
                 save_results=arguments.save_results,
                 tile=arguments.tile,
+                pixel_range=arguments.pixel_range,
                 **shared,
             )
     print(json.dumps(metrics) if arguments.json else score_results.table(metrics))
@@ -353,6 +372,8 @@ def _predict(arguments: argparse.Namespace) -> int:
         score_threshold=arguments.score_threshold,
         tile=arguments.tile,
         save_labels=arguments.save_labels,
+        frame_stride=arguments.frame_stride,
+        pixel_range=arguments.pixel_range,
     )
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image
 from pycocotools import mask as coco_mask
 
 from tests.data.exports import labels_of, write_voc
+from tests.inference.films import write_film
 from tests.tiny_runs import CLASSES, untrained_run
 from tpu_detection.cli import main
 from tpu_detection.commands import predict
@@ -287,6 +289,70 @@ def test_predictions_json_is_scored_by_paths_and_names(capsys):
     predict.run(checkpoint, inputs, out="out", device="cpu", precision=None, score_threshold=0, save_labels="coco")
     assert main(["evaluate", "--results", "out/predictions.json", "--data", "out", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["box_ap"] == pytest.approx(100)
+
+
+def film(name, count=6, size=(96, 64)):
+    return write_film(Path(name), [np.full((*size[::-1], 3), 8 * n, np.uint8) for n in range(count)], "ffv1", rate=4)
+
+
+def test_a_cut_video_and_one_that_cannot_be_encoded_keep_their_detections(mask_run):
+    cut = film("cut.mkv", 12)
+    cut.write_bytes(cut.read_bytes()[:-300])
+    code, results = run(mask_run, [cut, film("wide.mkv", 2, (20000, 400)), photo("a.png")], threshold=1)
+    first, second = (each["error"] for each in results["unreadable"])
+    assert code == 1 and "cut short" in first and "cannot encode" in second and len(results["images"]) == 1
+    assert [each["video"] for each in results["videos"]] == ["cut.pred.mp4", None]
+    assert len(Path("out/wide.pred.jsonl").read_text().splitlines()) == 2 and not Path("out/wide.pred.mp4").exists()
+
+
+@pytest.mark.parametrize(("flags", "numbers"), [([], [0, 4]), (["--frame-stride", "2"], [0, 2, 4])])
+def test_saved_labels_of_a_video_are_those_of_its_frames(mask_run, flags, numbers):
+    command = f"predict in --checkpoint {mask_run} --device cpu --score-threshold 0 --out in/pre --save-labels coco"
+    Path("in").mkdir()
+    video = film("in/clip.mkv")
+    assert main([*command.split(), *flags]) == 0
+    (split,) = read_dataset("in/pre").splits.values()
+    assert [each.path.name for each in split.records] == [f"clip-frame{n:06d}.jpg" for n in numbers]
+    assert [np.mean(Image.open(each.path)) for each in split.records] == pytest.approx(np.multiply(numbers, 8), abs=2)
+    assert all(each.annotations for each in split.records) and find_images(["in"])[0] == [video]
+
+
+@pytest.mark.parametrize("moment", ["copying", "moving", "ending"])
+def test_labels_that_were_stopped_are_written_again_unless_corrected(mask_run, monkeypatch, capsys, moment):
+    scan = photo("scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
+    command = f"predict {photo('a.png')} {scan} --checkpoint {mask_run} --device cpu --save-labels yolo --out out"
+    owner, name, is_last = {
+        "copying": (shutil, "copyfile", lambda source, target: "page1" in target.name),
+        "moving": (shutil, "move", lambda source, target: target.name == "labels"),
+        "ending": (predict, "_summarise", lambda *_: True),
+    }[moment]
+
+    def stopped(*arguments, call=getattr(owner, name)):
+        call(*arguments)
+        if is_last(*arguments):
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, stopped)
+        assert main(command.split()) == 130
+    if moment != "copying":
+        written = Path("out/labels/a.txt").read_text()
+        Path("out/labels/a.txt").write_text("0 0.5 0.5 0.1 0.1\n")
+        assert main(command.split()) == 1 and "never replaced" in capsys.readouterr().err
+        Path("out/labels/a.txt").write_text(written)
+    assert main(command.split()) == 0
+    assert sorted(os.listdir("out/images")) == ["a.png", "scan-page0.tif", "scan-page1.tif"]
+    assert len(os.listdir("out/labels")) == 3 and not [*Path("out").glob(".*")]
+
+
+def test_an_unknown_depth_is_refused_until_the_flag_decides(mask_run, capsys):
+    Image.fromarray(np.tile(np.arange(0, 4096, 64, np.uint16), (48, 1))).save("a.png")
+    Path("labels.csv").write_text(f"filename,class,xmin,ymin,xmax,ymax\na.png,{CLASSES[0]},4,4,30,30\n")
+    for command in ("evaluate --data labels.csv --split all --skip-bad-images --max-detections 4", "predict a.png"):
+        words = f"{command} --checkpoint {mask_run} --device cpu".split()
+        assert main(words) == 1 and "--pixel-range 0 65535 or --pixel-range 0 4095" in capsys.readouterr().err
+        assert main([*words, "--pixel-range", "0", "4095"]) == 0
+    assert np.max(Image.open("predictions/a.pred.jpg").convert("L")) > 240
 
 
 def test_a_pipe_or_a_link_to_its_own_folder_stops_no_search(tmp_path):

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+import signal
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
@@ -12,16 +13,18 @@ from PIL import Image
 from tpu_detection.core.atomic_file import replacing, stand_in
 from tpu_detection.core.ownership import PICTURE_MARK
 from tpu_detection.core.progress import progress_bar
+from tpu_detection.core.signals import handling_signals
 from tpu_detection.data.history import History
 from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
-from tpu_detection.inference.frames import frames_in
-from tpu_detection.inference.image_files import VIDEO_SUFFIX, PicturePlaces, find_images, lines_of
+from tpu_detection.inference.frames import still_frames
+from tpu_detection.inference.image_files import VIDEO_SUFFIX, PicturePlaces, find_images, lines_of, video_of
 from tpu_detection.inference.journal import Entry, Journal, as_json
-from tpu_detection.inference.labels import LabelFormat, check_no_labels, write_labels
+from tpu_detection.inference.label_folder import check_no_labels, hand_over
+from tpu_detection.inference.labels import LabelFormat, write_labels
 from tpu_detection.inference.predict import Predictor
 from tpu_detection.inference.prediction import Prediction
-from tpu_detection.inference.video import is_video, writing_video
+from tpu_detection.inference.video import EncodingError, is_video, writing_video
 
 logger = logging.getLogger(__name__)
 
@@ -38,21 +41,37 @@ def run(
     score_threshold: float,
     tile: int | None = None,
     save_labels: LabelFormat | None = None,
+    frame_stride: int | None = None,
+    pixel_range: Sequence[float] | None = None,
 ) -> int:
     """Returns the exit code: 1 if an input could not be read, though all the others were."""
+    if frame_stride and not save_labels:
+        raise InputError("--frame-stride chooses the frames that --save-labels writes. Add that, or leave it out.")
     paths, unreadable = find_images(inputs)
     if not paths:
         raise InputError("\n".join(unreadable.values()) or "Give at least one image.")
     out = Path(out)
     places = PicturePlaces(paths, out)
-    predictor = Predictor(checkpoint, device=device, precision=precision, score_threshold=score_threshold, tile=tile)
+    predictor = Predictor(
+        checkpoint,
+        device=device,
+        precision=precision,
+        score_threshold=score_threshold,
+        tile=tile,
+        pixel_range=pixel_range,
+    )
     ready = predictor._ready
     settings = {"model": ready.digest(), "score_threshold": score_threshold, "tile": ready.tile(tile)}
-    with closing(Journal(out, settings | {"precision": precision}, paths)) as journal:
+    settings |= {"precision": precision} | ({"pixel_range": pixel_range} if pixel_range else {})
+    with closing(Journal(out, settings, paths)) as journal, handling_signals(signal.default_int_handler):
         _predict(predictor, paths, out, places, journal, unreadable, save_labels)
         if ready.hosts.is_first:
+            if save_labels:
+                _save_labels(predictor, out, journal, save_labels, frame_stride)
             _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
             journal.remove()
+            if save_labels:
+                hand_over(out)
     if unreadable and ready.hosts.is_first:
         logger.warning("\n  ".join([f"{len(unreadable)} inputs had a fault:", *unreadable.values()]))
     return 1 if unreadable else 0
@@ -76,7 +95,9 @@ def _predict(
             check_no_labels(out)
         journal.begin()
         for entry in journal.entries():
-            places.reserve(entry.get("picture") or entry.get("video") or "")
+            places.reserve(entry.get("picture") or video_of(entry.get("lines", "")))
+            if "error" in entry:
+                unreadable[entry["path"]] = entry["error"]
         return {(entry["path"], entry.get("page")) for entry in journal.entries()}
 
     if done := ready.hosts.on_first(begin):
@@ -85,9 +106,14 @@ def _predict(
     def note(name: str, error: InputError) -> None:
         unreadable[name] = str(error)
 
-    videos = [path for path in paths if is_video(path) and (str(path), None) not in done]
+    def add(entry: Entry) -> None:
+        """With its fault, which a command that goes on from here must report too."""
+        journal.add(entry | ({"error": unreadable[entry["path"]]} if entry["path"] in unreadable else {}))
+
+    are_videos = {path: is_video(path) for path in paths if (str(path), None) not in done}
+    videos = [path for path in are_videos if are_videos[path]]
     shown = progress_bar("Predicting", len(paths), "file", iterable=paths, disable=not ready.hosts.is_first)
-    images = (frame for path in shown if not is_video(path) for frame in frames_in(path))
+    images = (frame for path in shown if not are_videos.get(path, True) for frame in still_frames(path))
     results = predictor.stream((each for each in images if (str(each.path), each.number) not in done), note)
     if not ready.hosts.is_first:  # It does its share, and the first host writes.
         for stream in (results, *(predictor.stream(path, note) for path in videos)):
@@ -96,23 +122,34 @@ def _predict(
     try:
         for result in results:
             journal.confirm()
-            journal.add(_write_image(result, out, places, unreadable))
+            add(_write_image(result, out, places, unreadable))
         for path in videos:
             journal.confirm()
-            entry = _write_video(predictor.stream(path, note), path, out, places)
+            entry = _write_video(predictor.stream(path, note), path, out, places, unreadable)
             if entry["frames"]:
-                journal.add(entry)
+                add(entry)
     except KeyboardInterrupt:
         journal.write_results(predictor.classes, unreadable, history, finished=False)
         logger.info("%s has the finished images. Run the same command again to go on.", out / RESULTS_NAME)
         raise
 
     journal.write_results(predictor.classes, unreadable, history)
-    if save_labels:
-        write_labels(out, save_labels, journal.entries("detections"), predictor.classes, ready.keypoints)
-        logger.info("%s is now a data set of the images, with the model's %s labels.", out, save_labels)
-        if save_labels == "yolo" and ready.task == "mask":
-            logger.warning("Label Studio's converter misreads YOLO's polygons as boxes. For that tool, save coco.")
+
+
+def _save_labels(predictor: Predictor, out: Path, journal: Journal, format: LabelFormat, stride: int | None) -> None:
+    ready = predictor._ready
+    if not any(journal.entries()):  # An empty data set would only stand in the way of the next command.
+        return
+    try:
+        count = write_labels(out, format, journal.entries(), predictor.classes, ready.keypoints, stride)
+    except KeyboardInterrupt:
+        logger.info("The labels in %s are not finished. Run the same command again to go on.", out)
+        raise
+    logger.info("%s is now a data set of %d image(s), with the model's %s labels.", out, count, format)
+    if not stride and any(journal.entries("frames")):
+        logger.info("It has one frame for each second of video. --frame-stride N takes every Nth frame instead.")
+    if format == "yolo" and ready.task == "mask":
+        logger.warning("Label Studio's converter misreads YOLO's polygons as boxes. For that tool, save coco.")
 
 
 def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: dict[str, str]) -> Entry:
@@ -128,20 +165,35 @@ def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: d
     return {"path": str(result.path), **page, **size, "picture": picture, "detections": _detections(result)}
 
 
-def _write_video(results: Iterable[Prediction], source: Path, out: Path, places: PicturePlaces) -> Entry:
+def _write_video(
+    results: Iterable[Prediction], source: Path, out: Path, places: PicturePlaces, faults: dict[str, str]
+) -> Entry:
+    """A copy that cannot be encoded costs neither the video's detections nor the other inputs."""
     video = places.take(source, suffix=VIDEO_SUFFIX)
     lines = lines_of(video)
     entry: Entry = {"path": str(source), "video": video, "lines": lines, "frames": 0}
     frames = iter(results)
     if (first := next(frames, None)) is None:
         return entry
-    with stand_in(out / video) as partial, replacing(out / lines) as file, writing_video(partial) as add:
-        for result in progress_bar(source.name, None, "frame", iterable=chain([first], frames), leave=False):
-            seconds = result._frame.seconds or 0.0
-            add(result.draw(), seconds)
-            row = {"frame": result.frame, "seconds": round(seconds, 4), "detections": _detections(result)}
-            file.write(json.dumps(row) + "\n")
-            entry |= {"frames": entry["frames"] + 1, "height": result.size[0], "width": result.size[1]}
+
+    def recorded() -> Generator[tuple[Prediction, float], None, None]:
+        with replacing(out / lines) as file:
+            for result in progress_bar(source.name, None, "frame", iterable=chain([first], frames), leave=False):
+                seconds = result._frame.seconds or 0.0
+                row = {"frame": result.frame, "seconds": round(seconds, 4), "detections": _detections(result)}
+                file.write(json.dumps(row) + "\n")
+                entry.update(frames=entry["frames"] + 1, height=result.size[0], width=result.size[1])
+                yield result, seconds
+
+    with closing(recorded()) as rows:
+        try:
+            with stand_in(out / video) as partial, writing_video(partial) as add:
+                for result, seconds in rows:
+                    add(result.draw(), seconds)
+        except EncodingError as error:
+            sum(1 for _ in rows)
+            fault = f"{source} gets no annotated copy: {error}. Its detections are in {out / lines}."
+            faults[str(source)], entry["video"] = f"{faults.get(str(source), '')} {fault}".strip(), None
     return entry
 
 
@@ -156,7 +208,8 @@ def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
             f"Found {sum(counts)} object(s) in {len(counts)} image(s). Wrote {out / RESULTS_NAME} and pictures."
         )
     for entry in journal.entries("frames"):
-        logger.info(f"Wrote {out / entry['video']} and {out / entry['lines']}, of {entry['frames']} frames.")
+        files = " and ".join(str(out / entry[key]) for key in ("video", "lines") if entry[key])
+        logger.info(f"Wrote {files}, of {entry['frames']} frames.")
     if limit and (full := counts.count(limit)):
         logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
 

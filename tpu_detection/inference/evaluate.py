@@ -16,6 +16,7 @@ from tpu_detection.core.prefetch import THREADS, prefetch
 from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
 from tpu_detection.credentials import without_secrets
+from tpu_detection.data.bands import UnknownDepth
 from tpu_detection.data.class_choice import joined_as_in, new_names, with_classes
 from tpu_detection.data.crowding import most_objects
 from tpu_detection.data.dataset import DataSet
@@ -50,6 +51,7 @@ def evaluate(
     save_results: str | os.PathLike[str] | None = None,
     options: ReadOptions | None = None,
     tile: int | None = None,
+    pixel_range: Sequence[float] | None = None,
 ) -> dict[str, float]:
     """COCO's metrics on the data set at the path `data`, or on several, from 0 to 100. Classes are matched by name.
 
@@ -59,12 +61,13 @@ def evaluate(
     max_detections: how many of a class count in an image. By default COCO's 100, or more if the labels need it.
     tile: the side of the overlapping tiles to detect in. By default that of training, or one that keeps its
         scale where the objects would vanish; 0 takes each image whole.
+    pixel_range: the values of black and white in images of over 8 bits. By default those of training.
     """
     check_class_names(classes)
     if (places := as_places(data) or as_files(data, None)) is None:
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
     destination = None if save_results is None else saved_results.check_destination(save_results)
-    detector = open_detector(model, device=device, precision=precision, classes=classes)
+    detector = open_detector(model, device=device, precision=precision, classes=classes).with_pixel_range(pixel_range)
     is_tile_open = tile is None and detector.data.tile is None
     task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
 
@@ -110,6 +113,8 @@ def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader,
     def read(record: Record) -> tuple[int | str, np.ndarray | None]:
         try:
             return record.image_id, read_pixels(record, images)
+        except UnknownDepth:
+            raise
         except InputError as error:
             if not skip_bad:
                 raise InputError(f"{error} Or go on without such images, with --skip-bad-images.") from error

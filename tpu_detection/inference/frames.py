@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from tpu_detection.data.bands import Pixels
-from tpu_detection.data.deep_images import pages_of
 from tpu_detection.data.images import read_stored, stored_pixels
+from tpu_detection.data.tiff_pages import pages_of
 from tpu_detection.errors import InputError
 from tpu_detection.inference.image_files import find_images
 from tpu_detection.inference.video import is_video, read_video
@@ -69,6 +69,10 @@ def frames_of(sources: Any, on_error: OnError) -> Iterator[Frame]:
 def frames_in(path: Path) -> Iterator[Frame]:
     if is_video(path):
         return (Frame(path, pixels, number, seconds) for number, (pixels, seconds) in enumerate(read_video(path)))
+    return still_frames(path)
+
+
+def still_frames(path: Path) -> Iterator[Frame]:
     pages = pages_of(path)
     return (Frame(path, number=page if len(pages) > 1 else None) for page in pages)
 

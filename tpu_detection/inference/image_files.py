@@ -16,13 +16,13 @@ from tpu_detection.data.reading.discovery import walk
 from tpu_detection.data.reading.predicted import RESULTS_NAME, SIGNATURES, numbered_stems, own_copies
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
-from tpu_detection.inference.video import VIDEO_SUFFIXES
+from tpu_detection.inference.video import is_video
 
 VIDEO_SUFFIX, LINES_SUFFIX = ".pred.mp4", ".pred.jsonl"
 _OURS = re.compile(r"(^predictions|\.pred)\.(jsonl?|jpg|mp4)$", re.IGNORECASE)
 _LINES_SIGNATURE = rb'\{"frame": \d+, "seconds": '
 # Phones save HEIC, which Pillow cannot read. Such a file is to be reported, not passed over.
-_IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", *VIDEO_SUFFIXES}
+_IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif"}
 
 
 def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str]]:
@@ -97,8 +97,12 @@ def lines_of(video: str) -> str:
     return video.removesuffix(VIDEO_SUFFIX) + LINES_SUFFIX
 
 
+def video_of(lines: str) -> str:
+    return lines.removesuffix(LINES_SUFFIX) + VIDEO_SUFFIX
+
+
 def _search(pattern: str) -> Iterator[Path]:
-    """Images in a folder or matching a glob, but not hidden files or the pictures of an earlier run."""
+    """Images and videos in a folder or matching a glob, but not hidden files or the pictures of an earlier run."""
     for match in [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True):
         try:
             paths = walk(Path(match), odd_ones=True) if os.path.isdir(match) else [Path(match)]
@@ -106,7 +110,7 @@ def _search(pattern: str) -> Iterator[Path]:
             raise fault.about(Path(match)) from None
         for path in paths:
             is_ours = path.name.endswith((PICTURE_SUFFIX, VIDEO_SUFFIX)) or is_preview(path.parent, path.name)
-            if path.suffix.lower() in _IMAGE_SUFFIXES and not is_ours:
+            if not is_ours and (path.suffix.lower() in _IMAGE_SUFFIXES or is_video(path)):
                 yield path
 
 

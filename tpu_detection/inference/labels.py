@@ -1,9 +1,12 @@
 """Write detections as a labelled data set, to correct in a labelling tool and train on."""
 
 import filecmp
+import json
 import logging
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
@@ -19,9 +22,10 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.deep_images import write_bands
 from tpu_detection.data.formats.coco_writer import write_coco
 from tpu_detection.data.images import read_stored
-from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, LABEL_NAMES, copy_name, numbered_stems
-from tpu_detection.errors import InputError
+from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, copy_name, frame_stems, numbered_stems
 from tpu_detection.inference.journal import Entry
+from tpu_detection.inference.label_folder import drafting
+from tpu_detection.inference.video import read_video
 
 logger = logging.getLogger(__name__)
 
@@ -31,29 +35,36 @@ _TOLERANCE, _SMALLEST_PART = 0.75, 0.02
 """Pixels by which an outline may stray, so that it has few points to correct; and a share of the largest part."""
 
 
-def check_no_labels(out: Path) -> None:
-    """They may have been corrected by hand."""
-    if found := [name for name in LABEL_NAMES if (out / name).exists()]:
-        raise InputError(f"{out / found[0]} exists, and labels are never replaced. Choose another --out, or remove it.")
-
-
 def write_labels(
-    out: Path, format: LabelFormat, entries: Iterable[Entry], classes: Sequence[str], schema: KeypointSchema | None
-) -> None:
-    """The images are copied to `out`, side by side under names of their own, as the tools want them."""
-    check_no_labels(out)
-    (out / COPIES).mkdir(parents=True, exist_ok=True)
-    taken: set[str] = set()
-    records = tuple(
-        Record(number, _copy(entry, out / COPIES, taken), entry["height"], entry["width"], tuple(_objects(entry)))
-        for number, entry in enumerate(entries, 1)
-    )
-    split = Split(records, tuple(classes), tuple(range(1, len(classes) + 1)), schema)
-    if format == "coco":
-        with replacing(out / COCO_FILE) as file:
-            write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / COPIES)
-    else:
-        _write_yolo(split, out)
+    out: Path,
+    format: LabelFormat,
+    entries: Iterable[Entry],
+    classes: Sequence[str],
+    schema: KeypointSchema | None,
+    frame_stride: int | None = None,
+) -> int:
+    """Returns the number of images. They go to `out`, side by side under names of their own, as the tools want them.
+
+    frame_stride: every so many frames of a video are taken. By default, the first of each second.
+    """
+    with drafting(out) as draft:
+        copies = _Copies(out / COPIES, draft / COPIES)
+        images = (
+            image
+            for entry in entries
+            for image in (_frames(entry, out, frame_stride, copies) if "frames" in entry else [_still(entry, copies)])
+        )
+        records = tuple(
+            Record(number, path, entry["height"], entry["width"], tuple(_objects(entry)))
+            for number, (path, entry) in enumerate(images, 1)
+        )
+        split = Split(records, tuple(classes), tuple(range(1, len(classes) + 1)), schema)
+        if format == "coco":
+            with replacing(draft / COCO_FILE) as file:
+                write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / COPIES)
+        else:
+            _write_yolo(split, draft)
+    return len(records)
 
 
 def outlines(mask: Rle) -> list[np.ndarray]:
@@ -83,21 +94,51 @@ def _objects(entry: Entry) -> Iterator[Annotation]:
         yield Annotation(each["label"], (x1, y1, x2, y2), area, polygons, keypoints)
 
 
-def _copy(entry: Entry, folder: Path, taken: set[str]) -> Path:
-    """No two share a stem, since YOLO names a label file after that."""
-    source, page = Path(entry["path"]), entry.get("page")
-    for stem in numbered_stems(source, page):
-        target = folder / copy_name(stem, source)
-        is_there = target.exists() and page is None and filecmp.cmp(source, target)
-        if target.stem.casefold() not in taken and (is_there or not target.exists()):
-            break
-    taken.add(target.stem.casefold())
-    if page is not None:
-        pixels = read_stored(source, page)
-        pixels.save(target) if isinstance(pixels, Image.Image) else write_bands(target, pixels)
-    elif not is_there:
-        shutil.copyfile(source, target)
-    return target
+class _Copies:
+    """Names the images. No two share a stem, since YOLO names a label file after that."""
+
+    def __init__(self, folder: Path, draft: Path) -> None:
+        self._folder, self._draft = folder, draft
+        self._taken: set[str] = set()
+
+    def scratch(self, suffix: str) -> Path:
+        """Where to write an image that has no file of its own, before it is added."""
+        return self._draft.with_name(f"image{suffix}")
+
+    def add(self, file: Path, stems: Iterable[str]) -> Path:
+        """Where it will be. A file that is there already with the same content is used as it is."""
+        for stem in stems:
+            target = self._folder / copy_name(stem, file)
+            if target.stem.casefold() in self._taken:
+                continue
+            if not target.exists():
+                shutil.copyfile(file, self._draft / target.name)
+                break
+            filecmp.clear_cache()  # It goes by size and time, which two scratch files may share.
+            if filecmp.cmp(file, target, shallow=False):
+                break
+        self._taken.add(target.stem.casefold())
+        return target
+
+
+def _still(entry: Entry, copies: _Copies) -> tuple[Path, Entry]:
+    file = source = Path(entry["path"])
+    if (page := entry.get("page")) is not None:
+        pixels, file = read_stored(source, page), copies.scratch(source.suffix)
+        pixels.save(file, "TIFF") if isinstance(pixels, Image.Image) else write_bands(file, pixels)
+    return copies.add(file, numbered_stems(source, page)), entry
+
+
+def _frames(video: Entry, out: Path, stride: int | None, copies: _Copies) -> Iterator[tuple[Path, Entry]]:
+    source, file, last_period = Path(video["path"]), copies.scratch(".jpg"), -1
+    with (out / video["lines"]).open() as lines, closing(read_video(source)) as frames:
+        # The lines end first, so a video that is cut short is not read up to its fault again.
+        for row, (pixels, _) in zip(map(json.loads, lines), frames, strict=False):
+            if (period := row["frame"] // stride if stride else math.floor(row["seconds"])) > last_period:
+                last_period = period
+                Image.fromarray(pixels).save(file, quality=95, subsampling=0)
+                size = {"height": pixels.shape[0], "width": pixels.shape[1]}
+                yield copies.add(file, frame_stems(source, row["frame"])), video | size | row
 
 
 def _write_yolo(split: Split, out: Path) -> None:

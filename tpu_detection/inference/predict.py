@@ -32,6 +32,7 @@ class Predictor:
     model: a run folder, an export, or a model, which is moved to the device.
     classes: the names of labels 1, 2 and so on, for a model that has not been through `train` or `load`.
     tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
+    pixel_range: the values of black and white in images of over 8 bits. By default those of training.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Predictor:
         device: str | None = None,
         precision: str | None = None,
         tile: int | None = None,
+        pixel_range: Sequence[float] | None = None,
     ) -> None:
         if not 0 <= score_threshold <= 1:
             raise InputError(f"The score threshold is {score_threshold}. Give a number from 0 to 1, such as 0.5.")
@@ -57,7 +59,7 @@ class Predictor:
                 score_threshold=score_threshold,
                 one_image_a_chip=True,
                 names_optional=True,
-            )
+            ).with_pixel_range(pixel_range)
         self._tile = self._ready.tile(tile)
         self._predictor = self._ready.tiled_predictor(self._tile)
         self._has_warned = False
@@ -110,6 +112,7 @@ class Predictor:
             try:
                 stored = frame.stored(keep_alpha=reader.channels not in (1, 3))
                 if frame.path is None and isinstance(stored, np.ndarray) and stored.dtype.kind == "f":
+                    reader.check(stored, frame.name)
                     # Not rounded to 8 bits, so that it gives what the model itself gives.
                     pixels = to_array(to_unit(stored, reader.ranges), reader.channels, frame.name)
                 else:
@@ -146,10 +149,17 @@ def predict(
     device: str | None = None,
     precision: str | None = None,
     tile: int | None = None,
+    pixel_range: Sequence[float] | None = None,
 ) -> list[Prediction]:
     """Detect objects, and return one result for each image, in order. It is `Predictor(model, ...)(sources)`."""
     predictor = Predictor(
-        model, score_threshold=score_threshold, classes=classes, device=device, precision=precision, tile=tile
+        model,
+        score_threshold=score_threshold,
+        classes=classes,
+        device=device,
+        precision=precision,
+        tile=tile,
+        pixel_range=pixel_range,
     )
     return predictor(sources)
 

@@ -5,9 +5,10 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from tpu_detection.config import Config, DataConfig, Task
@@ -60,6 +61,19 @@ class ReadyDetector:
     """None for an export."""
     trained_images: Mapping[str, Any] | None = None
     scale: Scale | None = None
+    has_stated_range: bool = False
+
+    def with_pixel_range(self, given: Sequence[float] | None) -> "ReadyDetector":
+        """given: the values of black and white, in place of the run's."""
+        if given is None:
+            return self
+        try:
+            ranges = DataConfig.model_validate({"pixel_range": given}).pixel_range
+        except ValidationError:
+            raise InputError(
+                f"The pixel range is {given}. Give the value of black, then a larger one of white."
+            ) from None
+        return replace(self, data=self.data.model_copy(update={"pixel_range": ranges}), has_stated_range=True)
 
     def history(self) -> History:
         if self.trained_images is not None:
@@ -75,7 +89,7 @@ class ReadyDetector:
 
     @property
     def images(self) -> ImageReader:
-        return ImageReader(self.inputs.channels, self.data.pixel_range)
+        return ImageReader(self.inputs.channels, self.data.pixel_range, checks_depth=not self.has_stated_range)
 
     @contextmanager
     def reaching(self, objects: int) -> Iterator[None]:
