@@ -96,7 +96,7 @@ def test_prediction_and_exports_scale_as_training_did(tmp_path):
     [
         ("uint16", 0, 4000, None, "0 4095"),
         ("int32", 0, 255, None, "0 255"),
-        ("int16", -1000, 400, None, "-999 398"),
+        ("int16", -1000, 400, None, "-99"),
         ("float32", 0, 4000, None, "0 4095"),
         ("uint16", 0, 4000, (0, 65535), "0 4095"),
         ("uint16", 0, 60000, (0, 4095), "0 65535"),

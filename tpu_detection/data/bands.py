@@ -77,7 +77,7 @@ def check_depth(pixels: Pixels, ranges: Ranges | None, name: str) -> None:
     kind, values = kind_of(pixels), _measured(sample_of(pixels).astype(np.float64))
     if not len(values) or values.min() == values.max():  # It is blank on any scale.
         return
-    low, middle, high = np.percentile(values, (_TAILS[0], 50, _TAILS[1]))
+    low, middle, high = np.percentile(values, (_TAILS[0], 50, _TAILS[1]), method="nearest")
     low, high = (low, high) if low < high else (values.min(), values.max())
     own_white = next((white for white in _WHITES[kind] if high <= white), high)
     if pairs := (ranges or {}).get(kind):
@@ -91,7 +91,7 @@ def check_depth(pixels: Pixels, ranges: Ranges | None, name: str) -> None:
     if not fits:
         own = (0, own_white) if low >= 0 and own_white != white else (low, high)
         raise UnknownDepth(
-            f"{name} has values from {low:g} to {high:g}. Black and white may be {black:g} and {white:g}, as in "
+            f"{name} spans {low:g} to {high:g}. Black and white may be {black:g} and {white:g}, as in "
             f"{source}, which leaves little of it to see, or {own[0]:g} and {own[1]:g}. Say which, with --pixel-range "
             f"{black:g} {white:g} or --pixel-range {own[0]:g} {own[1]:g} (in Python `pixel_range`, and for training "
             "data.pixel_range). One range holds for all images of over 8 bits, so bring those to one scale."

@@ -83,7 +83,8 @@ def _page_offsets(path: Path) -> dict[int, int]:
 @lru_cache(maxsize=32)
 def _walk_pages(path: Path, stamp: tuple[int, ...]) -> dict[int, int]:
     """A page that the file promises but lacks is listed too, so that reading it names the fault."""
-    offsets, seen, following = {}, set(), 0
+    seen: set[int] = set()
+    offsets, following = {}, 0
     with tifffile.TiffFile(path) as file, suppress(tifffile.TiffFileError, struct.error):
         for page in (each.aspage() for each in file.pages):
             if not (page.is_reduced or page.is_mask):
