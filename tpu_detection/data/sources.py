@@ -16,7 +16,7 @@ from tpu_detection.data.bands import Pixels, choose_ranges
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
 from tpu_detection.data.holding_out import SplitRule
-from tpu_detection.data.images import SAMPLED_IMAGES, ImageReader, sample_images
+from tpu_detection.data.images import SAMPLED_IMAGES, ImageReader, check_depths, sample_images
 from tpu_detection.data.loading.examples import load_example, training_objects
 from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
 from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
@@ -85,7 +85,8 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
         named = zip(pairs, datasets, strict=True)
         pairs = [(_with_visible_keypoints(train, least, dataset.path), val) for (train, val), dataset in named]
     train, val = (merge(splits, datasets) for splits in zip(*pairs, strict=True))
-    images = _reader(needs, sample_images([record.path for record in train.records]))
+    paths = [record.path for record in train.records]
+    images = _reader(needs, sample_images(paths), [*paths, *(record.path for record in val.records)])
     num_keypoints = len(train.keypoints.names) if task == "keypoint" and train.keypoints else None
     read = partial(load_example, masks=task == "mask", num_keypoints=num_keypoints, images=images)
     names = SavedSplit.of_sets([SavedSplit.of(*pair) for pair in pairs])
@@ -151,8 +152,11 @@ def _as_stored(items: DataSet, stored: SavedSplit | None) -> list[tuple[Split, S
     return [(replace(items.splits["train"], records=train), replace(items.splits["train"], records=val))]
 
 
-def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:
-    """Takes from the samples what `needs` leaves open, and refuses at once a model with other channels."""
+def _reader(needs: Needs, samples: Iterable[Pixels], files: Sequence[Path] = ()) -> ImageReader:
+    """Takes from the samples what `needs` leaves open, and refuses at once a model with other channels.
+
+    files: all that the run reads. Without them, only the samples are held to the range that is chosen.
+    """
     bands: list[int] = []
 
     def counted() -> Iterator[Pixels]:
@@ -161,14 +165,17 @@ def _reader(needs: Needs, samples: Iterable[Pixels]) -> ImageReader:
             yield image
 
     stated = needs.settings.pixel_range
-    found = choose_ranges(counted(), is_binding=not (stated or needs.keeps_ranges)) or None
+    is_open = not (stated or needs.keeps_ranges)
+    found = choose_ranges(counted(), is_binding=is_open and not files) or None
+    if is_open:
+        check_depths(files, found)
     unusual = [count for count in bands if count not in (1, 3)]
     channels = needs.channels or (unusual[0] if unusual else 3)
     if other := [count for count in unusual if count != channels]:
         raise InputError(
             f"Some images have {other[0]} bands, but the model takes {channels}. Set model.in_channels to {other[0]}."
         )
-    return ImageReader(channels, stated if stated or needs.keeps_ranges else found)
+    return ImageReader(channels, found if is_open else stated)
 
 
 def _item_images(data: Any, images: ImageReader) -> Iterator[Pixels]:

@@ -3,6 +3,8 @@
 MIB = 1 << 20
 
 PIXELS = 170_000_000
+VALUES = 4 * PIXELS
+"""Pixels times bands."""
 JSON_BYTES = 2048 * MIB
 TEXT_BYTES = 64 * MIB
 """An XML file, a YOLO label file or a list of images."""

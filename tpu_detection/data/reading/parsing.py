@@ -237,9 +237,14 @@ def image_size(height: Any, width: Any) -> tuple[int, int] | None:
     return size
 
 
-def check_pixels(size: tuple[int, int]) -> None:
+def check_pixels(size: tuple[int, int], bands: int = 1) -> None:
     if size[0] * size[1] > limits.PIXELS:
         raise too_many_pixels(f"{size[1]}x{size[0]}")
+    if size[0] * size[1] * bands > limits.VALUES:
+        cause = (
+            f"The image is over the limit of {limits.VALUES // 10**6} million values, which counts pixels times bands"
+        )
+        raise Fault(cause, "Keep fewer bands, or cut it into tiles", f"{size[1]}x{size[0]} with {bands} bands")
 
 
 def too_many_pixels(detail: str) -> Fault:

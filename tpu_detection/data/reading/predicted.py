@@ -31,6 +31,11 @@ def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
     return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
 
 
+def frame_stems(video: Path, frame: int) -> Iterator[str]:
+    """The number is padded, so that tools list the frames in order."""
+    return (f"{stem}-frame{frame:06d}" for stem in numbered_stems(video, None))
+
+
 def copy_name(stem: str, source: Path) -> str:
     """One that labelling tools and YOLO's lists can take."""
     return stem.strip().lstrip(".").replace("\n", " ").replace("\\", "_") + source.suffix
@@ -41,13 +46,16 @@ def own_copies(paths: Sequence[Path]) -> set[Path]:
     parents = {path.parent for path in paths}
     if not (folders := {each for each in parents if each.name == COPIES and _holds(each.parent, SIGNATURES)}):
         return set()
-    originals = defaultdict(list)
+    originals, stems = defaultdict(list), set()
     for path in paths:
         if path.parent not in folders and path.is_file():
             originals[copy_name(next(numbered_stems(path, None)), path)].append(path)
+            stems.add(Path(copy_name(next(numbered_stems(path, None)), path)).stem)
 
     def is_copy(path: Path, stem: str) -> bool:
         if (page := re.fullmatch(r"(.*)-page\d+", stem)) and originals[page[1] + path.suffix]:
+            return True
+        if (frame := re.fullmatch(r"(.*)-frame\d{6,}", stem)) and {frame[1], re.sub(r"-\d+$", "", frame[1])} & stems:
             return True
         return path.is_file() and any(filecmp.cmp(path, each) for each in originals[stem + path.suffix])
 
