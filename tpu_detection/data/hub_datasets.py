@@ -12,12 +12,14 @@ from filelock import FileLock
 
 from tpu_detection.core.storage import Location, cache_folder
 from tpu_detection.data.images import IMAGE_SUFFIXES
-from tpu_detection.data.reading.discovery import SPLIT_WORDS
 from tpu_detection.data.reading.problems import Fault, show
+from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError
 
 METADATA, CLASS_NAMES = "metadata.jsonl", "class_names.json"
 _ROWS_AT_ONCE = 32
+_LAYOUT = 2
+"""Of an unpacked copy. One in another layout is not used."""
 
 
 def as_files(data: Any, val_data: Any) -> list[str] | None:
@@ -32,7 +34,7 @@ def as_files(data: Any, val_data: Any) -> list[str] | None:
     if val_data is not None and not (isinstance(data, library.Dataset) and isinstance(val_data, library.Dataset)):
         raise InputError("With a Hugging Face data set, data and val_data must each be one split of it.")
     given = data if isinstance(data, dict) else {"train": data} | ({} if val_data is None else {"val": val_data})
-    splits = {SPLIT_WORDS.get(name): split for name, split in given.items()}
+    splits = {named_split(str(name)): _as_shown(split) for name, split in given.items()}
     if None in splits or len(splits) < len(given):
         raise InputError(f"data has the splits {list(given)}. Pass one as data, and another as val_data.")
 
@@ -45,6 +47,20 @@ def as_files(data: Any, val_data: Any) -> list[str] | None:
         return [str(_cached(str([(name, split._fingerprint) for name, split in splits.items()]), unpack))]
     except Fault as fault:
         raise fault.about(Path("data")) from None
+
+
+def _as_shown(split: Any) -> Any:
+    """With the columns that its rows show. A format such as "torch" changes only their types."""
+    shown = split.format
+    if shown["type"] == "custom":
+        raise InputError(
+            "The Hugging Face data set has a transform, which may give other rows at each read, but its rows are read "
+            "only once. To use what it gives, apply it with data.with_format(None).map(transform, batched=True). To "
+            "use the stored rows, pass data.with_format(None)."
+        )
+    if shown["output_all_columns"] or set(shown["columns"]) >= set(split.column_names):
+        return split
+    return split.select_columns(shown["columns"])
 
 
 def unpack_parquet(file: Path) -> Path:
@@ -72,7 +88,7 @@ def unpack_parquet(file: Path) -> Path:
 
 
 def _cached(key: str, unpack: Callable[[Path], None]) -> Path:
-    home = cache_folder("data", key)
+    home = cache_folder("data", f"{_LAYOUT} {key}")
     with FileLock(home / "lock"):
         if not (home / "files").exists():
             shutil.rmtree(home / "partial", ignore_errors=True)
@@ -115,6 +131,6 @@ def _class_names(feature: Any, field: str) -> Iterator[tuple[str, list[str]]]:
         yield field, list(feature.names)
     elif isinstance(feature, dict):
         for name, each in feature.items():
-            yield from _class_names(each, name)
+            yield from _class_names(each, f"{field}.{name}" if field else name)
     elif isinstance(feature, list) or hasattr(feature, "feature"):
         yield from _class_names(feature[0] if isinstance(feature, list) else feature.feature, field)

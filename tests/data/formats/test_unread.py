@@ -13,7 +13,6 @@ EXPORTS = {
     "Keras": ("_annotations.txt", "a.jpg 10,20,50,40,0\n"),
     "OIDv4": ("Label/a.txt", "Cat 10.0 20.0 50.0 40.0\n"),
     "class masks": ("labelmap.txt", "background:0,0,0::\n"),
-    "run lengths": ("train.csv", "ImageId,EncodedPixels\na.jpg,1 3 10 5\n"),
     "results": ("found.json", [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}]),
     "captions": ("texts.json", {"images": [], "annotations": [{"image_id": 1, "caption": "A cat"}]}),
     "roLabelImg": ("a.xml", "<annotation><object><name>a</name><robndbox><cx>5</cx></robndbox></object></annotation>"),

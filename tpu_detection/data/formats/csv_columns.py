@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
-from tpu_detection.data.formats.table_values import LIST_ROLES
+from tpu_detection.data.formats.table_reading import NO_COLUMN, is_empty
 from tpu_detection.data.reading.problems import Fault, show
+from tpu_detection.data.reading.split_names import named_split
 
+IMAGE_AND_CLASS = ("imageidclassid", "imagelabel")
+"""Kaggle's columns with values such as a.jpg_2."""
+CLASS_LISTS = ("classes", "labels", "categories", "classnames")
+LIST_ROLES, RUN_ROLES, ANGLE_ROLES = ("xywh", "xyxy", "cxcywh"), ("runs_down", "runs_across"), ("degrees", "radians")
+_COLUMN_OF = dict.fromkeys(LIST_ROLES, "box") | dict.fromkeys(RUN_ROLES, "runs") | dict.fromkeys(ANGLE_ROLES, "angle")
+"""These roles name a column, and also say how to read it."""
 _NAMES = {
     "image": "filename file imagename imagefile imagefilename imgname fname imagepath imgpath filepath path image img "
-    "imageurl | imageid imgid patientid frame | id name",
+    f"imageurl | imageid imgid patientid frame | {' '.join(IMAGE_AND_CLASS)} | id name",
     "class": "classname labelname categoryname | class label category species | classid labelid categoryid "
-    "classlabel type object name",
+    f"classlabel type object name | {' '.join(CLASS_LISTS)}",
     "xmin": "xmin x0 x1 left xtl minx",
     "ymin": "ymin y0 y1 top ytl miny",
     "xmax": "xmax x2 right xbr maxx",
@@ -19,7 +27,9 @@ _NAMES = {
     "cy": "cy yc ycenter centery ycentre centrey",
     "x": "x",
     "y": "y",
-    "box": "bbox box bboxes boxes boundingbox",
+    "box": "bbox box bboxes boxes boundingbox | boundingboxes boxesstring "
+    + " ".join(prefix + role for prefix in ("", "bbox", "box", "boxes") for role in LIST_ROLES),
+    "runs": "encodedpixels rle rlemask maskrle",
     "w": "w bw boxwidth bboxwidth boxw bboxw | width",
     "h": "h bh boxheight bboxheight boxh bboxh | height",
     "image_width": "imagewidth imgwidth imgw | width",
@@ -27,26 +37,92 @@ _NAMES = {
     "split": "split subset set",
     "crowd": "iscrowd crowd isgroupof",
     "score": "score confidence conf",
-    "angle": "angle rotation theta",
+    "angle": "angle rotation theta | rot boxangle bboxangle rotationangle orientation yaw "
+    + " ".join(name + unit for name in ("angle", "rotation", "theta") for unit in ("deg", "rad", *ANGLE_ROLES)),
 }
 """A role's names, without case or punctuation. Those before a bar win over those after it."""
+_TIERS = {role: [set(tier.split()) for tier in names.split("|")] for role, names in _NAMES.items()}
+_VAGUE_NAMES = {
+    "box": {"annotations", "annotation", "objects", "labels", "label"},
+    "runs": {"annotation", "annotations", "segmentation", "mask", "masks", "encoding", "pixels"},
+}
+"""These have the role only if the values look like it."""
+_LOOKS = {
+    "box": re.compile(r"\[\]$|\[?\s*\{|[\[(]\s*[\[(]|[^\d\s]\S*( [\d.]+){4}|([\d.]+[ ,]+){3}[\d.]+\s*[;|]"),
+    "runs": re.compile(r"\[?\d+,? +\d[\d, ]*\]?$"),
+}
 _GEOMETRIES = (
     ("xmin", "ymin", "xmax", "ymax"),
     ("x", "y", "w", "h"),
     ("xmin", "ymin", "w", "h"),
     ("cx", "cy", "w", "h"),
     ("box",),
+    ("runs",),
 )
-_CORNER_ROLES = {role for geometry in _GEOMETRIES for role in geometry} - {"w", "h", "box"}
-ROLES = (*(role for role in _NAMES if role != "box"), *LIST_ROLES)
+_CORNER_ROLES = {role for geometry in _GEOMETRIES for role in geometry} - {"w", "h", "box", "runs"}
+_NO_CLASS = re.compile(
+    r"(unnamed)?\d*|(ann|annotation|object|obj|b?box|track|instance|row|video|sample|rad)?id|index|idx|(b?box)?area|"
+    r"source|domain|k?fold|sequence|(video|sequence)frame|notes?|comments?|date(captured)?|time(stamp)?|\w*url|"
+    r"licen[cs]e|depth|(is)?(occluded|truncated|difficult)|segmentation|(num|n)(boxes|objects)"
+)
+_KNOWN_NAMES = {name for role, tiers in _TIERS.items() if role != "class" for tier in tiers for name in tier} - {"name"}
+ROLES = (*_NAMES, *_COLUMN_OF, "objects")
 
 
-def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, int] | None:
-    """Each role's column. None for a row that is not the header of a table of boxes."""
-    keys = [_key(name) for name in header]
-    if any(_key(name) not in keys for name in given.values()):
+def find_columns(
+    header: Sequence[str], given: Mapping[str, str], rows: Sequence[Sequence[str]] = ()
+) -> dict[str, int] | None:
+    """Each role's column, by the header and some rows below it. None if it is not the header of a table of objects."""
+    keys = [column_key(name) for name in header]
+    absent = [name for name in given.values() if name != NO_COLUMN and column_key(name) not in keys]
+    # It may be a field of the objects in a cell.
+    if not all(any("{" in cell and name in cell for row in rows for cell in row) for name in absent):
         return None
-    stated = {"box" if role in LIST_ROLES else role: keys.index(_key(name)) for role, name in given.items()}
+    columns = _find(header, given, rows, ("image", "class", "image_width", "image_height", "split", "runs"))
+    if columns and "image" not in columns:
+        raise Fault("No column names the images", "Name it, as in --columns image=NAME", show(list(header)))
+    return columns
+
+
+def find_fields(names: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
+    """The fields that give one object's box and what qualifies it, by role. Empty if it has no box."""
+    return _fields(tuple(names), tuple(given.items()))
+
+
+def split_column(rows: Sequence[Sequence[str]], free: Sequence[int]) -> int | None:
+    """The one of the free columns that holds several splits and nothing else, whatever it is called."""
+    for index in free:
+        splits = {named_split(value) for value in {row[index] for row in rows} if not is_empty(value)}
+        if len(splits) > 1 and None not in splits:
+            return index
+    return None
+
+
+def could_be_class(name: str, value: object) -> bool:
+    """For a column that has no role."""
+    key = column_key(name)
+    if key in _KNOWN_NAMES or _NO_CLASS.fullmatch(key) or is_empty(value):
+        return False
+    return not re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", str(value))
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    return re.sub(r"\((px|pixels?)\)|[\W_]", "", name.casefold())
+
+
+@lru_cache(maxsize=256)
+def _fields(names: tuple[str, ...], given: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    columns = _find(names, dict(given), (), ()) or {}
+    return {} if "runs" in columns else {role: names[index] for role, index in columns.items()}
+
+
+def _find(
+    header: Sequence[str], given: Mapping[str, str], rows: Sequence[Sequence[str]], optional: Sequence[str]
+) -> dict[str, int] | None:
+    keys = [column_key(name) for name in header]
+    named = {_COLUMN_OF.get(role, role): column_key(name) for role, name in given.items()}
+    stated = {role: keys.index(key) for role, key in named.items() if key in keys}
     corners = [re.sub(r"^b?box", "", key) for key in keys]
     if {"x3", "y3"} <= {*corners} and not stated.keys() & _CORNER_ROLES:
         raise Fault("The table's rows hold polygons, which are not read", "Convert it to COCO", show(list(header)))
@@ -56,10 +132,15 @@ def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, i
     def candidates(role: str, taken: Mapping[str, int]) -> list[int]:
         if role in stated:
             return [stated[role]]
+        if named.get(role) == NO_COLUMN:
+            return []
         plain = corners if role in _CORNER_ROLES else keys
         free = [index for index in range(len(keys)) if index not in {*taken.values(), *stated.values()}]
-        tiers = ([index for index in free if plain[index] in tier.split()] for tier in _NAMES[role].split("|"))
-        return next(filter(None, tiers), [])
+        found = next(filter(None, ([index for index in free if plain[index] in tier] for tier in _TIERS[role])), [])
+        if role not in _VAGUE_NAMES or (found and not taken):
+            return found
+        vague = found or [index for index in free if keys[index] in _VAGUE_NAMES[role]]
+        return [index for index in vague if any(_LOOKS[role].match("".join(row[index : index + 1])) for row in rows)]
 
     # A geometry that the user has named comes first.
     for geometry in sorted(_GEOMETRIES, key=lambda roles: -len(stated.keys() & set(roles))):
@@ -68,7 +149,7 @@ def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, i
     else:
         return None
     columns: dict[str, int] = {}
-    for role in (*geometry, "image", "class", "image_width", "image_height", "split", "crowd", "score", "angle"):
+    for role in dict.fromkeys([*geometry, *optional, "crowd", "score", "angle"]):
         if len(found := candidates(role, columns)) > 1:
             names = [header[index] for index in found]
             raise Fault(
@@ -76,10 +157,4 @@ def find_columns(header: Sequence[str], given: Mapping[str, str]) -> dict[str, i
             )
         if found:
             columns[role] = found[0]
-    if "image" not in columns:
-        raise Fault("No column names the images", "Name it, as in --columns image=NAME", show(list(header)))
     return columns
-
-
-def _key(name: str) -> str:
-    return re.sub(r"\((px|pixels?)\)|[\W_]", "", name.casefold())

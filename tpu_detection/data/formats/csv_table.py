@@ -1,30 +1,27 @@
-"""A table with a row for each box, as Kaggle's competitions and Roboflow give it."""
+"""Tables as Kaggle's competitions and Roboflow give them: a row for each box, each mask or each image."""
 
-import csv
-import io
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from tpu_detection.core.records import Box
-from tpu_detection.data.formats.csv_columns import ROLES, find_columns
-from tpu_detection.data.formats.table_values import have_their_images_size, note_fractions, settle_boxes, table_class
+from tpu_detection.data.formats import csv_cells, object_fields
+from tpu_detection.data.formats.csv_columns import CLASS_LISTS, IMAGE_AND_CLASS, ROLES, column_key, split_column
+from tpu_detection.data.formats.csv_rows import Header, Row, data_rows, find_header
+from tpu_detection.data.formats.table_objects import TableObjects, has_box, table_class
+from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is_empty
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
-from tpu_detection.data.reading.discovery import SPLIT_WORDS, Source
-from tpu_detection.data.reading.parsing import EXPORT_AGAIN
+from tpu_detection.data.reading.as_written import is_early
+from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.problems import Fault, Problems, show
-from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 SUFFIXES = (".csv", ".tsv")
-_SEPARATORS, _TITLE_ROWS = ",;\t|", 20
-_EMPTY = ("", "nan", "na", "n/a", "null", "none", "[]", "-")
-_RETINANET_COLUMNS = ["image", "xmin", "ymin", "xmax", "ymax", "class"]
-"""keras-retinanet's table, which Roboflow writes too, has no header."""
-_RETINANET_ROW = re.compile(r"[^,\n]+\.(jpe?g|png)(,\d*){4},([^\W\d][^,\r\n]*)?\r?$", re.IGNORECASE | re.MULTILINE)
-_Header = tuple[str, int, list[str], dict[str, int]]
-"""The separator, the header's line, its names, and each role's column."""
+_NOTHING = re.compile(r"no(finding|object|box|label|defect)s?|background|bg|negative|normal|empty|0|00")
+"""What the class column says of an image without objects."""
+_ROW_OF_A_BOX = re.compile(r"^(?=.*\.(jpe?g|png|tiff?|bmp|webp)\b)(.*?[,;\t|\[] *[\d.]+){4}", re.I | re.M)
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
@@ -32,24 +29,35 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
         try:
             # Names outside ASCII do not survive a peek.
             given = options.columns or {}
-            return not all(map(str.isascii, given.values())) or bool(_header(parsing.peek(file), given))
+            if not all(map(str.isascii, given.values())):
+                return True
+            header = find_header(parsing.peek(file), given)
+            return header is not None and not (is_early(options) and next(iter(header.columns)) == "runs")
         except Fault:  # Reading it says what is open.
             return True
 
-    return list(filter(is_table, source.given(*SUFFIXES)))
+    tables = list(filter(is_table, source.given(*SUFFIXES)))
+    # A competition's sample of a submission has the labels' columns, and made-up values.
+    return [file for file in tables if "submission" not in file.stem.casefold()] or tables
 
 
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
-    draft = Draft(images_among=source.images)
+    reading = TableReading(source, options, problems)
+    draft, objects = Draft(images_among=source.images), TableObjects(reading)
+    owners: dict[tuple[str, tuple[str, ...], Path], Path] = {}
+    tables = []
     for file in files:
         with problems.at(file):
-            images = _read_file(file, source, options.columns or {}, problems)
-            keys = {(image.split, image.names, file.parent) for image in images}
-            if twice := [each for each in draft.images if (each.split, each.names, each.label_file.parent) in keys]:
-                raise Fault(
-                    "Two tables label the same images", "Give the path of one", f"as does {twice[0].label_file}"
-                )
-            draft.images += images
+            tables.append(table := _read_table(file, objects))
+            for image in table.images.values():
+                if (owner := owners.setdefault((image.split, image.names, file.parent), file)) != file:
+                    raise Fault("Two tables label the same images", "Give the path of one", f"as does {owner}")
+            draft.images += table.images.values()
+    classes = {item.name for image in draft.images for item in image.objects}
+    for table in tables:
+        table.account_for_rows_without_boxes(classes)
+    _check_other_tables(files, reading)
+    objects.settle()
     return draft
 
 
@@ -58,102 +66,154 @@ def unknown_columns(file: Path, options: ReadOptions) -> Fault:
     first = next(filter(str.strip, parsing.peek(file).splitlines()), "")
     cause = "The table lacks a column that --columns names" if options.columns else "The table has no known box columns"
     remedy = (
-        "It needs a header, and a row for each box. Name its columns as in "
+        "It needs a header. Name its columns as in "
         f"--columns image=file,class=kind,xmin=a,ymin=b,xmax=c,ymax=d. The roles are {', '.join(ROLES)}"
     )
     return Fault(cause, remedy, f"{file.name} begins {show(first)}")
 
 
-def _header(text: str, given: Mapping[str, str]) -> _Header | None:
-    for separator in _SEPARATORS:
-        for line, row in itertools.islice(_rows(text[: 1 << 16], separator), _TITLE_ROWS):
-            if len(row) > 1 and (columns := find_columns(row, given)):
-                return separator, line, row, columns
-    if not given and _RETINANET_ROW.match(text):
-        return ",", 0, _RETINANET_COLUMNS, find_columns(_RETINANET_COLUMNS, given) or {}
-    return None
+def _check_other_tables(files: Sequence[Path], reading: TableReading) -> None:
+    """A split's or an image's table must not be passed over because its header differs from the others'."""
+    source, splits = reading.source, set(map(reading.split_of_file, files))
+    for file in sorted(set(source.given(*SUFFIXES)).difference(files)):
+        is_expected = reading.split_of_file(file) in {"train", "val"} - splits or source.images.with_stem(file.stem)
+        if is_expected and any(_ROW_OF_A_BOX.match(line[:400]) for line in parsing.peek(file).splitlines()[:5]):
+            remedy = "Give it the same header, or move it out of the data set"
+            with reading.problems.at(file):
+                reading.ask(Fault("A table seems to hold boxes, but lacks the other tables' columns", remedy))
 
 
-def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text.rstrip("\x1a\0"), newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        yield from ((reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip())
-    except csv.Error as error:
-        raise Fault("The file is not valid CSV", EXPORT_AGAIN, f"line {reader.line_num}: {error}") from None
+def _read_table(file: Path, objects: TableObjects) -> "_Table":
+    reading = objects.reading
+    text = parsing.read_text(file, limits.JSON_BYTES, reading.problems)
+    if (header := find_header(text, reading.given)) is None:
+        raise unknown_columns(file, reading.options)
+    table = _Table(file, header, objects)
+    table.read(data_rows(text, header, file, reading))
+    return table
 
 
-def _read_file(file: Path, source: Source, given: Mapping[str, str], problems: Problems) -> list[DraftImage]:
-    text = parsing.read_text(file, limits.JSON_BYTES, problems)
-    if (header := _header(text, given)) is None:
-        raise unknown_columns(file, ReadOptions(columns=given))
-    separator, header_line, names, columns = header
-    own_split = source.split_of_table(file)
-    images: dict[tuple[str, str], DraftImage] = {}
-    for line, row in _rows(text, separator):
-        if line <= header_line or [cell.lstrip("\ufeff") for cell in row] == names or row[0].startswith("#"):
-            continue
-        with problems.at(file, f"line {line}"):
-            if any(row[len(names) :]):
-                detail = f"{len(row)} values under {len(names)} columns"
-                raise Fault("A row is longer than the header", "Put values that hold the separator in quotes", detail)
-            cells = {role: row[index] if index < len(row) else "" for role, index in columns.items()}
-            if not (name := cells["image"]):
-                raise Fault("A row names no image", "Fill it in, or remove the row")
-            split = SPLIT_WORDS.get(cells.get("split", "").casefold(), own_split)
-            size = parsing.image_size(
-                *(None if _is_empty(cells.get(k, "")) else cells[k] for k in ("image_height", "image_width"))
-            )
-            image = images.setdefault((split, name), DraftImage(file, split, (name,), size=size))
-            if box := _box(cells):
-                item = DraftObject(f"line {line}", table_class(cells.get("class", DEFAULT_CLASS)), box)
-                item.crowd = parsing.flag(cells.get("crowd"), "the crowd column")
-                image.objects.append(item)
-    found = list(images.values())
-    if "box" in columns:
-        settle_boxes(found, given, names[columns["box"]], source, problems)
-    note_fractions(found)
-    if "x" in columns and not given.keys() & {"x", "y"} and any(image.in_fractions for image in found):
-        x, y = (names[columns[role]] for role in "xy")
-        ways = f"--columns cx={x},cy={y} or --columns x={x},y={y}"
-        raise Fault("In fractions, x and y could be a box's centre or its corner", f"Say which with {ways}")
-    if "w" in columns and "w" not in given and have_their_images_size(found, source):
-        raise Fault("Width and height are the image's, and not the box's", "Name the box's with --columns w=A,h=B")
-    _note_columns(file, names, columns, problems)
-    return found
+@dataclass
+class _Table:
+    file: Path
+    header: Header
+    objects: TableObjects
+    images: dict[tuple[str, str], DraftImage] = field(default_factory=dict)
+    _without_boxes: list[tuple[DraftImage, str, str]] = field(default_factory=list)
+    """The image, place and class of each row that has only a class."""
 
-
-def _is_empty(cell: str) -> bool:
-    return cell.casefold() in _EMPTY
-
-
-def _box(cells: Mapping[str, str]) -> Box | None:
-    """None in the row of an image without objects. A list's numbers are returned as they stand."""
-    if "box" in cells:
-        if _is_empty(cells["box"]):
-            return None
-        if len(parts := re.findall(r"[^\s,;\[\]()]+", cells["box"])) != 4:
-            raise Fault("A box is not a list of four numbers", "Give each box its own row", show(cells["box"]))
-        x1, y1, x2, y2 = (parsing.number(part, "a value of the box") for part in parts)
-        return x1, y1, x2, y2
-    roles = list(cells)[:4]
-    if all(_is_empty(cells[role]) for role in roles):
-        return None
-    x, y, third, fourth = (parsing.number(cells[role], role) for role in roles)
-    if "xmax" in roles:
-        return x, y, third, fourth
-    x, y = (x - third / 2, y - fourth / 2) if "cx" in roles else (x, y)
-    return x, y, x + third, y + fourth
-
-
-def _note_columns(file: Path, names: Sequence[str], columns: Mapping[str, int], problems: Problems) -> None:
-    if "score" in columns:
-        fault = Fault("The table has a confidence, but every row was read as a label", "Remove any unsure rows")
-        problems.warn(fault, file, names[columns["score"]])
-    if "angle" in columns:
-        fault = Fault("The table has an angle, but every box was read as upright", "Export turned boxes as polygons")
-        problems.warn(fault, file, names[columns["angle"]])
-    if "class" not in columns and (unused := [n for i, n in enumerate(names) if n and i not in columns.values()]):
-        fault = Fault(
-            f"No column names a class, so all are {DEFAULT_CLASS!r}", "If one does, pass --columns class=NAME"
+    def read(self, rows: Sequence[Row]) -> None:
+        reading, names, columns = self.objects.reading, self.header.names, self._columns(rows)
+        own_split, titles = reading.split_of_file(self.file), {role: names[index] for role, index in columns.items()}
+        unread = [index for index in range(len(names)) if index not in columns.values()]
+        listed = []
+        for line, row, _ in rows:
+            with reading.problems.at(self.file, record := f"line {line}"):
+                if any(row[len(names) :]):
+                    remedy = "Put values that hold the separator in quotes"
+                    raise Fault(
+                        "A row is longer than the header", remedy, f"{len(row)} values for {len(names)} columns"
+                    )
+                cells: dict[str, Any] = {role: row[index] for role, index in columns.items()}
+                if column_key(titles["image"]) in IMAGE_AND_CLASS and "_" in cells["image"]:
+                    cells["image"], _, own_class = cells["image"].rpartition("_")
+                    cells.setdefault("class", own_class)
+                if cells.get("runs") == "-1":
+                    cells["runs"] = ""
+                image, others = self._image(cells, own_split), [(names[index], row[index]) for index in unread]
+                entries = csv_cells.objects_in(cells["box"], "bbox", reading.given) if "box" in cells else []
+                if entries:
+                    listed.append((image, record, cells, others, entries))
+                elif (has_box(cells) and "box" not in cells) or not is_empty(cells.get("runs")):
+                    self._add(image, record, cells | ({"box": None} if "box" in cells else {}), titles, others)
+                else:
+                    # A table of masks has an empty row for each class that an image lacks.
+                    self._without_boxes.append((image, record, "" if "runs" in cells else cells.get("class", "")))
+        counts = [(len(entries), cells.get("class", "")) for _, _, cells, _, entries in listed]
+        by_word = any(count > 1 for count, _ in counts) and all(
+            len(text.split()) == count and not re.search("[;|,]", text) for count, text in counts
         )
-        problems.warn(fault, file, f"not read: {show(unused)}")
+        for image, record, cells, others, entries in listed:
+            with reading.problems.at(self.file, record):
+                self._add_listed(image, record, cells, titles, others, entries, by_word)
+
+    def account_for_rows_without_boxes(self, classes: set[str]) -> None:
+        """classes: those that have boxes. A row with one of them has lost its box."""
+        problems = self.objects.reading.problems
+        for image, record, value in self._without_boxes:
+            name = "" if is_empty(value) else table_class(value)
+            is_blank = not name or (name not in classes and _NOTHING.fullmatch(column_key(name)))
+            if not is_blank and (name in classes or image.objects or name.startswith("[")):
+                problems.drop(object_fields.NO_BOX, self.file, record)
+                continue
+            problems.ledger.pass_over(self.file)
+            if not is_blank:
+                fault = Fault("A class has no box in any row, so its images are background", "Add any", show(name))
+                problems.warn(fault, self.file, record)
+
+    def _columns(self, rows: Sequence[Row]) -> dict[str, int]:
+        reading, columns = self.objects.reading, dict(self.header.columns)
+        if reading.has_begun:  # Its release read neither masks nor lists of classes.
+            columns.pop("runs", None)
+            lists = [index for index, name in enumerate(self.header.names) if column_key(name) in CLASS_LISTS]
+            if columns.get("class") in lists and "class" not in reading.given:
+                del columns["class"]
+            return columns
+        if "split" in columns:
+            if all(is_empty(row.cells[columns["split"]]) for row in rows):
+                del columns["split"]
+        elif reading.given.get("split") != NO_COLUMN:
+            free = [index for index in range(len(self.header.names)) if index not in columns.values()]
+            if (index := split_column([row.cells for row in rows], free)) is not None:
+                columns["split"] = index
+        return columns
+
+    def _image(self, cells: Mapping[str, str], own_split: str) -> DraftImage:
+        if not (name := cells["image"]):
+            raise Fault("A row names no image", "Fill it in, or remove the row")
+        split = self.objects.reading.split_of_row(cells["split"], own_split) if "split" in cells else own_split
+        sides = (None if is_empty(cells.get(role)) else cells[role] for role in ("image_height", "image_width"))
+        size = parsing.image_size(*sides)
+        return self.images.setdefault((split, name), DraftImage(self.file, split, (name,), size=size))
+
+    def _add(
+        self,
+        image: DraftImage,
+        record: str,
+        cells: Mapping[str, Any],
+        titles: Mapping[str, str],
+        others: Sequence[tuple[str, Any]],
+    ) -> None:
+        name = table_class(cells["class"]) if "class" in cells else self.objects.without_class(self.file, others)
+        self.objects.add(image, DraftObject(record, name), cells, titles)
+
+    def _add_listed(
+        self,
+        image: DraftImage,
+        record: str,
+        cells: Mapping[str, Any],
+        titles: Mapping[str, str],
+        others: Sequence[tuple[str, Any]],
+        entries: Sequence[dict[str, Any]],
+        by_word: bool,
+    ) -> None:
+        """The objects in one cell. They share the row's other values."""
+        reading, count = self.objects.reading, len(entries)
+        reading.problems.ledger.see(self.file, count - 1)
+        if count > 1 and not is_empty(cells.get("runs")):
+            raise Fault("A row has several boxes, and one mask", f"To read the boxes, pass --columns runs={NO_COLUMN}")
+        has_own_classes = all(object_fields.class_field(entry, reading.given) for entry in entries)
+        shared: list[dict[str, Any]] = [{}] * count
+        if "class" in cells and not has_own_classes:
+            classes = csv_cells.classes_in(cells["class"], count, by_word)
+            shared = [{"class": name} for name in ([cells["class"]] if reading.has_begun else classes)]
+        for number, (entry, own) in enumerate(zip(entries, shared, strict=True), 1):
+            place = record if count == 1 else f"{record}, object {number}"
+            if "{" not in cells["box"]:
+                named = {"class": entry["class"]} if "class" in entry else {}
+                self._add(image, place, {**cells, **own, **named, "box": entry["bbox"]}, titles, others)
+            else:
+                inherited = {reading.given.get("class", "class"): own["class"]} if own else dict(others)
+                if "crowd" in cells:
+                    inherited["iscrowd"] = cells["crowd"]
+                object_fields.add_entry(self.objects, image, place, inherited | entry)

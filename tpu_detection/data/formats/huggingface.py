@@ -2,69 +2,56 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tpu_detection.data import hub_datasets
-from tpu_detection.data.formats import coco
-from tpu_detection.data.formats.table_values import LIST_ROLES, note_fractions, settle_boxes, table_class
+from tpu_detection.data.formats.box_lists import fits
+from tpu_detection.data.formats.csv_columns import could_be_class
+from tpu_detection.data.formats.object_fields import add_entry, box_fields, class_field, entries, spread_over
+from tpu_detection.data.formats.table_objects import TableObjects
+from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is_empty
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
-from tpu_detection.data.reading.problems import Fault, Problems, show
-from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
+from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
+from tpu_detection.data.reading.raw_labels import Draft, DraftImage
 
-_BOXES = ("bbox", "bboxes", "box", "boxes")
-_CLASSES = (
-    "category",
-    "categories",
-    "label",
-    "labels",
-    "category_id",
-    "class",
-    "classes",
-    "class_id",
-    "class_labels",
-    "name",
-)
-_HARMLESS = ("id", "area", "bbox_id", "image_id", "file_name", "segmentation", "iscrowd")
+_TOP = "."
+"""Stands for the row itself, where its boxes lie under no other field."""
+_NOT_LABELS = re.compile(r"pred|ignore|proposal", re.IGNORECASE)
+_OF_THE_IMAGE = ("file_name", "image_id", "width", "height", "split")
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
     tables = [file for file in source.given(".jsonl") if source.is_file or file.name == hub_datasets.METADATA]
-    return [file for file in tables if '"file_name"' in parsing.peek(file)] or source.given(".parquet")
+    return tables if any('"file_name"' in parsing.peek(file) for file in tables) else source.given(".parquet")
 
 
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
-    draft, columns, box_key = Draft(), options.columns or {}, _BOXES[0]
+    reading = TableReading(source, options, problems)
+    draft, objects, tables = Draft(), TableObjects(reading), []
     for file in files:
         with problems.at(file):
-            split = source.split_of_table(file)
-            table = hub_datasets.unpack_parquet(file) if file.suffix.lower() == ".parquet" else file
-            names = _class_names(table.with_name(hub_datasets.CLASS_NAMES), problems)
-            text = parsing.read_text(table, limits.JSON_BYTES, problems)
-            unread: set[str] = set()
-            for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
-                if line.strip():
-                    with problems.at(file, f"row {number}"):
-                        row = _parse(line)
-                        image = _image(row, file, table, split)
-                        box_key, image.objects = _objects(row, f"row {number}", names, columns, unread)
-                        draft.images.append(image)
-            if unread:
-                fault = Fault(
-                    "Some fields of the objects are not read", "If one is the class, pass --columns class=NAME"
-                )
-                problems.warn(fault, file, show(sorted(unread)))
-            fields = [columns["class"]] if "class" in columns else _CLASSES
-            draft.classes += next((names[field] for field in fields if field in names), [])
+            tables.append(_Table.of(file, reading))
+    holders = _label_holders({name for table in tables for name in table.holders}, reading)
+    _check_named_fields(tables, reading)
+    # Files that are splits already win over a field, which may only tell where a row first came from.
+    file_splits = {reading.split_of_file(file) for file in files}
+    row_splits = {value for table in tables for value in table.splits}
+    is_one_split = len(file_splits) == 1 and len(row_splits) > 1 and not reading.has_begun
+    for table in tables:
+        table.read(holders, bool(row_splits) and (is_one_split or "split" in reading.given), objects, draft)
     if len({(image.split, image.image_id) for image in draft.images}) < len(draft.images):
         for image in draft.images:
             image.image_id = None
-    settle_boxes(draft.images, columns, box_key, source, problems)
-    note_fractions(draft.images)
+    misstated = _without_wrong_sizes(draft.images, reading)
+    objects.settle()
+    _review_wrong_sizes(misstated, len(draft.images), reading)
     used = {item.name for image in draft.images for item in image.objects}
     if draft.classes:
         ids = {name: index for index, name in enumerate(dict.fromkeys(draft.classes))}
@@ -75,10 +62,76 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     return draft
 
 
-def _class_names(file: Path, problems: Problems) -> dict[str, list[str]]:
-    """By field, where the data set's features gave them."""
-    content = as_dict(parsing.read_json(file, problems), "the file") if file.is_file() else {}
-    return {key: parsing.class_names(as_list(content[key], key)) for key in content}
+@dataclass
+class _Table:
+    file: Path
+    metadata: Path
+    """The file itself, or what a Parquet file was unpacked to."""
+    lines: list[str]
+    class_names: dict[str, list[str]]
+    """By a field's path, as objects.category, where the data set's features gave them."""
+    holders: set[str] = field(default_factory=set)
+    """The fields under which some row has boxes."""
+    splits: set[str] = field(default_factory=set)
+    """The values of the rows' own field for that."""
+
+    @staticmethod
+    def of(file: Path, reading: TableReading) -> "_Table":
+        problems = reading.problems
+        metadata = hub_datasets.unpack_parquet(file) if file.suffix.lower() == ".parquet" else file
+        names_file = metadata.with_name(hub_datasets.CLASS_NAMES)
+        names = as_dict(parsing.read_json(names_file, problems), "the file") if names_file.is_file() else {}
+        lines = re.split(r"\r*\n|\r", parsing.read_text(metadata, limits.JSON_BYTES, problems))
+        table = _Table(file, metadata, lines, {key: parsing.class_names(as_list(names[key], key)) for key in names})
+        for line in lines:
+            with suppress(Fault):  # `read` names it.
+                table.holders.update(_holders(row := _parse(line), reading.given))
+                if (split := reading.given.get("split", "split")) in row:
+                    table.splits.add("" if is_empty(row[split]) else str(row[split]))
+        return table
+
+    def read(self, holders: set[str], rows_have_splits: bool, objects: TableObjects, draft: Draft) -> None:
+        reading, problems = objects.reading, objects.reading.problems
+        given, split = reading.given, reading.split_of_file(self.file)
+        images: dict[tuple[str, tuple[str, ...]], DraftImage] = {}
+        declared: dict[str, list[str]] = {}
+        unread: set[str] = set()
+        for number, line in enumerate(self.lines, 1):
+            if not line.strip():
+                continue
+            with problems.at(self.file, f"row {number}"):
+                image = self._image(row := _parse(line), split, given)
+                if rows_have_splits:
+                    image.split = reading.split_of_row(row.get(given.get("split", "split")), split)
+                holder, found = _objects_of(row, holders, reading)
+                earlier = images.setdefault((image.split, image.names), image)
+                if earlier is not image and holder == _TOP:  # A row for each box.
+                    image = earlier
+                else:
+                    draft.images.append(image)
+                problems.ledger.see(self.file, len(found))
+                for index, entry in enumerate(found, 1):
+                    if name := class_field(entry, given):
+                        path = f"{holder}.{name}" if holder != _TOP and _has(row[holder], name) else name
+                        if path in self.class_names:
+                            names = declared.setdefault(path, self.class_names[path])
+                            entry = entry | {name: _named(entry[name], names)}
+                    add_entry(objects, image, f"row {number}, object {index}", entry)
+                    if name and holder != _TOP:
+                        unread.update(k for k in entry.keys() - unread - {name} if could_be_class(k, entry[k]))
+        if unread.difference(given.values()):
+            fault = Fault("Some fields of the objects are not read", "If one is the class, pass --columns class=NAME")
+            problems.warn(fault, self.file, show(sorted(unread.difference(given.values()))))
+        draft.classes += (name for names in declared.values() for name in names)
+
+    def _image(self, row: Mapping[str, Any], split: str, given: Mapping[str, str]) -> DraftImage:
+        if not isinstance(name := row.get("file_name"), str) or not name.strip():
+            raise Fault("A row has no file_name", EXPORT_AGAIN, show(name))
+        size = parsing.image_size(*(row.get(given.get(f"image_{side}", side)) for side in ("height", "width")))
+        image = DraftImage(self.file, split, (name,), size=size)
+        image.path = self.metadata.parent / name if self.metadata != self.file else None
+        image.image_id = None if row.get("image_id") is None else parsing.identifier(row["image_id"], "image_id")
+        return image
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -88,56 +141,101 @@ def _parse(line: str) -> dict[str, Any]:
         raise Fault("A row is not valid JSON", EXPORT_AGAIN, str(error)) from None
 
 
-def _image(row: Mapping[str, Any], file: Path, table: Path, split: str) -> DraftImage:
-    if not isinstance(name := row.get("file_name"), str) or not name.strip():
-        raise Fault("A row has no file_name", EXPORT_AGAIN, show(name))
-    image = DraftImage(file, split, (name,), size=parsing.image_size(row.get("height"), row.get("width")))
-    image.path = table.parent / name if table != file else None
-    image.image_id = None if row.get("image_id") is None else parsing.identifier(row["image_id"], "image_id")
-    return image
+def _named(label: Any, names: Sequence[str]) -> Any:
+    if not isinstance(label, int):
+        return label
+    if not 0 <= label < len(names):
+        raise Fault("A class is not among the data set's names", EXPORT_AGAIN, str(label))
+    return names[label]
 
 
-def _objects(
-    row: Mapping[str, Any], record: str, names: Mapping[str, list[str]], columns: Mapping[str, str], unread: set[str]
-) -> tuple[str, list[DraftObject]]:
-    """The boxes' field, and the objects with its numbers as they stand. It adds the other fields to `unread`."""
-    box_keys = [columns[role] for role in LIST_ROLES if role in columns] or _BOXES
-    class_keys = [columns["class"]] if "class" in columns else _CLASSES
-    objects = []
-    key = box_keys[0]
-    for index, entry in enumerate(_entries(row, box_keys)):
-        key = next(key for key in box_keys if key in entry)
-        if len(values := parsing.numbers(entry[key], key)) != 4:
-            raise Fault("A box is not a list of four numbers", EXPORT_AGAIN, show(entry[key]))
-        field = next((each for each in class_keys if each in entry), None)
-        if field is None and "class" in columns:
-            raise Fault("An object lacks the field that --columns names", "Name one of its own", show(list(entry)))
-        unread |= entry.keys() - {key, field, *_HARMLESS}
-        label = DEFAULT_CLASS if field is None else entry[field]
-        if field and field in names and isinstance(label, int):
-            if not 0 <= label < len(names[field]):
-                raise Fault("A class is not among the data set's names", EXPORT_AGAIN, str(label))
-            label = names[field][label]
-        item = DraftObject(f"{record}, object {index + 1}", table_class(label), tuple(values.tolist()))
-        item.segmentation = coco.read_segmentation(entry.get("segmentation"))
-        item.crowd = parsing.flag(entry.get("iscrowd"), "iscrowd")
-        objects.append(item)
-    return key, objects
+def _records(value: Any) -> list[dict[str, Any]]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
 
 
-def _entries(row: Mapping[str, Any], box_keys: Any) -> Iterator[Mapping[str, Any]]:
-    """A row has its objects as a list, or as a list for each field, at its top or under one key."""
-    for holder in (*row.values(), row):
-        if isinstance(holder, list) and holder and all(isinstance(each, dict) for each in holder):
-            if all(each.keys() & set(box_keys) for each in holder):
-                yield from holder
-                return
-        elif isinstance(holder, dict) and (key := next((key for key in box_keys if key in holder), None)):
-            count = len(as_list(holder[key] or [], key))
-            fields = {name: values for name, values in holder.items() if isinstance(values, list)}
-            if uneven := [name for name in fields if name in _CLASSES and len(fields[name]) != count]:
-                raise Fault("A row's lists differ in length", EXPORT_AGAIN, f"{key} and {uneven[0]}")
-            yield from ({n: v[index] for n, v in fields.items() if len(v) == count} for index in range(count))
-            return
-    if not any(value in ([], None) for value in row.values()):
-        raise Fault("A row has no boxes", "Name their field, as in --columns xywh=NAME", f"it has {show(list(row))}")
+def _has(holder: Any, name: str) -> bool:
+    return any(name in each for each in _records(holder))
+
+
+def _holders(row: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
+    """The fields of a row that have a place for boxes."""
+    nested = [name for name, value in row.items() if any(box_fields(each, given) for each in _records(value))]
+    at_top = box_fields(row, given)
+    # Beside a field of objects, a row's own x, y, width and height describe its image.
+    has_own = at_top["box"] not in nested if "box" in at_top else at_top and not nested
+    return [*nested, _TOP] if has_own else nested
+
+
+def _check_named_fields(tables: Sequence[_Table], reading: TableReading) -> None:
+    for role, name in reading.given.items():
+        keys = {json.dumps(name), json.dumps(name, ensure_ascii=False)}
+        lines = (line for table in tables for line in table.lines)
+        if tables and name not in (NO_COLUMN, _TOP) and not any(key in line for line in lines for key in keys):
+            reading.ask(Fault("No row has a field that --columns names", "Name one of their own", f"{role}={name}"))
+
+
+def _label_holders(holders: set[str], reading: TableReading) -> set[str]:
+    if "objects" in reading.given:
+        return {reading.given["objects"]}
+    if reading.has_begun:
+        return holders
+    return {name for name in holders if not _NOT_LABELS.search(name)} or holders
+
+
+def _objects_of(row: dict[str, Any], holders: set[str], reading: TableReading) -> tuple[str, list[dict[str, Any]]]:
+    """The field that holds the row's objects, and a record for each."""
+    given, own = reading.given, _holders(row, reading.given)
+    found = {name: entries(row[name], given) for name in row if name in holders}
+    if _TOP in holders and _TOP in own:
+        found[_TOP] = entries({name: row[name] for name in row if name not in own}, given)
+    if not found:
+        if not any(map(is_empty, row.values())) or any(_records(row[name]) for name in row if name not in own):
+            remedy = "Name their field, as in --columns box=NAME, or give the row an empty list of objects"
+            reading.ask(Fault("A row has no boxes", remedy, f"it has {show(list(row))}"))
+        return _TOP, []
+    filled = [name for name in (own if reading.has_begun else found) if reading.has_begun or found[name]]
+    if len(filled) > 1:
+        ways = " or ".join(f"--columns objects={name}" for name in filled)
+        reading.ask(Fault("Several fields of a row could hold its objects", f"Say which with {ways}"))
+    holder = filled[0] if filled else next(iter(found))
+    records = found.get(holder, [])
+    if reading.has_begun or not records or holder == _TOP or any(class_field(each, given) for each in records):
+        return holder, records
+    # Objects without a class may have it at the top of the row.
+    others = {name: row[name] for name in row if name not in (*own, *_OF_THE_IMAGE) and not _records(row[name])}
+    if given.get("class") != "name" and "name" in others:
+        del others["name"]
+    return holder, [shared | each for shared, each in zip(spread_over(others, len(records)), records, strict=True)]
+
+
+def _without_wrong_sizes(
+    images: Sequence[DraftImage], reading: TableReading
+) -> list[tuple[DraftImage, tuple[int, int]]]:
+    """Take back each stated size that is not the image's, and return those. The library itself reads none."""
+    wrong = []
+    for image in () if reading.has_begun else images:
+        if not image.size or not (info := reading.inspect(image)):
+            continue
+        if image.size != info.size and not (info.orientation >= 5 and image.size == info.size[::-1]):
+            wrong.append((image, image.size))
+            image.size = None
+    return wrong
+
+
+def _review_wrong_sizes(wrong: Sequence[tuple[DraftImage, tuple[int, int]]], total: int, reading: TableReading) -> None:
+    """A few are slips, as in CPPE-5. But an image whose boxes fit only the stated size was resized after labelling."""
+    are_many = len(wrong) > total / 2
+    for image, stated in wrong:
+        size, boxes = reading.size(image), [item.box for item in image.objects if item.box]
+        assert size is not None
+        detail = f"it is {show_size(size)}, and its row says {show_size(stated)}"
+        was_resized = all(fits(box, stated) for box in boxes) and not all(fits(box, size) for box in boxes)
+        if was_resized or (are_many and reading.options.skip_bad_images):
+            image.size = stated  # That makes it a bad image.
+        elif are_many and not image.in_fractions:
+            cause = "Most images are not of their stated size, and the boxes could be for either"
+            remedy = f"Use the images that were labelled, or if these are, pass --columns image_width={NO_COLUMN}"
+            raise Fault(cause, remedy, f"{image.record}: {detail}", image.label_file)
+        else:
+            fault = Fault("An image is not of its stated size, so its own was used", "See check-data --preview", detail)
+            reading.problems.warn(fault, image.label_file, image.record)

@@ -68,14 +68,6 @@ _FORMATS = (
     _Format("Keras YOLO's format", (".txt",), r"\.(jpe?g|png) (\d+,){4}\d+", "Export as COCO or YOLO"),
     _Format("OIDv4's format", (".txt",), rf"^[A-Za-z][\w ]*( +{_NUMBER}){{3}} \d\d[\d.]*\s*$", _CONVERT),
     _Format("class masks without instances", (".txt",), r"\Alabelmap\.txt", "In CVAT, export as COCO 1.0"),
-    _Format("a table of run lengths", (".csv",), r"EncodedPixels", _CONVERT),
-    _Format(
-        "a table with all of an image's boxes in one cell",
-        (".csv",),
-        r"BoxesString|\[\{+['\"]+x",
-        "Write a row for each box, with its image's file name, as pandas' explode does",
-    ),
-    _Format("MATLAB's format", (".mat",), "", "Convert it to COCO"),
     _Format("TensorFlow's records", (".tfrecord", ".record"), "", "Export as COCO or YOLO"),
     _Format("a spreadsheet", (".xlsx", ".xls", ".ods"), "", "Save it as CSV UTF-8"),
     _Format(
