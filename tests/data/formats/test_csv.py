@@ -114,6 +114,8 @@ def test_tables_named_after_splits_are_those_splits(tmp_path):
         ("bbox", "50 40 24 14", "--columns cxcywh=bbox"),
         ("boxes", "1 2 9 9 0;3 4 8 8 1", "classes, confidences or an outline"),
         ("boxes,labels", "1 2 9 9;3 4 8 8,cat;dog;cat", "not as many as its boxes"),
+        ("boxes,label", "9 9 2 2;8 8 3 3,traffic light", "one class, or a class for each box"),
+        ("x1,y1,x2,y2,class", "1,2,9,9,NaN", "class is null"),
         ("x1,y1,x2,y2,kind", "1,2,9,9,cat", "--columns class=kind or --columns class=none"),
         ("EncodedPixels", "0 3 48 3", "first pixel, which is 1"),
         ("EncodedPixels", "500 9 39 9 39 9", "from the run before"),
@@ -176,6 +178,11 @@ def test_a_row_that_has_lost_its_box_is_counted(tmp_path):
 def test_other_words_for_splits(tmp_path, column, word, split):
     lines(tmp_path, f"{CORNERS},{column}", "a.jpg,cat,1,2,9,9,train", f"b.jpg,cat,1,2,9,9,{word}")
     assert list(labels_of(read(tmp_path), split)) == ["b.jpg"]
+
+
+def test_a_flag_for_the_split(tmp_path):
+    lines(tmp_path, f"{CORNERS},is_valid", "a.jpg,cat,1,2,9,9,False", "b.jpg,cat,1,2,9,9,True")
+    assert list(labels_of(read(tmp_path), "val")) == ["b.jpg"]
 
 
 @pytest.mark.parametrize("word", ["fold2", ""])

@@ -122,7 +122,8 @@ def test_an_object_without_a_box_is_counted(tmp_path, objects):
     [
         ({"faces": ONE_DOG["objects"]} | ONE_DOG, "--columns objects=faces or --columns objects=objects"),
         ({"objects": [{"bbox": BOX}]}, "Some objects have no class"),
-        ({"license": None, "things": [{"where": BOX}]}, "A row has no boxes"),
+        ({"license": None, "things": [BOX]}, "A row has no boxes"),
+        ({"objects": [{"bbox": BOX, "category": "pet", "label": "dog"}]}, "class=category or --columns class=label"),
         ({"split": "fold2"} | ONE_DOG, "--columns split=none"),
     ],
 )

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -40,6 +40,19 @@ def objects_in(cell: str, column: str, given: Mapping[str, str]) -> list[dict[st
             remedy = "Write four numbers a box, with semicolons between the boxes, and the classes in another column"
             raise Fault("A cell's numbers could be boxes, classes, confidences or an outline", remedy, show(cell))
     return found
+
+
+def has_a_class_a_word(cells: Sequence[tuple[str, int]]) -> bool:
+    """cells: a table's cells of classes, each with the number of its row's boxes."""
+    if all(count == 1 for _, count in cells) or any(
+        len(cell.split()) != count or re.search(r"[;|,\[]", cell) for cell, count in cells
+    ):
+        return False
+    words = [cell.split() for cell, _ in cells]
+    if len(set(map(len, words))) == 1 and all(len({*each}) == len(each) and not each[0].isdecimal() for each in words):
+        remedy = "Write a class for each box, with semicolons between them"
+        raise Fault("A row's words could be one class, or a class for each box", remedy, show(cells[0][0]))
+    return True
 
 
 def classes_in(cell: str, count: int, by_word: bool) -> list[Any]:

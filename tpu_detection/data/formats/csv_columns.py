@@ -11,6 +11,9 @@ from tpu_detection.data.reading.split_names import named_split
 IMAGE_AND_CLASS = ("imageidclassid", "imagelabel")
 """Kaggle's columns with values such as a.jpg_2."""
 CLASS_LISTS = ("classes", "labels", "categories", "classnames")
+SPLIT_FLAGS = {"isvalid": ("train", "val"), "isval": ("train", "val"), "istest": ("train", "test")}
+SPLIT_FLAGS |= {"istrain": ("val", "train")}
+"""What false and true mean in such a column."""
 LIST_ROLES, RUN_ROLES, ANGLE_ROLES = ("xywh", "xyxy", "cxcywh"), ("runs_down", "runs_across"), ("degrees", "radians")
 _COLUMN_OF = dict.fromkeys(LIST_ROLES, "box") | dict.fromkeys(RUN_ROLES, "runs") | dict.fromkeys(ANGLE_ROLES, "angle")
 """These roles name a column, and also say how to read it."""
@@ -34,10 +37,10 @@ _NAMES = {
     "h": "h bh boxheight bboxheight boxh bboxh | height",
     "image_width": "imagewidth imgwidth imgw | width",
     "image_height": "imageheight imgheight imgh | height",
-    "split": "split subset set",
+    "split": f"split subset set | {' '.join(SPLIT_FLAGS)}",
     "crowd": "iscrowd crowd isgroupof",
     "score": "score confidence conf",
-    "angle": "angle rotation theta | rot boxangle bboxangle rotationangle orientation yaw "
+    "angle": "angle rotation theta | r rot boxangle bboxangle rotationangle orientation yaw "
     + " ".join(name + unit for name in ("angle", "rotation", "theta") for unit in ("deg", "rad", *ANGLE_ROLES)),
 }
 """A role's names, without case or punctuation. Those before a bar win over those after it."""
@@ -63,7 +66,8 @@ _CORNER_ROLES = {role for geometry in _GEOMETRIES for role in geometry} - {"w", 
 _NO_CLASS = re.compile(
     r"(unnamed)?\d*|(ann|annotation|object|obj|b?box|track|instance|row|video|sample|rad)?id|index|idx|(b?box)?area|"
     r"source|domain|k?fold|sequence|(video|sequence)frame|notes?|comments?|date(captured)?|time(stamp)?|\w*url|"
-    r"licen[cs]e|depth|(is)?(occluded|truncated|difficult)|segmentation|(num|n)(boxes|objects)"
+    r"licen[cs]e|depth|(is)?(occluded|truncated|difficult)|segmentation|(num|n)(boxes|objects)|"
+    r"text|caption|description"
 )
 _KNOWN_NAMES = {name for role, tiers in _TIERS.items() if role != "class" for tier in tiers for name in tier} - {"name"}
 ROLES = (*_NAMES, *_COLUMN_OF, "objects")

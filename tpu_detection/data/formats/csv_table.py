@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.data.formats import csv_cells, object_fields
-from tpu_detection.data.formats.csv_columns import CLASS_LISTS, IMAGE_AND_CLASS, ROLES, column_key, split_column
+from tpu_detection.data.formats.csv_columns import (
+    CLASS_LISTS,
+    IMAGE_AND_CLASS,
+    ROLES,
+    SPLIT_FLAGS,
+    column_key,
+    split_column,
+)
 from tpu_detection.data.formats.csv_rows import Header, Row, data_rows, find_header
 from tpu_detection.data.formats.table_objects import TableObjects, has_box, table_class
 from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is_empty
@@ -21,6 +28,7 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 SUFFIXES = (".csv", ".tsv")
 _NOTHING = re.compile(r"no(finding|object|box|label|defect)s?|background|bg|negative|normal|empty|0|00")
 """What the class column says of an image without objects."""
+_NULLS = ("nan", "null", "<na>", "#n/a")
 _ROW_OF_A_BOX = re.compile(r"^(?=.*\.(jpe?g|png|tiff?|bmp|webp)\b)(.*?[,;\t|\[] *[\d.]+){4}", re.I | re.M)
 
 
@@ -114,12 +122,7 @@ class _Table:
                     raise Fault(
                         "A row is longer than the header", remedy, f"{len(row)} values for {len(names)} columns"
                     )
-                cells: dict[str, Any] = {role: row[index] for role, index in columns.items()}
-                if column_key(titles["image"]) in IMAGE_AND_CLASS and "_" in cells["image"]:
-                    cells["image"], _, own_class = cells["image"].rpartition("_")
-                    cells.setdefault("class", own_class)
-                if cells.get("runs") == "-1":
-                    cells["runs"] = ""
+                cells = self._cells(row, columns)
                 image, others = self._image(cells, own_split), [(names[index], row[index]) for index in unread]
                 entries = csv_cells.objects_in(cells["box"], "bbox", reading.given) if "box" in cells else []
                 if entries:
@@ -129,10 +132,7 @@ class _Table:
                 else:
                     # A table of masks has an empty row for each class that an image lacks.
                     self._without_boxes.append((image, record, "" if "runs" in cells else cells.get("class", "")))
-        counts = [(len(entries), cells.get("class", "")) for _, _, cells, _, entries in listed]
-        by_word = any(count > 1 for count, _ in counts) and all(
-            len(text.split()) == count and not re.search("[;|,]", text) for count, text in counts
-        )
+        by_word = csv_cells.has_a_class_a_word([(cells.get("class", ""), len(each)) for _, _, cells, _, each in listed])
         for image, record, cells, others, entries in listed:
             with reading.problems.at(self.file, record):
                 self._add_listed(image, record, cells, titles, others, entries, by_word)
@@ -168,6 +168,19 @@ class _Table:
                 columns["split"] = index
         return columns
 
+    def _cells(self, row: Sequence[str], columns: Mapping[str, int]) -> dict[str, Any]:
+        """By role."""
+        cells, names = {role: row[index] for role, index in columns.items()}, self.header.names
+        if column_key(names[columns["image"]]) in IMAGE_AND_CLASS and "_" in cells["image"]:
+            cells["image"], _, own_class = cells["image"].rpartition("_")
+            cells.setdefault("class", own_class)
+        if cells.get("runs") == "-1":  # SIIM's empty mask.
+            cells["runs"] = ""
+        flags = SPLIT_FLAGS.get(column_key(names[columns["split"]])) if "split" in columns else None
+        if flags and not self.objects.reading.has_begun:
+            cells["split"] = flags[parsing.flag(cells["split"], "the split")]
+        return cells
+
     def _image(self, cells: Mapping[str, str], own_split: str) -> DraftImage:
         if not (name := cells["image"]):
             raise Fault("A row names no image", "Fill it in, or remove the row")
@@ -184,6 +197,10 @@ class _Table:
         titles: Mapping[str, str],
         others: Sequence[tuple[str, Any]],
     ) -> None:
+        if str(cells.get("class")).casefold() in _NULLS:
+            self.objects.reading.ask(
+                Fault("An object's class is null", "Fill it in, or remove the row", cells["class"])
+            )
         name = table_class(cells["class"]) if "class" in cells else self.objects.without_class(self.file, others)
         self.objects.add(image, DraftObject(record, name), cells, titles)
 

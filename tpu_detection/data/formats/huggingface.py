@@ -189,7 +189,8 @@ def _objects_of(row: dict[str, Any], holders: set[str], reading: TableReading) -
     if _TOP in holders and _TOP in own:
         found[_TOP] = entries({name: row[name] for name in row if name not in own}, given)
     if not found:
-        if not any(map(is_empty, row.values())) or any(_records(row[name]) for name in row if name not in own):
+        unread = [value for name, value in row.items() if name not in own and not is_empty(value)]
+        if not any(map(is_empty, row.values())) or any(isinstance(value, list | dict) for value in unread):
             remedy = "Name their field, as in --columns box=NAME, or give the row an empty list of objects"
             reading.ask(Fault("A row has no boxes", remedy, f"it has {show(list(row))}"))
         return _TOP, []

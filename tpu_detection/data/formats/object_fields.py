@@ -83,6 +83,9 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
     field = class_field(entry, given)
     if field and not (objects.reading.has_begun and field in _LONGER_NAMES and "class" not in given):
         name = table_class(entry[field])
+        if "class" not in given and (rival := _rival(field, entry)):
+            remedy = f"Say which with --columns class={field} or --columns class={rival}"
+            objects.reading.ask(Fault("Two fields could be the class", remedy))
     elif given.get("class") == NO_COLUMN:
         name = DEFAULT_CLASS
     elif "class" in given:
@@ -93,6 +96,12 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
         )
     cells.setdefault("crowd", entry.get("iscrowd"))
     objects.add(image, DraftObject(record, name, segmentation=segmentation), cells, names)
+
+
+def _rival(field: str, entry: Mapping[str, Any]) -> str | None:
+    """Another field with another class. A number beside a name is taken for its id."""
+    alike = (name for name in _CLASSES if type(entry.get(name)) is type(entry[field]))
+    return next((name for name in alike if entry[name] != entry[field]), None)
 
 
 def _is_one_box(values: list[Any]) -> bool:
