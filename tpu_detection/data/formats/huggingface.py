@@ -28,7 +28,7 @@ _OF_THE_IMAGE = ("file_name", "image_id", "width", "height", "split")
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
-    tables = [file for file in source.given(".jsonl") if source.is_file or file.name == hub_datasets.METADATA]
+    tables = [file for file in source.given(".jsonl") if source.is_file or file.name.lower() == hub_datasets.METADATA]
     return tables if any('"file_name"' in parsing.peek(file) for file in tables) else source.given(".parquet")
 
 
