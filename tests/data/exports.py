@@ -14,7 +14,7 @@ from PIL import Image
 
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import NamesAsWritten
+from tpu_detection.data.reading.early_reading import EarlyReading
 from tpu_detection.errors import InputError
 
 WIDTH, HEIGHT = 64, 48
@@ -181,7 +181,7 @@ def read(path, **options):
 
 def read_early(path, **options):
     """As a run of the first two releases does when it resumes."""
-    return read_dataset(path, options=NamesAsWritten(**options))
+    return read_dataset(path, options=EarlyReading(**options))
 
 
 def labels_of(dataset, split=None):

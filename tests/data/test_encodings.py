@@ -10,7 +10,6 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, ReadOptions, evaluate, load, train
 from tpu_detection.data.images import load_image
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.problems import Problems
 
 NAMES = {"cp1252": "chèvre", "cp1251": "кошка", "gbk": "汽车", "cp932": "表ねこ"}
 
@@ -50,7 +49,7 @@ def test_a_code_page_is_refused_until_it_is_named(tmp_path, name, encoding):
 def test_each_file_of_a_mixed_set_is_read_as_it_was_written(tmp_path, text, written, named):
     write(tmp_path / "file", text.encode(written))
     with parsing.decoding_as(named):
-        assert parsing.read_text(tmp_path / "file", 999, Problems()) == text
+        assert parsing.read_text(tmp_path / "file", 999) == text
 
 
 def test_an_encoding_that_is_unknown_or_does_not_fit_is_refused(tmp_path):

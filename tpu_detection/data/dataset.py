@@ -11,9 +11,9 @@ from tpu_detection.core.records import Split
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
 from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import Account
 from tpu_detection.data.reading.parsing import decoding_as
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal

@@ -21,7 +21,7 @@ from tpu_detection.data.loading.examples import load_example, training_objects
 from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
 from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import NamesAsWritten
+from tpu_detection.data.reading.early_reading import EARLY_ENCODING, EarlyReading
 from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.data.splits import labelled_splits, train_val
 from tpu_detection.data.training_data import TrainingData
@@ -66,8 +66,8 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
         keypoints = needs.task == "keypoint"
     options = ReadOptions.of(settings, keypoints)
     if needs.stored and not options.encoding:  # Earlier releases assumed this. The run's digest shows whether it holds.
-        options = replace(options, encoding="cp1252")
-    options = NamesAsWritten(**vars(options)) if needs.has_early_rules else options
+        options = replace(options, encoding=EARLY_ENCODING)
+    options = EarlyReading(**vars(options)) if needs.has_early_rules else options
     datasets = [read_and_warn(place, options) for place in places]
     review_together(datasets := chosen_classes(datasets, settings.classes, needs.has_early_rules))
     boxes_only = [dataset.path for dataset in datasets if not dataset.has_masks]

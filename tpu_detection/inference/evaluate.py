@@ -26,7 +26,7 @@ from tpu_detection.data.images import ImageReader
 from tpu_detection.data.loading.examples import read_pixels
 from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import NamesAsWritten
+from tpu_detection.data.reading.early_reading import EARLY_ENCODING, EarlyReading
 from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects, score
@@ -157,7 +157,8 @@ def _read_for(detector: ReadyDetector, path: Place, options: ReadOptions, task: 
         with suppress(InputError):
             if detector.is_early():
                 chosen = replace(ReadOptions.of(detector.data, task == "keypoint"), **options.as_settings())
-                dataset, history = read_and_warn(path, NamesAsWritten(**vars(chosen))), detector.history()
+                chosen = replace(chosen, encoding=chosen.encoding or EARLY_ENCODING)
+                dataset, history = read_and_warn(path, EarlyReading(**vars(chosen))), detector.history()
                 if any(history.side(record) for split in dataset.splits.values() for record in split.records):
                     return dataset
         raise

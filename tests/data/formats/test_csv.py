@@ -5,7 +5,7 @@ from PIL import Image
 
 from tests.data.exports import LABELS, assert_mentions, labels_of, read, refusal, save_images, warnings_of, write
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.reading.as_written import NamesAsWritten
+from tpu_detection.data.reading.early_reading import EarlyReading
 
 OBJECTS = [(image, name, *box) for image, objects in LABELS.items() for name, box in objects]
 
@@ -229,7 +229,7 @@ def test_a_stored_run_keeps_the_reading_that_it_began_with(tmp_path):
     rows = ["a.jpg,1 2 9 9,45,cat,train", "b.jpg,1 2 9 9,45,dog,dev", "#b.jpg,1 2 9 9,0,dog,dev"]
     lines(tmp_path, "image,bbox,angle,labels,split", *rows)
     lines(tmp_path, "ImageId,EncodedPixels", "a.jpg,1 3", name="masks.csv")
-    dataset = read_dataset(tmp_path, options=NamesAsWritten())
+    dataset = read_dataset(tmp_path, options=EarlyReading())
     assert labels_of(dataset, "train") == {name: [("object", (1, 2, 10, 11))] for name in LABELS}
 
 

@@ -28,12 +28,12 @@ class ClassMasks:
         self._by_index: list[str] = []
         for file in source.nearby(".txt"):
             if fold(file.name) == "labelmap.txt":  # CVAT's: name:r,g,b:parts:actions
-                rows = [line.rsplit(":", 3) for _, line in parsing.read_lines(file, problems) if line[0] != "#"]
+                rows = [line.rsplit(":", 3) for _, line in parsing.read_lines(file) if line[0] != "#"]
                 for name, colour, *_ in (row for row in rows if len(row) > 1 and row[1]):
                     values = tuple(parsing.whole_number(each, "a colour") for each in colour.split(","))
                     self._by_colour[values] = parsing.class_name(name, "a class")
             elif fold(file.name) in _NAME_LISTS:
-                names = [parsing.class_name(line, "a class") for _, line in parsing.read_lines(file, problems)]
+                names = [parsing.class_name(line, "a class") for _, line in parsing.read_lines(file)]
                 # 0 is the background, whether or not the list begins with it.
                 self._by_index = [
                     "background",

@@ -14,8 +14,8 @@ from tpu_detection.data.formats import coco_categories
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, path_parts, words
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import is_much
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -92,7 +92,7 @@ def _note_unread(file: Path, draft: Draft, problems: Problems) -> None:
     known = {name for image in draft.images for name in path_parts(image.names[0])[-1:]}
     others: set[str] = set()
     with suppress(Fault):
-        content = as_dict(parsing.read_json(file, Problems(), _pack_polygons), "the file")
+        content = as_dict(parsing.read_json(file, _pack_polygons), "the file")
         entries = as_list(content.get("images") if content.get("annotations") else [], '"images"')
         names = (str(as_dict(entry, "the image").get("file_name")) for entry in entries)
         others = {part for name in names for part in path_parts(name)[-1:]} - known
@@ -103,7 +103,7 @@ def _note_unread(file: Path, draft: Draft, problems: Problems) -> None:
 
 def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, problems: Problems) -> list[KeypointSchema]:
     """Add the file to `draft`, and return the keypoints that its categories have."""
-    content = as_dict(parsing.read_json(file, problems, _pack_polygons), "the file")
+    content = as_dict(parsing.read_json(file, _pack_polygons), "the file")
     entries = as_list(content.get("images"), '"images"')
     annotations = as_list(content.get("annotations", [] if split == "test" else None), '"annotations"')
     categories = coco_categories.by_id(content, file, problems)

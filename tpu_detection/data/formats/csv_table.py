@@ -20,8 +20,8 @@ from tpu_detection.data.formats.table_objects import TableObjects, has_box, tabl
 from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is_empty
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
@@ -93,7 +93,7 @@ def _check_other_tables(files: Sequence[Path], reading: TableReading) -> None:
 
 def _read_table(file: Path, objects: TableObjects) -> "_Table":
     reading = objects.reading
-    text = parsing.read_text(file, limits.JSON_BYTES, reading.problems)
+    text = parsing.read_text(file, limits.JSON_BYTES)
     if (header := find_header(text, reading.given)) is None:
         raise unknown_columns(file, reading.options)
     table = _Table(file, header, objects)

@@ -80,8 +80,8 @@ class _Table:
         problems = reading.problems
         metadata = hub_datasets.unpack_parquet(file) if file.suffix.lower() == ".parquet" else file
         names_file = metadata.with_name(hub_datasets.CLASS_NAMES)
-        names = as_dict(parsing.read_json(names_file, problems), "the file") if names_file.is_file() else {}
-        lines = re.split(r"\r*\n|\r", parsing.read_text(metadata, limits.JSON_BYTES, problems))
+        names = as_dict(parsing.read_json(names_file), "the file") if names_file.is_file() else {}
+        lines = re.split(r"\r*\n|\r", parsing.read_text(metadata, limits.JSON_BYTES))
         table = _Table(file, metadata, lines, {key: parsing.class_names(as_list(names[key], key)) for key in names})
         for line in lines:
             with suppress(Fault):  # `read` names it.

@@ -48,7 +48,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     posed: list[tuple[DraftObject, list[_Shape]]] = []
     for file in files:
         with problems.at(file):
-            content = parsing.as_dict(parsing.read_json(file, problems), "the file")
+            content = parsing.as_dict(parsing.read_json(file), "the file")
             image = _image(content, file, source)
             shapes = _shapes(parsing.as_list(content.get("shapes"), '"shapes"'), file, problems)
             posed += _add_objects(image, shapes, problems)

@@ -12,8 +12,8 @@ from tpu_detection.data.formats.class_masks import ClassMasks, is_class_mask
 from tpu_detection.data.formats.mask_values import doubt_about, question, regions
 from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
 

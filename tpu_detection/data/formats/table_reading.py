@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tpu_detection.data.images import ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
 from tpu_detection.data.reading.split_names import named_split

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from tpu_detection.core.records import Box
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject, image_names
 
@@ -25,7 +25,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     draft.has_split_lists = bool(listed)
     for file in files:
         with problems.at(file):
-            root = parsing.read_xml(file, problems)
+            root = parsing.read_xml(file)
             if root.tag != "annotation":
                 raise Fault("The file is not a VOC annotation", "Move it away", f"its root is <{root.tag}>")
             image = DraftImage(
@@ -95,7 +95,7 @@ def _listed_splits(files: list[Path], source: Source, problems: Problems) -> dic
         by_key = {fold(file.stem): file for file in own}
         by_key |= {fold("/".join(file.with_suffix("").parts[len(home.parts) + 1 :])): file for file in own}
         with problems.at(listing):
-            for number, line in parsing.read_lines(listing, problems):
+            for number, line in parsing.read_lines(listing):
                 key = fold("/".join(path_parts(line)))
                 if not (file := by_key.get(key) or by_key.get(key.rpartition(".")[0])):
                     fault = Fault("A listed image has no XML file, and was left out", "Restore that file", line)

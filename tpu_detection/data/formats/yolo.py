@@ -14,8 +14,8 @@ from tpu_detection.data.formats.yolo_polygons import LongRow, check_polygons
 from tpu_detection.data.formats.yolo_rows import fields_of, may_end_in_track, set_geometry, without_track
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.discovery import Source, fold
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
 from tpu_detection.data.reading.limits import CLASSES
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
@@ -45,7 +45,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     draft = Draft()
     config_file = _only_config(files) if files[0].suffix.lower() in _YAML else None
     with problems.at(config_file or source.path):
-        config = parsing.as_dict(parsing.read_yaml(config_file, problems), "the file") if config_file else {}
+        config = parsing.as_dict(parsing.read_yaml(config_file), "the file") if config_file else {}
         names = _names(config, source, problems)
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
@@ -94,7 +94,7 @@ def _listed_names(source: Source, problems: Problems) -> list[str]:
         *source.nearby(".names"),
         *(file for file in source.nearby(".txt", ".labels") if fold(file.name) in NAME_FILES),
     ]
-    lists = {tuple(line for _, line in parsing.read_lines(file, problems)): file for file in files}
+    lists = {tuple(line for _, line in parsing.read_lines(file)): file for file in files}
     longest = max(lists, key=len, default=())
     # labelImg leaves a classes.txt in each folder, and appends to it as classes appear.
     for names, file in lists.items():
@@ -136,7 +136,7 @@ class _Rows:
 
     def read(self, image: DraftImage) -> None:
         file, ledger = image.label_file, self.problems.ledger
-        lines = parsing.read_lines(file, self.problems)
+        lines = parsing.read_lines(file)
         ledger.see(file, len(lines))
         for number, line in lines:
             record = f"line {number}"

@@ -235,7 +235,7 @@ class Layout:
         return bool(re.match(r"\s*\d+\s+[\d.]", head) or (not self._is_early and ROW_SIGNATURE.search(head)))
 
     def _listed(self, listing: Path, split: str) -> Iterator[DraftImage]:
-        for name in dict.fromkeys(line for _, line in parsing.read_lines(listing, self._problems)):
+        for name in dict.fromkeys(line for _, line in parsing.read_lines(listing)):
             with self._problems.at(listing, name):
                 file = self._source.images.find(name, listing, split)
                 yield _image((self._label_of(file) or file) if file else listing, split, name, file)

@@ -10,7 +10,7 @@ from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
 from tpu_detection.data.images import upright
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import is_early
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, Problems, show_size
 from tpu_detection.data.reading.raw_labels import DraftImage, DraftObject

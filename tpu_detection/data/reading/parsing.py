@@ -20,7 +20,7 @@ from defusedxml.ElementTree import iterparse
 
 from tpu_detection.core.class_names import told_apart
 from tpu_detection.data.reading import limits
-from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.data.reading.problems import Fault, show
 
 EXPORT_AGAIN = "Mend it, or export the labels again"
 NUMBER_LIMIT = 1e15
@@ -46,7 +46,7 @@ def decoding_as(encoding: str | None) -> Iterator[None]:
         _named_encoding.reset(token)
 
 
-def read_text(path: Path, limit: int, problems: Problems) -> str:
+def read_text(path: Path, limit: int) -> str:
     data, named = _read_bytes(path, limit), _named_encoding.get()
     # Tools declare UTF-16 and write UTF-8, so of Unicode only the bytes are believed.
     declared = found[1].decode() if (found := _DECLARATION.match(data)) else "utf"
@@ -93,15 +93,15 @@ def _read_bytes(path: Path, limit: int) -> bytes:
         raise Fault("The file cannot be read", "Check its permissions", str(error.strerror), path) from None
 
 
-def read_lines(path: Path, problems: Problems) -> list[tuple[int, str]]:
+def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that hold something, with their numbers."""
-    lines = re.split(r"\r*\n|\r", read_text(path, limits.TEXT_BYTES, problems))
+    lines = re.split(r"\r*\n|\r", read_text(path, limits.TEXT_BYTES))
     stripped = (line.replace("\ufeff", "").rstrip("\x1a").strip() for line in lines)
     return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
-def read_json(path: Path, problems: Problems, object_hook: Callable[[dict], Any] | None = None) -> Any:
-    text = read_text(path, limits.JSON_BYTES, problems)
+def read_json(path: Path, object_hook: Callable[[dict], Any] | None = None) -> Any:
+    text = read_text(path, limits.JSON_BYTES)
     try:
         return json.loads(text, object_hook=object_hook, strict=False)
     except RecursionError:
@@ -132,9 +132,9 @@ class _TextLoader(yaml.BaseLoader):
         return mapping
 
 
-def read_yaml(path: Path, problems: Problems) -> Any:
+def read_yaml(path: Path) -> Any:
     # Tabs and the no-break spaces of a pasted web page look like spaces, and YAML refuses both.
-    text = read_text(path, limits.YAML_BYTES, problems).replace("\xa0", " ").expandtabs(4)
+    text = read_text(path, limits.YAML_BYTES).replace("\xa0", " ").expandtabs(4)
     try:
         return yaml.load(text, _TextLoader)
     except RecursionError:
@@ -143,9 +143,9 @@ def read_yaml(path: Path, problems: Problems) -> Any:
         raise Fault("The file is not valid YAML", EXPORT_AGAIN, " ".join(str(error).split())) from None
 
 
-def read_xml(path: Path, problems: Problems) -> Element:
+def read_xml(path: Path) -> Element:
     """The root element, with namespaces taken off the tags."""
-    text = read_text(path, limits.TEXT_BYTES, problems).lstrip()
+    text = read_text(path, limits.TEXT_BYTES).lstrip()
     depth = 0
     try:
         for event, element in iterparse(io.StringIO(text), ("start", "end")):

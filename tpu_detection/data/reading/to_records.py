@@ -15,9 +15,9 @@ from tpu_detection.core.class_names import common_spellings, shared_name
 from tpu_detection.core.records import Record, Split
 from tpu_detection.data.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.as_written import is_early
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
+from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.losses import check_balance, review_losses
 from tpu_detection.data.reading.problems import Fault, Problems, show, show_size

@@ -2,8 +2,11 @@
 
 from tpu_detection.data.options import ReadOptions
 
+EARLY_ENCODING = "cp1252"
+"""What they took text for that is not Unicode."""
 
-class NamesAsWritten(ReadOptions):
+
+class EarlyReading(ReadOptions):
     """Each spelling is a class of its own, and categories with one name are one class.
 
     Those releases also took any loss, guessed at YOLO's rows and masks' values, and found fewer labels.
@@ -11,4 +14,4 @@ class NamesAsWritten(ReadOptions):
 
 
 def is_early(options: ReadOptions) -> bool:
-    return isinstance(options, NamesAsWritten)
+    return isinstance(options, EarlyReading)
