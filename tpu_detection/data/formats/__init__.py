@@ -52,7 +52,7 @@ def _no_labels(source: Source, options: ReadOptions, problems: Problems) -> Faul
     # A label file may be too damaged to recognise.
     for file in source.given(*_PARSERS)[:10]:
         with problems.at(file):
-            _PARSERS[file.suffix.lower()](file, problems)
+            _PARSERS[file.suffix.lower()](file)
     return Fault(
         f"No {options.format} labels were found" if options.format else "No labels in a known format were found",
         "Export them as COCO JSON, YOLO, Pascal VOC, labelme, PNG instance masks or CSV, and give that folder",

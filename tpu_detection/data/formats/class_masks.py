@@ -10,7 +10,7 @@ from tpu_detection.core.rle import crop_of
 from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import Source, fold, words
-from tpu_detection.data.reading.problems import Fault, Problems, show_size
+from tpu_detection.data.reading.problems import Fault, show_size
 
 _FOLDER_WORDS = {"class", "classes", "semantic", "category"}
 _NAME_LISTS = ("class_names.txt", "classes.txt", "labels.txt")
@@ -23,7 +23,7 @@ def is_class_mask(file: Path, source: Source) -> bool:
 
 
 class ClassMasks:
-    def __init__(self, source: Source, problems: Problems) -> None:
+    def __init__(self, source: Source) -> None:
         self._by_colour: dict[tuple[int, ...], str] = {}
         self._by_index: list[str] = []
         for file in source.nearby(".txt"):

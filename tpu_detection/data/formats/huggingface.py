@@ -77,7 +77,6 @@ class _Table:
 
     @staticmethod
     def of(file: Path, reading: TableReading) -> "_Table":
-        problems = reading.problems
         metadata = hub_datasets.unpack_parquet(file) if file.suffix.lower() == ".parquet" else file
         names_file = metadata.with_name(hub_datasets.CLASS_NAMES)
         names = as_dict(parsing.read_json(names_file), "the file") if names_file.is_file() else {}

@@ -55,7 +55,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     photos = FileIndex(source, sorted(set(others).difference(beside.files)))
     is_paired = bool(beside.files and photos.files)
     is_open = not (is_paired or options.mask_values or is_early(options))
-    classes = ClassMasks(source, problems) if is_paired or are_classes or is_open else None
+    classes = ClassMasks(source) if is_paired or are_classes or is_open else None
     names = classes.names if classes else []
     draft = Draft(classes=names if is_paired or are_classes else [DEFAULT_CLASS])
     draft.images_among = photos if is_paired else FileIndex(source, others)

@@ -46,7 +46,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     config_file = _only_config(files) if files[0].suffix.lower() in _YAML else None
     with problems.at(config_file or source.path):
         config = parsing.as_dict(parsing.read_yaml(config_file), "the file") if config_file else {}
-        names = _names(config, source, problems)
+        names = _names(config, source)
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
         rows = _Rows(names, keypoint_shape, options, problems)
@@ -76,10 +76,10 @@ def _only_config(files: list[Path]) -> Path:
     return first
 
 
-def _names(config: dict, source: Source, problems: Problems) -> dict[int, str]:
+def _names(config: dict, source: Source) -> dict[int, str]:
     """Class names by index. Empty where no file lists them."""
     count = parsing.whole_number(config["nc"], "nc") if config.get("nc") else None
-    listed = config.get("names") or _listed_names(source, problems)
+    listed = config.get("names") or _listed_names(source)
     if not listed and count and count <= CLASSES:
         listed = [str(index) for index in range(count)]
     pairs = listed.items() if isinstance(listed, dict) else enumerate(parsing.as_list(listed, "names"))
@@ -89,7 +89,7 @@ def _names(config: dict, source: Source, problems: Problems) -> dict[int, str]:
     return told_apart(dict(sorted(names.items())))
 
 
-def _listed_names(source: Source, problems: Problems) -> list[str]:
+def _listed_names(source: Source) -> list[str]:
     files = [
         *source.nearby(".names"),
         *(file for file in source.nearby(".txt", ".labels") if fold(file.name) in NAME_FILES),
