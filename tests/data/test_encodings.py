@@ -57,7 +57,7 @@ def test_an_encoding_that_is_unknown_or_does_not_fit_is_refused(tmp_path):
     write(tmp_path / "classes.txt", "車\n人\n".encode("shift_jis"))
     assert_mentions(refusal(tmp_path, encoding="cp1252"), "classes.txt", "neither Unicode nor cp1252")
     for name in ("ansi-ish", "hex"):
-        assert_mentions(refusal(tmp_path, encoding=name), "--encoding is unknown", name)
+        assert_mentions(refusal(tmp_path, encoding=name), "is unknown", name)
 
 
 def test_an_image_inside_labels_needs_no_encoding(shapes, tmp_path):

@@ -85,3 +85,11 @@ def test_a_run_resumes_on_its_split_when_its_first_weights_are_gone(folder, tmp_
         shutil.rmtree(weights)
     assert train(folder / "a", out, config=config, weights=weights, device="cpu")["resumed_from_step"] == 1
     assert scored_ids(tmp_path / (out or "runs/a"), folder / "a", tmp_path / "a.json") == {1, 4, 7}
+
+
+def test_one_image_may_be_named_as_both_sides(caplog):
+    items = [(torch.rand(3, 64, 96), {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])})] * 2
+    assert "2 held out" in train(items, val_data=items, config=CONFIG, device="cpu", dry_run=True)["plan"]
+    assert "only whether the model can learn" in caplog.text
+    with pytest.raises(InputError, match="one image, in 2 copies"):
+        train(items, config=CONFIG, device="cpu", dry_run=True)

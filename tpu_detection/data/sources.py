@@ -129,9 +129,8 @@ def from_datasets(
             raise InputError("No item of val_data has an object, so it cannot be scored. Check its boxes, or omit it.")
         splits["val"] = replace(train, records=frozen)
     whole = DataSet(Path("data"), None, splits, (), task == "mask", schema is not None)
-    ((train, held_out),) = pairs = _as_stored(whole, needs.stored) or train_val(
-        [whole], needs.split_rule, needs.history
-    )
+    pairs = _as_stored(whole, needs.stored) or _one_image(whole) or train_val([whole], needs.split_rule, needs.history)
+    ((train, held_out),) = pairs
     history, val_records = _with_unused(needs.history, [whole], pairs), held_out.records
     if val_records[0] in splits["train"].records:  # Held out of `data`, whose items are not saved yet.
         indices = [int(record.image_id) for record in val_records]
@@ -141,6 +140,15 @@ def from_datasets(
     train = replace(train, classes=tuple(classes or map(str, labels)), category_ids=tuple(labels))
     val = replace(train, records=val_records)
     return TrainingData(task, train, val, source.example, sources, images, history=history)
+
+
+def _one_image(items: DataSet) -> list[tuple[Split, Split]] | None:
+    """Passing one image as both `data` and `val_data` asks whether a model can learn it."""
+    digests = {record.digests for split in items.splits.values() for record in split.records}
+    if "val" not in items.splits or len(digests) > 1:
+        return None
+    logger.warning("val_data is the one image of data, so the score tells only whether the model can learn that.")
+    return [(items.splits["train"], items.splits["val"])]
 
 
 def _as_stored(items: DataSet, stored: SavedSplit | None) -> list[tuple[Split, Split]] | None:

@@ -100,6 +100,13 @@ class _Copies:
     def __init__(self, folder: Path, draft: Path) -> None:
         self._folder, self._draft = folder, draft
         self._taken: set[str] = set()
+        self._videos: set[str] = set()
+
+    def video_name(self, source: Path) -> Path:
+        """With a stem of its own, so that a frame's name tells its video."""
+        stem = next(each for each in numbered_stems(source, None) if each.casefold() not in self._videos)
+        self._videos.add(stem.casefold())
+        return source.with_stem(stem)
 
     def scratch(self, suffix: str) -> Path:
         """Where to write an image that has no file of its own, before it is added."""
@@ -131,6 +138,7 @@ def _still(entry: Entry, copies: _Copies) -> tuple[Path, Entry]:
 
 def _frames(video: Entry, out: Path, stride: int | None, copies: _Copies) -> Iterator[tuple[Path, Entry]]:
     source, file, last_period = Path(video["path"]), copies.scratch(".jpg"), -1
+    name = copies.video_name(source)
     with (out / video["lines"]).open() as lines, closing(read_video(source)) as frames:
         # The lines end first, so a video that is cut short is not read up to its fault again.
         for row, (pixels, _) in zip(map(json.loads, lines), frames, strict=False):
@@ -138,7 +146,7 @@ def _frames(video: Entry, out: Path, stride: int | None, copies: _Copies) -> Ite
                 last_period = period
                 Image.fromarray(pixels).save(file, quality=95, subsampling=0)
                 size = {"height": pixels.shape[0], "width": pixels.shape[1]}
-                yield copies.add(file, frame_stems(source, row["frame"])), video | size | row
+                yield copies.add(file, frame_stems(name, row["frame"])), video | size | row
 
 
 def _write_yolo(split: Split, out: Path) -> None:

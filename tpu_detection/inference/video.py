@@ -169,7 +169,7 @@ def _decoded(av: Any, path: Path, container: Any, stream: Any) -> Iterator[Any]:
         is_cut = end < (container.duration or 0) / av.time_base - max(1.5 * _interval(stream), _PRIMING)
     if is_cut or is_torn or lost:
         cause = "cut short" if is_cut else "damaged or cut short"
-        raise InputError(f"{path}: The video is {cause}, and only {count} frames were read. Replace it.")
+        raise InputError(f"{path}: The video is {cause}, and only {count} frame(s) could be read. Replace it.")
 
 
 def _as_shown(av: Any, stream: Any, frame: Any) -> Any:

@@ -1,5 +1,6 @@
 """Which four numbers make a box, where a table does not name them."""
 
+import math
 from collections.abc import Sequence
 
 from tpu_detection.core.records import Box
@@ -14,15 +15,32 @@ Placed = tuple[DraftImage, Box]
 _SAMPLED_BOXES = 200
 _STRAY_SHARE = 0.1
 """A few bad records rule out no reading."""
-_IN_WORDS = {"xywh": "a corner and a size", "xyxy": "two corners", "cxcywh": "a centre and a size"}
+_IN_WORDS = {
+    "xywh": "a corner and a size",
+    "xyxy": "two corners",
+    "cxcywh": "a centre and a size",
+    "yxyx": "two corners with y first",
+}
 
 
 def as_corners(numbers: Box, role: str) -> Box:
     if role == "xyxy":
         return numbers
+    if role == "yxyx":
+        return numbers[1], numbers[0], numbers[3], numbers[2]
     x, y, width, height = numbers
     x, y = (x - width / 2, y - height / 2) if role == "cxcywh" else (x, y)
     return x, y, x + width, y + height
+
+
+def around_turned(box: Box, radians: float, aspect: float = 1) -> Box:
+    """The upright box around a turned one, whichever way it turns. aspect: a unit of x, in units of y."""
+    x1, y1, x2, y2 = box
+    if x2 <= x1 or y2 <= y1:  # It is reported as it stands.
+        return box
+    cos, sin = (abs(round(function(radians), 12)) for function in (math.cos, math.sin))
+    width, height = (x2 - x1) * cos + (y2 - y1) * sin / aspect, (x2 - x1) * sin * aspect + (y2 - y1) * cos
+    return as_corners(((x1 + x2) / 2, (y1 + y2) / 2, width, height), "cxcywh")
 
 
 def fits(box: Box, size: tuple[int, int] | None) -> bool:
@@ -41,6 +59,8 @@ def role_of_list(column: str, boxes: Sequence[Placed], reading: TableReading) ->
         are_ordered = all(box[2] >= box[0] and box[3] >= box[1] for _, box in boxes)
         return "xyxy" if are_ordered and _share_outside(boxes[:_SAMPLED_BOXES], "xywh", reading) else "xywh"
     roles = LIST_ROLES if any(image.in_fractions for image, _ in boxes) else _possible_roles(boxes, reading)
+    if key.endswith("2d") and "xyxy" in roles:  # Gemini's box_2d has y first.
+        roles = tuple(dict.fromkeys([*roles, "yxyx"]))
     if len(roles) == 1:
         return roles[0]
     raise Fault(

@@ -11,6 +11,7 @@ import numpy as np
 
 from tpu_detection.core.records import Box, KeypointSchema, Rle
 from tpu_detection.data.formats import coco_categories
+from tpu_detection.data.formats.box_lists import around_turned
 from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
@@ -131,7 +132,7 @@ def _read_file(file: Path, split: str, draft: Draft, options: ReadOptions, probl
     classes, ids = coco_categories.classes_and_ids(categories, used)
     draft.classes += classes
     draft.category_ids |= dict.fromkeys({image.split for image in images.values()}, ids)
-    _check_box_convention(list(images.values()))
+    _check_box_convention(list(images.values()), options)
     poses = (item.keypoints for image in images.values() for item in image.objects if item.keypoints is not None)
     if (first := next(poses, None)) is None:
         return []
@@ -186,6 +187,8 @@ def _take_stated_splits(
 
 def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
     item = DraftObject(record, name, _box(entry.get("bbox")), read_segmentation(entry.get("segmentation")))
+    if item.box and not is_early(options):
+        item.box = _as_stated(item.box, entry)
     if area := entry.get("area"):
         item.area = max(parsing.number(area, "area"), 0)
     if crowd := entry.get("iscrowd"):
@@ -196,6 +199,20 @@ def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftO
             raise Fault("The keypoints are not triples of x, y and visibility", EXPORT_AGAIN, f"{len(values)} numbers")
         item.keypoints = values.reshape(-1, 3)
     return item
+
+
+def _as_stated(box: Box, entry: dict) -> Box:
+    """detectron2 says which four numbers it wrote, and CVAT writes a turned rectangle as it was before the turn."""
+    x, y, right, bottom = box
+    if (mode := entry.get("bbox_mode", 1)) in (0, "BoxMode.XYXY_ABS", "XYXY_ABS"):
+        box = x, y, right - x, bottom - y
+    elif mode not in (1, None, "BoxMode.XYWH_ABS", "XYWH_ABS"):
+        raise Fault("A bbox_mode is not read", "Write each bbox as [x, y, width, height] in pixels", show(mode))
+    attributes = entry.get("attributes")
+    if isinstance(attributes, dict) and "occluded" in attributes and attributes.get("rotation"):
+        turned = around_turned(box, math.radians(parsing.number(attributes["rotation"], "rotation")))
+        return box if entry.get("segmentation") else turned
+    return box
 
 
 def _is_brush_mask(entry: dict) -> bool:
@@ -233,9 +250,9 @@ def _is_point(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
 
 
-def _check_box_convention(images: list[DraftImage]) -> None:
+def _check_box_convention(images: list[DraftImage], options: ReadOptions) -> None:
     """Refuse boxes that all make sense as corners, and often do not as COCO's widths and heights."""
-    count = outside = 0
+    count = outside = by_area = 0
     for image in images:
         for item in image.objects:
             if item.box and image.size:
@@ -244,6 +261,11 @@ def _check_box_convention(images: list[DraftImage]) -> None:
                     return
                 count += 1
                 outside += right > image.size[1] + 2 or bottom > image.size[0] + 2
+                as_corners = (right - 2 * x) * (bottom - 2 * y)
+                by_area += min(x, y) > 1 and abs((item.area or 0) - as_corners) < 0.001 * as_corners
+    remedy = "Write each bbox as [x, y, width, height]"
+    if by_area >= max(3, count / 2) and not is_early(options):
+        raise Fault("The boxes look like [x1, y1, x2, y2]", remedy, f"the areas of {by_area:,} of {count:,} fit that")
     if outside >= max(3, count / 10):
         detail = f"{outside:,} of {count:,} leave their image, and none would as corners"
-        raise Fault("The boxes look like [x1, y1, x2, y2]", "Write each bbox as [x, y, width, height]", detail)
+        raise Fault("The boxes look like [x1, y1, x2, y2]", remedy, detail)

@@ -14,7 +14,11 @@ CLASS_LISTS = ("classes", "labels", "categories", "classnames")
 SPLIT_FLAGS = {"isvalid": ("train", "val"), "isval": ("train", "val"), "istest": ("train", "test")}
 SPLIT_FLAGS |= {"istrain": ("val", "train")}
 """What false and true mean in such a column."""
-LIST_ROLES, RUN_ROLES, ANGLE_ROLES = ("xywh", "xyxy", "cxcywh"), ("runs_down", "runs_across"), ("degrees", "radians")
+LIST_ROLES, RUN_ROLES, ANGLE_ROLES = (
+    ("xywh", "xyxy", "cxcywh", "yxyx"),
+    ("runs_down", "runs_across"),
+    ("degrees", "radians"),
+)
 _COLUMN_OF = dict.fromkeys(LIST_ROLES, "box") | dict.fromkeys(RUN_ROLES, "runs") | dict.fromkeys(ANGLE_ROLES, "angle")
 """These roles name a column, and also say how to read it."""
 _NAMES = {
@@ -100,6 +104,14 @@ def split_column(rows: Sequence[Sequence[str]], free: Sequence[int]) -> int | No
         if len(splits) > 1 and None not in splits:
             return index
     return None
+
+
+def further_boxes(names: Sequence[str]) -> list[str]:
+    """Of columns that have no role, those that seem to number another box in the row, as xmin2 or w.1 do."""
+    sides = {name for role in (*_CORNER_ROLES, "w", "h") for tier in _TIERS[role] for name in tier}
+    found = [name for name in names if (key := re.fullmatch(r"(\D+)\d+", column_key(name))) and key[1] in sides]
+    is_box = len(found) >= 4 and not all(re.fullmatch(r"[xy]\d+", column_key(name)) for name in found)
+    return found if is_box else []
 
 
 def could_be_class(name: str, value: object) -> bool:

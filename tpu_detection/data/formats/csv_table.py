@@ -13,6 +13,7 @@ from tpu_detection.data.formats.csv_columns import (
     ROLES,
     SPLIT_FLAGS,
     column_key,
+    further_boxes,
     split_column,
 )
 from tpu_detection.data.formats.csv_rows import Header, Row, data_rows, find_header
@@ -28,6 +29,7 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 SUFFIXES = (".csv", ".tsv")
 _NOTHING = re.compile(r"no(finding|object|box|label|defect)s?|background|bg|negative|normal|empty|0|00")
 """What the class column says of an image without objects."""
+_SIDES = {"xmin", "ymin", "xmax", "ymax", "x", "y", "cx", "cy", "w", "h"}
 _NULLS = ("nan", "null", "<na>", "#n/a")
 _ROW_OF_A_BOX = re.compile(r"^(?=.*\.(jpe?g|png|tiff?|bmp|webp)\b)(.*?[,;\t|\[] *[\d.]+){4}", re.I | re.M)
 
@@ -69,6 +71,13 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     return draft
 
 
+def is_table_by_another_name(file: Path) -> bool:
+    try:
+        return find_header(parsing.peek(file), {}) is not None
+    except Fault:
+        return True
+
+
 def unknown_columns(file: Path, options: ReadOptions) -> Fault:
     """For a table that `find` has passed over."""
     first = next(filter(str.strip, parsing.peek(file).splitlines()), "")
@@ -101,6 +110,16 @@ def _read_table(file: Path, objects: TableObjects) -> "_Table":
     return table
 
 
+def _with_decimal_points(rows: Sequence[Row], sides: Sequence[int]) -> Sequence[Row]:
+    """20,125 alone could be twenty thousand, but not beside a 40,5. sides: the columns of the boxes' numbers."""
+    if not any(parsing.DECIMAL_COMMA.fullmatch(row.cells[index]) for row in rows for index in sides):
+        return rows
+    return [
+        row._replace(cells=[cell.replace(",", ".") if index in sides else cell for index, cell in enumerate(row.cells)])
+        for row in rows
+    ]
+
+
 @dataclass
 class _Table:
     file: Path
@@ -114,6 +133,10 @@ class _Table:
         reading, names, columns = self.objects.reading, self.header.names, self._columns(rows)
         own_split, titles = reading.split_of_file(self.file), {role: names[index] for role, index in columns.items()}
         unread = [index for index in range(len(names)) if index not in columns.values()]
+        if (further := further_boxes([names[index] for index in unread])) and len(reading.given.keys() & _SIDES) < 4:
+            remedy = "Give each object a row of its own, or to read one box a row name its four columns with --columns"
+            reading.ask(Fault("A row seems to hold several boxes", remedy, f"not read: {show(further)}"))
+        rows = _with_decimal_points(rows, [index for role, index in columns.items() if role in _SIDES])
         listed = []
         for line, row, _ in rows:
             with reading.problems.at(self.file, record := f"line {line}"):

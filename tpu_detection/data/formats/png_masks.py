@@ -18,7 +18,7 @@ from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
 
 MAX_INSTANCES = 65_535
-_SUFFIX = re.compile(r"[-_. ](masks?|seg|instances?|instanceids|labels?|gt)$", re.IGNORECASE)
+_SUFFIX = re.compile(r"[-_. ](masks?|seg|segmentation|instances?|instanceids|labels?|gt)$", re.IGNORECASE)
 _FOLDER_WORDS = LABEL_WORDS | {"mask", "masks", "instance", "instances", "segmentation", "gt"}
 _INSTANCE_WORDS = {"instance", "instances", "instanceids", "object"}
 _VOC_VOID = [224, 224, 192]

@@ -148,7 +148,7 @@ class TableObjects:
             for image, item, angle in turned:
                 height, width = (image.in_fractions and self.reading.size(image)) or (1, 1)
                 radians = math.radians(angle) if units[0] == "degrees" else angle
-                item.box = item.box and _around_turned(item.box, radians, width / height)
+                item.box = item.box and box_lists.around_turned(item.box, radians, width / height)
 
     def _settle_runs(self) -> None:
         for column, masks in self._runs.items():
@@ -168,13 +168,3 @@ def _numbers(cells: Mapping[str, Any], names: Mapping[str, str]) -> Box:
     elif len(values := parsing.numbers(cells["box"], names["box"]).tolist()) != 4:
         raise Fault("A box is not a list of four numbers", parsing.EXPORT_AGAIN, show(cells["box"]))
     return values[0], values[1], values[2], values[3]
-
-
-def _around_turned(box: Box, radians: float, aspect: float) -> Box:
-    """The upright box around a turned one, whichever way it turns. aspect: a unit of x, in units of y."""
-    x1, y1, x2, y2 = box
-    if x2 <= x1 or y2 <= y1:  # It is reported as it stands.
-        return box
-    cos, sin = (abs(round(function(radians), 12)) for function in (math.cos, math.sin))
-    width, height = (x2 - x1) * cos + (y2 - y1) * sin / aspect, (x2 - x1) * sin * aspect + (y2 - y1) * cos
-    return box_lists.as_corners(((x1 + x2) / 2, (y1 + y2) / 2, width, height), "cxcywh")

@@ -51,6 +51,7 @@ _FORMATS = (
     ),
     _Format("roLabelImg's format", (".xml",), r"<robndbox>", "Export the boxes' corners as YOLO or COCO polygons"),
     _Format("LabelMe's old XML", (".xml",), r"<polygon>[\s\S]*<pt>", "In CVAT, export as COCO 1.0"),
+    _Format("Colabeler's own XML", (".xml",), r"<outputs>[\s\S]*<item>", "In Colabeler, export as Pascal VOC"),
     _Format("dlib's format", (".xml",), r"<dataset>[\s\S]*<box top=", _CONVERT),
     _Format("V7 Darwin's format", (".json",), r'darwin[-_]json|"bounding_box"\s*:\s*{', "In V7, export as COCO"),
     _Format("Edge Impulse's format", (".labels", ".json"), r'"boundingBoxes"', _CONVERT),

@@ -1,10 +1,12 @@
 """Pascal VOC: an XML file an image, as VOC itself, labelImg, CVAT and Roboflow write it."""
 
+import math
 import re
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from tpu_detection.core.records import Box
+from tpu_detection.data.formats.box_lists import around_turned
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
@@ -38,7 +40,10 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             problems.ledger.see(file, len(boxes))
             for number, (element, box) in enumerate(boxes, 1):
                 with problems.at(file, f"object {number}"):
-                    image.objects.append(_object(element, box, f"object {number}", has_edges))
+                    item = _object(element, box, f"object {number}", has_edges)
+                    if item.box and (degrees := _rotation(element)) and not is_early(options):
+                        item.box = around_turned(item.box, math.radians(degrees))
+                    image.objects.append(item)
             draft.images.append(image)
     return draft
 
@@ -58,6 +63,12 @@ def _is_from_cvat(root: Element) -> bool:
     return (
         _text(root, "source/annotation") in ("Unknown", "CVAT") or root.find("object/attributes/attribute") is not None
     )
+
+
+def _rotation(element: Element) -> float:
+    """CVAT writes a turned rectangle as it was before the turn, and the degrees as an attribute."""
+    found = (each for each in element.findall("attributes/attribute") if _text(each, "name") == "rotation")
+    return next((parsing.number(_text(each, "value") or 0, "rotation") for each in found), 0)
 
 
 def _boxes(root: Element, options: ReadOptions) -> list[tuple[Element, Element]]:

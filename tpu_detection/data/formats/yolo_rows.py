@@ -62,7 +62,8 @@ def set_geometry(item: DraftObject, values: np.ndarray, keypoint_shape: tuple[in
         raise Fault("A row ends in a whole number, which could be a track's id or an angle", remedy, columns)
     elif len(values) % 2 or not len(values):
         remedy = (
-            "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without a confidence or angle; pose needs kpt_shape"
+            "Write `class cx cy w h` or `class x1 y1 x2 y2 ...`, without an angle. To pass over a confidence at the "
+            "end, give --yolo-rows tracked or tracked-polygons. Poses need kpt_shape"
         )
         raise Fault("A row is neither a box nor a polygon", remedy, columns)
     _check_fractions(values)

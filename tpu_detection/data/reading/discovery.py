@@ -17,6 +17,7 @@ from tpu_detection.data.reading.parsing import peek
 from tpu_detection.data.reading.predicted import without_saved_labels
 from tpu_detection.data.reading.problems import Fault
 
+MISSING = "The image is missing"
 NEARBY_DEPTH = 4
 UNSPLIT = "all"
 SPLIT_WORDS = {
@@ -114,7 +115,7 @@ class Source:
             cause = f"The image lies more than {NEARBY_DEPTH} folders below the labels"
             return Fault(cause, "Give the folder that holds both", str(file))
         remedy = "Restore it" if name.isascii() else "Restore it, or if its name looks wrong save the labels as UTF-8"
-        return Fault("The image is missing", remedy, detail)
+        return Fault(MISSING, remedy, detail)
 
     @cached_property
     def _unread_images(self) -> dict[str, Path]:
@@ -150,6 +151,13 @@ class FileIndex:
         for file in self.files:
             self._by_stem[fold(file.stem)].append(file)
 
+    @cached_property
+    def _by_number(self) -> dict[str, list[Path]]:
+        numbered = defaultdict(list)
+        for file in (file for file in self.files if file.stem.isdecimal()):
+            numbered[file.stem.lstrip("0") or "0"].append(file)
+        return numbered
+
     def with_stem(self, stem: str) -> Sequence[Path]:
         return self._by_stem.get(fold(stem), ())
 
@@ -175,6 +183,13 @@ class FileIndex:
         files = [file for file in files if fold(file.name) == fold(name)] or [
             *(self.with_stem(name) or (files if name.lower().endswith(IMAGE_SUFFIXES) else ()))
         ]
+        # A spreadsheet takes 000001 for a number, and pandas writes that as 1.0.
+        if (
+            not files
+            and label_file.suffix.lower() in (".csv", ".tsv")
+            and (number := re.fullmatch(r"(0|[1-9]\d*)(\.0)?", name))
+        ):
+            files = self._by_number.get(number[1], [])
         # valid/1.jpg is no stand-in for a missing train/1.jpg.
         if (home := self.source.split_of(label_file)) == UNSPLIT:
             return files

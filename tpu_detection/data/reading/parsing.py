@@ -21,6 +21,7 @@ from defusedxml.ElementTree import iterparse
 from tpu_detection.core.class_names import told_apart
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.problems import Fault, show
+from tpu_detection.errors import InputError
 
 EXPORT_AGAIN = "Mend it, or export the labels again"
 NUMBER_LIMIT = 1e15
@@ -29,7 +30,7 @@ NUMBER_LIMIT = 1e15
 _ENCODINGS = "cp1252 (Western), cp1251 (Cyrillic), gbk (Chinese), cp932 (Japanese) or cp949 (Korean)"
 _DECLARATION = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([\w.:-]+)""")
 _named_encoding: ContextVar[str | None] = ContextVar("encoding", default=None)
-_DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?\s*")
+DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?\s*")
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def decoding_as(encoding: str | None) -> Iterator[None]:
     try:
         "a".encode("utf-8" if encoding is None else encoding)
     except (LookupError, ValueError):
-        raise Fault("--encoding is unknown", f"Give one such as {_ENCODINGS}", show(encoding)) from None
+        raise InputError(f"--encoding {encoding} is unknown. Give one such as {_ENCODINGS}.") from None
     token = _named_encoding.set(encoding)
     try:
         yield
@@ -166,12 +167,15 @@ def _too_deep() -> Fault:
 
 def number(value: Any, what: str) -> float:
     """A finite number, also from a string. `1,234` could be either of two, and is refused."""
-    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value):
+    if isinstance(value, str) and DECIMAL_COMMA.fullmatch(value):
         value = value.replace(",", ".")
     try:
         result = float(value)
     except (TypeError, ValueError, OverflowError):
         result = math.nan
+    if isinstance(value, str) and re.fullmatch(r"\s*-?\d{1,3},\d{3}\s*", value) and math.isnan(result):
+        cause = "A value is not a usable number: its comma could mark decimals or thousands"
+        raise Fault(cause, "Write decimals with a point, and thousands with no mark", f"{what} is {show(value)}")
     if not abs(result) < NUMBER_LIMIT:
         raise Fault("A value is not a usable number", EXPORT_AGAIN, f"{what} is {show(value)}")
     return result

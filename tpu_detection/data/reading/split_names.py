@@ -6,6 +6,7 @@ from tpu_detection.data.reading.discovery import SPLIT_WORDS
 
 _SPLITS = {
     **SPLIT_WORDS,
+    "trainval": "train",
     **dict.fromkeys(["dev", "development", "eval", "evaluation", "validate"], "val"),
     **dict.fromkeys(["holdout", "heldout"], "test"),
 }

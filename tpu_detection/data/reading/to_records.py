@@ -16,7 +16,7 @@ from tpu_detection.core.records import Record, Split
 from tpu_detection.data.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
-from tpu_detection.data.reading.discovery import UNSPLIT, FileIndex, Source, path_parts, words
+from tpu_detection.data.reading.discovery import MISSING, UNSPLIT, FileIndex, Source, path_parts, words
 from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.losses import check_balance, review_losses
@@ -169,7 +169,12 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
     # Decoding releases the interpreter's lock. Parsing headers does not, and threads would slow it.
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         results = pool.map(inspect, images) if decode else map(inspect, images)
-        return list(tqdm(results, "Checking images", len(images), leave=False, disable=None, delay=2))
+        infos = list(tqdm(results, "Checking images", len(images), leave=False, disable=None, delay=2))
+    if 1 < len(images) <= 2 * len(index.files) and all(getattr(each, "cause", None) == MISSING for each in infos):
+        remedy = "Rename them so that each label file or row has its image's name"
+        details = (f"{image.names[0]}, where the images are named like {index.files[0].name}" for image in images)
+        return [Fault("No label's name fits an image that is there", remedy, detail) for detail in details]
+    return infos
 
 
 def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
