@@ -251,7 +251,7 @@ class Squares(torch.utils.data.Dataset):
 def test_a_torch_dataset(tmp_path):
     as_pil = Squares(lambda image, target: (Image.fromarray(image[0].byte().numpy() * 255), target))
     bright = Squares(lambda image, target: (image * 255, target))
-    with pytest.raises(InputError, match=r"0\.\.1 beside 0\.\.255"):
+    with pytest.raises(InputError, match="--pixel-range 0 255 or --pixel-range 0 1"):
         train(bright, tmp_path, config=tiny_config(), device="cpu")
     metrics = train(Squares(), tmp_path, config=tiny_config(), val_data=as_pil, classes=["a", "b"], device="cpu")
     assert "mask_ap" in metrics and len(read_json(tmp_path / "split.json")["val"]) == 4

@@ -86,10 +86,17 @@ def test_a_lease_that_was_removed_is_lost(monkeypatch):
 
 def test_saved_results_replace_only_results(shapes, run, tmp_path, capsys):
     (link := tmp_path / "link.json").symlink_to(shapes / "annotations.json")
-    for path in (shapes / "annotations.json", link, shapes / "shapes_0001.png", run / "split.json"):
+    for path in (
+        shapes / "annotations.json",
+        link,
+        shapes / "shapes_0001.png",
+        run / "split.json",
+        run / "results.json",
+    ):
         with pytest.raises(InputError, match="never overwritten"):
             evaluate(run, shapes, device="cpu", save_results=path)
-    assert evaluate(run, shapes, device="cpu", save_results=run / "results.json")
+    earlier = shutil.copy(run / "results.json", tmp_path / "earlier.json")
+    assert evaluate(run, shapes, device="cpu", save_results=earlier)
     config = str(run / "config.yaml")
     assert main(["compile", "--config", config, "--save-hlo", config]) == 1
     assert "never overwritten" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """`map`, working ahead in threads."""
 
+import math
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS = min(max((os.cpu_count() or 1) - 1, 1), 16)
-_ENDING_SECONDS = 2
+_ENDING_SECONDS, _LONGEST_WAIT = 2, 0.25
 
 
 class Stalled(Exception):
@@ -49,8 +50,11 @@ def prefetch(
             del item, future  # An idle thread should hold no image.
 
     def oldest() -> Result:
-        if not wait([pending[0][1]], patience).done:
-            raise Stalled(pending[0][0])
+        deadline = time.monotonic() + (patience or math.inf)
+        # A signal that comes just before a wait does not interrupt it, so no wait is long.
+        while not wait([pending[0][1]], _LONGEST_WAIT).done:
+            if time.monotonic() > deadline:
+                raise Stalled(pending[0][0])
         return pending.popleft()[1].result()
 
     try:

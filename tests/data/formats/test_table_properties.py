@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.data.exports import HEIGHT, WIDTH, labels_of, paint, read, save_images, write
@@ -97,6 +97,7 @@ def write_rows(folder, labels, layout):
 @pytest.mark.parametrize("layout", TABLES)
 @seeded(10)
 @given(label_sets(), st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+@example(labels={"0.jpg": [("1", (0, 0, 3, 3)), ("1", (1, 1, 4, 4))]}, separator=";", quoting=csv.QUOTE_MINIMAL)
 def test_a_table_reads_back_the_same(layout, labels, separator, quoting):
     with tempfile.TemporaryDirectory() as folder:
         write_table(Path(folder), labels, layout, separator, quoting)

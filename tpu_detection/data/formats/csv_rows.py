@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,11 +48,12 @@ class Header(NamedTuple):
 
 
 def find_header(text: str, given: Mapping[str, str]) -> Header | None:
-    for separator in _SEPARATORS:
-        rows = _rows(text[:_SAMPLED_TEXT], separator)
-        for index, (line, names, _) in enumerate(rows[:_TITLE_ROWS]):
-            if len(names) > 1 and (columns := find_columns(names, given, [row.cells for row in rows[index + 1 :]])):
-                return Header(separator, line, names, columns)
+    tables = {separator: _rows(text[:_SAMPLED_TEXT], separator) for separator in _SEPARATORS}
+    # Row by row, since with the wrong separator a later row's values can look like a header.
+    for index, (separator, rows) in itertools.product(range(_TITLE_ROWS), tables.items()):
+        names = rows[index].cells if index < len(rows) else []
+        if len(names) > 1 and (columns := find_columns(names, given, [row.cells for row in rows[index + 1 :]])):
+            return Header(separator, rows[index].line, names, columns)
     if not given and _RETINANET_ROW.match(text):
         return Header(",", 0, _RETINANET_COLUMNS, find_columns(_RETINANET_COLUMNS, given) or {})
     return None
