@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -19,6 +20,9 @@ def pytest_configure():
     from tpu_detection.machine.allocator import keep_freed_memory
 
     keep_freed_memory()  # As the command does on XLA's CPU backend.
+    # Hypothesis draws from the constants of whichever modules are loaded, so a seeded test would depend on the others.
+    if hasattr(providers, "_local_constants"):
+        providers._get_local_constants = lambda: providers._local_constants
 
 
 def _data_set(name):

@@ -30,6 +30,7 @@ SUFFIXES = (".csv", ".tsv")
 _NOTHING = re.compile(r"no(finding|object|box|label|defect)s?|background|bg|negative|normal|empty|0|00")
 """What the class column says of an image without objects."""
 _SIDES = {"xmin", "ymin", "xmax", "ymax", "x", "y", "cx", "cy", "w", "h"}
+_RUNS = re.compile(r"(\d+ ){5}\d")
 _NULLS = ("nan", "null", "<na>", "#n/a")
 _ROW_OF_A_BOX = re.compile(r"^(?=.*\.(jpe?g|png|tiff?|bmp|webp)\b)(.*?[,;\t|\[] *[\d.]+){4}", re.I | re.M)
 
@@ -152,6 +153,8 @@ class _Table:
                     listed.append((image, record, cells, others, entries))
                 elif (has_box(cells) and "box" not in cells) or not is_empty(cells.get("runs")):
                     self._add(image, record, cells | ({"box": None} if "box" in cells else {}), titles, others)
+                elif "runs" in cells and any(map(_RUNS.search, row)):
+                    raise Fault("A row has run lengths in another column", "Restore its separators and quotes")
                 else:
                     # A table of masks has an empty row for each class that an image lacks.
                     self._without_boxes.append((image, record, "" if "runs" in cells else cells.get("class", "")))
