@@ -65,7 +65,7 @@ def video():
 def parquet():
     import datasets
 
-    objects = {"bbox": [[4.0, 6, 60, 50]], "category": [0]}
+    objects = {"bbox": [[40.0, 30, 20, 20]], "category": [0]}
     rows = {"image": [str(path.resolve()) for path in sorted(Path("data").glob("*.png"))[:2]], "objects": [objects] * 2}
     datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image()).to_parquet("table/train.parquet")
     run("check-data table")
