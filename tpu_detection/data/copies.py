@@ -86,7 +86,7 @@ def _sampled_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Ite
         first, second = (_thumbnail(records[index]) for index in neighbours[place])
         return first is not None and second is not None and first.shape @ second.shape >= _ALIKE_AS_NEIGHBOURS
 
-    samples = list(spread(range(len(neighbours)), _SAMPLED_PAIRS))
+    samples = spread(range(len(neighbours)), _SAMPLED_PAIRS)
     verdicts = list(prefetch(is_alike, samples))
     for place, pair in enumerate(neighbours):
         one, other = records[pair[0]], records[pair[1]]

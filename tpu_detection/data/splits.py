@@ -104,13 +104,16 @@ def _automatic_pair(
 
 
 def _without(split: Split, is_unfit: Callable[[Record], object], use: str, dataset: DataSet, cause: str) -> Split:
-    if unfit := [record for record in split.records if is_unfit(record)]:
+    kept: list[Record] = []
+    unfit: list[Record] = []
+    for record in split.records:
+        (unfit if is_unfit(record) else kept).append(record)
+    if unfit:
         logger.info(
             "%d %s images of %s, such as %s, %s. They are left out of %s.",
             *(len(unfit), use, dataset.path, unfit[0].path.name, cause, use),
         )
-        return replace(split, records=tuple(record for record in split.records if not is_unfit(record)))
-    return split
+    return replace(split, records=tuple(kept))
 
 
 def _has_objects(split: Split) -> bool:
