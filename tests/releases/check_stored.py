@@ -48,15 +48,25 @@ def test_a_run_on_a_dataset_resumes(tmp_path):
     assert train(run, dataset(STORED), config=CONFIG, max_hours=1e-9)["resumed_from_step"] == 1
 
 
-@pytest.mark.parametrize("name", ["mask", "box", "keypoint", "segmentation"])
+@pytest.mark.parametrize("name", sorted({"mask", *(file.stem for file in STORED.glob("*.model"))}))
 def test_a_pickled_model_gives_what_it_gave(name):
-    stored = torch.load(STORED / f"{name}.pickle", weights_only=False)
+    stored = torch.load(STORED / f"{name}.model", weights_only=False)
     torch.testing.assert_close(outputs_of(stored["model"], STORED), stored["outputs"], rtol=1e-4, atol=1e-4)
 
 
 def test_a_pickled_model_trains_on_a_pickled_batch():
-    model = torch.load(STORED / "mask.pickle", weights_only=False)["model"]
+    model = torch.load(STORED / "mask.model", weights_only=False)["model"]
     batch, config, pooler = torch.load(STORED / "rest.pickle", weights_only=False)
     assert all(loss.isfinite() for loss in model.train()(*batch).values())
     assert config.updated().to_yaml() == tpu_detection.load_config(CONFIG).to_yaml()
     assert type(pooler) is tpu_detection.ops.RoIAlign
+
+
+@pytest.mark.skipif(not (STORED / "others.pickle").exists(), reason="The first release had none of these.")
+def test_pickled_predictions_options_and_configs_open():
+    found, options, configs = torch.load(STORED / "others.pickle", weights_only=False)
+    again = tpu_detection.predict(STORED / "finished", DATA / "shapes_0001.png", device="cpu")
+    assert found.names == again.names and found.boxes == pytest.approx(again.boxes, abs=0.01)
+    assert options == tpu_detection.ReadOptions(format="coco")
+    for config in configs.values():
+        assert type(config.updated().model.options) is type(config.model.options)

@@ -1,6 +1,6 @@
 """Makes what users store, with whichever tpu_detection is on the path: `python store.py FOLDER`.
 
-`.ci/releases` runs it on a release's code, so it keeps to what every release offers.
+`.ci/releases` runs it on each release's code, with generated images in FOLDER/data.
 """
 
 import json
@@ -11,7 +11,6 @@ import torch
 import torchvision
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
-from tpu_detection.data.shapes import write_shapes
 
 import tpu_detection
 from tpu_detection.cli import main
@@ -31,6 +30,7 @@ optimizer: {lr: 0.02, clip_norm: 10, ema: 0.5}
 schedule: {warmup_steps: 10}
 """
 AT_ONCE = 1e-9
+HAS_ALL_FAMILIES = "from_transformers" in tpu_detection.__all__
 
 
 def photo(folder):
@@ -53,17 +53,37 @@ def whole_models(folder):
     trained = tpu_detection.load(folder / "finished")
     trained.roi_heads.box_roi_pool = tpu_detection.ops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
     segmenter = torchvision.models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None)
-    return {
+    models = {
         "mask": trained,
         "box": tpu_detection.fasterrcnn_mobilenet_v3_large_fpn(**small),
         "keypoint": tpu_detection.keypointrcnn_resnet50_fpn(**small, box_detections_per_img=2),
         "segmentation": tpu_detection.from_torchvision(segmenter),
     }
+    if HAS_ALL_FAMILIES:
+        from tests.detrs import ARCHITECTURES, stock_detr, stock_processor  # Those of the release.
+
+        dense = {"weights_backbone": None, "num_classes": 3, "score_thresh": 0.0, "detections_per_img": 5}
+        for builder in (tpu_detection.retinanet_resnet50_fpn, tpu_detection.fcos_resnet50_fpn):
+            models[builder.__name__] = builder(**dense, min_size=64, max_size=96)
+        models["ssd"] = tpu_detection.ssdlite320_mobilenet_v3_large(**dense)
+        for name in ARCHITECTURES:
+            models[name] = tpu_detection.from_transformers(stock_detr(name), stock_processor(name))
+    return models
+
+
+def other_objects(folder):
+    """Pickles hold the names of modules, so each kind of object that a user may have pickled is tried."""
+    configs = ["fcos_resnet50_fpn", "retinanet_resnet50_fpn", "ssd300_vgg16", "pennfudan_detr"]
+    found = tpu_detection.predict(folder / "finished", folder / "data" / "shapes_0001.png", device="cpu")
+    return [
+        found,
+        tpu_detection.ReadOptions(format="coco"),
+        {name: tpu_detection.load_config(name) for name in configs},
+    ]
 
 
 def store(folder):
     data, config = folder / "data", folder / "config.yaml"
-    write_shapes(data, 32, size=(64, 96))
     config.write_text(CONFIG)
     tpu_detection.train(data, folder / "finished", config=config, device="cpu")
     tpu_detection.train(data, folder / "stopped", config=config, device="cpu", max_hours=AT_ONCE)
@@ -74,7 +94,9 @@ def store(folder):
     scores = {name: tpu_detection.evaluate(folder / name, data, device="cpu") for name in ("finished", *FORMATS)}
     (folder / "scores.json").write_text(json.dumps(scores))
     for name, model in whole_models(folder).items():
-        torch.save({"model": model, "outputs": outputs_of(model, folder)}, folder / f"{name}.pickle")
+        torch.save({"model": model, "outputs": outputs_of(model, folder)}, folder / f"{name}.model")
+    if HAS_ALL_FAMILIES:
+        torch.save(other_objects(folder), folder / "others.pickle")
     batch = tpu_detection.load(folder / "finished").pad(*zip(*dataset(folder), strict=True))
     torch.save([batch, tpu_detection.load_config(config), tpu_detection.ops.RoIAlign(7, 1, 2)], folder / "rest.pickle")
 
