@@ -18,9 +18,9 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from tpu_detection.config import parse_config
-from tpu_detection.core.storage import Location
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
+from tpu_detection.storage.location import Location
 
 SIZE, MASKS = (4000, 3000), 500
 

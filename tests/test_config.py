@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from tpu_detection.config import KEYS, load_config
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 ROOT = Path(__file__).parents[1]
 MODEL = "model: {name: maskrcnn, backbone: resnet18}\n"

@@ -17,12 +17,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tests.tiny_runs import tiny_config
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
-from tpu_detection.core import storage
-from tpu_detection.core.storage import Location
 from tpu_detection.credentials import without_secrets
 from tpu_detection.data.remote import local_copy
 from tpu_detection.models.build import build_model
 from tpu_detection.runs import run_lock
+from tpu_detection.storage import location as storage
+from tpu_detection.storage.location import Location
 from tpu_detection.training.first_weights import read_first_weights
 from tpu_detection.training.request import Request
 

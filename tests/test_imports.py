@@ -10,8 +10,8 @@ import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = {"cli": 9, "testing": 9, "commands": 8, "training": 7, "inference": 6, "runs": 5, "export": 4}
-LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "config": 2, "ops": 2, "core": 1, "backend": 0}
-LAYERS |= {"machine": -1}
+LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "config": 2, "ops": 2, "core": 1, "storage": 1}
+LAYERS |= {"process": 0, "backend": 0, "machine": -1}
 
 
 def imports_of(file):

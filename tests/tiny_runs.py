@@ -11,10 +11,10 @@ import torch
 
 from tpu_detection.config import parse_config
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.core.storage import Location
 from tpu_detection.data.synthetic import write_shapes
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
+from tpu_detection.storage.location import Location
 
 OPTIONS = {
     "min_size": 64,

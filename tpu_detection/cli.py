@@ -392,8 +392,8 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _compile(arguments: argparse.Namespace) -> int:
     from tpu_detection.config import load_config
-    from tpu_detection.core.ownership import check_replaceable
-    from tpu_detection.core.storage import Location
+    from tpu_detection.storage.location import Location
+    from tpu_detection.storage.ownership import check_replaceable
 
     if arguments.save_hlo:
         check_replaceable(Location(str(arguments.save_hlo)), _HLO_SIGNATURE, "Give --save-hlo a new file.")

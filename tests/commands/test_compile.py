@@ -11,12 +11,12 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import _HLO_SIGNATURE, main
 from tpu_detection.commands.compile import blank_batch, describe, estimate, images_seen, step_canvas, summarize
-from tpu_detection.core.ownership import begins_with
-from tpu_detection.core.storage import Location
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import begins_with
 from tpu_detection.training.step import TrainStep
 
 

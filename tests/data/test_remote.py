@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import tenacity
 
-from tpu_detection.core import storage
-from tpu_detection.core.storage import Location
 from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
+from tpu_detection.storage import location as storage
+from tpu_detection.storage.location import Location
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import torch
 
 from tests.tiny_runs import add_keypoints, tiny_config, tiny_shapes
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.core.storage import Location
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
+from tpu_detection.storage.location import Location
 
 CLASSES = ("circle", "square", "triangle")
 

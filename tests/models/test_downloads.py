@@ -11,9 +11,9 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
-from tpu_detection.core.storage import Location
 from tpu_detection.models.pretrained import cached_file, download
 from tpu_detection.runs.transformers_folder import find_transformers_folder
+from tpu_detection.storage.location import Location
 
 WEIGHTS = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 

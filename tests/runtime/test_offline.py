@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tpu_detection.backend import computed_once
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.ops.select import take
 from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.runtime.offline import costs

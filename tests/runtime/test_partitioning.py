@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.ops import hungarian_match
 from tpu_detection.runtime.offline import costs
 from tpu_detection.runtime.offline.chips import CHIPS

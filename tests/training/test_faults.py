@@ -13,11 +13,11 @@ import torch
 
 from tests.tiny_runs import saved_tensors, signal_at_step, tiny_config, tiny_shapes
 from tpu_detection import Callback, InputError, ReadOptions, load, train
-from tpu_detection.core import storage
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.runs import run_lock
 from tpu_detection.runs.checkpoint_store import saved_steps
 from tpu_detection.runtime.device import open_device
+from tpu_detection.storage import location as storage
 from tpu_detection.training import callbacks, loop, schedule
 from tpu_detection.training.step import TrainStep
 
@@ -181,7 +181,7 @@ def test_sigterm_saves_while_something_hangs(store, shapes, monkeypatch, caplog,
 
     monkeypatch.setattr(BatchMaker, "__call__", make)
     monkeypatch.setattr(loop.Trainer, "_load", load_step)
-    monkeypatch.setattr("tpu_detection.core.prefetch._ENDING_SECONDS", 0)
+    monkeypatch.setattr("tpu_detection.process.prefetch._ENDING_SECONDS", 0)
     owner, limit = {
         "the loader": (loop, "_LOADER_SECONDS"),
         "a callback": (callbacks, "_SECONDS_AFTER_A_SIGNAL"),

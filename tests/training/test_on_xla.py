@@ -8,9 +8,9 @@ import torch
 
 from tests.tiny_runs import in_new_process, output_of, saved_tensors, signal_at_step, tiny_config
 from tpu_detection import train
-from tpu_detection.core.storage import Location
 from tpu_detection.runtime import program_cache
 from tpu_detection.runtime.device import open_device
+from tpu_detection.storage.location import Location
 from tpu_detection.training import schedule
 
 CONFIG = tiny_config(

@@ -26,9 +26,9 @@ from tests.tiny_runs import (
 )
 from tpu_detection import InputError, evaluate, load, train
 from tpu_detection.cli import main
-from tpu_detection.core.storage import Location
 from tpu_detection.runs import run_lock
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, prune, saved_steps
+from tpu_detection.storage.location import Location
 from tpu_detection.training import schedule
 
 CONFIG = tiny_config(

@@ -7,7 +7,7 @@ from tests.tiny_runs import tiny_config
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
 from tpu_detection.config.nested import flattened
-from tpu_detection.core.storage import Location
+from tpu_detection.storage.location import Location
 
 SMALL = {"model": {"channels": 8, "weights_backbone": "random"}}
 

@@ -9,8 +9,8 @@ import torchvision
 from tests.tiny_runs import tiny_config
 from tpu_detection import Callback, InputError, evaluate, load_config, train
 from tpu_detection.cli import main
-from tpu_detection.core.storage import Location
 from tpu_detection.runs import run_lock
+from tpu_detection.storage.location import Location
 
 CONFIG = tiny_config("fasterrcnn", model={"stages": 3}, train={"max_steps": 1})
 

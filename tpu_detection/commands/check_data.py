@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpu_detection.commands.data_summary import describe, summarise
-from tpu_detection.core.atomic_file import replacing, stand_in
-from tpu_detection.core.ownership import PICTURE_MARK, is_our_picture
 from tpu_detection.core.records import Record, Split
 from tpu_detection.data.bands import choose_ranges
 from tpu_detection.data.dataset import DataSet, survey_dataset
@@ -22,6 +20,8 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
+from tpu_detection.storage.atomic_file import replacing, stand_in
+from tpu_detection.storage.ownership import PICTURE_MARK, is_our_picture
 
 PREVIEWS_A_SPLIT = 12
 

@@ -8,9 +8,7 @@ from typing import Any
 
 from tpu_detection.backend import has_tpu
 from tpu_detection.config import load_config, parse_config
-from tpu_detection.core.atomic_file import stand_in
 from tpu_detection.core.canvas import round_up
-from tpu_detection.core.storage import Location
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.images import load_image
 from tpu_detection.data.saved_split import history_in
@@ -20,6 +18,8 @@ from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.results import read_results
 from tpu_detection.runs import run_folder
 from tpu_detection.runtime.device import open_device
+from tpu_detection.storage.atomic_file import stand_in
+from tpu_detection.storage.location import Location
 from tpu_detection.training.api import train
 
 logger = logging.getLogger(__name__)

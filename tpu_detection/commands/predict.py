@@ -10,10 +10,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from tpu_detection.core.atomic_file import replacing, stand_in
-from tpu_detection.core.ownership import PICTURE_MARK
-from tpu_detection.core.progress import progress_bar
-from tpu_detection.core.signals import handling_signals
 from tpu_detection.data.history import History
 from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
@@ -25,6 +21,10 @@ from tpu_detection.inference.labels import LabelFormat, write_labels
 from tpu_detection.inference.predict import Predictor
 from tpu_detection.inference.prediction import Prediction
 from tpu_detection.inference.video import EncodingError, is_video, writing_video
+from tpu_detection.process.progress import progress_bar
+from tpu_detection.process.signals import handling_signals
+from tpu_detection.storage.atomic_file import replacing, stand_in
+from tpu_detection.storage.ownership import PICTURE_MARK
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tpu_detection.core.records import Detection, Split
-from tpu_detection.core.storage import Location
 from tpu_detection.data.class_choice import joined_as_in, new_names
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
@@ -17,6 +16,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile
 from tpu_detection.runs.run_folder import RESULTS
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

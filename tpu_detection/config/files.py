@@ -8,8 +8,8 @@ import yaml
 
 from tpu_detection.config.schema import Config, parse_config
 from tpu_detection.config.yaml_dialect import Loader
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from tpu_detection.core.settings import Count, Integer, Positive, Section
+from tpu_detection.config.section import Count, Integer, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.credentials import without_secrets
 from tpu_detection.models.family import ModelType, Options

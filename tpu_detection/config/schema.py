@@ -10,6 +10,7 @@ from pydantic import JsonValue, model_validator
 
 from tpu_detection.config.model import ModelConfig
 from tpu_detection.config.nested import flattened, merged
+from tpu_detection.config.section import Section
 from tpu_detection.config.sections import (
     MOST_SIDE,
     AugmentConfig,
@@ -21,7 +22,6 @@ from tpu_detection.config.sections import (
     own_optimizer,
 )
 from tpu_detection.config.yaml_dialect import Dumper
-from tpu_detection.core.settings import Section
 from tpu_detection.errors import InputError
 from tpu_detection.models.family import Options
 from tpu_detection.models.registry import MODELS

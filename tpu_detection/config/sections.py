@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tpu_detection.core.settings import (
+from tpu_detection.config.section import (
     Count,
     Decay,
     Fraction,

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Split
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats import READERS, detect, unread
@@ -21,6 +20,7 @@ from tpu_detection.data.reading.raw_labels import Draft
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
 from tpu_detection.data.reading.widening import finds_images, keep_within, wider_roots
 from tpu_detection.data.remote import local_copy
+from tpu_detection.process.garbage import collector_paused
 
 _DEFAULTS = ReadOptions()
 _SAMPLED_FILES = 30

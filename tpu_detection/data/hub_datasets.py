@@ -10,11 +10,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from tpu_detection.core.storage import Location, cache_folder
 from tpu_detection.data.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location, cache_folder
 
 METADATA, CLASS_NAMES = "metadata.jsonl", "class_names.json"
 _ROWS_AT_ONCE = 32

@@ -13,10 +13,10 @@ import fsspec
 from filelock import FileLock
 from tqdm import tqdm
 
-from tpu_detection.core.prefetch import prefetch
-from tpu_detection.core.refusals import lacks_rights
-from tpu_detection.core.storage import Location, cache_folder, explain, retried
 from tpu_detection.errors import InputError
+from tpu_detection.process.prefetch import prefetch
+from tpu_detection.storage.location import Location, cache_folder, explain, retried
+from tpu_detection.storage.refusals import lacks_rights
 
 logger = logging.getLogger(__name__)
 

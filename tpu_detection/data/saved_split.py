@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.records import Record, Split
-from tpu_detection.core.storage import Location
 from tpu_detection.data.history import History
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 SPLIT_FILE = "split.json"
 SPLIT_SIGNATURE = rb'\{\s*"version": \d+,\s*"train": \['

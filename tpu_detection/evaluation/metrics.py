@@ -13,11 +13,11 @@ from pycocotools import mask as coco_mask
 
 from tpu_detection.core import rle
 from tpu_detection.core.canvas import round_up
-from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.crowded import crowded_curves, is_crowded
 from tpu_detection.evaluation.evaluator import Evaluator
+from tpu_detection.process.garbage import collector_paused
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_detection.core.garbage import collector_paused
 from tpu_detection.core.records import Annotation, Detection, Record, Split
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 from tpu_detection.evaluation.overlaps import Overlaps, box_overlaps
+from tpu_detection.process.garbage import collector_paused
 
 THRESHOLDS = np.arange(1, 100) / 100
 BACKGROUND = 0

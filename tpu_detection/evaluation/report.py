@@ -12,7 +12,6 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import Chart, line_chart, loss_lines
@@ -26,6 +25,7 @@ from tpu_detection.evaluation.mistakes import (
     Mistakes,
     find_mistakes,
 )
+from tpu_detection.storage.atomic_file import replacing
 
 History = Sequence[Mapping[str, Any]]
 

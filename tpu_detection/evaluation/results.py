@@ -11,15 +11,15 @@ from pycocotools import mask as coco_mask
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
 from tpu_detection.core import rle
-from tpu_detection.core.atomic_file import replacing
-from tpu_detection.core.garbage import collector_paused
-from tpu_detection.core.ownership import check_replaceable
 from tpu_detection.core.records import Box, Detection, Record, Rle, Split
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 from tpu_detection.evaluation.predictions_file import PredictionsFile
 from tpu_detection.evaluation.result_ids import Guess, match_ids
+from tpu_detection.process.garbage import collector_paused
+from tpu_detection.storage.atomic_file import replacing
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import check_replaceable
 
 MAX_FILE_BYTES = 4 * 2**30
 RESULTS_SIGNATURE = rb'\[\n(\]\n\Z|\{"image_id": [^\n]+, "category_id": -?\d+, "score": [^,]+, "bbox": )'

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tpu_detection.core.folder_lock import FolderLock
 from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.storage.folder_lock import FolderLock
 
 _RUNNER = "|".join(path.stem for path in Path(__file__).with_name("runner").glob("*.py"))
 _BESIDE_THE_MODELS = {

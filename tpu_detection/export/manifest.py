@@ -11,10 +11,10 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.storage import Location
-from tpu_detection.core.versioned import read_versioned
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import ExportFormat
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.versioned_json import read_versioned
 
 MANIFEST = "export.json"
 VERSION = 1

@@ -12,8 +12,6 @@ from torch import nn
 from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.class_names import match_names, matching_labels
 from tpu_detection.core.input_checks import check_class_names
-from tpu_detection.core.prefetch import THREADS, prefetch
-from tpu_detection.core.progress import progress_bar
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
 from tpu_detection.credentials import without_secrets
 from tpu_detection.data.bands import UnknownDepth
@@ -33,6 +31,8 @@ from tpu_detection.evaluation.metrics import Detections, require_objects, score
 from tpu_detection.inference import saved_results
 from tpu_detection.inference.predictor import Predicts
 from tpu_detection.inference.sources import ReadyDetector, open_detector
+from tpu_detection.process.prefetch import THREADS, prefetch
+from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tpu_detection.core.ownership import begins_with, check_replaceable, is_our_picture, is_preview
-from tpu_detection.core.storage import Location
 from tpu_detection.credentials import without_secrets
 from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading.discovery import walk
@@ -17,6 +15,8 @@ from tpu_detection.data.reading.predicted import RESULTS_NAME, SIGNATURES, numbe
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
 from tpu_detection.inference.video import is_video
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import begins_with, check_replaceable, is_our_picture, is_preview
 
 VIDEO_SUFFIX, LINES_SUFFIX = ".pred.mp4", ".pred.jsonl"
 _OURS = re.compile(r"(^predictions|\.pred)\.(jsonl?|jpg|mp4)$", re.IGNORECASE)

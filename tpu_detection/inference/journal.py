@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tpu_detection.core.atomic_file import replacing
-from tpu_detection.core.folder_lock import FolderLock
 from tpu_detection.core.records import Detection
 from tpu_detection.data.history import History
 from tpu_detection.data.reading.predicted import JOURNAL_NAME, RESULTS_NAME
 from tpu_detection.errors import InputError
+from tpu_detection.storage.atomic_file import replacing
+from tpu_detection.storage.folder_lock import FolderLock
 
 FORMAT_VERSION = 1
 LOCK_NAME = f"{JOURNAL_NAME}.lock"

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tpu_detection.core.atomic_file import replacing
 from tpu_detection.data.reading.predicted import COPIES, LABEL_NAMES
 from tpu_detection.errors import InputError
+from tpu_detection.storage.atomic_file import replacing
 
 _DRAFT, _DIGESTS = ".labels.partial", ".labels.unfinished"
 

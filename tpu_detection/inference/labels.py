@@ -16,7 +16,6 @@ import yaml
 from PIL import Image
 
 from tpu_detection.core import rle
-from tpu_detection.core.atomic_file import replacing
 from tpu_detection.core.records import Annotation, KeypointSchema, Record, Rle, Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.deep_images import write_bands
@@ -26,6 +25,7 @@ from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, copy_name, f
 from tpu_detection.inference.journal import Entry
 from tpu_detection.inference.label_folder import drafting
 from tpu_detection.inference.video import read_video
+from tpu_detection.storage.atomic_file import replacing
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tpu_detection.core.ownership import check_replaceable
 from tpu_detection.core.records import Split
-from tpu_detection.core.storage import Location
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.history import History
 from tpu_detection.data.saved_split import SPLIT_SIGNATURE, SavedSplit, split_file_of
@@ -16,6 +14,8 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections
 from tpu_detection.evaluation.results import check_results_file, write_results
 from tpu_detection.runs.run_folder import RECORD, RESULTS
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import check_replaceable
 
 _WAY_OUT = "Give --save-results a new file."
 

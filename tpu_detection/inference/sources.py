@@ -15,7 +15,6 @@ from tpu_detection.config import Config, DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.storage import Location
 from tpu_detection.core.tiling import check_tile
 from tpu_detection.data.history import History
 from tpu_detection.data.images import ImageReader
@@ -37,6 +36,7 @@ from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.runtime.batch_layout import inference_batch
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+from tpu_detection.storage.location import Location
 
 
 @dataclass(frozen=True)

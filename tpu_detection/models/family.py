@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from tpu_detection.core.settings import Count, Number, Positive, Section
+from tpu_detection.config.section import Count, Number, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.models.limits import raised
 

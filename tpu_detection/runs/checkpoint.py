@@ -19,11 +19,11 @@ from torch import Tensor
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
-from tpu_detection.core.storage import Location
-from tpu_detection.core.versioned import read_versioned
 from tpu_detection.data.history import METADATA_KEY, History
 from tpu_detection.data.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.versioned_json import read_versioned
 
 VERSION = 1
 MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", "training.safetensors", "progress.json"

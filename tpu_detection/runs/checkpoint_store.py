@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tpu_detection.core.storage import Location
-from tpu_detection.core.versioned import TooNew
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Damaged, read_manifest, remove_checkpoint
 from tpu_detection.runs.logbook import LOG, read_log
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.versioned_json import TooNew
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.storage import Location
 from tpu_detection.data.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
@@ -24,6 +23,7 @@ from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Manifest, read_mani
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.transformers_folder import find_transformers_folder, read_transformers_folder
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

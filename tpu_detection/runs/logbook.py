@@ -11,8 +11,8 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 LOG, TENSORBOARD = "log.jsonl", "tensorboard"
 

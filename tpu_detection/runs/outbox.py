@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 
-from tpu_detection.core.storage import Location, StoreError, cache_folder
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import (
     WEIGHTS,
@@ -15,6 +14,7 @@ from tpu_detection.runs.checkpoint import (
     write_checkpoint,
 )
 from tpu_detection.runs.checkpoint_store import checkpoint_at, saved_steps
+from tpu_detection.storage.location import Location, StoreError, cache_folder
 
 logger = logging.getLogger(__name__)
 

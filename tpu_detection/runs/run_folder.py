@@ -12,9 +12,6 @@ from typing import Any
 import pydantic
 
 from tpu_detection.config import Config, load_config
-from tpu_detection.core.ownership import check_replaceable
-from tpu_detection.core.storage import Location, StoreError
-from tpu_detection.core.versioned import read_versioned
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.report import REPORT_SIGNATURE
@@ -24,6 +21,9 @@ from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, prun
 from tpu_detection.runs.logbook import LOG, TENSORBOARD, Logbook, remove_events
 from tpu_detection.runs.outbox import Outbox
 from tpu_detection.runs.run_lock import RunLock
+from tpu_detection.storage.location import Location, StoreError
+from tpu_detection.storage.ownership import check_replaceable
+from tpu_detection.storage.versioned_json import read_versioned
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tpu_detection.core.folder_lock import FolderLock, in_use, removed
-from tpu_detection.core.hurry import waiting_for
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.process.hurry import waiting_for
+from tpu_detection.storage.folder_lock import FolderLock, in_use, removed
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tpu_detection.config import Config, DataConfig
 from tpu_detection.config.model import IMAGENET
-from tpu_detection.core.storage import Location
 from tpu_detection.data.remote import local_copy
 from tpu_detection.errors import InputError
 from tpu_detection.export import manifest as export
 from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved
 from tpu_detection.runs.checkpoint import Manifest
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from typing import Any
 
 import cloudpickle
 
-from tpu_detection.core.hurry import waiting_for
-from tpu_detection.core.orphans import end_with
-from tpu_detection.core.portable_errors import portable
+from tpu_detection.process.hurry import waiting_for
+from tpu_detection.process.orphans import end_with
+from tpu_detection.process.portable_errors import portable
 
 _pipes: list[Connection] = []
 _sending = threading.RLock()

@@ -23,9 +23,9 @@ import loky
 
 from tpu_detection.backend.job import RENDEZVOUS
 from tpu_detection.backend.peers import PeerLost
-from tpu_detection.core.hurry import allowing_hurry, hurry
-from tpu_detection.core.signals import handling_signals
 from tpu_detection.errors import InputError
+from tpu_detection.process.hurry import allowing_hurry, hurry
+from tpu_detection.process.signals import handling_signals
 from tpu_detection.runtime.device import PROCESSES
 
 _GRACE_SECONDS = 10

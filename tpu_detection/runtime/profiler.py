@@ -5,9 +5,9 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

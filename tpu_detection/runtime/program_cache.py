@@ -10,9 +10,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
 from tpu_detection.machine.environment import version_of
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

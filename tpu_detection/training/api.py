@@ -14,7 +14,6 @@ from typing import Any
 from torch import nn
 
 from tpu_detection.core.input_checks import check_class_names
-from tpu_detection.core.storage import Location
 from tpu_detection.data.class_choice import new_names
 from tpu_detection.data.hub_datasets import as_files
 from tpu_detection.data.merging import as_places
@@ -36,6 +35,7 @@ from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.profiler import Profiler
 from tpu_detection.runtime.program_cache import StoredPrograms
+from tpu_detection.storage.location import Location
 from tpu_detection.training import resuming
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from tpu_detection.config import Config
-from tpu_detection.core.hurry import waiting_for
 from tpu_detection.errors import InputError
+from tpu_detection.process.hurry import waiting_for
 from tpu_detection.runs.checkpoint import Progress
 
 _SECONDS_AFTER_A_SIGNAL = 8

@@ -20,9 +20,6 @@ from torch import Tensor
 from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
-from tpu_detection.core.refusals import lacks_rights
-from tpu_detection.core.storage import Location
-from tpu_detection.core.versioned import read_versioned
 from tpu_detection.credentials import cause_of
 from tpu_detection.data.history import METADATA_KEY, History
 from tpu_detection.data.saved_split import history_in
@@ -35,6 +32,9 @@ from tpu_detection.models.transfer import COUNTER
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.load import read_weights
 from tpu_detection.runs.transformers_folder import find_transformers_folder
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.refusals import lacks_rights
+from tpu_detection.storage.versioned_json import read_versioned
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_detection.config import Config
-from tpu_detection.core.storage import Location
 from tpu_detection.data.history import History
 from tpu_detection.data.lost_images import as_in_run, report_changes
 from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
@@ -17,6 +16,7 @@ from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint_store import CHECKPOINTS, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
+from tpu_detection.storage.location import Location
 from tpu_detection.training import autoconfig, resuming
 from tpu_detection.training.auto_tiles import with_needed_tiles
 from tpu_detection.training.first_weights import FirstWeights, read_first_weights

@@ -11,9 +11,7 @@ import numpy as np
 
 from tpu_detection.backend.peers import PeerLost
 from tpu_detection.config import Config
-from tpu_detection.core.hurry import waiting_for
 from tpu_detection.core.padding import with_slots
-from tpu_detection.core.progress import progress_bar
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
@@ -23,6 +21,8 @@ from tpu_detection.evaluation.metrics import detection_limit
 from tpu_detection.inference.evaluate import detect, scored_tasks
 from tpu_detection.inference.predictor import PaddedPredictor
 from tpu_detection.inference.tiles import tiled
+from tpu_detection.process.hurry import waiting_for
+from tpu_detection.process.progress import progress_bar
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.batch_layout import host_positions, inference_batch

@@ -11,7 +11,6 @@ from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.storage import Location
 from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
@@ -26,6 +25,7 @@ from tpu_detection.runs.run_folder import CONFIG, RunRecord
 from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import host_memory
+from tpu_detection.storage.location import Location
 from tpu_detection.training import autoconfig, resuming, schedule
 from tpu_detection.training.request import SKIP_BAD_IMAGES, Request, Stated
 

@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import Any
 
 from tpu_detection.config import Config
-from tpu_detection.core.storage import Location
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import (
@@ -22,6 +21,7 @@ from tpu_detection.runs.checkpoint import (
 )
 from tpu_detection.runs.checkpoint_store import checkpoint_at, find_checkpoints, read_latest, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
+from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 

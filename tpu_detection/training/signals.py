@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from tpu_detection.core.hurry import allowing_hurry, hurry
-from tpu_detection.core.signals import handling_signals
 from tpu_detection.errors import InputError
+from tpu_detection.process.hurry import allowing_hurry, hurry
+from tpu_detection.process.signals import handling_signals
 
 
 class Stop(enum.IntEnum):

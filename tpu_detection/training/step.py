@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector

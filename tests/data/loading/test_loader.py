@@ -16,13 +16,13 @@ import torch
 
 from tpu_detection import InputError, InputSpec
 from tpu_detection.config import AugmentConfig
-from tpu_detection.core.prefetch import prefetch
 from tpu_detection.core.rle import MaskCrop
 from tpu_detection.data.loading import loader, workers
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.examples import Example
+from tpu_detection.process.prefetch import prefetch
 
 WIDE, TALL = (32, 64), (64, 32)
 CANVASES = [WIDE, TALL, WIDE, WIDE, TALL, WIDE, WIDE]
@@ -175,7 +175,7 @@ def test_without_shared_memory_the_batches_are_the_same():
 
 def test_a_thread_that_hangs_is_named(monkeypatch):
     monkeypatch.setattr(loader, "_THREADS_PATIENCE", 0.01)
-    monkeypatch.setattr("tpu_detection.core.prefetch._ENDING_SECONDS", 0)
+    monkeypatch.setattr("tpu_detection.process.prefetch._ENDING_SECONDS", 0)
     released = threading.Event()
     with pytest.raises(InputError, match=r"step 1 \(\d\.png, \d\.png\) has hung"):
         numbered_batches(lambda index: released.wait() and example(index), 0)

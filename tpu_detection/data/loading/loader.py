@@ -10,13 +10,13 @@ from contextlib import closing
 import cloudpickle
 import loky
 
-from tpu_detection.core.prefetch import THREADS, Stalled, prefetch
 from tpu_detection.core.records import Record
 from tpu_detection.data.loading.batch_maker import BatchMaker, Job, Made, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.loading.workers import in_workers
 from tpu_detection.errors import InputError
+from tpu_detection.process.prefetch import THREADS, Stalled, prefetch
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 import cloudpickle
 import torch
 
-from tpu_detection.core.orphans import end_with
-from tpu_detection.core.portable_errors import portable
 from tpu_detection.data.loading.shared_batches import SharedBatches
+from tpu_detection.process.orphans import end_with
+from tpu_detection.process.portable_errors import portable
 
 
 def serve(connection: int, memory: int, batch_bytes: int, parent: int) -> None:

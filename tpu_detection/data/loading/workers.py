@@ -18,10 +18,10 @@ from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from typing import Any
 
-from tpu_detection.core.prefetch import prefetch
 from tpu_detection.data.loading.batch_maker import Job, Made
 from tpu_detection.data.loading.shared_batches import SharedBatches, nameless_file
 from tpu_detection.errors import InputError
+from tpu_detection.process.prefetch import prefetch
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from tpu_detection.core.ownership import is_preview
 from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import peek
 from tpu_detection.data.reading.predicted import without_saved_labels
 from tpu_detection.data.reading.problems import Fault
+from tpu_detection.storage.ownership import is_preview
 
 MISSING = "The image is missing"
 NEARBY_DEPTH = 4

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from tpu_detection.core.ownership import begins_with
-from tpu_detection.core.storage import Location
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import begins_with
 
 RESULTS_NAME, JOURNAL_NAME = "predictions.json", "predictions.jsonl"
 SIGNATURES = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torchvision.models.detection import _utils
 
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.box_coder import BoxCoder

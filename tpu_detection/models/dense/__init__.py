@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import model_validator
 
-from tpu_detection.core.settings import Fraction, Positive, Slots
+from tpu_detection.config.section import Fraction, Positive, Slots
 from tpu_detection.models.family import AnchorOptions, Family, ModelType, ResizeOptions
 
 

@@ -9,7 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from tpu_detection.backend import constant
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.anchors import anchor_grids
 from tpu_detection.models.common.detections import best_detections

@@ -10,7 +10,7 @@ from torchvision.models.detection import _utils, fcos
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.losses import focal_loss, iou_loss
 from tpu_detection.models.common.matcher import matched_objects

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import _utils, retinanet
 
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.losses import focal_loss, iou_loss, smooth_l1

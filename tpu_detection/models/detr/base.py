@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.core.specs import InputSpec, OutputSpec
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.stock_checks import has_hooks, refuse

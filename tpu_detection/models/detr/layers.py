@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from tpu_detection.backend import is_static, without_autocast
 from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.ops.deformable import deformable_attention
 from tpu_detection.ops.division import floor_divide
 from tpu_detection.ops.replacing import Replacing

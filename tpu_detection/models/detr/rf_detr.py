@@ -13,7 +13,7 @@ from transformers.models.rf_detr.modeling_rf_detr import RfDetrAttention, refine
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector

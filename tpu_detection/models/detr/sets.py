@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.hungarian import hungarian_match
 from tpu_detection.ops.select import look_up, positions, take

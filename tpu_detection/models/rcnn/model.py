@@ -8,7 +8,7 @@ from torchvision.models import detection
 from torchvision.models.detection import generalized_rcnn
 
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.rcnn.part_checks import check_modes, check_parts, ignored_changes, output_count

@@ -2,7 +2,7 @@
 
 from pydantic import model_validator
 
-from tpu_detection.core.settings import Fraction, Positive, Slots
+from tpu_detection.config.section import Fraction, Positive, Slots
 from tpu_detection.models.family import AnchorOptions
 from tpu_detection.models.limits import detections_for
 

@@ -8,7 +8,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.backend import constant
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.detections import best_detections

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision.models.detection import rpn
 
 from tpu_detection.backend import constant
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.anchors import AnchorGrid, anchor_grids, on_own_level

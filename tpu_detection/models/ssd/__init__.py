@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tpu_detection.core.settings import Fraction, Slots
+from tpu_detection.config.section import Fraction, Slots
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.family import Family, ModelType, Options
 

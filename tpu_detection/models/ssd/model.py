@@ -15,7 +15,7 @@ from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.stages import stage
+from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.detections import best_detections
 from tpu_detection.models.common.losses import smooth_l1

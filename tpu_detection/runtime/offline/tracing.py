@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from tpu_detection.backend.tracing import tensors_in
 from tpu_detection.backend.xla import private
 from tpu_detection.backend.xla.tracer import changed_by_trace
-from tpu_detection.core.stages import observe_stages, stage
+from tpu_detection.core.step_parts import observe_stages, stage
 
 SCOPE_PREFIX = "stage_"
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 PICTURE_MARK = b"Drawn by tpu-detection"
 """The comment in each JPEG that we draw."""

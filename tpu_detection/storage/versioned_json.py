@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import pydantic
 
-from tpu_detection.core.storage import Location
 from tpu_detection.errors import InputError
+from tpu_detection.storage.location import Location
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 _UPGRADE = "Upgrade tpu-detection."

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from tpu_detection.core.hurry import waiting_for
-from tpu_detection.core.refusals import lacks_rights
 from tpu_detection.credentials import cause_of, without_secrets
 from tpu_detection.errors import InputError
+from tpu_detection.process.hurry import waiting_for
+from tpu_detection.storage.refusals import lacks_rights
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
 _WITH_FOLDERS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "local")

@@ -1,0 +1,1 @@
+"""Helpers for the running process: signals, time limits, threads and progress bars."""
