@@ -16,7 +16,7 @@ from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
 from tpu_detection.backend.kernels.nms import TILE
-from tpu_detection.data.images import load_image
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.models.rcnn import rpn
 from tpu_detection.ops.boxes import pairwise_iou
 from tpu_detection.ops.pyramid import Pyramid

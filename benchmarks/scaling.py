@@ -27,8 +27,8 @@ from PIL import Image
 from tpu_detection.core import rle
 from tpu_detection.core.records import Annotation, Detection, KeypointSchema, Record, Split
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.images import read_stored
-from tpu_detection.data.tiff_pages import pages_of
+from tpu_detection.data.pixels.images import read_stored
+from tpu_detection.data.pixels.tiff_pages import pages_of
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.metrics import Task, score
 from tpu_detection.evaluation.mistakes import find_mistakes

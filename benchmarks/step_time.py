@@ -18,8 +18,8 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.core.records import Record
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.device import open_device

@@ -19,12 +19,12 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.config import Config, parse_config
 from tpu_detection.core.records import Detection
-from tpu_detection.data.images import load_image
+from tpu_detection.data.for_training import Needs, from_files
 from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import load_batches
-from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.models.build import build_model

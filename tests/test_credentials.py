@@ -18,7 +18,7 @@ from tests.tiny_runs import tiny_config
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
 from tpu_detection.credentials import without_secrets
-from tpu_detection.data.remote import local_copy
+from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.models.build import build_model
 from tpu_detection.runs import run_lock
 from tpu_detection.storage import location as storage

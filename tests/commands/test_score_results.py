@@ -9,7 +9,7 @@ from pycocotools.cocoeval import COCOeval
 
 from tpu_detection.commands import score_results
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 
 SIZED = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5, "ar": 8}

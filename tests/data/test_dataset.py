@@ -31,8 +31,8 @@ from tests.data.exports import (
     write_voc,
 )
 from tpu_detection.core.rle import from_pixels
-from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.reading import to_records
 
 every_format = pytest.mark.parametrize("name", WRITERS)
@@ -215,7 +215,5 @@ def test_many_faults_make_a_short_message_without_control_characters(tmp_path):
 
 
 def test_reading_imports_no_torch():
-    code = (
-        "import sys, tpu_detection.data.splits, tpu_detection.commands.data_summary; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, tpu_detection.data.splitting.splits, tpu_detection.commands.data_summary; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,7 +4,7 @@ import torch
 
 from tests.tiny_runs import add_keypoints, tiny_config, tiny_shapes
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 from tpu_detection.storage.location import Location

@@ -15,7 +15,7 @@ from tpu_detection.config import DataConfig
 from tpu_detection.core import rle
 from tpu_detection.core.records import Detection
 from tpu_detection.core.tiling import Window, tile_grid
-from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.for_training import Needs, from_files
 from tpu_detection.inference.exported import OneAtATime
 from tpu_detection.inference.tiles import join_tiles, tiled
 

@@ -9,7 +9,7 @@ from tests.families import small_options
 from tests.tiny_runs import logged_losses
 from tpu_detection import load_config, train
 from tpu_detection.config import shipped_configs
-from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.for_training import Needs, from_files
 from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.offline.chips import parse_slice
 

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_config, tiny_shapes
 from tpu_detection import load
 from tpu_detection.config import load_config
+from tpu_detection.data.for_training import Needs, from_datasets
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.sources import Needs, from_datasets
 from tpu_detection.errors import InputError
 from tpu_detection.inference.evaluate import evaluate
 from tpu_detection.runtime.audit import Audit

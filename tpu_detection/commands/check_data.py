@@ -11,13 +11,13 @@ from pathlib import Path
 
 from tpu_detection.commands.data_summary import describe, summarise
 from tpu_detection.core.records import Record, Split
-from tpu_detection.data.bands import choose_ranges
 from tpu_detection.data.dataset import DataSet, survey_dataset
 from tpu_detection.data.formats import coco_writer as coco_writer
-from tpu_detection.data.images import load_image, sample_images
-from tpu_detection.data.merging import chosen_classes
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.bands import choose_ranges
+from tpu_detection.data.pixels.images import load_image, sample_images
 from tpu_detection.data.reading.discovery import Source
+from tpu_detection.data.reading.merging import chosen_classes
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.storage.atomic_file import replacing, stand_in

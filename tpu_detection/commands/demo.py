@@ -10,8 +10,8 @@ from tpu_detection.backend import has_tpu
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.images import load_image
-from tpu_detection.data.saved_split import history_in
+from tpu_detection.data.pixels.images import load_image
+from tpu_detection.data.splitting.saved_split import history_in
 from tpu_detection.data.synthetic import CLASSES, write_shapes
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw

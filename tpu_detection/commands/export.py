@@ -15,11 +15,11 @@ from tpu_detection.config import ModelConfig
 from tpu_detection.core.sampling import spread
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.tiling import tile_grid
-from tpu_detection.data.bands import to_picture
 from tpu_detection.data.dataset import survey_dataset
-from tpu_detection.data.images import ImageReader
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
+from tpu_detection.data.pixels.bands import to_picture
+from tpu_detection.data.pixels.images import ImageReader
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export import torchvision_format
 from tpu_detection.export.destination import appearing_whole, check_destination

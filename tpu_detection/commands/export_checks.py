@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tpu_detection.core.canvas import Size
-from tpu_detection.data.bands import Pixels
+from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.errors import InputError
 from tpu_detection.export.agreement import EXACT, ROUGH, count_matches
 from tpu_detection.export.manifest import ExportManifest

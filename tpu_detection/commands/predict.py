@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tpu_detection.data.history import History
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import still_frames

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tpu_detection.core.records import Detection, Split
-from tpu_detection.data.class_choice import joined_as_in, new_names
+from tpu_detection.data.classes.choice import joined_as_in, new_names
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit, split_file_of
+from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit, split_file_of
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile

@@ -17,9 +17,9 @@ from tpu_detection.data.reading.ledger import Account
 from tpu_detection.data.reading.parsing import decoding_as
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
 from tpu_detection.data.reading.raw_labels import Draft
+from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
 from tpu_detection.data.reading.widening import finds_images, keep_within, wider_roots
-from tpu_detection.data.remote import local_copy
 from tpu_detection.process.garbage import collector_paused
 
 _DEFAULTS = ReadOptions()

@@ -13,14 +13,14 @@ import torch
 from tpu_detection.config import Task
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Box, KeypointSchema, Record, Split
-from tpu_detection.data.digests import digest_of_labels, fingerprint
 from tpu_detection.data.formats.voc import from_pixel_numbers
-from tpu_detection.data.history import History
-from tpu_detection.data.images import ImageReader
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.identity.label_digests import digest_of_labels, fingerprint
 from tpu_detection.data.loading.examples import Example, training_objects
 from tpu_detection.data.loading.tiles import tiles_of
 from tpu_detection.data.loading.torch_dataset import TorchDataset
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.pixels.images import ImageReader
+from tpu_detection.data.splitting.saved_split import SavedSplit
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tpu_detection.data.saved_split import SPLIT_FILE
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
 from tpu_detection.storage.folder_lock import FolderLock

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tpu_detection.data.history import METADATA_KEY
+from tpu_detection.data.identity.history import METADATA_KEY
 from tpu_detection.export.manifest import ModelFile, TensorSpec
 from tpu_detection.models.common import standalone
 from tpu_detection.models.common.building import standalone_module

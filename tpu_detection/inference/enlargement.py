@@ -10,7 +10,7 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import Detection
 from tpu_detection.core.scale import Scale, resize_factor
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.data.bands import Pixels
+from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.inference.predictor import Key, Predicts
 
 _TOLERANCE = 1.1

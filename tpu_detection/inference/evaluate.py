@@ -14,17 +14,17 @@ from tpu_detection.core.class_names import match_names, matching_labels
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
 from tpu_detection.credentials import without_secrets
-from tpu_detection.data.bands import UnknownDepth
-from tpu_detection.data.class_choice import joined_as_in, new_names, with_classes
+from tpu_detection.data.classes.choice import joined_as_in, new_names, with_classes
 from tpu_detection.data.crowding import most_objects
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.hub_datasets import as_files
-from tpu_detection.data.images import ImageReader
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.loading.examples import read_pixels
-from tpu_detection.data.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.bands import UnknownDepth
+from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.reading.early_reading import EARLY_ENCODING, EarlyReading
+from tpu_detection.data.reading.hub_datasets import as_files
+from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects, score

@@ -14,7 +14,7 @@ from tpu_detection.core import rle
 from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.core.records import Detection
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.data.bands import Pixels, to_array, to_picture
+from tpu_detection.data.pixels.bands import Pixels, to_array, to_picture
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import require_packages
 from tpu_detection.export.graph import as_instances

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from tpu_detection.data.bands import Pixels
-from tpu_detection.data.images import read_stored, stored_pixels
-from tpu_detection.data.tiff_pages import pages_of
+from tpu_detection.data.pixels.bands import Pixels
+from tpu_detection.data.pixels.images import read_stored, stored_pixels
+from tpu_detection.data.pixels.tiff_pages import pages_of
 from tpu_detection.errors import InputError
 from tpu_detection.inference.image_files import find_images
 from tpu_detection.inference.video import is_video, read_video

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tpu_detection.credentials import without_secrets
-from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading.discovery import walk
 from tpu_detection.data.reading.predicted import RESULTS_NAME, SIGNATURES, numbered_stems, own_copies
 from tpu_detection.data.reading.problems import Fault

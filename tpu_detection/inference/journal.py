@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.records import Detection
-from tpu_detection.data.history import History
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.reading.predicted import JOURNAL_NAME, RESULTS_NAME
 from tpu_detection.errors import InputError
 from tpu_detection.storage.atomic_file import replacing

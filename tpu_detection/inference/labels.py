@@ -18,9 +18,9 @@ from PIL import Image
 from tpu_detection.core import rle
 from tpu_detection.core.records import Annotation, KeypointSchema, Record, Rle, Split
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.deep_images import write_bands
 from tpu_detection.data.formats.coco_writer import write_coco
-from tpu_detection.data.images import read_stored
+from tpu_detection.data.pixels.deep_images import write_bands
+from tpu_detection.data.pixels.images import read_stored
 from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, copy_name, frame_stems, numbered_stems
 from tpu_detection.inference.journal import Entry
 from tpu_detection.inference.label_folder import drafting

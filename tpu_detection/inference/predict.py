@@ -12,7 +12,7 @@ from torch import nn
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.input_checks import check_class_names
-from tpu_detection.data.bands import to_array, to_unit
+from tpu_detection.data.pixels.bands import to_array, to_unit
 from tpu_detection.data.vanishing import shrinking_warning
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import Frame, OnError, frames_of

@@ -12,7 +12,7 @@ from PIL import Image
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import Detection, KeypointSchema
 from tpu_detection.core.rle import crop_of
-from tpu_detection.data.bands import Ranges, to_picture
+from tpu_detection.data.pixels.bands import Ranges, to_picture
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
 from tpu_detection.inference.frames import Frame

@@ -17,7 +17,7 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.data.bands import Pixels, to_array
+from tpu_detection.data.pixels.bands import Pixels, to_array
 from tpu_detection.errors import InputError
 from tpu_detection.inference.step import DelegatedInferenceStep, InferenceStep
 from tpu_detection.models.detector import Detector

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tpu_detection.core.records import Split
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.saved_split import SPLIT_SIGNATURE, SavedSplit, split_file_of
-from tpu_detection.data.scored_images import default_split
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.splitting.saved_split import SPLIT_SIGNATURE, SavedSplit, split_file_of
+from tpu_detection.data.splitting.scored_images import default_split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections
 from tpu_detection.evaluation.results import check_results_file, write_results

@@ -16,10 +16,10 @@ from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.tiling import check_tile
-from tpu_detection.data.history import History
-from tpu_detection.data.images import ImageReader
-from tpu_detection.data.remote import local_copy
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.pixels.images import ImageReader
+from tpu_detection.data.reading.remote import local_copy
+from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
 from tpu_detection.inference.enlargement import LimitedEnlargement

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageSequence
 
-from tpu_detection.data.images import open_image
+from tpu_detection.data.pixels.images import open_image
 from tpu_detection.data.reading.parsing import check_pixels
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError

@@ -19,8 +19,8 @@ from torch import Tensor
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
-from tpu_detection.data.history import METADATA_KEY, History
-from tpu_detection.data.saved_split import SPLIT_FILE
+from tpu_detection.data.identity.history import METADATA_KEY, History
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model, model_canvases
 from tpu_detection.models.convert import as_detector

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 
 from tpu_detection.config import Config, load_config
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.report import REPORT_SIGNATURE
 from tpu_detection.evaluation.results import RESULTS_SIGNATURE

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpu_detection.config import Config, DataConfig
 from tpu_detection.config.model import IMAGENET
-from tpu_detection.data.remote import local_copy
+from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.errors import InputError
 from tpu_detection.export import manifest as export
 from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved

@@ -14,11 +14,11 @@ from typing import Any
 from torch import nn
 
 from tpu_detection.core.input_checks import check_class_names
-from tpu_detection.data.class_choice import new_names
-from tpu_detection.data.hub_datasets import as_files
-from tpu_detection.data.merging import as_places
+from tpu_detection.data.classes.choice import new_names
+from tpu_detection.data.for_training import Needs, from_datasets, from_files
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.sources import Needs, from_datasets, from_files
+from tpu_detection.data.reading.hub_datasets import as_files
+from tpu_detection.data.reading.merging import as_places
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models import custom

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tpu_detection.core.records import Split
 from tpu_detection.core.scale import Scale
-from tpu_detection.data.images import load_image
-from tpu_detection.data.saved_split import SPLIT_FILE
+from tpu_detection.data.pixels.images import load_image
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import Detections, Scores, score
 from tpu_detection.evaluation.report import write_report

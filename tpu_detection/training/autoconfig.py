@@ -14,8 +14,8 @@ from tpu_detection.config.sections import own_optimizer
 from tpu_detection.core.canvas import Size, round_up, smallest_canvas
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.tiling import tile_size
+from tpu_detection.data.for_training import Needs
 from tpu_detection.data.loading.examples import training_objects
-from tpu_detection.data.sources import Needs
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import require_objects

@@ -6,9 +6,9 @@ from typing import Any
 
 from tpu_detection.config import Config
 from tpu_detection.config.nested import flattened, nested
+from tpu_detection.data.classes.sides import sided_classes
 from tpu_detection.data.crowding import most_objects
 from tpu_detection.data.reading.problems import show
-from tpu_detection.data.sides import sided_classes
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector

@@ -21,8 +21,8 @@ from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
 from tpu_detection.credentials import cause_of
-from tpu_detection.data.history import METADATA_KEY, History
-from tpu_detection.data.saved_split import history_in
+from tpu_detection.data.identity.history import METADATA_KEY, History
+from tpu_detection.data.splitting.saved_split import history_in
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_detection.config import Config
-from tpu_detection.data.history import History
-from tpu_detection.data.lost_images import as_in_run, report_changes
-from tpu_detection.data.saved_split import SPLIT_FILE, SavedSplit
-from tpu_detection.data.sources import Needs
+from tpu_detection.data.for_training import Needs
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.splitting.lost_images import as_in_run, report_changes
+from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.runs import run_folder

@@ -5,7 +5,7 @@ import pytest
 import tpu_detection
 from tests.data.exports import LABELS, assert_mentions, labels_of, noise, read, refusal, save_images, write
 from tests.tiny_runs import tiny_config
-from tpu_detection.data.hub_datasets import as_files
+from tpu_detection.data.reading.hub_datasets import as_files
 
 CLASSES = ["cat", "dog"]
 

@@ -25,8 +25,8 @@ from tests.data.exports import (
     write,
     write_labelme,
 )
-from tpu_detection.data.images import load_image
 from tpu_detection.data.masks import decode_mask
+from tpu_detection.data.pixels.images import load_image
 
 BOX, OTHER_BOX = (4, 6, 24, 36), (30, 8, 60, 20)
 

@@ -19,9 +19,9 @@ from tests.data.exports import (
     warnings_of,
     write,
 )
-from tpu_detection.data.holding_out import SplitRule
 from tpu_detection.data.masks import decode_mask
-from tpu_detection.data.splits import train_val
+from tpu_detection.data.splitting.holding_out import SplitRule
+from tpu_detection.data.splitting.splits import train_val
 
 BOXES = [(4, 6, 24, 36), (30, 8, 64, 48)]
 

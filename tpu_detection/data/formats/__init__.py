@@ -6,8 +6,8 @@ from typing import get_args
 
 from tpu_detection.data.formats import coco, csv_table, huggingface, labelme, png_masks, voc, yolo
 from tpu_detection.data.formats.csv_columns import ROLES
-from tpu_detection.data.images import IMAGE_SUFFIXES
 from tpu_detection.data.options import MaskValues, ReadOptions, YoloRows
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.discovery import Source, words
 from tpu_detection.data.reading.parsing import read_json, read_xml, read_yaml
 from tpu_detection.data.reading.problems import Fault, Problems, show

@@ -7,7 +7,7 @@ import numpy as np
 from tpu_detection.core.class_names import told_apart
 from tpu_detection.core.records import Rle
 from tpu_detection.core.rle import crop_of
-from tpu_detection.data.images import open_image, orientation_of, upright
+from tpu_detection.data.pixels.images import open_image, orientation_of, upright
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import Source, fold, words
 from tpu_detection.data.reading.problems import Fault, show_size

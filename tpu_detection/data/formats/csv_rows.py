@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tpu_detection.data.formats.csv_columns import find_columns
 from tpu_detection.data.formats.table_reading import TableReading
-from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import Fault, show
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_detection.data import hub_datasets
 from tpu_detection.data.formats.box_lists import fits
 from tpu_detection.data.formats.csv_columns import could_be_class
 from tpu_detection.data.formats.object_fields import add_entry, box_fields, class_field, entries, spread_over
 from tpu_detection.data.formats.table_objects import TableObjects
 from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is_empty
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading import limits, parsing
+from tpu_detection.data.reading import hub_datasets, limits, parsing
 from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show, show_size

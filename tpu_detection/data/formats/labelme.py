@@ -13,8 +13,8 @@ import numpy as np
 from tpu_detection.core.records import Rle
 from tpu_detection.core.rle import from_pixels, from_segmentation
 from tpu_detection.data import masks
-from tpu_detection.data.images import open_image
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import open_image
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import Source, label_files
 from tpu_detection.data.reading.keypoints import keypoint_schema

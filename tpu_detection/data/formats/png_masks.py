@@ -10,8 +10,8 @@ from tpu_detection.core.records import Rle
 from tpu_detection.data import masks
 from tpu_detection.data.formats.class_masks import ClassMasks, is_class_mask
 from tpu_detection.data.formats.mask_values import doubt_about, question, regions
-from tpu_detection.data.images import open_image, orientation_of, upright
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import open_image, orientation_of, upright
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
 from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems

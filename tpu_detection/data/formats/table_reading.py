@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tpu_detection.data.images import ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import ImageInfo, inspect_image
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source
 from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems, show

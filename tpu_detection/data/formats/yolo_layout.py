@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import (
     SPLIT_WORDS,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tpu_detection.core.records import Annotation, Box, Record, Tile
 from tpu_detection.core.rle import MaskCrop
-from tpu_detection.data.images import ImageReader
 from tpu_detection.data.masks import decode_crop
+from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.reading.problems import show_size
 from tpu_detection.errors import InputError
 

@@ -18,13 +18,13 @@ from torchvision.transforms.v2.functional import to_pil_image
 from tpu_detection.core.input_checks import check_image, check_target
 from tpu_detection.core.records import Annotation, Record
 from tpu_detection.core.rle import MaskCrop, from_pixels
-from tpu_detection.data.bands import Pixels
-from tpu_detection.data.deep_images import write_bands
-from tpu_detection.data.digests import digest_of_arrays
-from tpu_detection.data.identity import pixel_digest, thumbnail
-from tpu_detection.data.images import ImageReader, stored_pixels
+from tpu_detection.data.identity.image_digests import pixel_digest, thumbnail
+from tpu_detection.data.identity.label_digests import digest_of_arrays
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.masks import mask_area
+from tpu_detection.data.pixels.bands import Pixels
+from tpu_detection.data.pixels.deep_images import write_bands
+from tpu_detection.data.pixels.images import ImageReader, stored_pixels
 from tpu_detection.errors import InputError
 
 _ONE_AT_A_TIME: "WeakKeyDictionary[TorchDataset, threading.Lock]" = WeakKeyDictionary()

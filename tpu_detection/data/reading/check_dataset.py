@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tpu_detection.core.class_names import PARENT, plain_spelling, shared_name
 from tpu_detection.core.records import Annotation, Split
-from tpu_detection.data.copies import copy_finder
+from tpu_detection.data.identity.copies import copy_finder
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.keypoints import unpaired
 from tpu_detection.data.reading.problems import Fault, Problems, show

@@ -8,8 +8,8 @@ from PIL import Image
 from tpu_detection.core.records import Annotation, Box, Rle
 from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
-from tpu_detection.data.images import upright
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import upright
 from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, Problems, show_size

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from tpu_detection.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES, PICTURE_SUFFIX
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import peek
 from tpu_detection.data.reading.predicted import without_saved_labels

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from tpu_detection.core.class_names import common_spellings, shared_name
 from tpu_detection.core.records import Record, Split
-from tpu_detection.data.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import MISSING, UNSPLIT, FileIndex, Source, path_parts, words
 from tpu_detection.data.reading.early_reading import is_early

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import Thumbnail
-from tpu_detection.data.bands import Pixels
+from tpu_detection.data.pixels.bands import Pixels
 
 THUMBNAIL_SIDE = 32
 _SAMPLE_BYTES = 1024

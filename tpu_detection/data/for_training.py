@@ -12,18 +12,18 @@ from tqdm import tqdm
 from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.records import KeypointSchema, Record, Split
 from tpu_detection.core.sampling import spread
-from tpu_detection.data.bands import Pixels, choose_ranges
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.holding_out import SplitRule
-from tpu_detection.data.images import SAMPLED_IMAGES, ImageReader, check_depths, sample_images
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.loading.examples import load_example, training_objects
 from tpu_detection.data.loading.torch_dataset import TorchDataset, fetch, item_pixels, seeded
-from tpu_detection.data.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.bands import Pixels, choose_ranges
+from tpu_detection.data.pixels.images import SAMPLED_IMAGES, ImageReader, check_depths, sample_images
 from tpu_detection.data.reading.early_reading import EARLY_ENCODING, EarlyReading
-from tpu_detection.data.saved_split import SavedSplit
-from tpu_detection.data.splits import labelled_splits, train_val
+from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, merge, read_and_warn, review_together
+from tpu_detection.data.splitting.holding_out import SplitRule
+from tpu_detection.data.splitting.saved_split import SavedSplit
+from tpu_detection.data.splitting.splits import labelled_splits, train_val
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_detection.core.records import Split
-from tpu_detection.data.class_choice import all_classes, check_choice, renamed, spelt_alike, with_classes
+from tpu_detection.data.classes.choice import all_classes, check_choice, renamed, spelt_alike, with_classes
 from tpu_detection.data.dataset import DataSet, read_dataset
-from tpu_detection.data.history import History
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.problems import show
-from tpu_detection.data.scored_images import scored_images
+from tpu_detection.data.splitting.scored_images import scored_images
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.data.exports import NOISE, save_image, write
-from tpu_detection.data.images import inspect_image, load_image
+from tpu_detection.data.pixels.images import inspect_image, load_image
 from tpu_detection.errors import InputError
 
 GREY = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (48, 1))

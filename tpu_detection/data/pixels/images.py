@@ -16,12 +16,12 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from tpu_detection.core.records import Thumbnail
 from tpu_detection.core.sampling import spread
-from tpu_detection.data.bands import Pixels, Ranges, check_depth, to_array, to_bytes, to_picture
-from tpu_detection.data.deep_images import deep_size, may_be_deep, read_deep
-from tpu_detection.data.identity import THUMBNAIL_SIDE, file_digest, pixel_digest, thumbnail
+from tpu_detection.data.identity.image_digests import THUMBNAIL_SIDE, file_digest, pixel_digest, thumbnail
+from tpu_detection.data.pixels.bands import Pixels, Ranges, check_depth, to_array, to_bytes, to_picture
+from tpu_detection.data.pixels.deep_images import deep_size, may_be_deep, read_deep
+from tpu_detection.data.pixels.tiff_pages import page_for_pillow, pages_of
 from tpu_detection.data.reading.parsing import ascii_value, check_pixels, too_many_pixels
 from tpu_detection.data.reading.problems import Fault
-from tpu_detection.data.tiff_pages import page_for_pillow, pages_of
 from tpu_detection.errors import InputError
 
 IMAGE_SUFFIXES = (

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tenacity
 
-from tpu_detection.data.remote import local_copy
+from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.errors import InputError
 from tpu_detection.storage import location as storage
 from tpu_detection.storage.location import Location

@@ -6,8 +6,8 @@ import imagecodecs
 import numpy as np
 import tifffile
 
+from tpu_detection.data.pixels.tiff_pages import tiff_page
 from tpu_detection.data.reading.parsing import check_pixels
-from tpu_detection.data.tiff_pages import tiff_page
 
 _PNG = b"\x89PNG"
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)

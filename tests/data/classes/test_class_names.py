@@ -9,11 +9,11 @@ import pytest
 from tests.tiny_runs import tiny_config, tiny_shapes, untrained_run
 from tpu_detection import evaluate, load, train
 from tpu_detection.core.class_names import match_names
-from tpu_detection.data.class_choice import new_names
+from tpu_detection.data.classes.choice import new_names
+from tpu_detection.data.classes.sides import sided_classes
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.saved_split import SavedSplit
-from tpu_detection.data.sides import sided_classes
-from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.for_training import Needs, from_files
+from tpu_detection.data.splitting.saved_split import SavedSplit
 
 
 def named(*names):

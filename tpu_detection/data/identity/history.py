@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from tpu_detection.core.records import Record
-from tpu_detection.data.identity import name_digest
-from tpu_detection.data.images import DECODED_IMAGES
-from tpu_detection.data.looks import Looks, look_of
+from tpu_detection.data.identity.image_digests import name_digest
+from tpu_detection.data.identity.looks import Looks, look_of
+from tpu_detection.data.pixels.images import DECODED_IMAGES
 
 Side = Literal["trained", "held out"]
 METADATA_KEY = "tpu_detection.history"

@@ -8,7 +8,7 @@ import pytest
 from tests.data.exports import WRITERS, assert_mentions, labels_of, read, refusal, write
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, ReadOptions, evaluate, load, train
-from tpu_detection.data.images import load_image
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.reading import parsing
 
 NAMES = {"cp1252": "chèvre", "cp1251": "кошка", "gbk": "汽车", "cp932": "表ねこ"}

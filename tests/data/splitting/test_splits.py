@@ -4,8 +4,8 @@ import pytest
 
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.holding_out import SplitRule
-from tpu_detection.data.splits import train_val
+from tpu_detection.data.splitting.holding_out import SplitRule
+from tpu_detection.data.splitting.splits import train_val
 from tpu_detection.errors import InputError
 
 

@@ -13,10 +13,10 @@ import tpu_detection
 from tests.data.exports import HEIGHT, WIDTH, coco, write
 from tests.tiny_runs import tiny_config
 from tpu_detection.cli import main
-from tpu_detection.data.bands import check_depth, choose_ranges, to_bytes
-from tpu_detection.data.images import read_stored
-from tpu_detection.data.sources import Needs, from_datasets, from_files
-from tpu_detection.data.tiff_pages import open_page, pages_of
+from tpu_detection.data.for_training import Needs, from_datasets, from_files
+from tpu_detection.data.pixels.bands import check_depth, choose_ranges, to_bytes
+from tpu_detection.data.pixels.images import read_stored
+from tpu_detection.data.pixels.tiff_pages import open_page, pages_of
 from tpu_detection.errors import InputError
 
 RAMP = np.linspace(0, 1, HEIGHT * WIDTH).reshape(HEIGHT, WIDTH, 1)
@@ -117,7 +117,7 @@ def test_a_depth_in_doubt_is_refused_with_both_readings(dtype, low, high, traine
 
 @pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535)])
 def test_one_image_of_another_depth_is_found_outside_the_sample(tmp_path, monkeypatch, dtype, white):
-    monkeypatch.setattr("tpu_detection.data.images.SAMPLED_IMAGES", 1)
+    monkeypatch.setattr("tpu_detection.data.pixels.images.SAMPLED_IMAGES", 1)
     usual = variants((RAMP * white).astype(dtype))
     write_set(tmp_path, [*usual[:3], (RAMP[::-1, ::-1] * 4095).astype(np.uint16), usual[3]])
     with pytest.raises(InputError, match=r"3\.tif .* --pixel-range 0 65535 or --pixel-range 0 4095"):

@@ -7,8 +7,8 @@ import pytest
 from tests.tiny_runs import drop_masks, tiny_config, tiny_shapes
 from tpu_detection import InputError, ReadOptions, evaluate, load, train
 from tpu_detection.cli import main
-from tpu_detection.data.class_choice import new_names
-from tpu_detection.data.sources import Needs, from_files
+from tpu_detection.data.classes.choice import new_names
+from tpu_detection.data.for_training import Needs, from_files
 
 
 def other_names(document):

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from tpu_detection.data.images import IMAGE_SUFFIXES
+from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError

@@ -10,8 +10,8 @@ import numpy as np
 
 from tpu_detection.core.records import Record, Thumbnail
 from tpu_detection.core.sampling import spread
-from tpu_detection.data.history import History
-from tpu_detection.data.images import read_thumbnail
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.pixels.images import read_thumbnail
 from tpu_detection.process.prefetch import prefetch
 
 Pair = tuple[int, int]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tpu_detection.core.records import Record
-from tpu_detection.data.copies import alike_groups, copy_groups, frame_order
-from tpu_detection.data.history import History, Side
+from tpu_detection.data.identity.copies import alike_groups, copy_groups, frame_order
+from tpu_detection.data.identity.history import History, Side
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import reduce
 
 from tpu_detection.core.records import Record, Split
-from tpu_detection.data.copies import copy_finder
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.holding_out import SplitRule, hold_out
+from tpu_detection.data.identity.copies import copy_finder
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.splitting.holding_out import SplitRule, hold_out
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tpu_detection.core.records import LostImage
 from tpu_detection.data.reading.problems import show
-from tpu_detection.data.saved_split import SavedSplit
+from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.data.training_data import TrainingData
 
 logger = logging.getLogger(__name__)

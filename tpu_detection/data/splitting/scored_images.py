@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpu_detection.core.records import Split
-from tpu_detection.data.copies import alike_groups
 from tpu_detection.data.dataset import DataSet
-from tpu_detection.data.history import History
-from tpu_detection.data.holding_out import sides_of
-from tpu_detection.data.splits import labelled_splits
+from tpu_detection.data.identity.copies import alike_groups
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.splitting.holding_out import sides_of
+from tpu_detection.data.splitting.splits import labelled_splits
 from tpu_detection.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tpu_detection.data import copies
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.history import History
-from tpu_detection.data.holding_out import SplitRule
-from tpu_detection.data.images import inspect_image
-from tpu_detection.data.looks import look_of
-from tpu_detection.data.merging import scored_split
+from tpu_detection.data.identity import copies
+from tpu_detection.data.identity.history import History
+from tpu_detection.data.identity.looks import look_of
+from tpu_detection.data.pixels.images import inspect_image
 from tpu_detection.data.reading import to_records
-from tpu_detection.data.splits import train_val
+from tpu_detection.data.reading.merging import scored_split
+from tpu_detection.data.splitting.holding_out import SplitRule
+from tpu_detection.data.splitting.splits import train_val
 from tpu_detection.errors import InputError
 
 
@@ -130,7 +130,7 @@ def test_unrelated_images_are_split_as_if_copies_were_not_looked_for(tmp_path, e
 
 @pytest.mark.parametrize("rule", [{}, {"every": 5}])
 def test_one_clip_is_held_out_in_blocks(tmp_path, either_size, monkeypatch, rule):
-    monkeypatch.setattr("tpu_detection.data.holding_out._LEAST_BLOCK", 10)
+    monkeypatch.setattr("tpu_detection.data.splitting.holding_out._LEAST_BLOCK", 10)
     folder = write(tmp_path, {f"{number}.png": scene(0, number) for number in range(100)})
     assert sorted(map(int, sides(folder, **rule)[1])) == [*range(40, 50), *range(90, 100)]
 

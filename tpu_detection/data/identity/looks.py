@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from tpu_detection.core.records import Record
-from tpu_detection.data.identity import THUMBNAIL_SIDE
+from tpu_detection.data.identity.image_digests import THUMBNAIL_SIDE
 
 _BITS, _MOST_OTHER_BITS = 256, 8
 _COLOUR, _COUNT, _CENTRE = slice(32, 35), 35, slice(36, 38)

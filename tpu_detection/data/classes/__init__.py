@@ -1,0 +1,1 @@
+"""Choosing, renaming and mirroring the classes of a data set."""

@@ -1,0 +1,1 @@
+"""Recognising images and labels by their content, whatever their file names."""

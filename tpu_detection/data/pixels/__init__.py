@@ -1,0 +1,1 @@
+"""Decoding image files of any depth and any number of bands."""

@@ -1,0 +1,1 @@
+"""Which images a run trains on, and which it is scored on."""
