@@ -32,9 +32,9 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.transfer import transfer
 from tpu_detection.training import schedule
-from tpu_detection.training.first_weights import read_first_weights
 from tpu_detection.training.optimizer import parameter_groups
-from tpu_detection.training.plan import training_canvases
+from tpu_detection.training.planning.initial_weights import read_first_weights
+from tpu_detection.training.planning.plan import training_canvases
 
 
 class Transformers(torch.nn.Module):

@@ -23,8 +23,8 @@ from tpu_detection.models.build import build_model
 from tpu_detection.runs import run_lock
 from tpu_detection.storage import location as storage
 from tpu_detection.storage.location import Location
-from tpu_detection.training.first_weights import read_first_weights
-from tpu_detection.training.request import Request
+from tpu_detection.training.planning.initial_weights import read_first_weights
+from tpu_detection.training.planning.request import Request
 
 CONFIG = tiny_config("fasterrcnn", model={"stages": 3})
 

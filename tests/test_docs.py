@@ -20,7 +20,7 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
 from tpu_detection.models.common.reclass import with_class
-from tpu_detection.training import autoconfig
+from tpu_detection.training.planning import autoconfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -29,8 +29,8 @@ from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.training import schedule
-from tpu_detection.training.first_weights import read_first_weights
-from tpu_detection.training.request import Request
+from tpu_detection.training.planning.initial_weights import read_first_weights
+from tpu_detection.training.planning.request import Request
 from tpu_detection.training.step import TrainStep
 
 logger = logging.getLogger(__name__)

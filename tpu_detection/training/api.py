@@ -36,17 +36,17 @@ from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.profiler import Profiler
 from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.storage.location import Location
-from tpu_detection.training import resuming
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks
-from tpu_detection.training.corrections import fit_limits
 from tpu_detection.training.delegation import on_every_chip
-from tpu_detection.training.first_weights import read_first_weights
-from tpu_detection.training.inputs import Inputs, gather_inputs
 from tpu_detection.training.loop import Trainer
-from tpu_detection.training.own_model import check_fit, working_copy
-from tpu_detection.training.plan import Plan, describe, make_plan
-from tpu_detection.training.request import ConfigSource, Request, as_flags
+from tpu_detection.training.planning import resuming
+from tpu_detection.training.planning.corrections import fit_limits
+from tpu_detection.training.planning.initial_weights import read_first_weights
+from tpu_detection.training.planning.inputs import Inputs, gather_inputs
+from tpu_detection.training.planning.own_model import check_fit, working_copy
+from tpu_detection.training.planning.plan import Plan, describe, make_plan
+from tpu_detection.training.planning.request import ConfigSource, Request, as_flags
 from tpu_detection.training.signals import Stop, StopRequest, stoppable
 from tpu_detection.training.step import TrainStep
 

@@ -32,8 +32,8 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult
-from tpu_detection.training.corrections import objects_to_reach
 from tpu_detection.training.monitors import Pace, StepMonitor, count_step
+from tpu_detection.training.planning.corrections import objects_to_reach
 from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.standard_callbacks import EarlyStopping, ProgressBar, RunLog, SpeedReport
 from tpu_detection.training.step import Outcome, TrainStep

@@ -17,10 +17,10 @@ from tpu_detection.runs.checkpoint_store import CHECKPOINTS, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.storage.location import Location
-from tpu_detection.training import autoconfig, resuming
-from tpu_detection.training.auto_tiles import with_needed_tiles
-from tpu_detection.training.first_weights import FirstWeights, read_first_weights
-from tpu_detection.training.request import SKIP_BAD_IMAGES, Request, Stated
+from tpu_detection.training.planning import autoconfig, resuming
+from tpu_detection.training.planning.auto_tiles import with_needed_tiles
+from tpu_detection.training.planning.initial_weights import FirstWeights, read_first_weights
+from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request, Stated
 
 
 @dataclass(frozen=True)

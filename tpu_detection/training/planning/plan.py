@@ -26,8 +26,9 @@ from tpu_detection.runtime.batch_layout import images_per_chip
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import host_memory
 from tpu_detection.storage.location import Location
-from tpu_detection.training import autoconfig, resuming, schedule
-from tpu_detection.training.request import SKIP_BAD_IMAGES, Request, Stated
+from tpu_detection.training import schedule
+from tpu_detection.training.planning import autoconfig, resuming
+from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request, Stated
 
 _BATCHES_IN_MEMORY = 4
 

@@ -25,8 +25,8 @@ from tpu_detection.models.build import model_canvases
 from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import schedule
-from tpu_detection.training.corrections import FLIPS, corrected
-from tpu_detection.training.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
+from tpu_detection.training.planning.corrections import FLIPS, corrected
+from tpu_detection.training.planning.request import CANVASES, MAX_SIZE, MIN_SIZE, Stated
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.data.vanishing import tile_that_keeps, vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
-from tpu_detection.training.autoconfig import planned_size
-from tpu_detection.training.request import CANVASES, MIN_SIZE, Stated
+from tpu_detection.training.planning.autoconfig import planned_size
+from tpu_detection.training.planning.request import CANVASES, MIN_SIZE, Stated
 
 logger = logging.getLogger(__name__)
 

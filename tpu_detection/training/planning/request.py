@@ -16,9 +16,9 @@ from tpu_detection.errors import InputError
 from tpu_detection.models import custom
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.registry import MODELS
-from tpu_detection.training.first_weights import FirstWeights, recognise
-from tpu_detection.training.own_model import describe_model
-from tpu_detection.training.resuming import digest
+from tpu_detection.training.planning.initial_weights import FirstWeights, recognise
+from tpu_detection.training.planning.own_model import describe_model
+from tpu_detection.training.planning.resuming import digest
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tpu_detection import InputError, evaluate, load, predict, train
 from tpu_detection.cli import main
 from tpu_detection.training import api
 
-CentreDetector = runpy.run_path(str(Path(__file__).parents[2] / "scripts/own_model.py"))["CentreDetector"]
+CentreDetector = runpy.run_path(str(Path(__file__).parents[3] / "scripts/own_model.py"))["CentreDetector"]
 SHORT = {"data": {"val_every": 3}, "train": {"max_steps": 2}}
 
 

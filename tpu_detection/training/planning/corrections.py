@@ -13,7 +13,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.limits import make_room
-from tpu_detection.training.request import Stated
+from tpu_detection.training.planning.request import Stated
 
 logger = logging.getLogger(__name__)
 
