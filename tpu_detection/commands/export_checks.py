@@ -11,8 +11,8 @@ from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.errors import InputError
 from tpu_detection.export.agreement import EXACT, ROUGH, count_matches
 from tpu_detection.export.manifest import ExportManifest
+from tpu_detection.inference.batching import PaddedPredictor, Predicts
 from tpu_detection.inference.exported import export_layout
-from tpu_detection.inference.predictor import PaddedPredictor, Predicts
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device

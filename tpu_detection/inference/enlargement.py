@@ -11,7 +11,7 @@ from tpu_detection.core.records import Detection
 from tpu_detection.core.scale import Scale, resize_factor
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.pixels.bands import Pixels
-from tpu_detection.inference.predictor import Key, Predicts
+from tpu_detection.inference.batching import Key, Predicts
 
 _TOLERANCE = 1.1
 

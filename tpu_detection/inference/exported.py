@@ -21,7 +21,7 @@ from tpu_detection.export.graph import as_instances
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.export.runner import Detector, paste_mask
 from tpu_detection.export.runner.detector import Pipeline
-from tpu_detection.inference.predictor import Key, PaddedPredictor, Predicts
+from tpu_detection.inference.batching import Key, PaddedPredictor, Predicts
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.common.building import standalone_module
 from tpu_detection.models.detr.saved import read_saved

@@ -22,9 +22,9 @@ from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.inference.batching import LabelZero, PaddedPredictor, Predicts
 from tpu_detection.inference.enlargement import LimitedEnlargement
 from tpu_detection.inference.exported import export_predictor
-from tpu_detection.inference.predictor import LabelZero, PaddedPredictor, Predicts
 from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector

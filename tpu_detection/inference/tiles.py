@@ -15,8 +15,8 @@ from tpu_detection.core.records import Detection, Rle
 from tpu_detection.core.rle import MaskCrop, crop_of
 from tpu_detection.core.tiling import Window, tile_grid
 from tpu_detection.data.pixels.bands import Pixels
+from tpu_detection.inference.batching import Key, Predicts
 from tpu_detection.inference.mask_pieces import agreement, overlap_of, touch
-from tpu_detection.inference.predictor import Key, Predicts
 
 Cell = tuple[int, int]
 

@@ -7,7 +7,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 from tests.detectors import drawn, oracle, tiny_model
-from tpu_detection.inference.predictor import PaddedPredictor, _encode_mask
+from tpu_detection.inference.batching import PaddedPredictor, _encode_mask
 from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import open_device
 
