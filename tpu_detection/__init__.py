@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from tpu_detection.data.options import ReadOptions
     from tpu_detection.errors import InputError
     from tpu_detection.inference.evaluate import evaluate
-    from tpu_detection.inference.predict import Predictor, predict
     from tpu_detection.inference.prediction import Prediction
+    from tpu_detection.inference.predictor import Predictor, predict
     from tpu_detection.models.builders import (
         fasterrcnn_mobilenet_v3_large_320_fpn,
         fasterrcnn_mobilenet_v3_large_fpn,
@@ -95,7 +95,7 @@ __all__ = [
 _HOMES = {
     "core.input_checks": ["to_host"],
     "core.specs": ["InputSpec", "OutputSpec"],
-    "inference.predict": ["Predictor", "predict"],
+    "inference.predictor": ["Predictor", "predict"],
     "inference.prediction": ["Prediction"],
     "data.options": ["ReadOptions"],
     "training.callbacks": ["Callback", "RunView", "StepResult"],

@@ -15,11 +15,11 @@ from tests.inference.films import write_film
 from tests.tiny_runs import CLASSES, untrained_run
 from tpu_detection.cli import main
 from tpu_detection.commands import predict
+from tpu_detection.commands.prediction_files import labels
 from tpu_detection.core import rle
 from tpu_detection.core.records import Annotation, Record
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.errors import InputError
-from tpu_detection.inference import labels
 from tpu_detection.inference.image_files import PicturePlaces, find_images
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from PIL import Image
 
+from tpu_detection.commands.prediction_files.journal import Entry, Journal, as_json
+from tpu_detection.commands.prediction_files.label_folder import check_no_labels, hand_over
+from tpu_detection.commands.prediction_files.labels import LabelFormat, write_labels
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.reading.predicted import RESULTS_NAME
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import still_frames
 from tpu_detection.inference.image_files import VIDEO_SUFFIX, PicturePlaces, find_images, lines_of, video_of
-from tpu_detection.inference.journal import Entry, Journal, as_json
-from tpu_detection.inference.label_folder import check_no_labels, hand_over
-from tpu_detection.inference.labels import LabelFormat, write_labels
-from tpu_detection.inference.predict import Predictor
 from tpu_detection.inference.prediction import Prediction
+from tpu_detection.inference.predictor import Predictor
 from tpu_detection.inference.video import EncodingError, is_video, writing_video
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.process.signals import handling_signals

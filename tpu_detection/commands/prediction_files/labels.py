@@ -15,6 +15,8 @@ import shapely
 import yaml
 from PIL import Image
 
+from tpu_detection.commands.prediction_files.journal import Entry
+from tpu_detection.commands.prediction_files.label_folder import drafting
 from tpu_detection.core import rle
 from tpu_detection.core.records import Annotation, KeypointSchema, Record, Rle, Split
 from tpu_detection.data.dataset import DataSet
@@ -22,8 +24,6 @@ from tpu_detection.data.formats.coco_writer import write_coco
 from tpu_detection.data.pixels.deep_images import write_bands
 from tpu_detection.data.pixels.images import read_stored
 from tpu_detection.data.reading.predicted import COCO_FILE, COPIES, copy_name, frame_stems, numbered_stems
-from tpu_detection.inference.journal import Entry
-from tpu_detection.inference.label_folder import drafting
 from tpu_detection.inference.video import read_video
 from tpu_detection.storage.atomic_file import replacing
 

@@ -1,0 +1,1 @@
+"""The files that the `predict` command writes besides its pictures."""
