@@ -16,10 +16,10 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.backend.kernels import assignment
 from tpu_detection.config import DataConfig, parse_config
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.data.for_training import Needs, from_files
 from tpu_detection.data.pixels.images import load_image
 from tpu_detection.models.build import build_model
-from tpu_detection.models.registry import MODELS
 
 BATCH = 8
 

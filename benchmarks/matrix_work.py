@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import stablehlo
 import tpu_detection
 from tpu_detection.commands.compile import trace_step, with_layers_of_weights
 from tpu_detection.config import parse_config, shipped_configs
-from tpu_detection.models.registry import MODELS
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.tracing import stage_in

@@ -16,10 +16,10 @@ from tests.detectors import oracle, tiny_model
 from tests.detrs import ARCHITECTURES, Oracle, enlivened, fix_choices, small_detr
 from tests.tiny_runs import OPTIONS, tiny_config
 from tpu_detection.config import parse_config
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.rcnn.repeatable import make_repeatable
-from tpu_detection.models.registry import MODELS
 from tpu_detection.ops.random import uniform
 
 SIZES = {"min_size": 128, "max_size": 160}

@@ -21,8 +21,8 @@ from tests.detrs import ARCHITECTURES
 from tests.families import SMALL_MODELS, stock_twin, with_fixed_choices, with_own_draws, with_scalars_joined
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
+from tpu_detection.config.families.registry import FAMILIES
 from tpu_detection.models.detr.base import SetDetector
-from tpu_detection.models.registry import FAMILIES
 from tpu_detection.models.replayed_calls import call_padded
 from tpu_detection.runtime.device import open_device
 

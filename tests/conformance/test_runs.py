@@ -16,8 +16,8 @@ from tests.tiny_runs import in_new_process, logged_losses, output_of, saved_tens
 from tpu_detection.cli import main
 from tpu_detection.commands.compile import estimate
 from tpu_detection.config import parse_config
+from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.models.build import build_model
-from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.training import api
 
 SLOW_FORMATS = [pytest.param(each, marks=pytest.mark.slow) for each in ("pt2", "onnx", "stablehlo")]

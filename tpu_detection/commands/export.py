@@ -12,6 +12,8 @@ import numpy as np
 
 from tpu_detection.commands.export_checks import Reference
 from tpu_detection.config import ModelConfig
+from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config.families.registry import family_of
 from tpu_detection.core.sampling import spread
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.tiling import tile_grid
@@ -34,8 +36,6 @@ from tpu_detection.models.build import COCO_KEYPOINTS, canvases_in_use
 from tpu_detection.models.common.building import architecture_of
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.saved import write_saved
-from tpu_detection.models.family import LabelSpace
-from tpu_detection.models.registry import family_of
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runs.load import Trained, read_weights_to_run, rebuilt
 from tpu_detection.storage.location import Location

@@ -1,5 +1,6 @@
 """The settings of a run, read from YAML. docs/configuration.md explains each key."""
 
+from tpu_detection.config.families.rcnn import RcnnOptions as ModelOptions  # Its name in stored pickles.
 from tpu_detection.config.files import load_config, read_settings, shipped_configs
 from tpu_detection.config.model import ModelConfig
 from tpu_detection.config.schema import KEYS, Config, parse_config
@@ -12,7 +13,6 @@ from tpu_detection.config.sections import (
     TrainConfig,
 )
 from tpu_detection.core.specs import Task
-from tpu_detection.models.rcnn.options import RcnnOptions as ModelOptions  # Its name in stored pickles.
 
 __all__ = [
     "KEYS",

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from tpu_detection.config.families.family import ModelType, Options
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.section import Count, Integer, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.credentials import without_secrets
-from tpu_detection.models.family import ModelType, Options
-from tpu_detection.models.registry import MODELS
 
 RESNETS = ("resnet18", "resnet34", "resnet50")
 _TIMM, _HUB = "timm/", "hf://"

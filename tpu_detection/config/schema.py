@@ -8,6 +8,8 @@ import pydantic
 import yaml
 from pydantic import JsonValue, model_validator
 
+from tpu_detection.config.families.family import Options
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import ModelConfig
 from tpu_detection.config.nested import flattened, merged
 from tpu_detection.config.section import Section
@@ -23,8 +25,6 @@ from tpu_detection.config.sections import (
 )
 from tpu_detection.config.yaml_dialect import Dumper
 from tpu_detection.errors import InputError
-from tpu_detection.models.family import Options
-from tpu_detection.models.registry import MODELS
 
 
 class Config(Section):

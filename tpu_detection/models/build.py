@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tpu_detection.config import Config
+from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config.families.registry import family_of
 from tpu_detection.core.canvas import Size
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.family import LabelSpace
-from tpu_detection.models.registry import family_of
 
 COCO_KEYPOINTS = 17
 

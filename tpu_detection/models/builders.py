@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 from torchvision.models import WeightsEnum, detection, get_model_weights
 
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.errors import InputError
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.pretrained import cached_file, fetching
-from tpu_detection.models.registry import MODELS
 
 
 def _static(stock: Callable[..., nn.Module]) -> Callable[..., Any]:

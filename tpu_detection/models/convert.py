@@ -7,13 +7,13 @@ from torch import nn
 from torchvision.models import segmentation
 from torchvision.ops import MultiScaleRoIAlign
 
+from tpu_detection.config.families.registry import FAMILIES
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.common.reclass import with_class
 from tpu_detection.models.common.stock_checks import own_methods, require_stock
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.registry import FAMILIES
 from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
 
 _WHAT_TO_PASS = (

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from tpu_detection.config.families import custom
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.data.classes.choice import new_names
 from tpu_detection.data.for_training import Needs, from_datasets, from_files
@@ -21,7 +22,6 @@ from tpu_detection.data.reading.hub_datasets import as_files
 from tpu_detection.data.reading.merging import as_places
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models import custom
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.limits import make_room

@@ -11,9 +11,9 @@ from tests.tiny_runs import tiny_config, tiny_shapes, untrained_run
 from tests.training.planning.test_autoconfig import data, on
 from tpu_detection import InputError, evaluate, from_transformers, load, to_torchvision, train
 from tpu_detection.config import parse_config
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.models.build import build_model
 from tpu_detection.models.limits import _places
-from tpu_detection.models.registry import MODELS
 from tpu_detection.training.planning.autoconfig import choose_config
 from tpu_detection.training.planning.request import Request
 

@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import Any
 
 from tpu_detection.config import ModelConfig
+from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config.families.registry import family_of
 from tpu_detection.models import pretrained
 from tpu_detection.models.backbones import classifiers, other_backbone
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.family import LabelSpace
-from tpu_detection.models.registry import family_of
 
 
 def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> Detector:

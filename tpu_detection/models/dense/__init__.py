@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import model_validator
 
+from tpu_detection.config.families.family import AnchorOptions, Family, ModelType, ResizeOptions
 from tpu_detection.config.section import Fraction, Positive, Slots
-from tpu_detection.models.family import AnchorOptions, Family, ModelType, ResizeOptions
 
 
 class _DenseOptions(ResizeOptions):

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from tpu_detection.config.families.detr import DetrOptions, RfDetrOptions, RtDetrOptions
+from tpu_detection.config.families.family import Family, LabelSpace, ModelType
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.models.detr.options import DetrOptions, RfDetrOptions, RtDetrOptions
-from tpu_detection.models.family import Family, LabelSpace, ModelType
 
 if TYPE_CHECKING:
     from tpu_detection.config import ModelConfig

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
+from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -18,7 +19,6 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.changes import patched_losses, patched_model
 from tpu_detection.models.detr.layers import frozen_norm, replace_layers, static_calls
-from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.sets import Objects, centres, corners
 from tpu_detection.ops.boxes import clip_boxes, fill_padding
 from tpu_detection.ops.division import floor_divide

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
+from tpu_detection.config.families.detr import DetrOptions
 from tpu_detection.errors import InputError
 from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
 from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import require_plain_layers
-from tpu_detection.models.detr.options import DetrOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -8,9 +8,9 @@ from transformers.models.d_fine.modeling_d_fine import weighting_function
 
 from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.backend.peers import batch_sum
+from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32
-from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.rt_detr import RtDetr
 from tpu_detection.models.detr.sets import Objects, Predictions, corners, overlaps, total
 

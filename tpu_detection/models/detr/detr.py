@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count, batch_sum
+from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.layers import keep_float32
-from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.sets import Objects, Predictions, box_losses, match
 from tpu_detection.ops.select import pick, positions, take
 from tpu_detection.ops.top_k import top_k

@@ -5,9 +5,9 @@ from typing import Any
 
 import transformers
 
+from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.errors import InputError
-from tpu_detection.models.detr.options import Resize
 
 _CLASSES = {"detr": "DetrImageProcessor", "rf_detr": "RfDetrImageProcessor"}
 

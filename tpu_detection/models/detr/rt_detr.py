@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
+from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch
@@ -14,7 +15,6 @@ from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.denoising import DRAWS, Denoising, denoising_queries, slot_count
 from tpu_detection.models.detr.layers import DeformableAttention, HostPositions, keep_float32, replace_layers
-from tpu_detection.models.detr.options import Resize
 from tpu_detection.models.detr.proposals import cell_boxes
 from tpu_detection.models.detr.sets import Objects, Predictions
 from tpu_detection.ops.random import uniform

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from tpu_detection.config.families.family import Family, ModelType
+from tpu_detection.config.families.rcnn import RcnnOptions, cpu_options
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.models.family import Family, ModelType
-from tpu_detection.models.rcnn.options import RcnnOptions, cpu_options
 
 
 def _twins() -> list[tuple[type, type]]:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tpu_detection.config.families.family import Family, ModelType, Options
 from tpu_detection.config.section import Fraction, Slots
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.models.family import Family, ModelType, Options
 
 
 class SsdOptions(Options):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from tpu_detection.config import Config, Task, parse_config
+from tpu_detection.config.families import custom
+from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.config.model import RESNETS
 from tpu_detection.config.nested import flattened, nested
 from tpu_detection.config.sections import own_optimizer
@@ -19,10 +21,8 @@ from tpu_detection.data.loading.examples import training_objects
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import require_objects
-from tpu_detection.models import custom
 from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.models.build import model_canvases
-from tpu_detection.models.registry import MODELS, family_of
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import schedule
 from tpu_detection.training.planning.corrections import FLIPS, corrected

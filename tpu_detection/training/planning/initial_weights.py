@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.config import ModelConfig, parse_config
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET, RESNETS
 from tpu_detection.config.nested import Settings
 from tpu_detection.credentials import cause_of
@@ -27,7 +28,6 @@ from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.models.build import build_model
-from tpu_detection.models.registry import MODELS
 from tpu_detection.models.transfer import COUNTER
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.load import read_weights

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from tpu_detection.config.families import custom
 from tpu_detection.core.class_names import matching_labels
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models import custom
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.common.stock_checks import refuse, skipped_code
 from tpu_detection.models.convert import as_detector

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tpu_detection.config import Config, OptimizerConfig
+from tpu_detection.config.families import custom
 from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
@@ -18,7 +19,6 @@ from tpu_detection.data.reading.problems import printable
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.data.vanishing import warn_of_vanishing
 from tpu_detection.errors import InputError
-from tpu_detection.models import custom
 from tpu_detection.models.build import model_canvases
 from tpu_detection.runs.checkpoint import Snapshot
 from tpu_detection.runs.run_folder import CONFIG, RunRecord

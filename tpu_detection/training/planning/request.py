@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tpu_detection.config import Config, parse_config, read_settings
+from tpu_detection.config.families import custom
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET, is_weights_place
 from tpu_detection.config.nested import Settings, flattened, merged, nested
 from tpu_detection.config.sections import own_optimizer
 from tpu_detection.credentials import without_secrets
 from tpu_detection.errors import InputError
-from tpu_detection.models import custom
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.registry import MODELS
 from tpu_detection.training.planning.initial_weights import FirstWeights, recognise
 from tpu_detection.training.planning.own_model import describe_model
 from tpu_detection.training.planning.resuming import digest

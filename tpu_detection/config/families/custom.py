@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NoReturn
 
+from tpu_detection.config.families.family import Family, ModelType, ResizeOptions
 from tpu_detection.config.section import Count
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.errors import InputError
-from tpu_detection.models.family import Family, ModelType, ResizeOptions
 
 NAME = "custom"
 

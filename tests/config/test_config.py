@@ -7,7 +7,7 @@ from tpu_detection.config import KEYS, load_config
 from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODEL = "model: {name: maskrcnn, backbone: resnet18}\n"
 
 

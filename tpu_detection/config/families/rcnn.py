@@ -2,8 +2,8 @@
 
 from pydantic import model_validator
 
+from tpu_detection.config.families.family import AnchorOptions
 from tpu_detection.config.section import Fraction, Positive, Slots
-from tpu_detection.models.family import AnchorOptions
 from tpu_detection.models.limits import detections_for
 
 

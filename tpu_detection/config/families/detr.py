@@ -7,10 +7,10 @@ from typing import ClassVar, Literal
 
 from pydantic import JsonValue
 
+from tpu_detection.config.families.family import ResizeOptions
 from tpu_detection.config.section import Fraction, Slots
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.models.family import ResizeOptions
 from tpu_detection.models.limits import detections_for
 
 Resize = Literal["fit", "stretch", "square"]

@@ -1,0 +1,1 @@
+"""What a config needs to know about each family of detectors. Nothing here imports torch."""
