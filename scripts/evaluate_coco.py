@@ -21,7 +21,7 @@ if arguments.checkpoint:
 else:
     weights = MaskRCNN_ResNet50_FPN_Weights.COCO_V1
     model = tpu_detection.maskrcnn_resnet50_fpn(weights=weights)
-    classes = weights.meta["categories"][1:]  # The first is the background.
+    classes = weights.meta["categories"][1:]  # The first category is the background.
 
 metrics = tpu_detection.evaluate(
     model, arguments.data, classes=classes, device=arguments.device, save_results=arguments.save_results

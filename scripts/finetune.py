@@ -15,7 +15,7 @@ import tpu_detection
 
 
 class Pedestrians(torch.utils.data.Dataset):
-    """PNGImages/NAME.png, and PedMasks/NAME_mask.png with one value for each object."""
+    """Reads PNGImages/NAME.png, and PedMasks/NAME_mask.png, in which each object has its own pixel value."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

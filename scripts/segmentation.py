@@ -1,8 +1,8 @@
-"""Train torchvision's LR-ASPP on XLA to find squares in noise, as one program a step.
+"""Train torchvision's LR-ASPP on XLA to find squares in noise, with one XLA program per step.
 
     python scripts/segmentation.py
 
-Replace `batch` with your own data, in one size. FCN and DeepLabV3 work the same way.
+Replace `batch` with your own data, keeping all images the same size. FCN and DeepLabV3 work the same way.
 """
 
 import torch
@@ -34,7 +34,7 @@ def main() -> None:
     with tpu_detection.audit(lines=False) as report:
         for _ in range(40):
             images, labels = batch()
-            # Labels stay on the host, where the model checks them before it sends them on.
+            # Labels stay on the host, where the model checks them before it sends them to the device.
             loss = sum(model(images.to(device), labels).values())
             loss.backward()
             optimizer.step()

@@ -32,7 +32,7 @@ class Pedestrians(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, Any]]:
         file = self.files[index]
-        # This makes it contiguous. TorchTPU would compile a small program to move any other image of a new size.
+        # This makes the image contiguous. Otherwise TorchTPU compiles a small program to move each new image size.
         image = v2.functional.to_image(np.array(Image.open(file).convert("RGB")))
         ids = torch.from_numpy(np.array(Image.open(file.parents[1] / "PedMasks" / f"{file.stem}_mask.png")))
         masks = (ids == ids.unique()[1:, None, None]).to(torch.uint8)
@@ -45,9 +45,9 @@ class Pedestrians(torch.utils.data.Dataset):
 
 
 def tpu_device() -> torch.device:
-    """TorchTPU's if it has found a chip, and otherwise torch_xla's."""
+    """Return TorchTPU's device if it has found a chip, and otherwise torch_xla's."""
     if hasattr(torch, "tpu"):
-        torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE  # new: or each op of the optimiser is a program
+        torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE  # new: fuses the optimiser's ops into one program
         return torch.device("tpu")
     import torch_xla
 
@@ -55,7 +55,7 @@ def tpu_device() -> torch.device:
 
 
 def small_model() -> MaskRCNN:
-    """One that two CPU cores can train. On a TPU, start from maskrcnn_resnet50_fpn(weights="DEFAULT")."""
+    """Build a model that two CPU cores can train. On a TPU, use maskrcnn_resnet50_fpn(weights="DEFAULT")."""
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=3)
     backbone.body.load_state_dict(
         load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")), strict=False
@@ -74,7 +74,7 @@ def small_model() -> MaskRCNN:
 
 @torch.inference_mode()
 def recall(model: MaskRCNN, dataset: Pedestrians, device: torch.device) -> float:
-    """The share of people with a confident box at an IoU of 0.5."""
+    """Return the share of people that a confident box overlaps with an IoU of at least 0.5."""
     model.eval()
     found = []
     for image, target in torch.utils.data.DataLoader(dataset, batch_size=None):

@@ -6,7 +6,7 @@ model:
   weights_backbone: IMAGENET1K_V1
   trainable_backbone_layers: 3
 data:
-  min_visible_keypoints: 10  # As in torchvision, an epoch is over these images alone.
+  min_visible_keypoints: 10  # As in torchvision, images with fewer are not trained on.
 train:
   batch_size: 16
   epochs: 46

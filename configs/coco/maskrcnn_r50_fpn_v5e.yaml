@@ -1,5 +1,5 @@
 # The standard Mask R-CNN, at eight images on each chip of a v5e-8. docs/performance.md has its estimated cost.
-# The schedule is torchvision's, with the rate scaled to the batch. Its accuracy has not been reproduced here.
+# The schedule is torchvision's, with a scaled learning rate. Its accuracy has not been reproduced here.
 tpu: v5e-8
 model:
   name: maskrcnn_resnet50_fpn
@@ -12,7 +12,7 @@ model:
     rpn_pre_nms_top_n_train: 2000
     rpn_post_nms_top_n_train: 2000
     box_batch_size_per_image: 512
-    box_positive_fraction: 0.25  # 128 mask RoIs
+    box_positive_fraction: 0.25  # This gives 128 mask RoIs.
 data:
   canvases: [[800, 1344], [1344, 800]]
   object_slots: 128

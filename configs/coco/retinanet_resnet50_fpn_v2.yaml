@@ -1,6 +1,6 @@
 # torchvision's recipe for RetinaNet v2, from the pull request that added its weights.
 # torchvision reports box AP 41.5 on val2017. Not reproduced here.
-# It resizes once, to one of these sizes. torchvision does that, and then resizes to 800 in the model.
+# Images are resized once, to one of the sizes below. torchvision then resizes them again, to 800, in the model.
 tpu: v5e-8
 model:
   name: retinanet_resnet50_fpn_v2

@@ -1,6 +1,6 @@
 # torchvision's recipe for SSD300, from its reference scripts.
 # torchvision reports box AP 25.1 on val2017. Not reproduced here.
-# color_jitter stands in for its photometric distortion, which also swaps colour channels.
+# color_jitter replaces torchvision's photometric distortion, which also swaps colour channels.
 tpu: v5e-8
 model:
   name: ssd300_vgg16

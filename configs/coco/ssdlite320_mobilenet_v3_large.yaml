@@ -1,6 +1,6 @@
 # torchvision's recipe for SSDlite, from its reference scripts.
 # torchvision reports box AP 21.3 on val2017. Not reproduced here.
-# It trains from scratch. Batch norm sees the whole batch here, and each GPU's 24 images there.
+# It trains from scratch. Batch norm sees the whole batch, whereas in torchvision it sees each GPU's 24 images.
 tpu: v5e-8
 model:
   name: ssdlite320_mobilenet_v3_large

@@ -3,7 +3,7 @@ tpu: v5e-1
 model:
   name: maskrcnn
   backbone: resnet18
-  stages: 3  # The fourth holds three quarters of the weights.
+  stages: 3  # The fourth stage would hold three quarters of the weights.
   channels: 64
   weights_backbone: timm/resnet18.a1_in1k
   trainable_backbone_layers: 2
@@ -17,7 +17,7 @@ model:
     box_batch_size_per_image: 64
     box_detections_per_img: 20
 data:
-  canvases: [[320, 320]]  # Each canvas is a backbone of its own on the device.
+  canvases: [[320, 320]]  # Each canvas needs its own copy of the backbone on the Edge TPU.
 train:
   batch_size: 2
   epochs: 12

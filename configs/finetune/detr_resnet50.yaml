@@ -1,4 +1,4 @@
-# Fine-tunes DETR-R50 from its COCO weights, at its own size and with 8 images a chip.
+# Fine-tunes DETR-R50 from its COCO weights, at its original image size and with 8 images per chip.
 tpu: v5e-8
 model:
   name: detr

@@ -9,7 +9,7 @@ model:
     max_size: 320
 data:
   val_every: 4
-  classes: [object=person] # The masks name no class. Under this name it keeps COCO's row of the classifier.
+  classes: [object=person] # The masks have no class name. Calling it person reuses COCO's classifier weights.
 train:
   batch_size: 2
   epochs: 5
