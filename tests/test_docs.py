@@ -1,9 +1,12 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import io
+import json
 import os
 import re
 import shlex
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,19 +14,20 @@ import pytest
 import torch
 import yaml
 from PIL import Image
+from torchvision.ops import box_convert
+from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
 from tests.detectors import drawn, tiny_model
 from tests.detrs import stock_detr, stock_processor
 from tests.families import retinanet
-from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
 from tpu_detection.models.common.reclass import with_class
-from tpu_detection.training.planning import autoconfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def samples(language):
@@ -49,18 +53,45 @@ def test_configs_are_valid(block):
     assert parse_config(yaml.safe_load(block), "the manual").model
 
 
+def run(command):
+    """Run a line of the manual that starts with `tpu-detection`, and return what it printed."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert cli.main(shlex.split(command)[1:]) == 0
+    return printed.getvalue()
+
+
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """Holds the folders that the samples name."""
-    for package in ("torch_xla", "onnxscript", "ai_edge_litert"):
-        pytest.importorskip(package)
-    folder = tmp_path_factory.mktemp("manual")
-    data, run = tiny_shapes(folder / "path/to/labels"), folder / "runs/mine"
-    tpu_detection.train(data, run, config=tiny_config(data={"canvases": [(64, 96)]}), device="cpu")
-    for format, name in [("torchvision", "torchvision"), ("onnx", "onnx"), ("litert", "int8")]:
-        flags = ["--checkpoint", run, "--format", format, "--out", folder / "exports" / name, "--data", data]
-        assert cli.main(["export", *map(str, flags)]) == 0
-    return folder
+def tutorial(tmp_path_factory):
+    """Follow the tutorial as it is written. The other pages' samples use the folders that it leaves."""
+    home, outputs = tmp_path_factory.mktemp("manual"), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"), re.S):
+            if language == "python":
+                exec(block, {})
+            else:
+                outputs += map(run, block.splitlines())
+    return SimpleNamespace(home=home, outputs=outputs)
+
+
+def test_the_tutorial_gives_the_results_that_it_promises(tutorial):
+    home, (checked, _, scores, _, _, exports_scores) = tutorial.home, tutorial.outputs
+    assert "Ready to train." in checked and any((home / "preview").glob("*.jpg"))
+    assert "triangle" in (home / "runs/mine/report.html").read_text(encoding="utf-8")
+    ap50 = {task: float(value) for task, value in re.findall(r"^(box|mask) +\S+ +(\S+)", scores, re.M)}
+    assert ap50["box"] > 80 and ap50["mask"] > 80 and exports_scores == scores
+    images = json.loads((home / "predictions/predictions.json").read_text())["images"]
+    assert len(images) == 4
+    assert all(each["detections"] and (home / "predictions" / each["picture"]).is_file() for each in images)
+
+
+def export_if_used(block):
+    """Run the command of export.md that writes the folder which a sample reads."""
+    commands = re.findall(r"^(tpu-detection export .*--out (\S+).*)", (ROOT / "docs/export.md").read_text(), re.M)
+    for command, folder in commands:
+        if folder in block:
+            pytest.importorskip("onnxscript" if "onnx" in folder else "ai_edge_litert")
+            run(command)
 
 
 def are_losses(losses, device="cpu"):
@@ -77,56 +108,48 @@ def doubles_the_box_loss(cls, images, targets):
 OUTCOMES = {
     "# was: torchvision": lambda ran: are_losses(ran.losses, ran.device.type),
     "tpu_detection.audit()": lambda ran: ran.printed == "step 1: 0 compiles, 0 executions\n",
-    "InferenceSession": lambda ran: ran.masks.shape == (1, 4, 28, 28) and ran.confident.shape[1:] == (4,),
+    "InferenceSession": lambda ran: ran.masks.shape == (1, 10, 28, 28) and ran.confident.shape[1:] == (4,),
     "exported.load()": lambda ran: type(ran.detector).__module__.startswith("torchvision") and len(ran.found["masks"]),
-    "from runner import": lambda ran: (
-        len(ran.printed.splitlines()) == len(ran.Detector().detect(ran.photo, 0.5))
-        and ran.Detector().detect(ran.photo, 0)
-    ),
+    "from runner import": lambda ran: len(ran.printed.splitlines()) == len(ran.Detector().detect(ran.photo, 0.5)) > 0,
     "model.pad(": lambda ran: are_losses(ran.losses) and ran.found.boxes.shape == (4, 6, 4),
     'load("runs/mine")': lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
     "runs/own": lambda ran: "box_ap" in ran.metrics and ran.found.boxes.shape[1:] == (4,),
-    "found.draw()": lambda ran: ran.picture.size == (96, 64) and ran.printed.count("shapes_") == 9,
-    "Predictor(": lambda ran: len(ran.counts) == 9,
+    "found.draw()": lambda ran: (
+        ran.picture.size == (128, 128) and ran.printed.count("shapes_") == len(ran.counts) == 4 and all(ran.counts)
+    ),
     "LogToMlflow": lambda ran: (
         {"loss_mask", "mask_ap"} <= ran.mlflow.get_run(ran.tracked.info.run_id).data.metrics.keys()
     ),
-    "to_host": lambda ran: len(ran.metric.groundtruth_labels) == 4 and ran.metric.compute()["map"] >= 0,
+    "to_host": lambda ran: ran.metric.compute()["map_50"] > 0.5,
     "WeightedRetinaNet": lambda ran: doubles_the_box_loss(ran.WeightedRetinaNet, ran.images, ran.targets),
     "from_transformers": lambda ran: (
         sum(ran.losses.values()) > 0 and tpu_detection.load("exports/plain").class_names[1:] == ["cat", "dog"]
     ),
-    "runs/pets": lambda ran: "mask_ap" in ran.metrics and (ran.home / "runs/pets/report.html").is_file(),
+    "runs/pets": lambda ran: ran.metrics["mask_ap50"] > 80 and (ran.home / "runs/pets/report.html").is_file(),
 }
 
 
-@pytest.mark.parametrize("block", samples("python"))
-def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, capsys):
-    monkeypatch.chdir(home)
+@pytest.mark.parametrize("block", [each for each in samples("python") if not each.id.startswith(TUTORIAL.stem)])
+def test_python_samples_do_what_the_manual_says(block, tutorial, xla, monkeypatch, capsys):
+    monkeypatch.chdir(tutorial.home)
+    export_if_used(block)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    # Small stand-ins for what would be downloaded or take long.
+    # A small model stands in for the one that would be downloaded.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
-    monkeypatch.setattr(
-        autoconfig,
-        "choose_config",
-        lambda data, *_: autoconfig.fit_to_data(tiny_config(autoconfig._DETECTORS[data.task]), data),
-    )
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
-    model = tiny_model()
+    model, photo = tiny_model(), Image.open("photos/shapes_0001.png")
     names = {
         "tpu_detection": tpu_detection,
         "torch": torch,
         "device": torch.device("cpu"),
         "model": model,
-        "stock_model": tpu_detection.to_torchvision(model),
-        "optimizer": torch.optim.SGD(model.parameters()),
         "images": images,
         "targets": targets,
-        "image": images[0],
-        "photo": Image.open(home / "path/to/labels/shapes_0001.png"),
+        "image": to_tensor(photo),
+        "photo": photo,
         "height": 64,
-        "width": 96,
+        "width": 64,
         "dataset": list(zip(images, targets, strict=True)),
         "other_dataset": list(zip(images, targets, strict=True)),
         "loader": [(images, targets)],
@@ -135,11 +158,17 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     }
     if "# was: torchvision" in block:
         names["device"] = xla
+    if "to_host" in block:
+        labels = json.loads(Path("photos/annotations.json").read_text())["annotations"]
+        objects = [each for each in labels if each["image_id"] == 1]
+        boxes = box_convert(torch.tensor([each["bbox"] for each in objects]), "xywh", "xyxy")
+        target = {"boxes": boxes, "labels": torch.tensor([each["category_id"] for each in objects])}
+        names |= {"model": tpu_detection.load("runs/mine"), "loader": [([names["image"]], [target])]}
     if "stock_detr" in block:
         names |= {"stock_detr": stock_detr("detr"), "processor": stock_processor("detr")}
     exec(block, names)
     (outcome,) = (check for marker, check in OUTCOMES.items() if marker in block)
-    assert outcome(SimpleNamespace(**names, printed=capsys.readouterr().out, home=home))
+    assert outcome(SimpleNamespace(**names, printed=capsys.readouterr().out, home=tutorial.home))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
