@@ -17,8 +17,8 @@ import torch
 from tpu_detection import InputError, InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.rle import MaskCrop
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.loading import loader, workers
-from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.examples import Example

@@ -12,7 +12,7 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_targets
 from tpu_detection.core.records import LostImage, Record
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.data.loading.augment import Augmenter
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.loading.torch_dataset import seeded

@@ -2,8 +2,8 @@ import numpy as np
 import torch
 from torchvision.ops import masks_to_boxes
 
+from tpu_detection.data.augmentation.ssd_crops import iou_crop, zoom_out
 from tpu_detection.data.loading.examples import Example
-from tpu_detection.data.loading.ssd_crops import iou_crop, zoom_out
 
 
 def test_boxes_follow_their_pixels():

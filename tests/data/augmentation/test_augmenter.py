@@ -9,7 +9,7 @@ from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.records import Annotation
 from tpu_detection.core.rle import MaskCrop, from_pixels
-from tpu_detection.data.loading.augment import Augmenter
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
 from tpu_detection.data.masks import decode_crop

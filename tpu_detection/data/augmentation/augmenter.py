@@ -16,9 +16,9 @@ from torchvision.tv_tensors import BoundingBoxFormat
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec
+from tpu_detection.data.augmentation.ssd_crops import iou_crop, zoom_out
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
-from tpu_detection.data.loading.ssd_crops import iou_crop, zoom_out
 
 LARGE_SCALE_RANGE = (0.1, 2.0)
 
