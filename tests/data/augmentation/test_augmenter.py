@@ -30,7 +30,7 @@ def two_rectangles():
 
 def augmented(example, seed=0, flip_order=(1, 0), **settings):
     augment = Augmenter(AugmentConfig(**settings), InputSpec(96, 128), flip_order)
-    return augment(example, CANVAS, np.random.default_rng(seed))
+    return augment(iter([example]), CANVAS, np.random.default_rng(seed), 0)
 
 
 def pasted(raster, window, size):
@@ -62,12 +62,7 @@ def test_plain_resizing_is_torchvisions(flip):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"vertical_flip": 0.5},
-        {"scale_jitter": (0.5, 1.8)},
-        {"large_scale_jitter": 128},
-        {"color_jitter": 0.2},
-    ],
+    [{"vertical_flip": 0.5}, {"scale_jitter": (0.5, 1.8)}, {"large_scale_jitter": 128}, {"color_jitter": 0.2}],
     ids=lambda settings: next(iter(settings)),
 )
 def test_pixels_boxes_masks_and_keypoints_stay_aligned(settings):

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torchvision.ops import masks_to_boxes
 
-from tpu_detection.data.augmentation.ssd_crops import iou_crop, zoom_out
+from tpu_detection.data.augmentation.ssd_crops import IouCrop, ZoomOut
 from tpu_detection.data.loading.examples import Example
 
 
@@ -12,7 +12,8 @@ def test_boxes_follow_their_pixels():
     areas, counts = set(), set()
     for seed in range(60):
         rng = np.random.default_rng(seed)
-        changed = iou_crop(zoom_out(Example(image, boxes, torch.tensor([1, 2])), (0.5,) * 3, rng), rng)
+        zoomed = ZoomOut(1, (0.5,) * 3)(Example(image, boxes, torch.tensor([1, 2])), [], rng, 0)
+        changed = IouCrop()(zoomed, [], rng, 0)
         painted = masks_to_boxes(changed.image[0] == changed.labels[:, None, None]) + torch.tensor([0, 0, 1, 1])
         assert changed.boxes.equal(painted)
         areas.add(changed.image[0].numel()), counts.add(len(painted))

@@ -1,37 +1,24 @@
-"""Resize and augment an example on the host. The result always fits its canvas, so nothing recompiles.
+"""A run's list of transforms.
 
-These are torchvision's v2 kernels with parameters drawn from a generator that is passed in. The v2 classes
-draw from torch's global one, which threads cannot share reproducibly.
+The built-in ones use torchvision's v2 kernels, with parameters drawn from a generator that is passed in. The v2
+classes draw from torch's global generator, which threads cannot share reproducibly.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
-import torch
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode, functional
-from torchvision.tv_tensors import BoundingBoxFormat
 
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.data.augmentation.ssd_crops import iou_crop, zoom_out
+from tpu_detection.data.augmentation.color_jitter import ColorJitter
+from tpu_detection.data.augmentation.fit_canvas import FitCanvas
+from tpu_detection.data.augmentation.ssd_crops import IouCrop, ZoomOut
+from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
-from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
-
-LARGE_SCALE_RANGE = (0.1, 2.0)
-
-
-class Placement(NamedTuple):
-    """Flip, resize to `size`, then cut out `crop` with its corner at `top` and `left`."""
-
-    flip_x: bool
-    flip_y: bool
-    size: Size
-    top: int
-    left: int
-    crop: Size
 
 
 @dataclass(frozen=True)
@@ -39,100 +26,32 @@ class Augmenter:
     settings: AugmentConfig
     inputs: InputSpec
     flip_order: tuple[int, ...] | None = None
-    """Without it, an example with keypoints is never flipped."""
+    """Which keypoint each one becomes in a mirror. If it is unknown, an example with keypoints is never flipped."""
+    user_transforms: Sequence[Transform] = ()
 
-    def __call__(self, example: Example, canvas: Size, rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor]]:
-        """The image, and its target as `padding.pad_targets` takes it."""
-        if self.settings.zoom_out and rng.random() < self.settings.zoom_out:
-            example = zoom_out(example, self.inputs.mean, rng)
-        if self.settings.iou_crop:
-            example = iou_crop(example, rng)
-        placement = self._draw_placement(example, canvas, rng)
-        image = _jitter_color(_place_image(example.image, placement), self.settings.color_jitter, rng)
-        original = (example.image.shape[1], example.image.shape[2])
-        target = {"boxes": _place_boxes(example.boxes, original, placement), "labels": example.labels}
-        if example.masks is not None:
-            rows = _source_pixels(original[0], placement.size[0], placement.flip_y)[placement.top :]
-            columns = _source_pixels(original[1], placement.size[1], placement.flip_x)[placement.left :]
-            masks = np.empty((len(example.boxes), RASTER, RASTER), np.uint8)
-            windows = np.empty((len(example.boxes), 4), np.float32)
-            for i, mask in enumerate(example.masks):
-                masks[i], windows[i] = rasterise(mask, rows[: placement.crop[0]], columns[: placement.crop[1]])
-            target |= {"masks": torch.from_numpy(masks), "mask_windows": torch.from_numpy(windows)}
-        if example.keypoints is not None:
-            keypoints = _place_keypoints(example.keypoints, original, placement)
-            mirrored = placement.flip_x != placement.flip_y
-            target["keypoints"] = keypoints[:, list(self.flip_order or ())] if mirrored else keypoints
-        in_crop = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
-        return image, {key: value[in_crop] for key, value in target.items()}
-
-    def _draw_placement(self, example: Example, canvas: Size, rng: np.random.Generator) -> Placement:
+    def transforms(self, canvas: Size) -> list[Transform]:
+        """Return the transforms that are switched on. They share a generator, so stored runs depend on their order."""
         settings = self.settings
-        may_flip = example.keypoints is None or self.flip_order is not None
-        flip_x = rng.random() < settings.horizontal_flip and may_flip
-        flip_y = rng.random() < settings.vertical_flip and may_flip
+        listed = [
+            *self.user_transforms,
+            ZoomOut(settings.zoom_out, self.inputs.mean) if settings.zoom_out else None,
+            IouCrop() if settings.iou_crop else None,
+            FitCanvas(settings, self.inputs, self.flip_order, canvas),  # Later transforms may change only colours.
+            ColorJitter(settings.color_jitter) if settings.color_jitter else None,
+        ]
+        return [each for each in listed if each is not None]
 
-        height, width = example.image.shape[1:]
-        fitted = min(canvas[0] / height, canvas[1] / width)
-        if settings.large_scale_jitter:
-            size = _scaled((height, width), fitted * rng.uniform(*LARGE_SCALE_RANGE))
-        else:
-            size = self.inputs.resized((height, width), int(rng.choice(self.inputs.min_sizes)))
-            if size[0] > canvas[0] or size[1] > canvas[1]:  # A Dataset's own transforms changed its shape.
-                size = _scaled((height, width), fitted)
-            if settings.scale_jitter:
-                size = _scaled(size, rng.uniform(*settings.scale_jitter))
-        crop = min(size[0], canvas[0]), min(size[1], canvas[1])
-        top, left = (int(rng.integers(size[axis] - crop[axis] + 1)) for axis in range(2))
-        return Placement(flip_x, flip_y, size, top, left, crop)
+    @property
+    def extra_examples(self) -> int:
+        """How many other examples all the transforms need for one image, which is the same on any canvas."""
+        return sum(each.extra_examples for each in self.transforms((1, 1)))
 
-
-def _scaled(size: Size, factor: float) -> Size:
-    return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
-
-
-def _place_image(image: Tensor, placement: Placement) -> Tensor:
-    # No antialiasing, as in the detectors' own resize. Flipping last is the same, on fewer pixels.
-    image = functional.resize(image, list(placement.size), antialias=False)
-    if placement.flip_x:
-        image = functional.horizontal_flip(image)
-    if placement.flip_y:
-        image = functional.vertical_flip(image)
-    return functional.crop(image, placement.top, placement.left, *placement.crop)
-
-
-def _place_points(points: Tensor, original: Size, placement: Placement) -> Tensor:
-    """points: [..., 2] of x and y."""
-    extent = torch.tensor(original[::-1])
-    flipped = torch.where(torch.tensor([placement.flip_x, placement.flip_y]), extent - points, points)
-    return flipped * (torch.tensor(placement.size[::-1]) / extent) - torch.tensor([placement.left, placement.top])
-
-
-def _place_boxes(boxes: Tensor, original: Size, placement: Placement) -> Tensor:
-    corners = _place_points(boxes.reshape(-1, 2, 2), original, placement).sort(dim=1).values
-    return functional.clamp_bounding_boxes(
-        corners.reshape(-1, 4), BoundingBoxFormat.XYXY, placement.crop, clamping_mode="hard"
-    )
-
-
-def _place_keypoints(keypoints: Tensor, original: Size, placement: Placement) -> Tensor:
-    points = _place_points(keypoints[..., :2], original, placement)
-    # The slack keeps a point on the image's edge from being lost to rounding.
-    in_crop = ((points > -1e-3) & (points < torch.tensor(placement.crop[::-1]) + 1e-3)).all(dim=-1, keepdim=True)
-    visibility = keypoints[..., 2:]
-    return torch.where(in_crop & (visibility > 0), torch.cat([points, visibility], dim=-1), 0.0)
-
-
-def _source_pixels(length: int, resized: int, flip: bool) -> np.ndarray:
-    """Along one axis, the pixel that torchvision's resize of a mask copies to each place."""
-    ramp = torch.arange(length, dtype=torch.float32)[None, None]
-    source = functional.resize(ramp, [1, resized], InterpolationMode.NEAREST)[0, 0].long().numpy()
-    return length - 1 - source if flip else source
-
-
-def _jitter_color(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
-    if not strength:
-        return image
-    for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
-        image = adjust(image, rng.uniform(1 - strength, 1 + strength))
-    return functional.adjust_hue(image, rng.uniform(-strength, strength) / 10)
+    def __call__(
+        self, examples: Iterator[Example], canvas: Size, rng: np.random.Generator, step: int
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Augment the first of `examples` with the others. Return its image, and its target for `pad_targets`."""
+        example = next(examples)
+        for transform in self.transforms(canvas):
+            example = transform(example, list(islice(examples, transform.extra_examples)), rng, step)
+        fields = {key: value for key, value in vars(example).items() if value is not None}
+        return fields.pop("image"), fields

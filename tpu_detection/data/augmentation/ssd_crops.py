@@ -1,42 +1,55 @@
 """The two augmentations of the SSD paper (Liu et al., 2016), for examples with boxes only."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torchvision.ops import box_iou
 
+from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
 
 _MOST_ZOOM = 4.0
 _LEAST_IOUS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, None)
-"""One is drawn for each image. None keeps it whole."""
+"""Each image draws one of these thresholds. None leaves the image whole."""
 _TRIES, _LEAST_SIDE, _MOST_ASPECT = 40, 0.3, 2.0
 
 
-def zoom_out(example: Example, fill: Sequence[float], rng: np.random.Generator) -> Example:
-    """Place the image somewhere on a larger one, which makes its objects small. fill: a colour in 0..1."""
-    _, height, width = example.image.shape
-    zoom = rng.uniform(1, _MOST_ZOOM)
-    size = int(height * zoom), int(width * zoom)
-    top, left = int(rng.integers(size[0] - height + 1)), int(rng.integers(size[1] - width + 1))
-    image = (torch.tensor(fill) * 255).round().clamp(0, 255).byte()[:, None, None].repeat(1, *size)
-    image[:, top : top + height, left : left + width] = example.image
-    return example._replace(image=image, boxes=example.boxes + torch.tensor([left, top, left, top]))
+@dataclass
+class ZoomOut(Transform):
+    """Places the image somewhere on a larger one, which makes its objects small."""
+
+    probability: float
+    fill: Sequence[float]
+    """The colour around the image, in 0..1."""
+
+    def __call__(self, example: Example, more: Sequence[Example], rng: np.random.Generator, step: int) -> Example:
+        if rng.random() >= self.probability:
+            return example
+        _, height, width = example.image.shape
+        zoom = rng.uniform(1, _MOST_ZOOM)
+        size = int(height * zoom), int(width * zoom)
+        top, left = int(rng.integers(size[0] - height + 1)), int(rng.integers(size[1] - width + 1))
+        image = (torch.tensor(self.fill) * 255).round().clamp(0, 255).byte()[:, None, None].repeat(1, *size)
+        image[:, top : top + height, left : left + width] = example.image
+        return replace(example, image=image, boxes=example.boxes + torch.tensor([left, top, left, top]))
 
 
-def iou_crop(example: Example, rng: np.random.Generator) -> Example:
-    """Cut out a part that overlaps some object enough, and keep the objects whose centres lie in it."""
-    extent = np.array([example.image.shape[2], example.image.shape[1]])
-    centres = (example.boxes[:, :2] + example.boxes[:, 2:]) / 2
-    while len(centres) and (least := _LEAST_IOUS[rng.integers(len(_LEAST_IOUS))]) is not None:
-        sizes = np.maximum(extent * rng.uniform(_LEAST_SIDE, 1, (_TRIES, 2)), 1).astype(int)
-        corners = rng.integers(extent - sizes + 1)
-        crops = torch.from_numpy(np.hstack([corners, corners + sizes]))
-        inside = ((centres > crops[:, None, :2]) & (centres < crops[:, None, 2:])).all(2)  # [tries, objects]
-        suits = ((box_iou(crops.float(), example.boxes) >= least) & inside).any(1).numpy()
-        for index in np.flatnonzero(suits & (sizes.max(1) <= _MOST_ASPECT * sizes.min(1)))[:1]:
-            (left, top, right, bottom), kept = crops[index].tolist(), inside[index]
-            boxes = example.boxes[kept].view(-1, 2, 2).clamp(crops[index, :2], crops[index, 2:]) - crops[index, :2]
-            return Example(example.image[:, top:bottom, left:right], boxes.flatten(1), example.labels[kept])
-    return example
+class IouCrop(Transform):
+    """Cuts out a part that overlaps some object enough, and keeps the objects whose centres lie in it."""
+
+    def __call__(self, example: Example, more: Sequence[Example], rng: np.random.Generator, step: int) -> Example:
+        extent = np.array([example.image.shape[2], example.image.shape[1]])
+        centres = (example.boxes[:, :2] + example.boxes[:, 2:]) / 2
+        while len(centres) and (least := _LEAST_IOUS[rng.integers(len(_LEAST_IOUS))]) is not None:
+            sizes = np.maximum(extent * rng.uniform(_LEAST_SIDE, 1, (_TRIES, 2)), 1).astype(int)
+            corners = rng.integers(extent - sizes + 1)
+            crops = torch.from_numpy(np.hstack([corners, corners + sizes]))
+            inside = ((centres > crops[:, None, :2]) & (centres < crops[:, None, 2:])).all(2)  # [tries, objects]
+            suits = ((box_iou(crops.float(), example.boxes) >= least) & inside).any(1).numpy()
+            for index in np.flatnonzero(suits & (sizes.max(1) <= _MOST_ASPECT * sizes.min(1)))[:1]:
+                (left, top, right, bottom), kept = crops[index].tolist(), inside[index]
+                boxes = example.boxes[kept].view(-1, 2, 2).clamp(crops[index, :2], crops[index, 2:]) - crops[index, :2]
+                return Example(example.image[:, top:bottom, left:right], boxes.flatten(1), example.labels[kept])
+        return example

@@ -18,36 +18,38 @@ from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.loading.torch_dataset import seeded
 from tpu_detection.errors import InputError
 
-_AUGMENT_STREAM, _DATASET_STREAM = 1, 2
+_AUGMENT_STREAM, _DATASET_STREAM, _EXTRA_STREAM = 1, 2, 3
 
 Padded = tuple[ImageBatch, Instances]
 
 
 class Job(NamedTuple):
-    """A step's images at some places of its batch. It carries their records, so a worker need not hold the data set."""
+    """A part of one step's batch. It carries its records, so a worker need not hold the data set."""
 
     step: int
     positions: range
     canvas: Size
-    records: Sequence[Record]
+    records: Sequence[Sequence[Record]]
+    """Each position has its own record, followed by those of its extra examples."""
 
     @property
     def title(self) -> str:
-        names = dict.fromkeys(str(each.path) for each in self.records)
+        names = dict.fromkeys(str(each.path) for own in self.records for each in own)
         return f"the batch of step {self.step + 1} ({', '.join(names)})"
 
 
 class Made(NamedTuple):
     batch: Padded
     faults: list[str]
-    """Of the images that were skipped."""
+    """What was wrong with each image that was skipped."""
 
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """slots: the choices for the number of object slots, fewest first.
+    """Turns a job into a padded batch.
 
-    blank: an example without objects, which stands in for an image that is lost, or with `skip_bad` unreadable.
+    slots: the choices for the number of object slots, fewest first.
+    blank: an example without objects. It replaces an image that is lost, and with `skip_bad` one that is unreadable.
     """
 
     read: Callable[[Record], Example]
@@ -57,20 +59,26 @@ class BatchMaker:
     blank: Example | None = None
     skip_bad: bool = False
 
-    def __call__(self, job: Job, in_worker: bool = False, empty: Callable[..., torch.Tensor] = torch.empty) -> Made:
-        """in_worker: whether the process does nothing else, so that its global generators are ours to seed.
+    def with_extras(self, records: Sequence[Record], index: int, step: int, position: int) -> list[Record]:
+        """Return the record at `index`, followed by the random ones that the transforms need with it."""
+        rng = np.random.default_rng([self.seed, _EXTRA_STREAM, step, position])
+        return [records[each] for each in (index, *rng.integers(len(records), size=self.augment.extra_examples))]
 
-        empty: gives the memory for the pixels.
+    def __call__(self, job: Job, in_worker: bool = False, empty: Callable[..., torch.Tensor] = torch.empty) -> Made:
+        """Make the batch.
+
+        in_worker: whether this process does nothing else, so that its global generators may be seeded.
+        empty: allocates the memory for the pixels.
         """
         pixels = empty((len(job.records), self.augment.inputs.channels, *job.canvas), dtype=torch.uint8).zero_()
         sizes, targets = [], []
         faults: list[str] = []
-        for row, position, record in zip(pixels, job.positions, job.records, strict=True):
+        for row, position, records in zip(pixels, job.positions, job.records, strict=True):
             own_seed = np.random.SeedSequence([self.seed, _DATASET_STREAM, job.step, position]).generate_state(1)[0]
-            with seeded(int(own_seed)) if in_worker else nullcontext():
-                example = self._example(record, faults)
             rng = np.random.default_rng([self.seed, _AUGMENT_STREAM, job.step, position])
-            image, target = self.augment(example, job.canvas, rng)
+            with seeded(int(own_seed)) if in_worker else nullcontext():
+                examples = (self._example(record, faults) for record in records)
+                image, target = self.augment(examples, job.canvas, rng, job.step)
             row[:, : image.shape[1], : image.shape[2]] = image
             sizes.append(image.shape[1:])
             targets.append(target)
@@ -91,6 +99,6 @@ class BatchMaker:
 
     def _slots_for(self, objects: int) -> int:
         slots = next((each for each in self.slots if each >= objects), self.slots[-1])
-        while slots < objects:  # A Dataset's transforms added some.
+        while slots < objects:  # A transform added objects.
             slots *= 2
         return slots

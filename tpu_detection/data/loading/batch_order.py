@@ -17,13 +17,12 @@ class Batch(NamedTuple):
 
 
 class BatchOrder:
-    """Shuffles each epoch into batches whose images share a canvas.
+    """Shuffles each epoch into batches whose images share a canvas. `canvases` has one entry for each image.
 
     Every image is in every epoch. A canvas's last batch is filled with images from its first.
     """
 
     def __init__(self, canvases: Sequence[Size], batch_size: int, seed: int) -> None:
-        """canvases: each image's own."""
         self.batch_size, self.seed = batch_size, seed
         self.groups: dict[Size, list[int]] = {}
         for index, canvas in enumerate(canvases):

@@ -1,7 +1,8 @@
 """Training examples, as they are before augmentation."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +18,32 @@ from tpu_detection.errors import InputError
 _RGB = ImageReader()
 
 
-class Example(NamedTuple):
+@dataclass
+class Example:
+    """A training image and its N objects. Coordinates are in the image's pixels."""
+
     image: Tensor
-    """[C, h, w] uint8."""
+    """[channels, height, width] of uint8."""
     boxes: Tensor
+    """[N, 4] of x1, y1, x2, y2."""
     labels: Tensor
-    masks: Iterable[MaskCrop] | None = None
-    """They may be decoded one at a time, so iterate only once."""
+    """[N] integers, which count from 1."""
+    masks: Any = None
+    """[N, height, width] of 0 and 1, if the model has masks.
+
+    Built-in transforms get an iterable of `MaskCrop` instead, which is far smaller and can be read only once.
+    """
     keypoints: Tensor | None = None
+    """[N, keypoints, 3] of x, y and visibility, if the model has keypoints."""
 
 
 def training_objects(record: Record) -> list[Annotation]:
-    """Crowds only excuse detections in scoring; torchvision does not train on them either."""
+    """Return the objects that are not crowds. As in torchvision, crowds matter only in scoring."""
     return [each for each in record.annotations if not each.crowd]
 
 
 def read_pixels(record: Record, images: ImageReader) -> np.ndarray:
-    """The whole image, which must still have the size that its labels were made for."""
+    """Read the whole image, which must still have the size that its labels were made for."""
     pixels, size = images.read(record.path), record.whole if isinstance(record, Tile) else (record.height, record.width)
     if pixels.shape[:2] != size:
         found = show_size((pixels.shape[0], pixels.shape[1]))
@@ -74,7 +84,7 @@ def _within(crop: MaskCrop, tile: Tile) -> MaskCrop:
 
 
 def _visible_box(box: Box, crop: MaskCrop, tile: Tile) -> Box:
-    """A seam can leave an object smaller than its clipped box. An empty box is dropped later."""
+    """Shrink a box at the tile's edge to the part of its mask that the tile shows. An empty one is dropped later."""
     if min(box[:2]) > 0 and box[2] < tile.width and box[3] < tile.height:
         return box
     return crop.left, crop.top, crop.left + crop.pixels.shape[1], crop.top + crop.pixels.shape[0]

@@ -34,13 +34,13 @@ def load_batches(
     parts: Sequence[range],
     workers: int = 0,
 ) -> Generator[list[Padded], None, None]:
-    """For each of `steps`, the padded `parts` of its batch. Asking for the step after the next may overwrite them.
+    """Yield the padded `parts` of each step's batch. Asking for the step after the next may overwrite them.
 
-    parts: places in the batch, of equal lengths.
+    parts: ranges of positions in the batch, all of one length.
     workers: the number of processes. With 0, threads do the work.
     """
     jobs = (
-        Job(step, part, batch.canvas, [records[batch.indices[position]] for position in part])
+        Job(step, part, batch.canvas, [make.with_extras(records, batch.indices[at], step, at) for at in part])
         for step, batch in zip(steps, map(order.batch, steps), strict=True)
         for part in parts
     )
@@ -60,7 +60,7 @@ def load_batches(
 
 
 def default_workers(local_chips: int) -> int:
-    """For a TPU or a GPU. The machine's training processes share its cores, and each keeps one for itself."""
+    """Choose the number of workers for a TPU or GPU. Training processes share the cores, and each keeps one."""
     cores = loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(_WORKERS_A_CHIP * local_chips, max(cores - 1, 0))
 
@@ -80,8 +80,8 @@ def _pickled(make: BatchMaker) -> bytes | None:
         return cloudpickle.dumps(make)
     except Exception as error:  # A Dataset may hold anything.
         logger.warning(
-            "The Dataset cannot be sent to worker processes (%s), so threads read it, which is slower. Open its "
-            "files in __getitem__, or set data.workers to 0.",
+            "The Dataset or a transform cannot be sent to worker processes (%s), so threads make the batches, which is "
+            "slower. Open files where they are used and not in __init__, or set data.workers to 0.",
             error,
         )
         return None

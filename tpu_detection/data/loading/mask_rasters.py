@@ -13,20 +13,19 @@ _BORDER = 2
 
 
 class _Span(NamedTuple):
-    """Along one axis of the canvas."""
+    """A mask's window along one axis of the canvas, from `start` to `stop`."""
 
     start: int
     stop: int
-    """With `start`, the window."""
     first: int
     sources: np.ndarray
-    """The crop's pixel at each place from `first` on."""
+    """The crop's pixel at each position from `first` on."""
 
 
 def rasterise(mask: MaskCrop, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, tuple[int, int, int, int]]:
-    """The raster and window of `whole_mask[rows][:, columns]`, at the cost of the object alone.
+    """Return the raster and window of `whole_mask[rows][:, columns]`, at the cost of the object alone.
 
-    Returns [RASTER, RASTER] uint8 coverage and x1, y1, x2, y2. Lossless along an axis where the mask fits.
+    They are [RASTER, RASTER] uint8 coverage and x1, y1, x2, y2. Nothing is lost along an axis where the mask fits.
     """
     down, across = _span(rows - mask.top, mask.pixels.shape[0]), _span(columns - mask.left, mask.pixels.shape[1])
     if down is None or across is None:

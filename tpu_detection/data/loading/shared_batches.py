@@ -1,6 +1,6 @@
 """Memory that the loader's workers fill and the trainer reads, so that no batch is copied through a pipe.
 
-It is a file without a name. On Linux that lies in memory but outside /dev/shm, which containers keep small.
+The memory is a file without a name. On Linux that lies in memory but outside /dev/shm, which containers keep small.
 """
 
 import math
@@ -21,7 +21,7 @@ from tpu_detection.data.loading.batch_maker import Made
 
 
 def nameless_file(size: int) -> IO[bytes]:
-    """It stays empty if the system has no room. Only the pages that are written take memory."""
+    """Open a file of `size` bytes, or an empty one if there is no room. Only written pages take memory."""
     file = open(os.memfd_create("tpu-detection"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
     with suppress(OSError):
         file.truncate(size)
@@ -36,7 +36,7 @@ class _Shared:
 
 
 class SharedBatches:
-    """Places of `size` bytes, each for the pixels and masks of a batch. What finds no room goes through the pipe."""
+    """Buffers of `size` bytes, each for one batch's pixels and masks. What does not fit goes through the pipe."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._size, self._free, self._end = size, 0, 0

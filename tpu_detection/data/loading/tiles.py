@@ -10,7 +10,7 @@ from tpu_detection.core.tiling import tile_grid
 from tpu_detection.data.loading.examples import training_objects
 
 _LEAST_SHARE = 0.1
-"""Of an object, or of the tile. A smaller sliver is left to the neighbouring tile, which overlaps this one."""
+"""A tile keeps an object if it shows this share of the object's area, or of its own. Its neighbour gets the rest."""
 
 
 def tiles_of(record: Record, side: int) -> Iterator[Record]:
@@ -27,6 +27,6 @@ def tiles_of(record: Record, side: int) -> Iterator[Record]:
 
 
 def _moved(item: Annotation, corners: np.ndarray, left: int, top: int) -> Annotation:
-    """Keypoints outside the tile are hidden later, like those outside any crop."""
+    """Move an object into a tile's coordinates. Keypoints outside the tile are hidden later, as after any crop."""
     keypoints = None if item.keypoints is None else item.keypoints - (left, top, 0)
     return replace(item, box=tuple(corners.ravel().tolist()), keypoints=keypoints)

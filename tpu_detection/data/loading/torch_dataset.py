@@ -43,17 +43,17 @@ class TorchDataset:
         self._dataset, self._name, self._images = dataset, name, images
         self._num_classes, self._masks, self._num_keypoints = num_classes, masks, num_keypoints
         self.digests: dict[int, bytes] = {}
-        """Of each item that `outline` or `freeze` has read."""
+        """The digest of each item that `outline` or `freeze` has read."""
 
     def example(self, record: Record) -> Example:
-        """record: from `outline`."""
+        """Fetch the item of a record that `outline` made."""
         image, target, crowd = self._checked(int(record.image_id))
         target = {key: value[~crowd] for key, value in target.items()}
         masks = map(MaskCrop.of, target["masks"].numpy()) if self._masks else None
         return Example(image, target["boxes"], target["labels"], masks, target.get("keypoints"))
 
     def outline(self, index: int, folder: Path) -> Record:
-        """The item's size and boxes. Its path is only a name in `folder`."""
+        """Return a record with the item's size and boxes. No file is written at its path."""
         return self._record(index, folder, *self._first_read(index))
 
     def freeze(self, index: int, folder: Path) -> Record:
@@ -74,7 +74,7 @@ class TorchDataset:
         return replace(record, annotations=tuple(annotations))
 
     def repeats(self) -> bool:
-        """Whether reading the items again gives the same digests, which it does not with an unseeded generator."""
+        """True if reading the items again gives the same digests, which it does not with an unseeded generator."""
         first = dict(self.digests)
         return all(self._first_read(index) and self.digests[index] == digest for index, digest in first.items())
 
@@ -98,7 +98,7 @@ class TorchDataset:
         )
 
     def _with_empty_fields(self, target: Mapping[str, Any], image: Tensor) -> Mapping[str, Any]:
-        """torchvision's wrapped CocoDetection gives only an `image_id` for an image without objects."""
+        """Fill in a target with only an `image_id`, which torchvision's CocoDetection gives for an empty image."""
         if not target.keys() <= {"image_id"}:
             return target
         masks = torch.zeros(0, *image.shape[1:], dtype=torch.uint8)
@@ -129,14 +129,16 @@ class TorchDataset:
         if crowd.shape != (count,):
             # torchvision's transforms drop boxes and leave `iscrowd` as it was.
             if crowd.any():
-                raise InputError(f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one a box.")
+                raise InputError(
+                    f"{name} has {count} boxes and {crowd.numel()} `iscrowd` values. Give one for each box."
+                )
             crowd = torch.zeros(count, dtype=torch.bool)
         return image, checked, crowd
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Makes a Dataset's random transforms repeat, and leaves the global generators as they were."""
+    """Seed the global generators for the block, so that random transforms repeat, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -161,7 +163,7 @@ def fetch(dataset: Any, index: int, name: str) -> tuple[Any, Mapping[str, Any]]:
 
 
 def item_pixels(image: Any, name: str, images: ImageReader) -> Pixels:
-    """An item's image with its own values, as `read_stored` gives a file's."""
+    """Return an item's image with its values unscaled, as `read_stored` gives a file's."""
     if isinstance(image, Image.Image):
         return stored_pixels(image, keep_alpha=images.channels not in (1, 3))
     if not (isinstance(image, Tensor) and image.dim() == 3 and not image.is_floating_point()):

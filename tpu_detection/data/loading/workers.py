@@ -50,7 +50,7 @@ _LEAST_PATIENCE, _TIMES_THE_SLOWEST, _STARTING_SECONDS = 60.0, 10, 120
 def in_workers(
     maker: bytes, jobs: Iterable[Job], count: int, lasting: int, batch_bytes: int
 ) -> Generator[Made, None, None]:
-    """`map(make, jobs)` for a pickled `BatchMaker`. A result is overwritten once `lasting` later ones were asked for.
+    """Run a pickled `BatchMaker` on each job. A result is overwritten once `lasting` later ones were asked for.
 
     A worker ends within seconds of its parent, even if that is killed.
     """
@@ -114,7 +114,7 @@ class _Worker:
     def _fate(self) -> str:
         self.release(_ENDING_SECONDS)
         if (status := self._process.returncode) is None:
-            return "broke off"
+            return "closed its connection"
         if status >= 0:
             return f"exited with status {status}"
         is_memory = -status in (signal.SIGKILL, signal.SIGBUS)
@@ -131,7 +131,7 @@ class _Pool:
         self._lock, self._is_closed, self._patience = threading.Lock(), False, _LEAST_PATIENCE
 
     def make(self, task: tuple[int, Job]) -> Made:
-        """A batch depends only on its job, so another worker makes the very same."""
+        """Make a batch, with a new worker if one is lost. It depends only on its job, so it comes out the same."""
         for attempt in itertools.count(1):
             worker = self._own_worker()
             is_new, started = worker.is_new, time.monotonic()
@@ -145,8 +145,8 @@ class _Pool:
                     del self._workers[threading.get_ident()]
                 if attempt == _ATTEMPTS or self._is_closed:
                     raise InputError(
-                        f"{attempt} loader workers in a row were lost over {task[1].title}. The last {lost}. Check "
-                        "those images and their disk, or lower data.workers."
+                        f"{attempt} loader workers in a row were lost while making {task[1].title}. The last {lost}. "
+                        "Check those images and their disk, or lower data.workers."
                     ) from None
                 logger.warning("A loader worker %s. A new one makes its batch again.", lost)
         if isinstance(answer, BaseException):
