@@ -97,10 +97,7 @@ def write_yolo(folder, labels=LABELS, polygons=True, images="images", texts="lab
             rows.append(" ".join([str(classes.index(name)), *(f"{value:.6f}" for value in values.flat)]) + "\n")
         write((folder / texts / image).with_suffix(".txt"), "".join(rows))
     if config != "":
-        write(
-            folder / "data.yaml",
-            config or f"train: {images}\nnames: {json.dumps(classes, ensure_ascii=False)}\n",
-        )
+        write(folder / "data.yaml", config or f"train: {images}\nnames: {json.dumps(classes, ensure_ascii=False)}\n")
 
 
 def voc(image, objects):
@@ -120,22 +117,11 @@ def write_voc(folder, labels=LABELS):
 
 
 def shape(label, points, kind="polygon", group=None):
-    return {
-        "label": label,
-        "points": np.reshape(points, (-1, 2)).tolist(),
-        "group_id": group,
-        "shape_type": kind,
-    }
+    return {"label": label, "points": np.reshape(points, (-1, 2)).tolist(), "group_id": group, "shape_type": kind}
 
 
 def labelme(image, shapes):
-    return {
-        "shapes": shapes,
-        "imagePath": image,
-        "imageData": None,
-        "imageHeight": HEIGHT,
-        "imageWidth": WIDTH,
-    }
+    return {"shapes": shapes, "imagePath": image, "imageData": None, "imageHeight": HEIGHT, "imageWidth": WIDTH}
 
 
 def write_labelme(folder, labels=LABELS):
@@ -159,13 +145,7 @@ def write_masks(folder, labels=LABELS):
         save_image((folder / "masks" / image).with_suffix(".png"), Image.fromarray(ids))
 
 
-WRITERS = {
-    "coco": write_coco,
-    "yolo": write_yolo,
-    "voc": write_voc,
-    "labelme": write_labelme,
-    "masks": write_masks,
-}
+WRITERS = {"coco": write_coco, "yolo": write_yolo, "voc": write_voc, "labelme": write_labelme, "masks": write_masks}
 
 
 def as_read_by(format_name, labels=LABELS):

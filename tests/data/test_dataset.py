@@ -74,10 +74,7 @@ def test_splits_in_folders_may_repeat_names(tmp_path, name):
         config.unlink()
         write(tmp_path / "export" / "classes.txt", "cat\ndog")
     dataset = read(tmp_path)
-    assert (labels_of(dataset, "train"), labels_of(dataset, "val")) == (
-        as_read_by(name),
-        as_read_by(name, val),
-    )
+    assert (labels_of(dataset, "train"), labels_of(dataset, "val")) == (as_read_by(name), as_read_by(name, val))
     assert "valid" in dataset.splits["val"].records[0].path.parts
     assert dataset.problems == ()
 

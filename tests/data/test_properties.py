@@ -126,10 +126,7 @@ def assert_usable_or_explained(folder):
             for item in record.annotations:
                 x1, y1, x2, y2 = item.box
                 assert np.isfinite(item.box).all() and x1 < x2 and y1 < y2 and 1 <= item.label <= len(split.classes)
-                assert masks.decode_mask(item, record.height, record.width).shape == (
-                    record.height,
-                    record.width,
-                )
+                assert masks.decode_mask(item, record.height, record.width).shape == (record.height, record.width)
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -142,10 +139,7 @@ def test_damaged_bytes(tmp_path, name):
 
     @seeded(80)
     @given(
-        st.sampled_from(files),
-        st.integers(0, 999),
-        st.sampled_from([0, 1, 5, 10**6]),
-        tokens | st.binary(max_size=4),
+        st.sampled_from(files), st.integers(0, 999), st.sampled_from([0, 1, 5, 10**6]), tokens | st.binary(max_size=4)
     )
     def damage(file, position, length, inserted):
         whole = file.read_bytes()
@@ -168,12 +162,7 @@ def slots(value):
 
 def rich_coco():
     content = coco()
-    content["categories"][0] |= {
-        "keypoints": ["l", "r"],
-        "skeleton": [[1, 2]],
-        "sigmas": [1, 1],
-        "flip_idx": [1, 0],
-    }
+    content["categories"][0] |= {"keypoints": ["l", "r"], "skeleton": [[1, 2]], "sigmas": [1, 1], "flip_idx": [1, 0]}
     content["annotations"][0]["keypoints"] = [5, 7, 2, 9, 9, 1]
     content["annotations"][1]["segmentation"] = from_pixels(paint([(30, 8, 60, 20)]))
     content["annotations"][2]["segmentation"] = {"size": [48, 64], "counts": [0, 768, 2304]}
@@ -182,12 +171,7 @@ def rich_coco():
 
 def rich_labelme():
     box = (4, 6, 24, 36)
-    kinds = [
-        (corners(box), "polygon", 1),
-        (box, "rectangle", 1),
-        (box, "circle", None),
-        (box[:2], "point", 1),
-    ]
+    kinds = [(corners(box), "polygon", 1), (box, "rectangle", 1), (box, "circle", None), (box[:2], "point", 1)]
     return labelme("a.jpg", [shape("cat", *kind) for kind in kinds])
 
 

@@ -12,7 +12,6 @@ from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
 from tpu_detection.data.reading.discovery import Source
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import Account
 from tpu_detection.data.reading.parsing import decoding_as
 from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusal
@@ -30,9 +29,9 @@ _SAMPLED_FILES = 30
 class DataSet:
     path: Path
     format: str | None
-    """None where no labels were found."""
+    """The format's name, or None if no labels were found."""
     splits: dict[str, Split]
-    """Those found of "train", "val" and "test", or just "all". Each has the same classes."""
+    """Whichever of "train", "val" and "test" were found, or just "all". Each has the same classes."""
     problems: tuple[Problem, ...]
     has_masks: bool
     """Whether every object but the crowds has a mask."""
@@ -55,7 +54,7 @@ def read_dataset(path: str | Path, *, options: ReadOptions = _DEFAULTS, need_ima
 
 
 def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageCheck) -> DataSet:
-    """All that can be read, with the fatal problems among the others."""
+    """Read all that can be read. Fatal problems are listed with the others, and not raised."""
     path = local_copy(path)
     splits = {}
     with collector_paused(), decoding_as(options.encoding):
@@ -101,7 +100,7 @@ class _Reading:
 
 
 def _read(source: Source, options: ReadOptions) -> _Reading:
-    reading = _Reading(source, problems := Problems(options.allow_losses or is_early(options)))
+    reading = _Reading(source, problems := Problems(options.allow_losses or options.early_rules))
     with problems.at(source.path):
         if not os.path.exists(source.path):
             raise Fault("There is no such file or folder", "Give a folder, annotation file or data.yaml")
@@ -112,7 +111,7 @@ def _read(source: Source, options: ReadOptions) -> _Reading:
 
 
 def _name_strangers(draft: Draft, problems: Problems) -> None:
-    """Another tool's files among the set's own have no bad values: they are in another format."""
+    """Report another tool's files among the set's own as being in another format, and not as having bad values."""
     if not (blamed := problems.blamed()):
         return
     understood = {image.label_file for image in draft.images if image.objects}
@@ -126,7 +125,7 @@ def _name_strangers(draft: Draft, problems: Problems) -> None:
 def _widened(first: _Reading, options: ReadOptions) -> _Reading:
     """Where the path lacks its labels, images or classes' names, look for them in the folders above it."""
     best, path = first, first.source.path
-    if first.is_whole or not os.path.exists(path) or (first.has_images and is_early(options)):
+    if first.is_whole or not os.path.exists(path) or (first.has_images and options.early_rules):
         return first
     takes_all = not first.source.is_file and first.format in (None, "yolo")
     nearby: list[tuple[Fault, Path]] = []

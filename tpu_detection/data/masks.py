@@ -6,14 +6,14 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from tpu_detection.core.records import Annotation, Box, Rle
-from tpu_detection.core.rle import MaskCrop, crop_of, from_counts, from_segmentation, run_lengths
+from tpu_detection.core.rle import MaskCrop, checked, crop_of, from_counts, from_segmentation, run_lengths
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_list, check_pixels, numbers, whole_number
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, show, show_size
 
 
 def decode_mask(annotation: Annotation, height: int, width: int) -> np.ndarray:
-    """uint8 [height, width] of 0 and 1."""
+    """Return the mask as [height, width] uint8 of 0 and 1."""
     return rle_pixels(_as_rle(annotation, height, width))
 
 
@@ -22,7 +22,7 @@ def decode_crop(annotation: Annotation, height: int, width: int) -> MaskCrop:
 
 
 def _as_rle(annotation: Annotation, height: int, width: int) -> Rle:
-    """An object without a mask fills its box."""
+    """Return the object's mask, or its filled box if it has none."""
     return from_segmentation(annotation.segmentation or [box_polygon(annotation.box)], height, width)
 
 
@@ -39,7 +39,7 @@ def rle_pixels(rle: Rle) -> np.ndarray:
 
 
 def encode_instances(ids: np.ndarray) -> dict[int, Rle]:
-    """A mask for each non-zero value of [H, W] `ids`, in one pass over the pixels however many there are."""
+    """Return a mask for each non-zero value of [H, W] `ids`, in a single pass over the pixels."""
     flat = ids.ravel(order="F")
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     spans = np.stack([starts, np.append(starts[1:], flat.size)], axis=1)
@@ -53,7 +53,7 @@ def encode_instances(ids: np.ndarray) -> dict[int, Rle]:
 
 
 def checked_rle(value: dict[str, Any]) -> Rle:
-    """A mask from a file, compressed or not. pycocotools trusts the runs, and can crash on wrong ones."""
+    """Parse and check a run-length mask from a label file, compressed or not."""
     size = [whole_number(side, "the mask's size") for side in as_list(value.get("size"), "the mask's size")]
     if len(size) != 2 or min(size) < 1:
         raise Fault("A mask's size is not [height, width]", EXPORT_AGAIN, show(size))
@@ -61,17 +61,14 @@ def checked_rle(value: dict[str, Any]) -> Rle:
     check_pixels((height, width))
     counts = value.get("counts")
     try:
-        runs = run_lengths(counts) if isinstance(counts, str) else numbers(counts, "the mask's counts")
-    except ValueError:
-        raise Fault("A mask's counts are not COCO's run-length text", EXPORT_AGAIN, show(counts)) from None
-    if (runs < 0).any() or (runs % 1).any() or runs.sum(dtype=np.float64) != height * width:
-        detail = f"{runs.sum():,.0f} pixels for {show_size((height, width))}"
-        raise Fault("A mask's run lengths do not add up to its size", EXPORT_AGAIN, detail)
-    return from_counts(runs.astype(np.int64), height, width)
+        return checked(counts if isinstance(counts, str) else numbers(counts, "the mask's counts"), height, width)
+    except ValueError as error:
+        detail = f"{show(counts)} for {show_size((height, width))}"
+        raise Fault(f"A mask's counts {error}", EXPORT_AGAIN, detail) from None
 
 
 def check_reach(polygon: np.ndarray, size: tuple[int, int]) -> None:
-    """pycocotools' memory grows with an outline's length, on the image or off it."""
+    """Refuse a polygon that is too large. pycocotools' memory grows with its outline, on the image or off it."""
     if not polygon.dot(polygon) <= len(polygon) * (4 * max(size)) ** 2:
         detail = f"it reaches {np.abs(polygon).max():g} on {show_size(size)}"
         raise Fault("A polygon lies far outside its image", WRONG_IMAGE, detail)
@@ -92,5 +89,5 @@ def mask_box(segmentation: list[np.ndarray] | Rle) -> Box:
 
 
 def mask_area(segmentation: list[np.ndarray] | Rle, height: int, width: int) -> float:
-    """In pixels, as COCO's tools count it."""
+    """Return the area in pixels, as COCO's tools count it."""
     return float(coco_mask.area(from_segmentation(segmentation, height, width)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
     from tpu_detection.config import DataConfig
@@ -27,20 +27,22 @@ class ReadOptions:
     classes: Sequence[str] | None = None
     """The classes to keep, in order. "old=new" renames one, or merges several, and "*" stands for the rest."""
     columns: Mapping[str, str] | None = None
-    """For a table: the column of each role that its header leaves open, as in {"xywh": "bbox"}."""
+    """The column of each role that a table's header does not make clear, as in {"xywh": "bbox"}."""
     allow_losses: bool = False
     """Go on although many objects, label files or images are left out, or taken for crowds or background."""
     yolo_rows: YoloRows | None = None
-    """Where YOLO's rows do not tell: that long ones are polygons, that a tracker's columns end them, or both."""
+    """How to read ambiguous YOLO rows: as polygons, as ending in a tracker's columns, or as both."""
     mask_values: MaskValues | None = None
-    """Where PNG masks do not tell: whether a value is one object, or a class whose separate regions are objects."""
+    """Whether a value in ambiguous PNG masks is one object, or a class whose separate regions are objects."""
     encoding: str | None = None
-    """That of the label files that are not Unicode, such as "cp1252" or "gbk"."""
+    """The encoding of label files that are not Unicode, such as "cp1252" or "gbk"."""
+    early_rules: ClassVar[bool] = False
+    """This is no option. `EarlyReading` sets it, and says what it does."""
 
     @staticmethod
     def of(settings: "DataConfig", keypoints: bool | None) -> "ReadOptions":
         return ReadOptions(keypoints=keypoints, **settings.model_dump(include=set(vars(ReadOptions()))))
 
     def as_settings(self) -> dict[str, Any]:
-        """Those that are switched on, as keys of a config's `data` section."""
+        """Return the options that are switched on, as keys of a config's `data` section."""
         return {key: value for key, value in vars(self).items() if value and key != "keypoints"}

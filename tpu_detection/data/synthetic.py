@@ -47,7 +47,7 @@ def write_shapes(folder: Path, count: int, *, size: tuple[int, int] = (128, 128)
 
 
 def _scatter(size: tuple[int, int], rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
-    """Centres and radii of one to four discs that do not overlap."""
+    """Return the centres and radii of one to four discs that do not overlap."""
     discs: list[tuple[np.ndarray, float]] = []
     for _ in range(8):
         radius = rng.uniform(0.13, 0.24) * min(size)

@@ -79,20 +79,12 @@ def test_roboflow(tmp_path, parent):
     for image in content["images"]:
         image["id"] -= 1
     for item in content["annotations"]:
-        item |= {
-            "image_id": item["image_id"] - 1,
-            "bbox": [str(value) for value in item["bbox"]],
-            "segmentation": [],
-        }
+        item |= {"image_id": item["image_id"] - 1, "bbox": [str(value) for value in item["bbox"]], "segmentation": []}
     for folder in ("train", "valid", "test"):
         save_images(tmp_path / folder)
         write(tmp_path / folder / "_annotations.coco.json", content)
     dataset = read(tmp_path)
-    assert (list(dataset.splits), dataset.has_masks, dataset.problems) == (
-        ["train", "val", "test"],
-        False,
-        (),
-    )
+    assert (list(dataset.splits), dataset.has_masks, dataset.problems) == (["train", "val", "test"], False, ())
     val = dataset.splits["val"]
     assert (val.classes, val.category_ids, labels_of(dataset, "val")) == (("cat", "dog"), (1, 2), LABELS)
     assert (val.records[0].image_id, val.records[0].path) == (0, tmp_path / "valid" / "a.jpg")
@@ -164,10 +156,7 @@ def test_annotation_ids_may_be_zero_or_repeat(tmp_path):
 
 def test_fiftyone_classes_are_matched_by_name(tmp_path):
     only_dogs = {"b.jpg": LABELS["b.jpg"]}
-    for name, content in [
-        ("train", coco(ids={"cat": 0, "dog": 1})),
-        ("validation", coco(only_dogs, {"dog": 0})),
-    ]:
+    for name, content in [("train", coco(ids={"cat": 0, "dog": 1})), ("validation", coco(only_dogs, {"dog": 0}))]:
         for item in content["annotations"]:
             del item["iscrowd"], item["area"]
         save_images(tmp_path / name / "data")
@@ -278,11 +267,7 @@ def test_annotations_alone_are_enough_for_scoring(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "flip_order"),
-    [
-        (["nose", "LeftPaw", "RightPaw"], (0, 2, 1)),
-        (["l-fin", "tail", "r-fin"], (2, 1, 0)),
-        (["a", "b", "left"], None),
-    ],
+    [(["nose", "LeftPaw", "RightPaw"], (0, 2, 1)), (["l-fin", "tail", "r-fin"], (2, 1, 0)), (["a", "b", "left"], None)],
 )
 def test_keypoints_of_another_animal(tmp_path, names, flip_order):
     content = coco()
@@ -290,11 +275,7 @@ def test_keypoints_of_another_animal(tmp_path, names, flip_order):
     content["annotations"][0]["keypoints"] = [5, 7, 2, 0, 0, 0, 20, 30, 1]
     dataset = read(write_coco(tmp_path, content=content))
     schema = dataset.splits["all"].keypoints
-    assert (schema.flip_order, schema.sigmas, schema.skeleton) == (
-        flip_order,
-        (0.1, 0.2, 0.3),
-        ((0, 1), (0, 2)),
-    )
+    assert (schema.flip_order, schema.sigmas, schema.skeleton) == (flip_order, (0.1, 0.2, 0.3), ((0, 1), (0, 2)))
     assert ("flips are off" in warnings_of(dataset)) == (flip_order is None)
     cat, dog = first_record(dataset).annotations
     assert (cat.keypoints[2].tolist(), dog.keypoints.tolist()) == ([20, 30, 1], [[0, 0, 0]] * 3)

@@ -47,11 +47,7 @@ def embedded(image):
 
 
 def test_group_id_joins_shapes_of_one_label(tmp_path):
-    shapes = [
-        shape("cat", corners(BOX), group=0),
-        shape("dog", corners(BOX), group=0),
-        shape("cat", corners(BOX)),
-    ]
+    shapes = [shape("cat", corners(BOX), group=0), shape("dog", corners(BOX), group=0), shape("cat", corners(BOX))]
     dataset = read(with_shapes(tmp_path, *shapes, shape("cat", OTHER_BOX, "rectangle", group=0)))
     assert labels_of(dataset)["a.jpg"] == [("cat", (4, 6, 60, 36)), ("dog", BOX), ("cat", BOX)]
     assert np.array_equal(masks_of(dataset)[0], paint([BOX, OTHER_BOX], [1, 1]))

@@ -33,10 +33,7 @@ def edited(folder, old, new):
         ("a.jpg", "IMG_0001.JPG"),
         ("a.jpg", "b.jpg"),
         ("<xmin>5<", "<xmin>\n 5.0 <"),
-        (
-            "<annotation>",
-            '\n<?xml version="1.0" encoding="utf-8"?>\n<annotation xmlns="urn:voc" verified="yes">',
-        ),
+        ("<annotation>", '\n<?xml version="1.0" encoding="utf-8"?>\n<annotation xmlns="urn:voc" verified="yes">'),
         ("<name>cat", "<part><name>head</name><bndbox><xmin>9</xmin></bndbox></part><name>cat"),
     ],
 )
@@ -48,10 +45,7 @@ def test_quirks_read_like_a_clean_file(tmp_path, old, new):
 
 @pytest.mark.parametrize(("xmin", "x1"), [("1", 0), ("0", 0), ("5.25", 4.25)])
 def test_corners_count_from_one(tmp_path, xmin, x1):
-    assert labels_of(read(edited(tmp_path, "<xmin>5<", f"<xmin>{xmin}<")))["a.jpg"][0] == (
-        "cat",
-        (x1, 6, 24, 36),
-    )
+    assert labels_of(read(edited(tmp_path, "<xmin>5<", f"<xmin>{xmin}<")))["a.jpg"][0] == ("cat", (x1, 6, 24, 36))
 
 
 def test_difficult_objects_are_crowds(tmp_path):

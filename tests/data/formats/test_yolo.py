@@ -131,10 +131,7 @@ def test_pose(tmp_path, width, points):
     config = f"kpt_shape: [3, {width}]\nflip_idx: [0, 2, 1]\n" + NAMES
     dataset = read(with_rows(tmp_path, f"0 0.5 0.5 0.5 0.5 {points}", config))
     assert first_record(dataset).annotations[0].keypoints.tolist() == [[16, 24, 2], [0, 0, 0], [32, 12, 2]]
-    assert (dataset.splits["all"].keypoints.flip_order, dataset.splits["all"].keypoints.sigmas) == (
-        (0, 2, 1),
-        None,
-    )
+    assert (dataset.splits["all"].keypoints.flip_order, dataset.splits["all"].keypoints.sigmas) == ((0, 2, 1), None)
 
 
 def test_a_person_gets_cocos_sigmas(tmp_path):

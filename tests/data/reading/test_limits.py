@@ -35,11 +35,7 @@ for path in sys.argv[1:]:
 
 
 def png_header(side):
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 6, 0, 0, 0),
-        b"IDAT" + zlib.compress(bytes(99)),
-        b"IEND",
-    ]
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 6, 0, 0, 0), b"IDAT" + zlib.compress(bytes(99)), b"IEND"]
     framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
@@ -60,18 +56,8 @@ def test_oversized_files_are_refused_under_a_memory_cap(tmp_path):
     cases = [
         (write_coco, "images/a.jpg", png_header(13_100), "170 million pixels"),
         (write_masks, "masks/a.png", png_header(60_000), "170 million pixels"),
-        (
-            write_coco,
-            "annotations.json",
-            coco_with("images", width=10**6, height=10**6),
-            "170 million pixels",
-        ),
-        (
-            write_coco,
-            "annotations.json",
-            coco_with("annotations", segmentation={"size": [10**6] * 2}),
-            "170 million",
-        ),
+        (write_coco, "annotations.json", coco_with("images", width=10**6, height=10**6), "170 million pixels"),
+        (write_coco, "annotations.json", coco_with("annotations", segmentation={"size": [10**6] * 2}), "170 million"),
         (write_coco, "annotations.json", long_outline, "outline is over"),
         (write_coco, "annotations.json", '{"images": [{"id": ' + "[" * 10**6, "levels deep"),
         (write_coco, "annotations.json", limits.JSON_BYTES, "2,048 MiB"),
@@ -79,21 +65,11 @@ def test_oversized_files_are_refused_under_a_memory_cap(tmp_path):
         (write_yolo, "data.yaml", limits.YAML_BYTES, "1 MiB"),
         (write_yolo, "data.yaml", "names: " + "[" * 200, "levels deep"),
         (write_yolo, "data.yaml", aliases + "names: *a11", "A name is missing"),
-        (
-            write_yolo,
-            "data.yaml",
-            aliases + "names: [a, b]\nkpt_shape: [2, 2]\nkpt_oks_sigmas: *a11",
-            "not a usable",
-        ),
+        (write_yolo, "data.yaml", aliases + "names: [a, b]\nkpt_shape: [2, 2]\nkpt_oks_sigmas: *a11", "not a usable"),
         (write_yolo, "data.yaml", "names: [a, b]\nkpt_shape: [10000000000, 3]", "1 to 1000"),
         (write_yolo, "data.yaml", "nc: 10000000000", "nc is"),
         (write_voc, "Annotations/a.xml", "<annotation>" + "<a>" * 10**6, "levels deep"),
-        (
-            write_voc,
-            "Annotations/a.xml",
-            f'<!DOCTYPE a [<!ENTITY e0 "x">{entities}]><annotation>&e11;',
-            "entities",
-        ),
+        (write_voc, "Annotations/a.xml", f'<!DOCTYPE a [<!ENTITY e0 "x">{entities}]><annotation>&e11;', "entities"),
         (write_voc, "a/" * 40 + "a.xml", "", "32 levels"),
     ]
     folders = [tmp_path / str(number) for number in range(len(cases))]

@@ -18,7 +18,7 @@ THE_REST = "*"
 
 
 def new_names(choice: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
-    """The new name of each of `classes` that is kept, in the order of `choice`."""
+    """Return the new name of each of `classes` that is kept, in the order of `choice`."""
     pairs = [_pair(item, classes) for item in choice]
     stated = dict(pairs)
     if twice := [old for old, new in pairs if stated[old] != new]:
@@ -51,7 +51,7 @@ def all_classes(datasets: Sequence[DataSet]) -> list[str]:
 
 
 def spelt_alike(datasets: Sequence[DataSet]) -> list[DataSet]:
-    """Each class gets the name that it has in the first set that knows it."""
+    """Give each class the spelling that it has in the first set that knows it."""
     alike = []
     for dataset, changes in zip(datasets, common_spellings(map(_classes, datasets)), strict=True):
         if changes:
@@ -64,7 +64,7 @@ def spelt_alike(datasets: Sequence[DataSet]) -> list[DataSet]:
 
 
 def joined_as_in(split: Split, known: Sequence[str]) -> Split:
-    """Categories of one name become one class, for a model that knows them as one."""
+    """Merge categories of one name into one class, for a model that knows them as one."""
     found = match_or_join(split.classes, known)
     names = {name: found.get(name, name) for name in split.classes}
     if len(classes := tuple(dict.fromkeys(names.values()))) == len(names):
@@ -75,7 +75,10 @@ def joined_as_in(split: Split, known: Sequence[str]) -> Split:
 
 
 def with_classes(dataset: DataSet, choice: Sequence[str] | None, among: Sequence[str] = ()) -> DataSet:
-    """An image whose objects are all left out stays, as background. among: the classes of all sets, if several."""
+    """Keep the chosen classes. An image that loses all its objects stays, as background.
+
+    among: the classes of all the data sets, if there are several.
+    """
     if not choice or not dataset.splits:
         return dataset
     own = _classes(dataset)
@@ -87,7 +90,7 @@ def with_classes(dataset: DataSet, choice: Sequence[str] | None, among: Sequence
 
 
 def renamed(split: Split, names: dict[str, str], classes: tuple[str, ...]) -> Split:
-    """The split with `classes`. A merged class has the category id of its first part."""
+    """Return the split with the new `classes`. A merged class has the category id of its first part."""
     places = {name: label for label, name in enumerate(classes, 1)}
     labels = {label: places[names[name]] for label, name in enumerate(split.classes, 1) if name in names}
     records = tuple(

@@ -17,7 +17,7 @@ class _Axis:
     alone: tuple[str, ...]
     """Patterns that carry a side in any name."""
     pairs: tuple[tuple[str, str], ...]
-    """A pattern with other meanings too, and its opposite. It counts if replacing it gives another class's name."""
+    """Ambiguous patterns, each with its opposite. One counts only if replacing it gives another class's name."""
 
     def sided(self, classes: Sequence[str]) -> list[str]:
         texts = {name: _words(name) for name in classes}
@@ -88,7 +88,7 @@ _UPRIGHT = _Axis(
 
 
 def sided_classes(classes: Sequence[str], *, vertical: bool) -> list[str]:
-    """Those that a flip from left to right, or from top to bottom, would turn into something else."""
+    """Return the classes that a horizontal flip, or a vertical one, would turn into something else."""
     found = {*_HANDED.sided(classes), *(_UPRIGHT if vertical else _ACROSS).sided(classes)}
     return [name for name in classes if name in found]
 

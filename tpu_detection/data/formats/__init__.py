@@ -21,13 +21,13 @@ READERS: dict[str, ModuleType] = {
     "csv": csv_table,
     "huggingface": huggingface,
 }
-"""In order of preference."""
+"""The readers, in order of preference."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 _PARSERS = {".json": read_json, ".xml": read_xml, ".yaml": read_yaml, ".yml": read_yaml}
 
 
 def detect(source: Source, options: ReadOptions, problems: Problems) -> tuple[str, list[Path]]:
-    """The format of the labels at a path, and their files."""
+    """Return the format of the labels at a path, and their files."""
     if options.format is not None and options.format not in READERS:
         raise Fault("The format is unknown", f"Choose one of {', '.join(READERS)}", show(options.format))
     for name, choices in (("yolo_rows", get_args(YoloRows)), ("mask_values", get_args(MaskValues))):

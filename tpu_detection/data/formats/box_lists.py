@@ -1,4 +1,4 @@
-"""Which four numbers make a box, where a table does not name them."""
+"""Work out what a box's four numbers mean, where a table does not name them."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tpu_detection.data.reading.raw_labels import DraftImage
 Placed = tuple[DraftImage, Box]
 _SAMPLED_BOXES = 200
 _STRAY_SHARE = 0.1
-"""A few bad records rule out no reading."""
+"""Up to this share of the boxes may contradict a reading without ruling it out."""
 _IN_WORDS = {
     "xywh": "a corner and a size",
     "xyxy": "two corners",
@@ -34,9 +34,9 @@ def as_corners(numbers: Box, role: str) -> Box:
 
 
 def around_turned(box: Box, radians: float, aspect: float = 1) -> Box:
-    """The upright box around a turned one, whichever way it turns. aspect: a unit of x, in units of y."""
+    """Return the upright box around a rotated one. `aspect` is the length of a unit of x, in units of y."""
     x1, y1, x2, y2 = box
-    if x2 <= x1 or y2 <= y1:  # It is reported as it stands.
+    if x2 <= x1 or y2 <= y1:  # The later checks report it.
         return box
     cos, sin = (abs(round(function(radians), 12)) for function in (math.cos, math.sin))
     width, height = (x2 - x1) * cos + (y2 - y1) * sin / aspect, (x2 - x1) * sin * aspect + (y2 - y1) * cos
@@ -49,13 +49,13 @@ def fits(box: Box, size: tuple[int, int] | None) -> bool:
 
 
 def role_of_list(column: str, boxes: Sequence[Placed], reading: TableReading) -> str:
-    """The one of LIST_ROLES that the user, the column's name or the numbers leave."""
+    """Return which of LIST_ROLES a column has, as the user, the column's name or its numbers say."""
     if stated := [role for role in LIST_ROLES if role in reading.given]:
         return stated[0]
-    key = column_key(column).replace("boxesstring", "xyxy")  # Global Wheat's.
+    key = column_key(column).replace("boxesstring", "xyxy")  # The Global Wheat data set uses this.
     if named := [role for role in LIST_ROLES if key.endswith(role)]:
         return named[0]
-    if reading.has_begun:
+    if reading.options.early_rules:
         are_ordered = all(box[2] >= box[0] and box[3] >= box[1] for _, box in boxes)
         return "xyxy" if are_ordered and _share_outside(boxes[:_SAMPLED_BOXES], "xywh", reading) else "xywh"
     roles = LIST_ROLES if any(image.in_fractions for image, _ in boxes) else _possible_roles(boxes, reading)
@@ -72,7 +72,7 @@ def role_of_list(column: str, boxes: Sequence[Placed], reading: TableReading) ->
 
 
 def check_corners(x: str, y: str, boxes: Sequence[Placed], reading: TableReading) -> None:
-    """For columns that are called just x and y, which are a corner unless something speaks against it."""
+    """Check that columns which are called just x and y can be a box's corner, as they are taken to be."""
     file, sample = boxes[0][0].label_file, spread(boxes, _SAMPLED_BOXES)
     if any(image.in_fractions for image, _ in boxes) or _fit_only_as_centres(sample, reading):
         remedy = f"Say which with --columns cx={x},cy={y} or --columns x={x},y={y}"
@@ -80,7 +80,7 @@ def check_corners(x: str, y: str, boxes: Sequence[Placed], reading: TableReading
 
 
 def check_sides(boxes: Sequence[Placed], reading: TableReading) -> None:
-    """Boxes that begin well inside their images cannot all be as large as those."""
+    """Refuse boxes that all begin well inside their images and yet are as large as those images."""
     sample = spread(boxes, _SAMPLED_BOXES)
     if any(min(box[:2]) > OVERHANG for _, box in sample) and all(
         reading.size(image) == (round(height), round(width)) for image, (_, _, width, height) in sample

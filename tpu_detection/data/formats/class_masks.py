@@ -45,7 +45,7 @@ class ClassMasks:
         self.names = [name for name in self._by_colour.values() or self._by_index if name.lower() not in _BACKGROUND]
 
     def classes_of(self, file: Path, instances: list[Rle]) -> list[str]:
-        """The class that covers most of each instance."""
+        """Return the class that covers most of each instance."""
         with open_image(file) as image:
             image = upright(image, orientation_of(image))
             values, colours = np.asarray(image), np.asarray(image.convert("RGB"))

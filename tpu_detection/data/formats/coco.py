@@ -16,7 +16,6 @@ from tpu_detection.data.masks import checked_rle
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, path_parts, words
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import is_much
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN, as_dict, as_list
 from tpu_detection.data.reading.problems import Fault, Problems, show
@@ -89,7 +88,7 @@ def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, p
 
 
 def _note_unread(file: Path, draft: Draft, problems: Problems) -> None:
-    """One that only repeats the splits' images, as the file that they were cut from does, is no loss."""
+    """Report a file that was not read, unless it only repeats the splits' images, as their source file does."""
     known = {name for image in draft.images for name in path_parts(image.names[0])[-1:]}
     others: set[str] = set()
     with suppress(Fault):
@@ -169,17 +168,17 @@ def _images(entries: list, file: Path, split: str, problems: Problems) -> dict[i
 def _take_stated_splits(
     entries: list, images: dict[int | str, DraftImage], options: ReadOptions, problems: Problems
 ) -> None:
-    """From each image's `split`, as check-data --write-coco keeps it."""
+    """Give each image the split that its `split` field names. check-data --write-coco writes that field."""
     if len(entries) != len(images):  # That is already an error.
         return
     unknown: dict[str, DraftImage] = {}
     for entry, image in zip(entries, images.values(), strict=True):
         word = str(entry.get("split") or UNSPLIT)
-        word = word if is_early(options) else word.strip().casefold()
+        word = word if options.early_rules else word.strip().casefold()
         image.split = SPLIT_WORDS.get(word, UNSPLIT)
         if image.split == UNSPLIT != word and image.names:
             unknown.setdefault(word, image)
-    if not is_early(options) and any(image.split != UNSPLIT for image in images.values()):
+    if not options.early_rules and any(image.split != UNSPLIT for image in images.values()):
         for word, image in unknown.items():
             fault = Fault("An image's split is unknown", "Write train, val or test", show(word))
             problems.error(fault, image.label_file, image.record)
@@ -187,12 +186,12 @@ def _take_stated_splits(
 
 def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftObject:
     item = DraftObject(record, name, _box(entry.get("bbox")), read_segmentation(entry.get("segmentation")))
-    if item.box and not is_early(options):
+    if item.box and not options.early_rules:
         item.box = _as_stated(item.box, entry)
     if area := entry.get("area"):
         item.area = max(parsing.number(area, "area"), 0)
     if crowd := entry.get("iscrowd"):
-        item.crowd = parsing.flag(crowd, "iscrowd") and (is_early(options) or not _is_brush_mask(entry))
+        item.crowd = parsing.flag(crowd, "iscrowd") and (options.early_rules or not _is_brush_mask(entry))
     if entry.get("keypoints") and options.keypoints is not False:
         values = parsing.numbers(entry["keypoints"], "keypoints")
         if len(values) % 3:
@@ -202,7 +201,7 @@ def _object(entry: dict, record: str, name: str, options: ReadOptions) -> DraftO
 
 
 def _as_stated(box: Box, entry: dict) -> Box:
-    """detectron2 says which four numbers it wrote, and CVAT writes a turned rectangle as it was before the turn."""
+    """Apply detectron2's box mode, or the rotation that CVAT writes beside the unrotated rectangle."""
     x, y, right, bottom = box
     if (mode := entry.get("bbox_mode", 1)) in (0, "BoxMode.XYXY_ABS", "XYXY_ABS"):
         box = x, y, right - x, bottom - y
@@ -216,7 +215,7 @@ def _as_stated(box: Box, entry: dict) -> Box:
 
 
 def _is_brush_mask(entry: dict) -> bool:
-    """CVAT, which gives each object the attribute `occluded`, sets iscrowd to say that a mask is no polygon."""
+    """True if iscrowd only means that the mask is no polygon. CVAT does that, and is known by `occluded`."""
     attributes = entry.get("attributes")
     if not isinstance(attributes, dict) or not isinstance(entry.get("segmentation"), dict):
         return False
@@ -264,7 +263,7 @@ def _check_box_convention(images: list[DraftImage], options: ReadOptions) -> Non
                 as_corners = (right - 2 * x) * (bottom - 2 * y)
                 by_area += min(x, y) > 1 and abs((item.area or 0) - as_corners) < 0.001 * as_corners
     remedy = "Write each bbox as [x, y, width, height]"
-    if by_area >= max(3, count / 2) and not is_early(options):
+    if by_area >= max(3, count / 2) and not options.early_rules:
         raise Fault("The boxes look like [x1, y1, x2, y2]", remedy, f"the areas of {by_area:,} of {count:,} fit that")
     if outside >= max(3, count / 10):
         detail = f"{outside:,} of {count:,} leave their image, and none would as corners"

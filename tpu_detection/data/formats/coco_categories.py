@@ -20,7 +20,7 @@ def by_id(content: dict, file: Path, problems: Problems) -> dict[int | str, dict
             if (first := categories.setdefault(key, entry | {"name": name})["name"]) != name:
                 raise Fault("Two categories have one id", EXPORT_AGAIN, f"{show(first)} and {show(name)}")
     categories = dict(sorted(categories.items(), key=lambda item: (isinstance(item[0], str), item[0])))
-    # Namesakes are numbered by their supercategory first, since their ids may differ between splits.
+    # Categories of one name are numbered by supercategory first, since their ids may differ between splits.
     ordered = sorted(categories, key=lambda key: str(categories[key].get("supercategory")))
     names = told_apart({key: categories[key]["name"] for key in ordered if not _is_parent(key, categories)})
     if 0 in categories and 0 not in names and categories[0]["name"] in map(shared_name, names.values()):
@@ -29,7 +29,7 @@ def by_id(content: dict, file: Path, problems: Problems) -> dict[int | str, dict
 
 
 def _is_parent(key: int | str, categories: dict[int | str, dict]) -> bool:
-    """Whether it is the category that Roboflow puts above the others."""
+    """True if this is the category that Roboflow puts above the others."""
     if key != 0 or categories[key].get("supercategory") not in ("none", None):
         return False
     return shared_name(categories[key]["name"]) in {
@@ -47,7 +47,7 @@ def class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None
 
 
 def classes_and_ids(categories: dict[int | str, dict], used: set) -> tuple[list[str], dict[str, int]]:
-    """Every category is a class, except an unused background and the parent that Roboflow adds."""
+    """Return the classes and their ids: all categories but an unused background and Roboflow's parent."""
     if not categories:
         ids = {str(key): key for key in sorted(key for key in used if isinstance(key, int))}
         return list(ids), ids
@@ -61,7 +61,7 @@ def classes_and_ids(categories: dict[int | str, dict], used: set) -> tuple[list[
 
 
 def schemas(categories: list[dict], count: int) -> list[KeypointSchema]:
-    """The keypoints of each category that names any, or else `count` numbered ones."""
+    """Return the keypoints of each category that names any, or else `count` numbered ones."""
     return [
         keypoint_schema(
             [parsing.class_name(name, "a keypoint's name") for name in as_list(category["keypoints"], "keypoints")],

@@ -10,7 +10,7 @@ from tpu_detection.data.dataset import DataSet
 
 
 def write_coco(dataset: DataSet, file: TextIO, folder: Path) -> None:
-    """Every split goes in, with image names relative to `folder`, and each image's split beside its name.
+    """Write all splits to one file, with each image's name relative to `folder` and its split beside it.
 
     Images and categories keep their ids unless splits clash over them. Annotations count from 1.
     """
@@ -37,12 +37,7 @@ def write_coco(dataset: DataSet, file: TextIO, folder: Path) -> None:
     file.write(json.dumps(head).removesuffix("}") + ', "annotations": [')
     objects = ((key, item) for key, (_, record) in zip(image_ids, records, strict=True) for item in record.annotations)
     for number, (image_id, item) in enumerate(objects, 1):
-        entry = {
-            "id": number,
-            "image_id": image_id,
-            "category_id": category_ids[item.label - 1],
-            **_geometry(item),
-        }
+        entry = {"id": number, "image_id": image_id, "category_id": category_ids[item.label - 1], **_geometry(item)}
         file.write(("\n" if number == 1 else ",\n") + json.dumps(entry))
     file.write("\n]}\n")
 

@@ -13,12 +13,12 @@ from tpu_detection.data.reading.problems import Fault, show
 
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?")
 _NUMPY = re.compile(r"np\.\w+\(([^()]*)\)|\b(?:array|tensor)(?=\()|,\s*dtype=[\w.]+")
-"""What pandas writes around numbers that it was given as NumPy's."""
+"""The wrappers that pandas writes around NumPy's numbers."""
 _WORD = re.compile(r"[^\s,;|\[\]()'\"]+")
 
 
 def objects_in(cell: str, column: str, given: Mapping[str, str]) -> list[dict[str, Any]]:
-    """A record for each box. Four bare numbers stand under the column's name."""
+    """Return a record for each box in a cell. Four bare numbers are stored under the column's name."""
     if is_empty(cell) or cell.casefold() == "no_box":
         return []
     text = _NUMPY.sub(r"\1", cell)
@@ -43,7 +43,7 @@ def objects_in(cell: str, column: str, given: Mapping[str, str]) -> list[dict[st
 
 
 def has_a_class_a_word(cells: Sequence[tuple[str, int]]) -> bool:
-    """cells: a table's cells of classes, each with the number of its row's boxes."""
+    """True if spaces separate a table's classes. Each cell comes with the number of its row's boxes."""
     if all(count == 1 for _, count in cells) or any(
         len(cell.split()) != count or re.search(r"[;|,\[]", cell) for cell, count in cells
     ):
@@ -56,7 +56,7 @@ def has_a_class_a_word(cells: Sequence[tuple[str, int]]) -> bool:
 
 
 def classes_in(cell: str, count: int, by_word: bool) -> list[Any]:
-    """The class of each of `count` boxes. by_word: whether the table has spaces between classes."""
+    """Return the class of each of `count` boxes. `by_word` says that spaces separate the classes."""
     names: Any
     if cell.startswith("[") and cell.endswith("]"):
         if not isinstance(names := _literal(cell), list) or len(names) != count:

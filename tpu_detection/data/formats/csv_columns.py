@@ -47,13 +47,13 @@ _NAMES = {
     "angle": "angle rotation theta | r rot boxangle bboxangle rotationangle orientation yaw "
     + " ".join(name + unit for name in ("angle", "rotation", "theta") for unit in ("deg", "rad", *ANGLE_ROLES)),
 }
-"""A role's names, without case or punctuation. Those before a bar win over those after it."""
+"""The column names of each role, without case or punctuation. Names before a bar win over those after it."""
 _TIERS = {role: [set(tier.split()) for tier in names.split("|")] for role, names in _NAMES.items()}
 _VAGUE_NAMES = {
     "box": {"annotations", "annotation", "objects", "labels", "label"},
     "runs": {"annotation", "annotations", "segmentation", "mask", "masks", "encoding", "pixels"},
 }
-"""These have the role only if the values look like it."""
+"""A column with one of these names has the role only if its values fit."""
 _LOOKS = {
     "box": re.compile(r"\[\]$|\[?\s*\{|[\[(]\s*[\[(]|[^\d\s]\S*( [\d.]+){4}|([\d.]+[ ,]+){3}[\d.]+\s*[;|]"),
     "runs": re.compile(r"\[?\d+,? +\d[\d, ]*\]?$"),
@@ -80,7 +80,7 @@ ROLES = (*_NAMES, *_COLUMN_OF, "objects")
 def find_columns(
     header: Sequence[str], given: Mapping[str, str], rows: Sequence[Sequence[str]] = ()
 ) -> dict[str, int] | None:
-    """Each role's column, by the header and some rows below it. None if it is not the header of a table of objects."""
+    """Return each role's column, judged by the header and some rows. Return None if the table lists no objects."""
     keys = [column_key(name) for name in header]
     absent = [name for name in given.values() if name != NO_COLUMN and column_key(name) not in keys]
     # It may be a field of the objects in a cell.
@@ -93,12 +93,12 @@ def find_columns(
 
 
 def find_fields(names: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
-    """The fields that give one object's box and what qualifies it, by role. Empty if it has no box."""
+    """Return, by role, the fields that describe one object's box. The result is empty if it has no box."""
     return _fields(tuple(names), tuple(given.items()))
 
 
 def split_column(rows: Sequence[Sequence[str]], free: Sequence[int]) -> int | None:
-    """The one of the free columns that holds several splits and nothing else, whatever it is called."""
+    """Return the free column that holds several splits and nothing else, whatever it is called."""
     for index in free:
         splits = {named_split(value) for value in {row[index] for row in rows} if not is_empty(value)}
         if len(splits) > 1 and None not in splits:
@@ -107,7 +107,7 @@ def split_column(rows: Sequence[Sequence[str]], free: Sequence[int]) -> int | No
 
 
 def further_boxes(names: Sequence[str]) -> list[str]:
-    """Of columns that have no role, those that seem to number another box in the row, as xmin2 or w.1 do."""
+    """Return the columns that seem to hold another box in the same row, as xmin2 or w.1 do."""
     sides = {name for role in (*_CORNER_ROLES, "w", "h") for tier in _TIERS[role] for name in tier}
     found = [name for name in names if (key := re.fullmatch(r"(\D+)\d+", column_key(name))) and key[1] in sides]
     is_box = len(found) >= 4 and not all(re.fullmatch(r"[xy]\d+", column_key(name)) for name in found)
@@ -115,7 +115,7 @@ def further_boxes(names: Sequence[str]) -> list[str]:
 
 
 def could_be_class(name: str, value: object) -> bool:
-    """For a column that has no role."""
+    """True if a column that has no role may hold the class."""
     key = column_key(name)
     if key in _KNOWN_NAMES or _NO_CLASS.fullmatch(key) or is_empty(value):
         return False

@@ -1,4 +1,4 @@
-"""A table's text as a header and rows, with none lost to a quote or a comment."""
+"""Split a table's text into a header and rows, and lose none to a quote or a comment."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     run_on: list[str]
-    """Its lines after the first, where a quote holds a line end."""
+    """The row's lines after the first, where a quoted value holds a line end."""
 
 
 class Header(NamedTuple):
@@ -32,10 +32,10 @@ class Header(NamedTuple):
     line: int
     names: list[str]
     columns: dict[str, int]
-    """By role."""
+    """The index of each role's column."""
 
     def fits(self, cells: Sequence[str]) -> bool:
-        """Whether the cells are a row of this table, and not prose."""
+        """True if the cells are a row of this table, and not prose."""
         first, image = next(iter(self.columns.values())), self.columns["image"]
         if len(cells) <= max(first, image) or not cells[image]:
             return False
@@ -60,7 +60,7 @@ def find_header(text: str, given: Mapping[str, str]) -> Header | None:
 
 
 def data_rows(text: str, header: Header, file: Path, reading: TableReading) -> list[Row]:
-    """Each is at least as long as the header. The ledger has seen them, and all the others are accounted for."""
+    """Return the rows that hold data, padded to the header's length. Every row is entered in the ledger."""
     rows, kept, problems = _rows(text, header.separator), [], reading.problems
     problems.ledger.see(file, len(rows))
     first_cells = {row.cells[0] for row in rows}
@@ -71,7 +71,7 @@ def data_rows(text: str, header: Header, file: Path, reading: TableReading) -> l
                 reading.ask(Fault("A quote runs on over other rows", remedy, f"line {row.line} takes in line {number}"))
         is_aside = row.line <= header.line or row.cells[0].startswith("#")
         is_header = [cell.lstrip("\ufeff") for cell in row.cells] == header.names
-        if is_header or (is_aside and (reading.has_begun or not header.fits(row.cells))):
+        if is_header or (is_aside and (reading.options.early_rules or not header.fits(row.cells))):
             problems.ledger.pass_over(file)
         elif _is_commented_out(row.cells[0], header, first_cells, file, reading):
             fault = Fault("A row behind a # was left out", "Remove the # to use it", show(row.cells[0]))
@@ -83,7 +83,7 @@ def data_rows(text: str, header: Header, file: Path, reading: TableReading) -> l
 
 
 def _is_commented_out(first: str, header: Header, first_cells: set[str], file: Path, reading: TableReading) -> bool:
-    """A file's name, a class or a number may begin with # too."""
+    """True if a leading # makes the row a comment. A file's name, a class or a number may begin with # too."""
     if not first.startswith("#"):
         return False
     if header.columns["image"] == 0:

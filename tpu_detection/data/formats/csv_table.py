@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_detection.data.formats import csv_cells, object_fields
 from tpu_detection.data.formats.csv_columns import (
@@ -22,7 +22,6 @@ from tpu_detection.data.formats.table_reading import NO_COLUMN, TableReading, is
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import limits, parsing
 from tpu_detection.data.reading.discovery import Source
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
@@ -43,8 +42,8 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
             if not all(map(str.isascii, given.values())):
                 return True
             header = find_header(parsing.peek(file), given)
-            return header is not None and not (is_early(options) and next(iter(header.columns)) == "runs")
-        except Fault:  # Reading it says what is open.
+            return header is not None and not (options.early_rules and next(iter(header.columns)) == "runs")
+        except Fault:  # Reading it reports what is ambiguous.
             return True
 
     tables = list(filter(is_table, source.given(*SUFFIXES)))
@@ -80,7 +79,7 @@ def is_table_by_another_name(file: Path) -> bool:
 
 
 def unknown_columns(file: Path, options: ReadOptions) -> Fault:
-    """For a table that `find` has passed over."""
+    """Return the error for a table that `find` has passed over."""
     first = next(filter(str.strip, parsing.peek(file).splitlines()), "")
     cause = "The table lacks a column that --columns names" if options.columns else "The table has no known box columns"
     remedy = (
@@ -91,7 +90,7 @@ def unknown_columns(file: Path, options: ReadOptions) -> Fault:
 
 
 def _check_other_tables(files: Sequence[Path], reading: TableReading) -> None:
-    """A split's or an image's table must not be passed over because its header differs from the others'."""
+    """Refuse to pass over a split's or an image's table only because its header differs from the others'."""
     source, splits = reading.source, set(map(reading.split_of_file, files))
     for file in sorted(set(source.given(*SUFFIXES)).difference(files)):
         is_expected = reading.split_of_file(file) in {"train", "val"} - splits or source.images.with_stem(file.stem)
@@ -112,13 +111,26 @@ def _read_table(file: Path, objects: TableObjects) -> "_Table":
 
 
 def _with_decimal_points(rows: Sequence[Row], sides: Sequence[int]) -> Sequence[Row]:
-    """20,125 alone could be twenty thousand, but not beside a 40,5. sides: the columns of the boxes' numbers."""
+    """Fix decimal commas in the columns `sides`. 20,125 alone could be twenty thousand, but not beside 40,5."""
     if not any(parsing.DECIMAL_COMMA.fullmatch(row.cells[index]) for row in rows for index in sides):
         return rows
     return [
         row._replace(cells=[cell.replace(",", ".") if index in sides else cell for index, cell in enumerate(row.cells)])
         for row in rows
     ]
+
+
+class _Entry(NamedTuple):
+    """A row that has objects, or one of its objects."""
+
+    image: DraftImage
+    record: str
+    cells: Mapping[str, Any]
+    """The values by role."""
+    titles: Mapping[str, str]
+    """The names of their columns, by role."""
+    others: Sequence[tuple[str, Any]]
+    """The names and values of the columns that have no role."""
 
 
 @dataclass
@@ -148,23 +160,24 @@ class _Table:
                     )
                 cells = self._cells(row, columns)
                 image, others = self._image(cells, own_split), [(names[index], row[index]) for index in unread]
-                entries = csv_cells.objects_in(cells["box"], "bbox", reading.given) if "box" in cells else []
-                if entries:
-                    listed.append((image, record, cells, others, entries))
+                entry = _Entry(image, record, cells, titles, others)
+                boxes = csv_cells.objects_in(cells["box"], "bbox", reading.given) if "box" in cells else []
+                if boxes:
+                    listed.append((entry, boxes))
                 elif (has_box(cells) and "box" not in cells) or not is_empty(cells.get("runs")):
-                    self._add(image, record, cells | ({"box": None} if "box" in cells else {}), titles, others)
+                    self._add(entry._replace(cells=cells | {"box": None}) if "box" in cells else entry)
                 elif "runs" in cells and any(map(_RUNS.search, row)):
                     raise Fault("A row has run lengths in another column", "Restore its separators and quotes")
                 else:
                     # A table of masks has an empty row for each class that an image lacks.
                     self._without_boxes.append((image, record, "" if "runs" in cells else cells.get("class", "")))
-        by_word = csv_cells.has_a_class_a_word([(cells.get("class", ""), len(each)) for _, _, cells, _, each in listed])
-        for image, record, cells, others, entries in listed:
-            with reading.problems.at(self.file, record):
-                self._add_listed(image, record, cells, titles, others, entries, by_word)
+        by_word = csv_cells.has_a_class_a_word([(row.cells.get("class", ""), len(boxes)) for row, boxes in listed])
+        for entry, boxes in listed:
+            with reading.problems.at(self.file, entry.record):
+                self._add_listed(entry, boxes, by_word)
 
     def account_for_rows_without_boxes(self, classes: set[str]) -> None:
-        """classes: those that have boxes. A row with one of them has lost its box."""
+        """Count each row without a box as background, or as lost if its class is one of `classes`, which have boxes."""
         problems = self.objects.reading.problems
         for image, record, value in self._without_boxes:
             name = "" if is_empty(value) else table_class(value)
@@ -179,7 +192,7 @@ class _Table:
 
     def _columns(self, rows: Sequence[Row]) -> dict[str, int]:
         reading, columns = self.objects.reading, dict(self.header.columns)
-        if reading.has_begun:  # Its release read neither masks nor lists of classes.
+        if reading.options.early_rules:  # Those releases read neither masks nor lists of classes.
             columns.pop("runs", None)
             lists = [index for index, name in enumerate(self.header.names) if column_key(name) in CLASS_LISTS]
             if columns.get("class") in lists and "class" not in reading.given:
@@ -195,7 +208,7 @@ class _Table:
         return columns
 
     def _cells(self, row: Sequence[str], columns: Mapping[str, int]) -> dict[str, Any]:
-        """By role."""
+        """Return the row's values by role."""
         cells, names = {role: row[index] for role, index in columns.items()}, self.header.names
         if column_key(names[columns["image"]]) in IMAGE_AND_CLASS and "_" in cells["image"]:
             cells["image"], _, own_class = cells["image"].rpartition("_")
@@ -203,7 +216,7 @@ class _Table:
         if cells.get("runs") == "-1":  # SIIM's empty mask.
             cells["runs"] = ""
         flags = SPLIT_FLAGS.get(column_key(names[columns["split"]])) if "split" in columns else None
-        if flags and not self.objects.reading.has_begun:
+        if flags and not self.objects.reading.options.early_rules:
             cells["split"] = flags[parsing.flag(cells["split"], "the split")]
         return cells
 
@@ -215,14 +228,8 @@ class _Table:
         size = parsing.image_size(*sides)
         return self.images.setdefault((split, name), DraftImage(self.file, split, (name,), size=size))
 
-    def _add(
-        self,
-        image: DraftImage,
-        record: str,
-        cells: Mapping[str, Any],
-        titles: Mapping[str, str],
-        others: Sequence[tuple[str, Any]],
-    ) -> None:
+    def _add(self, entry: _Entry) -> None:
+        image, record, cells, titles, others = entry
         if str(cells.get("class")).casefold() in _NULLS:
             self.objects.reading.ask(
                 Fault("An object's class is null", "Fill it in, or remove the row", cells["class"])
@@ -230,18 +237,9 @@ class _Table:
         name = table_class(cells["class"]) if "class" in cells else self.objects.without_class(self.file, others)
         self.objects.add(image, DraftObject(record, name), cells, titles)
 
-    def _add_listed(
-        self,
-        image: DraftImage,
-        record: str,
-        cells: Mapping[str, Any],
-        titles: Mapping[str, str],
-        others: Sequence[tuple[str, Any]],
-        entries: Sequence[dict[str, Any]],
-        by_word: bool,
-    ) -> None:
-        """The objects in one cell. They share the row's other values."""
-        reading, count = self.objects.reading, len(entries)
+    def _add_listed(self, row: _Entry, entries: Sequence[dict[str, Any]], by_word: bool) -> None:
+        """Add the objects that one cell lists. They share the row's other values."""
+        reading, cells, count = self.objects.reading, row.cells, len(entries)
         reading.problems.ledger.see(self.file, count - 1)
         if count > 1 and not is_empty(cells.get("runs")):
             raise Fault("A row has several boxes, and one mask", f"To read the boxes, pass --columns runs={NO_COLUMN}")
@@ -249,14 +247,14 @@ class _Table:
         shared: list[dict[str, Any]] = [{}] * count
         if "class" in cells and not has_own_classes:
             classes = csv_cells.classes_in(cells["class"], count, by_word)
-            shared = [{"class": name} for name in ([cells["class"]] if reading.has_begun else classes)]
+            shared = [{"class": name} for name in ([cells["class"]] if reading.options.early_rules else classes)]
         for number, (entry, own) in enumerate(zip(entries, shared, strict=True), 1):
-            place = record if count == 1 else f"{record}, object {number}"
+            place = row.record if count == 1 else f"{row.record}, object {number}"
             if "{" not in cells["box"]:
                 named = {"class": entry["class"]} if "class" in entry else {}
-                self._add(image, place, {**cells, **own, **named, "box": entry["bbox"]}, titles, others)
+                self._add(row._replace(record=place, cells={**cells, **own, **named, "box": entry["bbox"]}))
             else:
-                inherited = {reading.given.get("class", "class"): own["class"]} if own else dict(others)
+                inherited = {reading.given.get("class", "class"): own["class"]} if own else dict(row.others)
                 if "crowd" in cells:
                     inherited["iscrowd"] = cells["crowd"]
-                object_fields.add_entry(self.objects, image, place, inherited | entry)
+                object_fields.add_entry(self.objects, row.image, place, inherited | entry)

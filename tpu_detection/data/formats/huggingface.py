@@ -21,7 +21,7 @@ from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage
 
 _TOP = "."
-"""Stands for the row itself, where its boxes lie under no other field."""
+"""This stands for the row itself, where its boxes are not nested in a field."""
 _NOT_LABELS = re.compile(r"pred|ignore|proposal", re.IGNORECASE)
 _OF_THE_IMAGE = ("file_name", "image_id", "width", "height", "split")
 
@@ -39,10 +39,10 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             tables.append(_Table.of(file, reading))
     holders = _label_holders({name for table in tables for name in table.holders}, reading)
     _check_named_fields(tables, reading)
-    # Files that are splits already win over a field, which may only tell where a row first came from.
+    # Splits that the files give win over a split field, which may only tell where a row first came from.
     file_splits = {reading.split_of_file(file) for file in files}
     row_splits = {value for table in tables for value in table.splits}
-    is_one_split = len(file_splits) == 1 and len(row_splits) > 1 and not reading.has_begun
+    is_one_split = len(file_splits) == 1 and len(row_splits) > 1 and not reading.options.early_rules
     for table in tables:
         table.read(holders, bool(row_splits) and (is_one_split or "split" in reading.given), objects, draft)
     if len({(image.split, image.image_id) for image in draft.images}) < len(draft.images):
@@ -68,11 +68,11 @@ class _Table:
     """The file itself, or what a Parquet file was unpacked to."""
     lines: list[str]
     class_names: dict[str, list[str]]
-    """By a field's path, as objects.category, where the data set's features gave them."""
+    """The names that the data set's features give, by the path of their field, such as objects.category."""
     holders: set[str] = field(default_factory=set)
     """The fields under which some row has boxes."""
     splits: set[str] = field(default_factory=set)
-    """The values of the rows' own field for that."""
+    """The values of the rows' split field."""
 
     @staticmethod
     def of(file: Path, reading: TableReading) -> "_Table":
@@ -82,7 +82,7 @@ class _Table:
         lines = re.split(r"\r*\n|\r", parsing.read_text(metadata, limits.JSON_BYTES))
         table = _Table(file, metadata, lines, {key: parsing.class_names(as_list(names[key], key)) for key in names})
         for line in lines:
-            with suppress(Fault):  # `read` names it.
+            with suppress(Fault):  # `read` reports it.
                 table.holders.update(_holders(row := _parse(line), reading.given))
                 if (split := reading.given.get("split", "split")) in row:
                     table.splits.add("" if is_empty(row[split]) else str(row[split]))
@@ -156,7 +156,7 @@ def _has(holder: Any, name: str) -> bool:
 
 
 def _holders(row: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
-    """The fields of a row that have a place for boxes."""
+    """Return the fields of a row that can hold boxes."""
     nested = [name for name, value in row.items() if any(box_fields(each, given) for each in _records(value))]
     at_top = box_fields(row, given)
     # Beside a field of objects, a row's own x, y, width and height describe its image.
@@ -169,20 +169,20 @@ def _check_named_fields(tables: Sequence[_Table], reading: TableReading) -> None
         keys = {json.dumps(name), json.dumps(name, ensure_ascii=False)}
         lines = (line for table in tables for line in table.lines)
         if tables and name not in (NO_COLUMN, _TOP) and not any(key in line for line in lines for key in keys):
-            reading.ask(Fault("No row has a field that --columns names", "Name one of their own", f"{role}={name}"))
+            reading.ask(Fault("No row has a field that --columns names", "Name an existing field", f"{role}={name}"))
 
 
 def _label_holders(holders: set[str], reading: TableReading) -> set[str]:
     if "objects" in reading.given:
         return {reading.given["objects"]}
-    if reading.has_begun:
+    if reading.options.early_rules:
         return holders
     return {name for name in holders if not _NOT_LABELS.search(name)} or holders
 
 
 def _objects_of(row: dict[str, Any], holders: set[str], reading: TableReading) -> tuple[str, list[dict[str, Any]]]:
-    """The field that holds the row's objects, and a record for each."""
-    given, own = reading.given, _holders(row, reading.given)
+    """Return the field that holds the row's objects, and a record for each object."""
+    given, own, early_rules = reading.given, _holders(row, reading.given), reading.options.early_rules
     found = {name: entries(row[name], given) for name in row if name in holders}
     if _TOP in holders and _TOP in own:
         found[_TOP] = entries({name: row[name] for name in row if name not in own}, given)
@@ -192,13 +192,13 @@ def _objects_of(row: dict[str, Any], holders: set[str], reading: TableReading) -
             remedy = "Name their field, as in --columns box=NAME, or give the row an empty list of objects"
             reading.ask(Fault("A row has no boxes", remedy, f"it has {show(list(row))}"))
         return _TOP, []
-    filled = [name for name in (own if reading.has_begun else found) if reading.has_begun or found[name]]
+    filled = own if early_rules else [name for name in found if found[name]]
     if len(filled) > 1:
         ways = " or ".join(f"--columns objects={name}" for name in filled)
         reading.ask(Fault("Several fields of a row could hold its objects", f"Say which with {ways}"))
     holder = filled[0] if filled else next(iter(found))
     records = found.get(holder, [])
-    if reading.has_begun or not records or holder == _TOP or any(class_field(each, given) for each in records):
+    if early_rules or not records or holder == _TOP or any(class_field(each, given) for each in records):
         return holder, records
     # Objects without a class may have it at the top of the row.
     others = {name: row[name] for name in row if name not in (*own, *_OF_THE_IMAGE) and not _records(row[name])}
@@ -210,9 +210,9 @@ def _objects_of(row: dict[str, Any], holders: set[str], reading: TableReading) -
 def _without_wrong_sizes(
     images: Sequence[DraftImage], reading: TableReading
 ) -> list[tuple[DraftImage, tuple[int, int]]]:
-    """Take back each stated size that is not the image's, and return those. The library itself reads none."""
+    """Remove each stated size that is not the image's, and return those. The datasets library ignores sizes."""
     wrong = []
-    for image in () if reading.has_begun else images:
+    for image in () if reading.options.early_rules else images:
         if not image.size or not (info := reading.inspect(image)):
             continue
         if image.size != info.size and not (info.orientation >= 5 and image.size == info.size[::-1]):
@@ -222,7 +222,7 @@ def _without_wrong_sizes(
 
 
 def _review_wrong_sizes(wrong: Sequence[tuple[DraftImage, tuple[int, int]]], total: int, reading: TableReading) -> None:
-    """A few are slips, as in CPPE-5. But an image whose boxes fit only the stated size was resized after labelling."""
+    """Tolerate a few wrong sizes, as in CPPE-5. An image whose boxes fit only the stated size was resized later."""
     are_many = len(wrong) > total / 2
     for image, stated in wrong:
         size, boxes = reading.size(image), [item.box for item in image.objects if item.box]

@@ -1,4 +1,4 @@
-"""labelme: a JSON file an image, which lists shapes. Shapes with one label and group_id are one object."""
+"""labelme: a JSON file for each image, which lists shapes. Shapes with one label and group_id are one object."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ class _Shape(NamedTuple):
     label: str
     kind: str
     points: np.ndarray
-    """Flat x and y."""
+    """The coordinates, as x, y, x, y and so on."""
     group: str | None
     bitmap: object
 
@@ -87,9 +87,7 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
                 or (kind == "point" and len(points) != 2)
             ):
                 raise Fault(
-                    "A shape's points do not fit its type",
-                    EXPORT_AGAIN,
-                    f"{len(points)} numbers for {show(kind)}",
+                    "A shape's points do not fit its type", EXPORT_AGAIN, f"{len(points)} numbers for {show(kind)}"
                 )
             group = entry.get("group_id")
             group = None if group in (None, "") else parsing.class_name(group, "group_id").removesuffix(".0")
@@ -103,7 +101,7 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
 
 
 def _add_objects(image: DraftImage, shapes: list[_Shape], problems: Problems) -> list[tuple[DraftObject, list[_Shape]]]:
-    """Returns the objects that have points in their group, with those points."""
+    """Add the image's objects. Return those that have points in their group, with the points."""
     regions: dict[tuple[str, str], list[_Shape]] = defaultdict(list)
     for shape in shapes:
         if shape.kind in _REGIONS:
@@ -153,7 +151,7 @@ def _outline(shape: _Shape) -> np.ndarray:
 
 
 def _painted(bitmaps: list[_Shape], polygons: list[np.ndarray], size: tuple[int, int] | None) -> Rle:
-    """The union of an object's shapes, where some are PNG patches whose corner is their first point."""
+    """Return the union of an object's shapes, where some are PNG patches whose corner is their first point."""
     if size is None:
         raise Fault("A mask shape needs imageHeight and imageWidth", EXPORT_AGAIN)
     pixels = np.zeros(size, dtype=np.uint8)

@@ -1,4 +1,4 @@
-"""Whether a PNG mask's values are objects or classes, and the objects of a class's value."""
+"""Decide whether a PNG mask's values are objects or classes, and split a class's pixels into objects."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ from tpu_detection.data.reading.ledger import is_much
 from tpu_detection.data.reading.problems import Fault
 
 _SPECK = 0.02
-"""A share of the largest region, under which another one is a slip of the brush."""
+"""A region below this share of the largest one is a slip of the brush."""
 _OCCLUDED = 0.1
 """The share of objects that something in front may cut in two. In Penn-Fudan it is 2%."""
 
 
 def regions(mask: Rle) -> list[Rle]:
-    """The parts of a mask that do not touch."""
+    """Split a mask into the parts that do not touch."""
     from scipy import ndimage  # It is slow to import, and only masks need it.
 
     pixels, top, left = crop_of(mask)
@@ -31,7 +31,7 @@ def regions(mask: Rle) -> list[Rle]:
 
 
 def doubt_about(values: Mapping[Path, Mapping[int, Rle]], names: list[str]) -> tuple[str, Path] | None:
-    """What suggests that the values are classes, and a mask that shows it. names: any classes listed beside them."""
+    """Return a sign that the values are classes, and a mask that shows it. `names` are any classes listed nearby."""
     if not (marked := {file: own for file, own in values.items() if own}):
         return None
     first = next(iter(marked))

@@ -13,7 +13,7 @@ from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, DraftImage, Dra
 
 NO_BOX = Fault("An object without a box was dropped", "Give it its box, or remove it")
 _LONGER_NAMES = ("class_name", "category_name", "label_name")
-"""The first releases did not read these."""
+"""The first two releases did not read these names."""
 _CLASSES = (
     *("category", "categories", "label", "labels", "category_id", "class", "classes", "class_id", "class_labels"),
     *("name", *_LONGER_NAMES),
@@ -22,7 +22,7 @@ _BY_OBJECT = (*_CLASSES, "segmentation", "iscrowd")
 
 
 def box_fields(record: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, str]:
-    """By role. Parquet gives each record the fields of all the others, as nulls, so those with a value come first."""
+    """Return the box's fields by role. Those with a value win, since Parquet fills absent fields with nulls."""
     filled = [name for name, value in record.items() if value is not None]
     return find_fields(filled, given) or find_fields(list(record), given)
 
@@ -33,7 +33,7 @@ def class_field(entry: Mapping[str, Any], given: Mapping[str, str]) -> str | Non
 
 
 def entries(holder: Any, given: Mapping[str, str]) -> list[dict[str, Any]]:
-    """A record for each object: from a list of them, from a list for each field, or from one object's fields."""
+    """Return a record for each object, from a list of objects, a list for each field, or one object's fields."""
     if is_empty(holder):
         return []
     if isinstance(holder, list):
@@ -52,7 +52,7 @@ def entries(holder: Any, given: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 def spread_over(fields: Mapping[str, Any], count: int, required: Sequence[str | None] = ()) -> list[dict[str, Any]]:
-    """Each of `count` objects gets its own value of a list, and shares any other value."""
+    """Make `count` records. Each gets its own item of a list, and shares any other value."""
     records: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, value in fields.items():
         if not isinstance(value, list):
@@ -81,7 +81,7 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
         problems.drop(Fault(NO_BOX.cause, NO_BOX.remedy, f"it has {show(list(entry))}"), image.label_file, record)
         return
     field = class_field(entry, given)
-    if field and not (objects.reading.has_begun and field in _LONGER_NAMES and "class" not in given):
+    if field and not (objects.reading.options.early_rules and field in _LONGER_NAMES and "class" not in given):
         name = table_class(entry[field])
         if "class" not in given and (rival := _rival(field, entry)):
             remedy = f"Say which with --columns class={field} or --columns class={rival}"
@@ -89,7 +89,7 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
     elif given.get("class") == NO_COLUMN:
         name = DEFAULT_CLASS
     elif "class" in given:
-        raise Fault("An object lacks the field that --columns names", "Name one of its own", show(list(entry)))
+        raise Fault("An object lacks the field that --columns names", "Name a field that it has", show(list(entry)))
     else:
         name = objects.without_class(
             image.label_file, (each for each in entry.items() if each[0] not in names.values())
@@ -99,7 +99,7 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
 
 
 def _rival(field: str, entry: Mapping[str, Any]) -> str | None:
-    """Another field with another class. A number beside a name is taken for its id."""
+    """Return another field that gives a different class. A number beside a name is taken for its id."""
     alike = (name for name in _CLASSES if type(entry.get(name)) is type(entry[field]))
     return next((name for name in alike if entry[name] != entry[field]), None)
 

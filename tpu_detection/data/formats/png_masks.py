@@ -1,4 +1,4 @@
-"""One PNG an image, in which each object or each class has its own value or colour, and the background is 0."""
+"""A PNG for each image, in which each object or class has its own value or colour, and the background is 0."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,6 @@ from tpu_detection.data.formats.mask_values import doubt_about, question, region
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import open_image, orientation_of, upright
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, Draft, DraftImage, DraftObject
 
@@ -35,7 +34,7 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
 def _is_mask(file: Path, source: Source) -> bool:
     if _SUFFIX.search(file.stem) and source.images.with_stem(_SUFFIX.sub("", file.stem)):
         return True
-    # Under mask_wearing/images lie photos, so the folder nearest to the file decides.
+    # The folder nearest to the file decides, since mask_wearing/images holds photos.
     for folder in map(words, reversed(file.parts[len(source.root.parts) : -1])):
         if not _FOLDER_WORDS.isdisjoint(folder):
             return True
@@ -54,7 +53,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     )
     photos = FileIndex(source, sorted(set(others).difference(beside.files)))
     is_paired = bool(beside.files and photos.files)
-    is_open = not (is_paired or options.mask_values or is_early(options))
+    is_open = not (is_paired or options.mask_values or options.early_rules)
     classes = ClassMasks(source) if is_paired or are_classes or is_open else None
     names = classes.names if classes else []
     draft = Draft(classes=names if is_paired or are_classes else [DEFAULT_CLASS])
@@ -84,7 +83,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         ]
         problems.ledger.see(file, len(image.objects))
     if are_classes and len(names) <= 1 and len({key for own in values.values() for key in own}) == 1:
-        draft.classes = names or [DEFAULT_CLASS]  # A binary mask's 255 is no place in a list.
+        draft.classes = names or [DEFAULT_CLASS]  # A binary mask's 255 is not an index into a list of classes.
         for item in (item for image in draft.images for item in image.objects):
             item.name = draft.classes[0]
     elif (is_paired or are_classes) and not names:

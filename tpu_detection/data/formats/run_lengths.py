@@ -19,7 +19,7 @@ _SAMPLED_MASKS = 200
 
 
 def parse_runs(cell: str) -> np.ndarray:
-    """In order: where each run starts, counted from 0, and where it has ended."""
+    """Return the pixels at which runs start and stop, in order and counted from 0."""
     words = re.findall(r"[^\s,\[\]]+", cell)
     if len(words) % 2 or not all(word.isdecimal() and len(word) < 16 for word in words):
         raise Fault("A mask is not pairs of a start and a length", EXPORT_AGAIN, show(cell))
@@ -34,7 +34,7 @@ def parse_runs(cell: str) -> np.ndarray:
 
 
 def order_of_runs(column: str, masks: Sequence[tuple[DraftImage, np.ndarray]], reading: TableReading) -> str:
-    """One of RUN_ROLES. In the wrong order a mask falls into stripes, unless its image is square."""
+    """Return which of RUN_ROLES the masks follow. The wrong order gives stripes, unless the image is square."""
     if stated := [role for role in RUN_ROLES if role in reading.given]:
         return stated[0]
     sized = [(edges, size) for image, edges in spread(masks, _SAMPLED_MASKS) if (size := reading.size(image))]
@@ -63,5 +63,5 @@ def as_mask(edges: np.ndarray, size: tuple[int, int], order: str) -> Rle:
 
 
 def _open_sides(edges: np.ndarray, line: int) -> int:
-    """How many pixels differ from their neighbour in the next line, if lines are that long."""
+    """Count the pixels that differ from their neighbour in the next line, if lines are `line` pixels long."""
     return int(np.diff(np.sort(np.concatenate([edges, edges + line])))[::2].sum())

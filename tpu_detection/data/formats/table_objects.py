@@ -1,4 +1,4 @@
-"""The objects of a set's tables. What their values leave open is settled once, when all have been read."""
+"""Collect the objects of a data set's tables, and resolve what is ambiguous once all have been read."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.data.reading.raw_labels import DEFAULT_CLASS, DraftImage, DraftObject
 
 _BOX_ROLES = ("box", "xmin", "x", "cx", "ymin", "y", "cy", "xmax", "ymax", "w", "h")
-"""In the order of a box's numbers."""
+"""The roles are in the order of a box's numbers."""
 _LARGEST_FRACTION = 1.5
 
 
@@ -30,12 +30,12 @@ class _Boxed(NamedTuple):
 
 
 def table_class(value: object) -> str:
-    """pandas writes a column of whole numbers as 1.0 once it has a gap."""
+    """Return a cell's class name. pandas writes 1 as 1.0 in a column that has a gap."""
     return re.sub(r"^(\d+)\.0$", r"\1", parsing.class_name(value, "the class"))
 
 
 def has_box(cells: Mapping[str, Any]) -> bool:
-    """cells: by role."""
+    """True if a row, given by role, has a box."""
     return not all(is_empty(cells[role]) for role in _BOX_ROLES if role in cells)
 
 
@@ -43,7 +43,7 @@ class TableObjects:
     def __init__(self, reading: TableReading) -> None:
         self.reading = reading
         self._boxes: dict[tuple[tuple[str, str], ...], list[_Boxed]] = defaultdict(list)
-        """By the roles and names of their columns."""
+        """The boxes are grouped by the roles and names of their columns."""
         self._runs: dict[str, list[tuple[DraftImage, DraftObject, np.ndarray]]] = defaultdict(list)
         self._angles: dict[str, list[tuple[DraftImage, DraftObject, float]]] = defaultdict(list)
         self._class_like: dict[str, Path] = {}
@@ -53,7 +53,7 @@ class TableObjects:
         self._scored: set[Path] = set()
 
     def add(self, image: DraftImage, item: DraftObject, cells: Mapping[str, Any], names: Mapping[str, str]) -> None:
-        """cells and names: the object's values and their columns, by role."""
+        """Add an object. `cells` has its values and `names` their columns, both by role."""
         if has_box(cells):
             columns = tuple((role, names[role]) for role in _BOX_ROLES if role in cells)
             boxed = _Boxed(image, item, _numbers(cells, names))
@@ -72,7 +72,7 @@ class TableObjects:
         self._count += 1
 
     def without_class(self, file: Path, unread: Iterable[tuple[str, Any]]) -> str:
-        """The class of an object that has no known column for one. unread: its other columns, with their values."""
+        """Choose the class of an object without a known class column. `unread` has its other columns and values."""
         self._unnamed[file] += 1
         for name, value in unread:
             if name not in self._class_like and could_be_class(name, value):
@@ -93,7 +93,7 @@ class TableObjects:
             raise questions[0]
 
     def _angle(self, value: Any) -> float:
-        if not is_empty(value) and not self.reading.has_begun:
+        if not is_empty(value) and not self.reading.options.early_rules:
             with suppress(Fault):
                 return parsing.number(value, "the angle")
             if re.search(r"\d", str(value)):  # A word, such as "front", turns no box.

@@ -8,13 +8,12 @@ from pathlib import Path
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import ImageInfo, inspect_image
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
 from tpu_detection.data.reading.split_names import named_split
 
 NO_COLUMN = "none"
-"""As in --columns class=none."""
+"""The value that switches a role off, as in --columns class=none."""
 _EMPTY = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "[]", "{}", "-")
 
 
@@ -35,27 +34,22 @@ class TableReading:
     def given(self) -> Mapping[str, str]:
         return self.options.columns or {}
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether a stored run goes on, which needs the labels that it was trained on."""
-        return is_early(self.options)
-
     def ask(self, question: Fault) -> None:
-        """Refuse what has two readings. A stored run has chosen already, and its digest checks that choice."""
-        if not self.has_begun:
+        """Refuse an ambiguous table, except in an early run, whose digest checks the reading that it began with."""
+        if not self.options.early_rules:
             raise question
 
     def split_of_file(self, file: Path) -> str:
         split = self.source.split_of_table(file)
-        if split != UNSPLIT or self.source.is_file or self.has_begun:
+        if split != UNSPLIT or self.source.is_file or self.options.early_rules:
             return split
         names = [*re.split(r"[\W_]", file.stem), *reversed(file.relative_to(self.source.root).parts[:-1])]
-        others = (name for name in names if name.casefold() not in SPLIT_WORDS)  # Those have had their say.
+        others = (name for name in names if name.casefold() not in SPLIT_WORDS)  # `split_of_table` has tried those.
         return next(filter(None, map(named_split, others)), UNSPLIT)
 
     def split_of_row(self, value: object, of_file: str) -> str:
-        """value: the row's own, in a table where some row has one."""
-        if self.has_begun:
+        """Return the split of a row whose split column holds `value`, or that of its file."""
+        if self.options.early_rules:
             return SPLIT_WORDS.get(str(value).casefold(), of_file)
         if is_empty(value) and of_file != UNSPLIT:
             return of_file
@@ -65,7 +59,7 @@ class TableReading:
         raise Fault("A row's split could be trained on, or held out", remedy, show(value))
 
     def inspect(self, image: DraftImage) -> ImageInfo | None:
-        """None for a missing or damaged image, which is reported with the others' faults."""
+        """Inspect the image's file. Return None if it is missing or damaged, which is reported later."""
         if (key := (image.label_file, image.split, image.names[0])) not in self._infos:
             try:
                 path = image.path or self.source.images.find(image.names[0], image.label_file, image.split)
@@ -75,5 +69,5 @@ class TableReading:
         return self._infos[key]
 
     def size(self, image: DraftImage) -> tuple[int, int] | None:
-        """The (height, width) that the labels refer to."""
+        """Return the (height, width) that the labels refer to."""
         return image.size or (info.size if (info := self.inspect(image)) else None)

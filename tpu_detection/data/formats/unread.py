@@ -19,7 +19,7 @@ class _Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     pattern: str
-    """Found in the file's name and first bytes."""
+    """A pattern that the file's name or first bytes match."""
     remedy: str
 
 
@@ -78,7 +78,7 @@ _FORMATS = (
 
 
 def recognise(source: Source) -> tuple[Fault, Path] | None:
-    """What to tell the user, and the file that showed it."""
+    """Return advice on a known but unsupported format, and the file that revealed it."""
     suffixes = dict.fromkeys(suffix for each in _FORMATS for suffix in each.suffixes)
     return recognise_among([file for suffix in suffixes for file in spread(source.given(suffix), _SAMPLED_FILES)])
 

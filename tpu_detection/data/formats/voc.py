@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file an image, as VOC itself, labelImg, CVAT and Roboflow write it."""
+"""Pascal VOC: an XML file for each image, as VOC itself, labelImg, CVAT and Roboflow write it."""
 
 import math
 import re
@@ -10,7 +10,6 @@ from tpu_detection.data.formats.box_lists import around_turned
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, fold, label_files, path_parts
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.problems import Fault, Problems
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject, image_names
 
@@ -41,7 +40,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             for number, (element, box) in enumerate(boxes, 1):
                 with problems.at(file, f"object {number}"):
                     item = _object(element, box, f"object {number}", has_edges)
-                    if item.box and (degrees := _rotation(element)) and not is_early(options):
+                    if item.box and (degrees := _rotation(element)) and not options.early_rules:
                         item.box = around_turned(item.box, math.radians(degrees))
                     image.objects.append(item)
             draft.images.append(image)
@@ -49,7 +48,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
 
 
 def from_pixel_numbers(box: Box) -> Box:
-    """VOC names the first and last pixel, counting from 1. Tools that count from 0 write a 0 at the edge."""
+    """Convert VOC's first and last pixel, counted from 1, to edges. Tools that count from 0 write 0 at the edge."""
     x1, y1, x2, y2 = box
     return x1 - 1 if x1 >= 1 else min(x1, 0), y1 - 1 if y1 >= 1 else min(y1, 0), x2, y2
 
@@ -59,21 +58,21 @@ def _text(element: Element, path: str) -> str:
 
 
 def _is_from_cvat(root: Element) -> bool:
-    """It writes a box's edges, counted from 0."""
+    """True if CVAT wrote the file. It gives a box's edges, counted from 0."""
     return (
         _text(root, "source/annotation") in ("Unknown", "CVAT") or root.find("object/attributes/attribute") is not None
     )
 
 
 def _rotation(element: Element) -> float:
-    """CVAT writes a turned rectangle as it was before the turn, and the degrees as an attribute."""
+    """Return the degrees that CVAT writes as an attribute beside the unrotated rectangle."""
     found = (each for each in element.findall("attributes/attribute") if _text(each, "name") == "rotation")
     return next((parsing.number(_text(each, "value") or 0, "rotation") for each in found), 0)
 
 
 def _boxes(root: Element, options: ReadOptions) -> list[tuple[Element, Element]]:
-    """Each object with each of its boxes. Converters wrap the objects in a list, or give one several boxes."""
-    if is_early(options):
+    """Pair each object with each of its boxes. Converters wrap the objects in a list, or give one several boxes."""
+    if options.early_rules:
         return [(each, box) for each in root.findall("object") for box in (each.findall("bndbox") or [each])[:1]]
     objects = (each for each in root.iter() if each.tag.lower() == "object")
     return [(each, box) for each in objects for box in each.findall("bndbox") or [each]]
@@ -91,7 +90,7 @@ def _object(element: Element, box: Element, record: str, has_edges: bool) -> Dra
 
 
 def _listed_splits(files: list[Path], source: Source, problems: Problems) -> dict[Path, str]:
-    """The splits of ImageSets/Main. Each folder that holds one, such as VOC2007, has its own."""
+    """Read the splits from ImageSets/Main. Each folder that has one, such as VOC2007, has its own splits."""
     ranks = {"trainval": "train", **SPLIT_WORDS}  # Later lists win, which takes val out of trainval.
     listings = [
         file

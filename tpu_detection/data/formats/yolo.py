@@ -1,4 +1,4 @@
-"""YOLO: a text file an image, with a row an object: a box, a polygon, or a box and keypoints."""
+"""YOLO: a text file for each image, with a row for each object: a box, a polygon, or a box and keypoints."""
 
 import itertools
 import re
@@ -15,7 +15,6 @@ from tpu_detection.data.formats.yolo_rows import fields_of, may_end_in_track, se
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading import parsing
 from tpu_detection.data.reading.discovery import Source, fold
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.keypoints import PERSON_SIGMAS, check_keypoint_count, keypoint_schema
 from tpu_detection.data.reading.limits import CLASSES
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
@@ -27,7 +26,7 @@ _YAML = (".yaml", ".yml")
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
-    """The data.yaml, or without one some of the label files."""
+    """Return the data.yaml, or some of the label files if there is none."""
     above = [] if source.is_file else [file for file in source.nearby(*_YAML) if file.parent == source.root]
     configs = [
         file
@@ -50,7 +49,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
         draft.keypoints, values_a_keypoint = _keypoints(config)
         keypoint_shape = (len(draft.keypoints.names), values_a_keypoint) if draft.keypoints else None
         rows = _Rows(names, keypoint_shape, options, problems)
-        for image in Layout(source, config_file, problems, is_early(options)).images(config):
+        for image in Layout(source, config_file, problems, options.early_rules).images(config):
             draft.images.append(image)
             if image.path not in (None, image.label_file):
                 with problems.at(image.label_file):
@@ -77,7 +76,7 @@ def _only_config(files: list[Path]) -> Path:
 
 
 def _names(config: dict, source: Source) -> dict[int, str]:
-    """Class names by index. Empty where no file lists them."""
+    """Return the class names by index, or nothing if no file lists them."""
     count = parsing.whole_number(config["nc"], "nc") if config.get("nc") else None
     listed = config.get("names") or _listed_names(source)
     if not listed and count and count <= CLASSES:
@@ -85,7 +84,7 @@ def _names(config: dict, source: Source) -> dict[int, str]:
     pairs = listed.items() if isinstance(listed, dict) else enumerate(parsing.as_list(listed, "names"))
     names = {parsing.whole_number(key, "a class's index"): parsing.class_name(name, "a class") for key, name in pairs}
     if count is not None and count != len(names):
-        raise Fault("nc is not the number of names", "Mend one of the two", f"nc is {count}, with {len(names)} names")
+        raise Fault("nc is not the number of names", "Fix one of the two", f"nc is {count}, with {len(names)} names")
     return told_apart(dict(sorted(names.items())))
 
 
@@ -149,7 +148,7 @@ class _Rows:
                 ledger.pass_over(file)
 
     def review(self) -> None:
-        if is_early(self.options) and not self.options.yolo_rows:
+        if self.options.early_rules and not self.options.yolo_rows:
             yolo_early.drop_first_tracks(self.long_rows, self.has_tracks)
         elif self.options.yolo_rows in (None, "tracked"):
             check_polygons(self.long_rows, self.options.yolo_rows == "tracked", self.problems)
@@ -164,12 +163,12 @@ class _Rows:
         own: Sequence[str] = fields
         if self.options.yolo_rows in ("tracked", "tracked-polygons"):
             own = without_track(fields, self.keypoint_shape)
-        elif is_early(self.options):
+        elif self.options.early_rules:
             own = yolo_early.without_track(fields, self.keypoint_shape)
         item, values = DraftObject(record, names.get(index, str(index))), parsing.numbers(list(own), "the row")
         set_geometry(item, values, self.keypoint_shape)
         self.used.add(index)
         self.has_tracks |= len(own) < len(fields)
-        if item.segmentation and (len(own) == len(fields) or not is_early(self.options)):
+        if item.segmentation and (len(own) == len(fields) or not self.options.early_rules):
             self.long_rows.append(LongRow(file, item, values, may_end_in_track(own)))
         return item

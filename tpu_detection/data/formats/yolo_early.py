@@ -21,7 +21,7 @@ def without_track(fields: Sequence[str], keypoint_shape: tuple[int, int] | None)
 
 
 def drop_first_tracks(rows: Sequence[LongRow], has_tracks: bool) -> None:
-    """A confidence and the track 0 or 1 look like a last point. rows: those in which no track was found."""
+    """Reread rows in which no track was found: a confidence and the track 0 or 1 look like a last point."""
     are_polygons = all(len(row.values) >= 8 and row.values[-1] == 1 != row.values[-3] for row in rows)
     are_boxes = all(len(row.values) == 6 and np.isin(row.values[-1], (0, 1)) for row in rows)
     if (are_polygons and has_tracks) or (are_boxes and (has_tracks or len(rows) > 1)):

@@ -31,15 +31,15 @@ _BACKGROUND_WORDS = {"background", "backgrounds", "bg", "negative", "negatives",
 
 
 def image_stem(label_stem: str) -> str:
-    """Some scripts keep the image's suffix, as in a.jpg.txt."""
+    """Remove the image's suffix, which some scripts keep, as in a.jpg.txt."""
     stem, suffix = os.path.splitext(label_stem)
     return stem if suffix.lower() in IMAGE_SUFFIXES else label_stem
 
 
 class Layout:
-    def __init__(self, source: Source, config_file: Path | None, problems: Problems, is_early: bool) -> None:
-        """is_early: the first two releases did not take a.jpg.txt for the labels of a.jpg."""
-        self._source, self._problems, self._is_early = source, problems, is_early
+    def __init__(self, source: Source, config_file: Path | None, problems: Problems, early_rules: bool) -> None:
+        """Under the early rules, a.jpg.txt does not hold the labels of a.jpg."""
+        self._source, self._problems, self._early_rules = source, problems, early_rules
         self._has_lost_split = False
         self._config_file = config_file or source.path
         self._home = config_file.parent if config_file else source.root
@@ -47,14 +47,14 @@ class Layout:
         self._label_folders: dict[Path, list[Path]] = {}
 
     def images(self, config: dict) -> Iterator[DraftImage]:
-        """Each image with its label file, or with itself where it has none."""
+        """Yield each image with its label file. An image without one counts as its own label file."""
         images = list(self._images(config))
         self._note_bare_images(images)
         self._note_spare_labels(images)
         return iter(images)
 
     def _note_bare_images(self, images: list[DraftImage]) -> None:
-        """A test split may well come without labels, and a folder may say by its name that it has no objects."""
+        """Report images without labels, except in a test split or a folder whose name says that it has no objects."""
         paths = [(image.split, image.path, image.path == image.label_file) for image in images if image.path]
         counts = Counter(path.parent for _, path, _ in paths)
         bare = Counter(path.parent for _, path, is_bare in paths if is_bare)
@@ -78,7 +78,7 @@ class Layout:
             report(fault, folder, f"{count:,} of {counts[folder]:,} images")
 
     def _note_spare_labels(self, images: list[DraftImage]) -> None:
-        """Label files that no image took. Those of images that data.yaml leaves out are no loss."""
+        """Report label files that match no image, except those of images that data.yaml leaves out."""
         taken = {image.label_file for image in images}
         used = {file.parent for file in taken if file.suffix.lower() == ".txt"}
         bare = {fold(image.path.stem) for image in images if image.path and image.path == image.label_file}
@@ -106,7 +106,7 @@ class Layout:
 
     @cached_property
     def _row_folders(self) -> list[Path]:
-        """Every folder that holds label files."""
+        """The folders that hold label files."""
         folders = dict.fromkeys(file.parent for file in self._source.nearby(".txt"))
         heads = {
             each: (parsing.peek(file, 256) for file in islice(self._labels_in(each).values(), 20)) for each in folders
@@ -115,7 +115,7 @@ class Layout:
 
     @cached_property
     def _stems(self) -> dict[Path, set[str]]:
-        """Of each folder's images."""
+        """The stems of each folder's images."""
         stems = defaultdict(set)
         for file in self._source.images.files:
             stems[file.parent].add(fold(file.stem))
@@ -123,7 +123,7 @@ class Layout:
 
     @cached_property
     def _adopted(self) -> dict[Path, Path]:
-        """For folders of images with no labels in the usual places: the nearest spare folder with their names."""
+        """Maps each image folder without labels in the usual places to the nearest unused folder with its names."""
 
         def has_labels(images: Path, labels: Path) -> bool:
             return not self._stems[images].isdisjoint(self._labels_in(labels))
@@ -162,11 +162,7 @@ class Layout:
                 if not (location := self._locate(split, entry, config.get("path"))):
                     continue
                 if location in seen:
-                    fault = Fault(
-                        "A split repeats another, and was not used",
-                        "Give it its own images",
-                        str(location),
-                    )
+                    fault = Fault("A split repeats another, and was not used", "Give it its own images", str(location))
                     self._problems.warn(fault, self._config_file, f"{split}, as {seen[location]}")
                 elif location.is_dir():
                     files = [file for file in walk(location) if file.suffix.lower() in IMAGE_SUFFIXES]
@@ -178,7 +174,7 @@ class Layout:
                 seen.setdefault(location, split)
 
     def _unlisted_images(self) -> list[Path]:
-        """The images in folders that have labels."""
+        """Return the images in folders that have labels."""
         images = self._source.images.files
         labelled = {file.parent for file in images if self._label_of(file)}
         return [file for file in images if file.parent in labelled]
@@ -197,19 +193,14 @@ class Layout:
             named = split_in("/".join(parts[-2:]))
             tails = [parts[start:] for start in range(len(parts)) if split_in("/".join(parts[start:][-2:])) == named]
         local = next(
-            filter(None, (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))),
-            None,
+            filter(None, (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))), None
         )
         if stated == stated.parent or not os.path.exists(stated):
             if local is None:
                 detail = f"{show(entry)} is not in {self._home}, nor at {stated}"
                 report = self._problems.error if split == "train" else self._problems.warn
                 self._has_lost_split |= split != "test"
-                report(
-                    Fault("A split's images were not found", "Mend its path", detail),
-                    self._config_file,
-                    split,
-                )
+                report(Fault("A split's images were not found", "Fix its path", detail), self._config_file, split)
             return local
         if local and not local.samefile(stated):
             fault = Fault("A split was read from beside this file, not from the path in it", "Remove the wrong copy")
@@ -232,7 +223,7 @@ class Layout:
 
     def _holds_rows(self, file: Path) -> bool:
         head = parsing.peek(file, 256)
-        return bool(re.match(r"\s*\d+\s+[\d.]", head) or (not self._is_early and ROW_SIGNATURE.search(head)))
+        return bool(re.match(r"\s*\d+\s+[\d.]", head) or (not self._early_rules and ROW_SIGNATURE.search(head)))
 
     def _listed(self, listing: Path, split: str) -> Iterator[DraftImage]:
         for name in dict.fromkeys(line for _, line in parsing.read_lines(listing)):
@@ -248,7 +239,7 @@ class Layout:
         return [self._adopted[folder]] if folder in self._adopted else self._usual_folders(folder)
 
     def _usual_folders(self, folder: Path) -> list[Path]:
-        """Where a folder's labels may be: under `labels` in place of `images`, or among the images."""
+        """Return where a folder's labels may be: under `labels` in place of `images`, or among the images."""
         if folder not in self._label_folders:
             parts = folder.parts
             swaps = (
@@ -264,7 +255,7 @@ class Layout:
         if folder not in self._label_files:
             names = [name for name in _names_in(folder) if fold(name).endswith(".txt") and fold(name) not in NAME_FILES]
             files = {fold(name[:-4]): folder / name for name in names}
-            if not self._is_early:
+            if not self._early_rules:
                 for stem in [stem for stem in files if image_stem(stem) not in files]:
                     if not self._source.images.with_stem(stem):
                         files[image_stem(stem)] = files.pop(stem)

@@ -1,4 +1,4 @@
-"""Whether YOLO's long rows are polygons. A box with keypoints, or with a tracker's columns, is written alike."""
+"""Decide whether YOLO's long rows are polygons. A box with keypoints or a tracker's columns looks the same."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _IF_POLYGONS = "If they are polygons, pass --yolo-rows"
 
 
 class LongRow(NamedTuple):
-    """One that was read as a polygon."""
+    """A row that was read as a polygon."""
 
     file: Path
     item: DraftObject
@@ -27,7 +27,7 @@ class LongRow(NamedTuple):
 
 
 def check_polygons(rows: Sequence[LongRow], is_tracked: bool, problems: Problems) -> None:
-    """Ask, unless the rows rule out the other readings. is_tracked: whether a tracker's columns are off already."""
+    """Refuse the rows unless they can only be polygons. `is_tracked` says that a tracker's columns were removed."""
     if not rows:
         return
     [(length, count)] = Counter(len(row.values) for row in rows).most_common(1)
@@ -54,7 +54,7 @@ def _begin_with_box(table: np.ndarray) -> np.ndarray:
 
 
 def _are_outlines(table: np.ndarray) -> np.ndarray:
-    """Turned boxes and convex rings of five corners or more, which a centre, a size and keypoints do not form."""
+    """Mark rotated boxes and convex rings of five or more corners, which a box with keypoints does not form."""
     points = table.reshape(len(table), -1, 2)
     if (points[:, 0] == points[:, -1]).all():  # Roboflow closes its rings.
         points = points[:, :-1]

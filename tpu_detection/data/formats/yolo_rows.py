@@ -11,18 +11,18 @@ IF_TRACKED = "If it is a track's id, pass --yolo-rows tracked"
 
 
 def fields_of(line: str) -> list[str]:
-    """Commas separate the values only where nothing else does; otherwise they are decimal commas."""
+    """Split a row into values. Commas separate them only where nothing else does, and are otherwise decimal."""
     fields = [field.strip(",") for field in line.replace(";", " ").split()] or [""]
     return fields[0].split(",") if len(fields) == 1 else fields
 
 
 def may_end_in_track(fields: Sequence[str]) -> bool:
-    """fields: those after the class."""
+    """True if the fields after the class may end in a track's id."""
     return len(fields) > 4 and fields[-1].isdecimal()
 
 
 def without_track(fields: Sequence[str], keypoint_shape: tuple[int, int] | None) -> Sequence[str]:
-    """A tracker adds a confidence, a whole number or both."""
+    """Remove what a tracker adds to a row: a confidence, a whole number or both."""
     if keypoint_shape:
         count = 4 + keypoint_shape[0] * keypoint_shape[1]
         return fields[:count] if len(fields) - count in (1, 2) else fields
@@ -45,7 +45,7 @@ def set_geometry(item: DraftObject, values: np.ndarray, keypoint_shape: tuple[in
     if keypoint_shape and len(values) != 4:
         count, width = keypoint_shape
         if len(values) != 4 + count * width:
-            remedy = "Mend one of the two. If a track's id ends the row, pass --yolo-rows tracked"
+            remedy = "Fix one of the two. If a track's id ends the row, pass --yolo-rows tracked"
             raise Fault("A row does not fit kpt_shape", remedy, f"{columns}, not {5 + count * width}")
         values, points = values[:4], values[4:].reshape(count, width)
         item.keypoints = points if width == 3 else np.column_stack([points, 2 * (points > 0).any(axis=1)])

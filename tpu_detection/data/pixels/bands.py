@@ -1,4 +1,4 @@
-"""Pixels of any depth and any number of bands, as arrays [height, width, channels], and their way to 8 bits."""
+"""Convert pixels of any depth and any number of bands to 8-bit arrays of [height, width, channels]."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,9 +21,9 @@ _SAMPLED_SIDE = 256
 _TAILS = (0.1, 99.9)
 _NO_DATA = (-9999, -32768, 65535)
 _USUAL_RANGES = {"integer": {65535: 1 / 4}, "float": {1: 1 / 20, 255: 1 / 4}}
-"""The white of each, and the share of it that data must span to be left as it is."""
+"""The white level of each usual range, and the share of it that data must span to be left unscaled."""
 _WHITES = {"integer": (255, 1023, 4095, 16383, 65535), "float": (1, 255, 4095, 65535)}
-"""Of the scales that cameras and programs write."""
+"""The white levels that cameras and programs use."""
 _FAR_SMALLER = 8
 
 
@@ -32,7 +32,7 @@ class UnknownDepth(InputError):
 
 
 def to_array(pixels: Pixels, channels: int, name: str = "An image") -> np.ndarray:
-    """The image with that many channels. Grey and RGB convert into each other; any other number must match."""
+    """Return the image with that many channels. Grey and RGB convert into each other; any other number must match."""
     if isinstance(pixels, Image.Image) and channels in (1, 3):
         mode = "RGB" if channels == 3 else "L"
         pixels = pixels if pixels.mode == mode else pixels.convert(mode)
@@ -50,7 +50,7 @@ def to_array(pixels: Pixels, channels: int, name: str = "An image") -> np.ndarra
 
 
 def to_picture(pixels: Pixels, ranges: Ranges | None = None) -> Image.Image:
-    """An RGB picture to draw on: of the first three bands, or of the first alone."""
+    """Return an RGB picture to draw on, made of the first three bands or of the first alone."""
     if isinstance(pixels, Image.Image):
         return pixels.convert("RGB")
     values = to_bytes(pixels, ranges)
@@ -62,7 +62,7 @@ def to_bytes(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
 
 
 def to_unit(values: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
-    """Floats in 0..1. Without a range for their kind, integers count as 16 bits, and floats as 0..1 or 0..255."""
+    """Scale to floats in 0..1. Without a range for their kind, integers count as 16 bits, floats as 0..1 or 0..255."""
     pairs = (ranges or {}).get(kind_of(values)) or [(0, _usual_white(values))]
     if len(pairs) not in (1, values.shape[2]):
         raise InputError(f"An image has {values.shape[2]} bands, and data.pixel_range is for {len(pairs)}.")
@@ -105,7 +105,7 @@ def _usual_white(values: np.ndarray) -> int:
 
 
 def _measured(values: np.ndarray) -> np.ndarray:
-    """Flat, and without what stands for no data."""
+    """Return the values as a flat array, without those that mean "no data"."""
     return values[(np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)]
 
 
@@ -114,13 +114,13 @@ def kind_of(values: np.ndarray) -> Kind:
 
 
 def sample_of(values: np.ndarray) -> np.ndarray:
-    """[pixels, channels], from all over the image."""
+    """Return a sample of [pixels, channels] from all over the image."""
     rows, columns = (max(side // _SAMPLED_SIDE, 1) for side in values.shape[:2])
     return values[::rows, ::columns].reshape(-1, values.shape[2]).copy()
 
 
 def choose_ranges(images: Iterable[Pixels], is_binding: bool = False) -> dict[Kind, tuple[tuple[float, float], ...]]:
-    """Ranges that keep the contrast of these images. Up to three bands share one, which keeps their colour.
+    """Choose ranges that keep the contrast of these images. Up to three bands share one, which keeps their colour.
 
     is_binding: whether a run will train with them, so that images on another scale must be refused.
     """

@@ -19,7 +19,7 @@ def is_tiff(path: Path) -> bool:
 
 
 def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
-    """The (height, width) of a TIFF that `read_deep` has to read. None for any other file."""
+    """Return the (height, width) of a TIFF that `read_deep` has to read, and None for any other file."""
     if not is_tiff(path):
         return None
     with tiff_page(path, page) as found:
@@ -37,7 +37,7 @@ def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
 
 
 def may_be_deep(path: Path) -> bool:
-    """False only for an image of 8 bits. It reads no more than the header."""
+    """False if the header shows that the image has 8 bits. Nothing more is read."""
     with path.open("rb") as file:
         head = file.read(26)
     if is_tiff(path):
@@ -48,7 +48,7 @@ def may_be_deep(path: Path) -> bool:
 
 
 def read_deep(path: Path, page: int, keep_alpha: bool) -> np.ndarray | None:
-    """[height, width, bands] as stored. None for a file that Pillow reads without loss."""
+    """Return [height, width, bands] as stored, or None for a file that Pillow reads without loss."""
     with path.open("rb") as png:
         head = png.read(26)
     if head.startswith(_PNG) and head[24:25] == b"\x10" and head[25:] != b"\0":  # 16 bits, and not plain grey.

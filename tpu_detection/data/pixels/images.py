@@ -29,12 +29,12 @@ IMAGE_SUFFIXES = (
     *(".webp", ".gif", ".avif", ".jp2", ".ppm", ".pgm"),
 )
 PICTURE_SUFFIX = ".pred.jpg"
-"""Of what `predict` draws, which is never an input."""
+"""The suffix of the pictures that `predict` draws, which are never an input."""
 SAMPLED_IMAGES = 32
 DECODED_IMAGES = 2000
 """A set of up to this many images is decoded whole before it is used."""
 Image.init()
-# Not all that Pillow knows: it reads some formats by running another program.
+# This is not all that Pillow knows, since it reads some formats by running another program.
 _FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "PPM") if name in Image.OPEN
 ]
@@ -55,7 +55,7 @@ _OPENING = threading.Lock()
 
 class ImageInfo(NamedTuple):
     size: tuple[int, int]
-    """(height, width) when upright."""
+    """The (height, width) of the upright image."""
     orientation: int
     """The EXIF tag, 1 to 8."""
     pages: int = 1
@@ -76,7 +76,7 @@ class ImageReader:
         return self.convert(read_stored(path, page, keep_alpha=self.channels not in (1, 3)), str(path))
 
     def convert(self, pixels: Pixels, name: str) -> np.ndarray:
-        """[height, width, channels] of uint8."""
+        """Return [height, width, channels] of uint8."""
         self.check(pixels, name)
         return to_array(
             to_bytes(pixels, self.ranges) if isinstance(pixels, np.ndarray) else pixels, self.channels, name
@@ -88,19 +88,19 @@ class ImageReader:
 
 
 def load_image(path: str | Path, ranges: Ranges | None = None, page: int = 0) -> Image.Image:
-    """The upright image in RGB, to look at."""
+    """Return the upright image in RGB, for display."""
     return to_picture(read_stored(Path(path), page), ranges)
 
 
 def sample_images(paths: Sequence[Path]) -> Iterator[Pixels]:
-    """A few from all over, as stored. A bad one is left for whoever reads them all to name."""
+    """Yield a few evenly spaced images as stored. Bad ones are skipped, and reported when all are read."""
     for path in spread(paths, SAMPLED_IMAGES):
         with suppress(InputError):
             yield read_stored(path)
 
 
 def check_depths(paths: Sequence[Path], ranges: Ranges | None) -> None:
-    """Refuse a set with images that `ranges` do not fit. A bad one is left for whoever reads them all to name."""
+    """Refuse a set with images that `ranges` do not fit. Bad ones are skipped, and reported when all are read."""
 
     def is_deep(path: Path) -> bool:
         with suppress(Fault), _decoding():
@@ -113,7 +113,7 @@ def check_depths(paths: Sequence[Path], ranges: Ranges | None) -> None:
 
 
 def read_stored(path: Path, page: int = 0, keep_alpha: bool = False) -> Pixels:
-    """The upright image: a picture if it has 8 bits and the usual bands, and otherwise an array of its own values."""
+    """Return the upright image: a picture if it has 8 bits and the usual bands, and else an array of its values."""
     try:
         with _decoding():
             if (values := read_deep(path, page, keep_alpha)) is not None:
@@ -132,9 +132,10 @@ def stored_pixels(image: Image.Image, keep_alpha: bool) -> Pixels:
 
 
 def inspect_image(path: Path, *, decode: bool, with_pixels: bool = False) -> ImageInfo:
-    """Without `decode`, a JPEG or PNG that ends as it should is taken to be whole.
+    """Check an image file, and return its size and orientation.
 
-    with_pixels: decode it at full size, for a digest and a thumbnail of its pixels.
+    decode: whether to decode it. Otherwise a JPEG or PNG that ends as it should is taken to be whole.
+    with_pixels: whether to decode it at full size, for a digest and a thumbnail of its pixels.
     """
     with _decoding():
         if size := deep_size(path):
@@ -164,7 +165,7 @@ def _with_pixels(info: ImageInfo, pixels: Pixels) -> ImageInfo:
 
 
 def read_thumbnail(path: Path) -> Thumbnail | None:
-    """None for a bad image, which is left for whoever reads them all to name."""
+    """Return the image's thumbnail, or None for a bad image, which is reported when all are read."""
     with suppress(Fault), _decoding():
         if (values := read_deep(path, 0, keep_alpha=False)) is not None:
             return thumbnail(values)
@@ -176,7 +177,7 @@ def read_thumbnail(path: Path) -> Thumbnail | None:
 
 @contextmanager
 def open_image(file: Path | BinaryIO) -> Iterator[Image.Image]:
-    """Whatever goes wrong in decoding, also inside the block, becomes a Fault."""
+    """Open an image. Any error in decoding it, also inside the block, becomes a Fault."""
     with _decoding():
         if isinstance(file, Path) and file.suffix.lower() == ".json":
             file = _embedded_image(file)
@@ -211,7 +212,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _embedded_image(path: Path) -> io.BytesIO:
-    """labelme can hold the image inside its labels."""
+    """Return the image that labelme has embedded in its label file."""
     if not (encoded := ascii_value(path, "imageData")):
         raise Fault("This JSON file holds no image", "Give the images, or their folder")
     return io.BytesIO(base64.b64decode(encoded))
@@ -232,7 +233,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     if orientation == 1:
         return image
     turned = image.transpose(_UPRIGHT[orientation])
-    turned.info.clear()  # Or the next reader of the tag would turn it again.
+    turned.info.clear()  # Otherwise the next reader of the tag would turn it again.
     return turned
 
 

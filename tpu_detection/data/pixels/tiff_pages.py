@@ -14,11 +14,11 @@ from PIL.TiffImagePlugin import STRIPOFFSETS, TILEOFFSETS, ImageFileDirectory_v2
 
 _LAYOUT_TAGS = (256, 257, 258, 259, 262, 266, 274, 277, 278, 279, 284, 292, 293, 317, 320, 322, 323, 325, 338, 339, 347)
 _COLOUR_TAGS = (529, 530, 531, 532)
-"""Together, all that decoding a page needs, apart from where its data are."""
+"""These tags are all that decoding a page needs, apart from where its data are."""
 
 
 def pages_of(path: Path) -> list[int]:
-    """The numbers of a TIFF's pages, without its thumbnails, overviews and masks. Any other file has one."""
+    """Return the numbers of a TIFF's pages, without its thumbnails, overviews and masks. Any other file has one."""
     try:
         return list(_page_offsets(path)) or [0]
     except Exception:  # Reading it names the fault.
@@ -26,12 +26,12 @@ def pages_of(path: Path) -> list[int]:
 
 
 def open_page(path: Path, page: int) -> io.BufferedReader:
-    """A TIFF that seems to begin with that page."""
+    """Open a TIFF so that it seems to begin with that page."""
     return io.BufferedReader(_FromPage(path, _page_offsets(path)[page]))
 
 
 def page_for_pillow(path: Path, page: int) -> io.BufferedReader | io.BytesIO:
-    """Pillow leaves a compressed page to libtiff, which opens the file anew. So that page becomes a file of its own."""
+    """Open a page for Pillow. A compressed one is copied out, since libtiff would open the whole file again."""
     with tiff_page(path, page) as found:
         # Old JPEG has tables all over the file.
         if found.compression in (tifffile.COMPRESSION.NONE, tifffile.COMPRESSION.OJPEG):
@@ -59,7 +59,7 @@ def page_for_pillow(path: Path, page: int) -> io.BufferedReader | io.BytesIO:
 
 
 class _FromPage(io.FileIO):
-    """It reads as the file does, except where the header says at which offset the first page is."""
+    """Reads like the file itself, except that the header points to another first page."""
 
     def __init__(self, path: Path, offset: int) -> None:
         super().__init__(str(path))
@@ -82,7 +82,7 @@ def _page_offsets(path: Path) -> dict[int, int]:
 
 @lru_cache(maxsize=32)
 def _walk_pages(path: Path, stamp: tuple[int, ...]) -> dict[int, int]:
-    """A page that the file promises but lacks is listed too, so that reading it names the fault."""
+    """Find each page's offset. A page that the file promises but lacks is listed, so reading it names the fault."""
     seen: set[int] = set()
     offsets, following = {}, 0
     with tifffile.TiffFile(path) as file, suppress(tifffile.TiffFileError, struct.error):
@@ -95,7 +95,7 @@ def _walk_pages(path: Path, stamp: tuple[int, ...]) -> dict[int, int]:
 
 
 def _following(file: tifffile.TiffFile, offset: int) -> int:
-    """Where the next page is. It stands after this page's tags, and is 0 for the last."""
+    """Return the offset of the next page. It stands after this page's tags, and is 0 for the last."""
     layout, handle = file.tiff, file.filehandle
     handle.seek(offset)
     (tags,) = struct.unpack(layout.tagnoformat, handle.read(layout.tagnosize))

@@ -14,7 +14,7 @@ from tpu_detection.data.reading.problems import Fault, Problems, show
 CROWD_SHARE = 0.1
 """COCO has about 1% of crowds. Many more suggest a tool that marks every mask as one."""
 _MOST_CROWDS = 1 / 3
-"""Above the share of difficult objects in VOC."""
+"""This limit is above the share of difficult objects in VOC."""
 _CROWDS = "marked as crowds (iscrowd, or difficult), which are neither learnt nor scored"
 _IF_SINGLE = "Some tools mark every brush mask so. If they are single objects, pass --crowds-as-objects"
 
@@ -64,7 +64,7 @@ def _review_names(classes: tuple[str, ...], path: Path, problems: Problems) -> N
 
 
 def _review_folders(splits: dict[str, Split], problems: Problems) -> None:
-    """A whole split without objects is reported as such."""
+    """Report folders without objects. A whole split without objects gets a message of its own."""
     for split in splits.values():
         images = Counter(record.path.parent for record in split.records)
         labelled = {record.path.parent for record in split.records if record.annotations}
@@ -114,9 +114,7 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
         labels = {item.label for item in annotations_of([splits[name]])}
         if not labels:
             problems.warn(
-                Fault("A split has no objects, and is not scored on", "Check that it has its labels"),
-                path,
-                name,
+                Fault("A split has no objects, and is not scored on", "Check that it has its labels"), path, name
             )
         for label in sorted(labels - learnt.keys()) if learnt else ():
             fault = Fault("A class has no training objects", "Check its spelling, or label some")

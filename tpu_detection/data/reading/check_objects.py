@@ -10,7 +10,6 @@ from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import upright
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.parsing import EXPORT_AGAIN
 from tpu_detection.data.reading.problems import WRONG_IMAGE, Fault, Problems, show_size
 from tpu_detection.data.reading.raw_labels import DraftImage, DraftObject
@@ -18,7 +17,7 @@ from tpu_detection.data.reading.raw_labels import DraftImage, DraftObject
 OVERHANG = 2.0
 """Pixels by which rounding alone can put a box past the image's edge."""
 _CLICK = 1.01
-"""Square pixels. A box of one pixel or less is a click without a drag."""
+"""A box below this many square pixels is a click without a drag."""
 
 
 class _Unusable(Fault):
@@ -34,7 +33,7 @@ class ObjectChecker:
     problems: Problems
 
     def annotations(self, image: DraftImage, size: tuple[int, int]) -> list[Annotation]:
-        """The image's usable objects, in pixels of `size`."""
+        """Return the image's usable objects, in pixels of `size`."""
         kept = []
         for draft in image.objects:
             try:
@@ -95,7 +94,7 @@ class ObjectChecker:
     def _check_box(self, box: Box, draft: DraftObject, image: DraftImage, size: tuple[int, int]) -> None:
         x1, y1, x2, y2 = box
         height, width = size
-        is_click = (x2 - x1) * (y2 - y1) < _CLICK and not is_early(self.options)
+        is_click = (x2 - x1) * (y2 - y1) < _CLICK and not self.options.early_rules
         if 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height and not is_click:
             return
         detail = f"from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) on {show_size(size)}"

@@ -27,20 +27,9 @@ SPLIT_WORDS = {
 }
 LABEL_WORDS = {"ann", "anns", "annotation", "annotations", "label", "labels", "json", "jsons", "xml", "xmls"}
 PART_WORDS = LABEL_WORDS | {"image", "images", "img", "imgs", "photos", "mask", "masks", "segmentation", "gt"}
-"""In the names of folders that hold a set's images or its labels."""
+"""These words occur in the names of folders that hold a set's images or its labels."""
 # What else a split's folder may be called: `obj_train_data` is a split, and `test_tubes` is not.
-_FILLER_WORDS = LABEL_WORDS | {
-    "image",
-    "images",
-    "img",
-    "imgs",
-    "mask",
-    "masks",
-    "set",
-    "data",
-    "obj",
-    "coco",
-}
+_FILLER_WORDS = LABEL_WORDS | {"image", "images", "img", "imgs", "mask", "masks", "set", "data", "obj", "coco"}
 _UNREAD_IMAGES = (".dcm", ".dicom", ".heic", ".heif", ".npy", ".nii", ".svs", ".exr", ".dng", ".cr2", ".nef", ".jxl")
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "node_modules", "site-packages"}
 
@@ -50,7 +39,7 @@ def words(name: str) -> list[str]:
 
 
 def split_in(name: str) -> str:
-    """The split that a name such as `instances_val2017` mentions."""
+    """Return the split that a name such as `instances_val2017` mentions."""
     splits = {SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else UNSPLIT
 
@@ -61,12 +50,12 @@ def _split_of_folder(name: str) -> str:
 
 
 def fold(name: str) -> str:
-    """A file name as Windows and macOS compare it."""
+    """Normalise a file name as Windows and macOS do to compare it."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def path_parts(name: str) -> list[str]:
-    """The parts of a path that was written on any system."""
+    """Split a path that was written on any system."""
     return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
 
 
@@ -74,7 +63,11 @@ class Source:
     """The path that the user gave, and the files around it."""
 
     def __init__(self, path: Path, root: Path | None = None, *, takes_all_labels: bool = False) -> None:
-        """root: the whole set's folder, where `path` is a part. takes_all_labels: also those outside `path`."""
+        """Look at the files around `path`.
+
+        root: the folder of the whole data set, if `path` is only a part of it.
+        takes_all_labels: whether to read label files outside `path` too.
+        """
         self.path = Path(os.path.abspath(path))
         self.is_file = self.path.is_file()
         folder = self.path.parent if self.is_file else self.path
@@ -106,7 +99,7 @@ class Source:
         return FileIndex(self, self.nearby(*IMAGE_SUFFIXES))
 
     def absent_image(self, name: str, detail: str) -> Fault:
-        """For a name that fits no image. One that is there in another format is not missing."""
+        """Return the error for a name that fits no image. It says so if the image is there in another format."""
         name = fold("".join(path_parts(name)[-1:]))
         stem = os.path.splitext(name)[0]
         if file := self._unread_images.get(name) or self._unread_images.get(stem):
@@ -125,17 +118,17 @@ class Source:
 
     @cached_property
     def _deep_images(self) -> dict[str, Path]:
-        """Searched for only where no image is near, since the root may be a home folder."""
+        """The images far below the root. They are sought only if none is near, as the root may be a home folder."""
         files = () if self.images.files else walk(self.root, 2 * NEARBY_DEPTH)
         return {fold(file.stem): file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
 
     def split_of(self, file: Path) -> str:
-        """The split that the nearest folder above the file, within the data set, is named after."""
+        """Return the split that the nearest folder above the file, within the data set, is named after."""
         splits = map(_split_of_folder, reversed(file.parts[len(self.root.parts) : -1]))
         return next((split for split in splits if split != UNSPLIT), UNSPLIT)
 
     def split_of_table(self, file: Path) -> str:
-        """Of a file with many images' labels, which may be named after it. One that was given alone has none."""
+        """Return the split of a file that labels many images, from its name or folder. A file given alone has none."""
         if self.is_file:
             return UNSPLIT
         return split if (split := split_in(file.stem)) != UNSPLIT else self.split_of(file)
@@ -162,7 +155,7 @@ class FileIndex:
         return self._by_stem.get(fold(stem), ())
 
     def find(self, name: str, label_file: Path, split: str = UNSPLIT) -> Path | None:
-        """The file that `name` means in `label_file`. Its suffix may be missing, or have changed."""
+        """Return the file that `name` means in `label_file`. Its suffix may be missing, or have changed."""
         for spelling in dict.fromkeys([name, unquote(name), unquote(name.partition("?")[0])]):
             if not (parts := path_parts(spelling)):
                 continue
@@ -215,7 +208,7 @@ class FileIndex:
 
 
 def label_files(source: Source, suffix: str, signature: re.Pattern[str]) -> list[Path]:
-    """The files of a format that has one an image, with those too damaged to show its signature."""
+    """List the label files of a format with one for each image, including any too damaged to show its signature."""
     candidates = source.given(suffix)
     found = {file for file in candidates if signature.search(peek(file))}
     folders = {file.parent for file in found}
@@ -233,7 +226,7 @@ def _shared(first: Iterable[str], second: Iterable[str]) -> int:
 
 
 def _holds_only_labels(folder: Path) -> bool:
-    """Whether the images are to be looked for beside the folder. A PNG in it may be a mask."""
+    """True if the images must be looked for beside the folder. A PNG in it may be a mask."""
     if not words(folder.name) or not set(words(folder.name)) <= LABEL_WORDS | {"mask", "masks"}:
         return False
     images = (file for file in walk(folder, NEARBY_DEPTH) if file.suffix.lower() in IMAGE_SUFFIXES)
@@ -241,9 +234,9 @@ def _holds_only_labels(folder: Path) -> bool:
 
 
 def walk(root: Path, depth: int | None = None, *, odd_ones: bool = False) -> list[Path]:
-    """Every visible file under `root`, in a fixed order. Follows links, except those that lead back up.
+    """List the visible files under `root` in a fixed order. Follow links, except those that lead back up.
 
-    odd_ones: also broken links, pipes and devices.
+    odd_ones: whether to list broken links, pipes and devices too.
     """
     files: list[Path] = []
     pending: deque[tuple[Path, tuple[str, ...]]] = deque([(root, ())])

@@ -3,15 +3,14 @@
 from tpu_detection.data.options import ReadOptions
 
 EARLY_ENCODING = "cp1252"
-"""What they took text for that is not Unicode."""
+"""Those releases assumed this encoding for text that is not Unicode."""
 
 
 class EarlyReading(ReadOptions):
-    """Each spelling is a class of its own, and categories with one name are one class.
+    """Reads labels as those releases did. A search for `early_rules` finds every difference.
 
-    Those releases also took any loss, guessed at YOLO's rows and masks' values, and found fewer labels.
+    Each spelling is a class of its own, and categories with one name are one class. Those releases also accepted any
+    loss, guessed at ambiguous tables, YOLO rows and mask values, and found fewer labels.
     """
 
-
-def is_early(options: ReadOptions) -> bool:
-    return isinstance(options, EarlyReading)
+    early_rules = True

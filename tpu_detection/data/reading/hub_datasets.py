@@ -14,16 +14,17 @@ from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command
 from tpu_detection.storage.location import Location, cache_folder
 
 METADATA, CLASS_NAMES = "metadata.jsonl", "class_names.json"
 _ROWS_AT_ONCE = 32
 _LAYOUT = 2
-"""Of an unpacked copy. One in another layout is not used."""
+"""The version of an unpacked copy's layout. A copy with another version is not used."""
 
 
 def as_files(data: Any, val_data: Any) -> list[str] | None:
-    """The path of an unpacked copy. None unless `data` is a Dataset or a DatasetDict of the library `datasets`."""
+    """Unpack a Dataset or DatasetDict of the library `datasets`, and return the path. Return None for other data."""
     library = sys.modules.get("datasets")
     if not hasattr(library, "DatasetDict") or library is None:
         return None
@@ -50,7 +51,7 @@ def as_files(data: Any, val_data: Any) -> list[str] | None:
 
 
 def _as_shown(split: Any) -> Any:
-    """With the columns that its rows show. A format such as "torch" changes only their types."""
+    """Return the split with only the columns that its rows show. A format such as "torch" changes only their types."""
     shown = split.format
     if shown["type"] == "custom":
         raise InputError(
@@ -64,14 +65,12 @@ def _as_shown(split: Any) -> Any:
 
 
 def unpack_parquet(file: Path) -> Path:
-    """Its metadata.jsonl."""
+    """Unpack a Parquet file, and return the path of its metadata.jsonl."""
     try:
         import datasets
         import pyarrow.parquet
     except ImportError:
-        raise Fault(
-            "Parquet files need the library datasets", 'In the checkout, run: pip install -e ".[datasets]"'
-        ) from None
+        raise Fault("Parquet files need the library datasets", f"Run: {install_command('datasets')}") from None
 
     def unpack(folder: Path) -> None:
         try:
@@ -98,7 +97,7 @@ def _cached(key: str, unpack: Callable[[Path], None]) -> Path:
 
 
 def _write(folder: Path, features: Mapping[str, Any], batches: Iterable[Any], home: Path) -> None:
-    """home: where relative paths start."""
+    """Write the rows and their images to `folder`. Relative paths in the rows start at `home`."""
     fields = [name for name, each in features.items() if type(each).__name__ == "Image" or _is_image_struct(each)]
     if not fields:
         raise Fault("The data set has no column of images", "Cast one with datasets.Image()", show(list(features)))

@@ -54,7 +54,7 @@ def _checked_flip_order(value: Any, count: int) -> tuple[int, ...]:
 
 
 def unpaired(names: Sequence[str]) -> list[str]:
-    """Those of one side whose other side is not among them."""
+    """Return the keypoints that name a side and have no counterpart on the other side."""
     keys = set(map(_key, names))
     return [name for name in names if _mirrored(_key(name)) not in keys]
 
@@ -75,7 +75,7 @@ def _mirror_by_name(keys: list[str]) -> tuple[int, ...] | None:
 
 
 def _limbs(skeleton: Any, count: int) -> tuple[tuple[int, int], ...]:
-    """COCO counts from 1, and some tools from 0. Limbs are only drawn, so a bad one stops nothing."""
+    """Parse a skeleton. COCO counts from 1, and some tools from 0. Limbs are only drawn, so a bad one is no error."""
     try:
         ends = numbers(skeleton, "the skeleton").astype(int).tolist()
     except Fault:

@@ -7,15 +7,15 @@ from pathlib import Path
 
 @dataclass
 class Account:
-    """An entry is what a file has for one object: a row, a shape, an element or a mask's value."""
+    """Counts entries. An entry is what a file has for one object: a row, a shape, an element or a mask's value."""
 
     seen: int = 0
     read: int = 0
-    """Those that became an object of a record."""
+    """The entries that became an object of a record."""
     passed_over: int = 0
-    """Those that stand for no object of their own, such as a background's row or a second part of one object."""
+    """The entries that are no object of their own, such as a background's row or a second part of one object."""
     dropped: Counter[str] = field(default_factory=Counter)
-    """By cause."""
+    """The entries that were dropped, by cause."""
 
     @property
     def unexplained(self) -> int:
@@ -29,7 +29,7 @@ class Ledger:
         """The causes of drops that the user asked for, which are no loss."""
 
     def see(self, file: Path, count: int = 1) -> None:
-        """A reader counts its entries before it looks at any of them."""
+        """Count a file's entries. A reader does so before it looks at any of them."""
         self.of(file).seen += count
 
     def pass_over(self, file: Path, count: int = 1) -> None:
@@ -51,10 +51,10 @@ class Ledger:
 
 
 def is_much(lost: int, total: int) -> bool:
-    """More than a few bad records, in a set of any size."""
+    """True if the loss is more than a few bad records, in a set of any size."""
     return lost >= 2 + total / 6
 
 
 def is_most(lost: int, total: int) -> bool:
-    """For what an ordinary set may have much of, such as backgrounds."""
+    """True if the share is too high even for something that is common, such as background images."""
     return lost >= max(3, total / 2)

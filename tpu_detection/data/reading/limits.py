@@ -4,16 +4,16 @@ MIB = 1 << 20
 
 PIXELS = 170_000_000
 VALUES = 4 * PIXELS
-"""Pixels times bands."""
+"""The limit on an image's pixels times its bands."""
 JSON_BYTES = 2048 * MIB
 TEXT_BYTES = 64 * MIB
-"""An XML file, a YOLO label file or a list of images."""
+"""The limit on an XML file, a YOLO label file or a list of images."""
 YAML_BYTES = 1 * MIB
 NESTING = 100
-"""Levels of XML or YAML. JSON stops at Python's recursion limit."""
+"""The limit on the depth of XML or YAML. JSON stops at Python's recursion limit."""
 FOLDER_DEPTH = 32
 FILES = 10_000_000
 OUTLINE = 2_000_000
-"""Pixels along one polygon."""
+"""The limit on the length of a polygon's outline, in pixels."""
 KEYPOINTS = 1000
 CLASSES = 100_000

@@ -1,4 +1,4 @@
-"""Close the ledger: no entry vanishes, and a set that has lost much is not ready to train."""
+"""Check the ledger: every entry must be accounted for, and a set that has lost many is refused."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tpu_detection.data.reading.raw_labels import DraftImage
 
 
 def check_balance(problems: Problems) -> None:
-    """A reader stops short at an error, so only a set without one has to add up."""
+    """Check that the entries add up. A set with errors need not, since a reader stops at an error."""
     if problems.fatal:
         return
     for file, account in problems.ledger.accounts.items():
@@ -23,7 +23,7 @@ def check_balance(problems: Problems) -> None:
 
 
 def review_losses(made: Sequence[tuple[DraftImage, Record]], path: Path, problems: Problems) -> None:
-    """Of the whole set, and else of each split and folder, since a small one may be lost whole."""
+    """Report large losses in the whole set, or else in each split and folder, since a small one may be lost whole."""
     total = problems.ledger.total()
     lost = Counter({cause: count for cause, count in total.dropped.items() if cause not in problems.ledger.meant})
     if is_much(lost.total(), total.read + lost.total()):

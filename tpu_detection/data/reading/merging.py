@@ -23,7 +23,7 @@ _SHOWN_PROBLEMS = 10
 
 
 def as_places(data: Any) -> list[str] | None:
-    """The paths, if `data` is one or a list of them."""
+    """Return `data` as a list of paths, or None if it is neither a path nor a list of them."""
     listed = data if isinstance(data, list | tuple) else [data]
     return (
         [os.fspath(each) for each in listed]
@@ -33,7 +33,7 @@ def as_places(data: Any) -> list[str] | None:
 
 
 def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) -> DataSet:
-    """With all its classes: `options.classes` is for `chosen_classes`."""
+    """Read a data set with all its classes, and log its warnings. `chosen_classes` applies `options.classes`."""
     dataset = read_dataset(os.fspath(place), options=options, need_images=need_images)
     for problem in dataset.problems[:_SHOWN_PROBLEMS]:
         logger.warning("%s", problem)
@@ -45,19 +45,19 @@ def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) 
 def chosen_classes(
     datasets: Sequence[DataSet], choice: Sequence[str] | None, as_written: bool = False
 ) -> list[DataSet]:
-    """as_written: whether two sets' spellings of one name stay two classes."""
+    """Keep and rename classes as `choice` says. With `as_written`, two sets' spellings of a name stay two classes."""
     datasets = datasets if as_written else spelt_alike(datasets)
     check_choice(choice or (), datasets)
     return [with_classes(dataset, choice, all_classes(datasets)) for dataset in datasets]
 
 
 def scored_split(datasets: Sequence[DataSet], name: str | None, history: History) -> Split:
-    """The split of that name in each set, or by default the images that the model was not trained on."""
+    """Merge the splits of that name, or by default the images that the model was not trained on."""
     return merge(scored_images(datasets, name, history), datasets)
 
 
 def merge(splits: Sequence[Split], datasets: Sequence[DataSet]) -> Split:
-    """splits: one of each data set. Of several, an image's id becomes "N/ID", with its set's place N from 1."""
+    """Join one split of each data set. If there are several, an image's id becomes "N/ID", for the Nth set."""
     if len(splits) == 1:
         return splits[0]
     schemas = {split.keypoints.names: split.keypoints for split in splits if split.keypoints}
@@ -74,7 +74,7 @@ def merge(splits: Sequence[Split], datasets: Sequence[DataSet]) -> Split:
 
 
 def review_together(datasets: Sequence[DataSet]) -> None:
-    """Faults that no single set shows."""
+    """Check for faults that show only when the data sets are put together."""
     if len(datasets) == 1:
         return
     images = [{record.path for split in each.splits.values() for record in split.records} for each in datasets]

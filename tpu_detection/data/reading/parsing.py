@@ -23,7 +23,7 @@ from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.errors import InputError
 
-EXPORT_AGAIN = "Mend it, or export the labels again"
+EXPORT_AGAIN = "Fix it, or export the labels again"
 NUMBER_LIMIT = 1e15
 """No coordinate or area is this large, and sums and products of smaller numbers cannot overflow."""
 
@@ -35,7 +35,7 @@ DECIMAL_COMMA = re.compile(r"\s*[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?
 
 @contextmanager
 def decoding_as(encoding: str | None) -> Iterator[None]:
-    """In the block, that is the encoding of files that are not Unicode."""
+    """Decode files that are not Unicode with `encoding`, for the length of the block."""
     try:
         "a".encode("utf-8" if encoding is None else encoding)
     except (LookupError, ValueError):
@@ -74,7 +74,7 @@ def _decoded(data: bytes, encoding: str) -> str | None:
 
 
 def ascii_value(path: Path, key: str) -> str | None:
-    """The string under a key of a JSON file, where it is ASCII. The rest may be in any encoding."""
+    """Return the ASCII string under a key of a JSON file, whose other text may be in any encoding."""
     data = _read_bytes(path, limits.JSON_BYTES).replace(b"\0", b"")
     found = re.search(rb'"%b"\s*:\s*("[^"]*")' % key.encode(), data)
     return json.loads(found[1], strict=False) if found else None
@@ -95,7 +95,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that hold something, with their numbers."""
+    """Return the lines that are not blank, with their numbers."""
     lines = re.split(r"\r*\n|\r", read_text(path, limits.TEXT_BYTES))
     stripped = (line.replace("\ufeff", "").rstrip("\x1a").strip() for line in lines)
     return [(number, line) for number, line in enumerate(stripped, 1) if line]
@@ -145,7 +145,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_xml(path: Path) -> Element:
-    """The root element, with namespaces taken off the tags."""
+    """Return the root element, with namespaces taken off the tags."""
     text = read_text(path, limits.TEXT_BYTES).lstrip()
     depth = 0
     try:
@@ -166,7 +166,7 @@ def _too_deep() -> Fault:
 
 
 def number(value: Any, what: str) -> float:
-    """A finite number, also from a string. `1,234` could be either of two, and is refused."""
+    """Parse a finite number, also from a string. `1,234` is ambiguous, and is refused."""
     if isinstance(value, str) and DECIMAL_COMMA.fullmatch(value):
         value = value.replace(",", ".")
     try:
@@ -189,7 +189,7 @@ def whole_number(value: Any, what: str) -> int:
 
 
 def numbers(values: Any, what: str) -> np.ndarray:
-    """A flat array, from a list of numbers or of points."""
+    """Parse a list of numbers or of points into a flat array."""
     flat = [part for item in as_list(values, what) for part in (item if isinstance(item, list) else [item])]
     with suppress(TypeError, ValueError, OverflowError):  # Many times faster, where nothing is odd.
         array = np.fromiter(map(float, flat), np.float64, len(flat))
@@ -206,7 +206,7 @@ def flag(value: Any, what: str) -> bool:
 
 
 def identifier(value: Any, what: str) -> int | str:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an id, so that 7, 7.0 and "7" are the same."""
     if type(value) is int:
         return value
     if isinstance(value, float):
@@ -218,7 +218,7 @@ def identifier(value: Any, what: str) -> int | str:
 
 
 def class_name(value: Any, what: str) -> str:
-    """A name that is the same however the editor spaced or composed it."""
+    """Normalise a name, so that it is the same however the editor spaced or composed it."""
     name = " ".join(str(value).replace("\0", " ").split()) if isinstance(value, str | int | float) else ""
     if not name:
         raise Fault("A name is missing", EXPORT_AGAIN, f"{what} is {show(value)}")
@@ -226,12 +226,12 @@ def class_name(value: Any, what: str) -> str:
 
 
 def class_names(values: Iterable[Any]) -> list[str]:
-    """Of a list in which each place is a category."""
+    """Parse a list of names in which each position is a category."""
     return list(told_apart({place: class_name(value, "a class") for place, value in enumerate(values)}).values())
 
 
 def image_size(height: Any, width: Any) -> tuple[int, int] | None:
-    """(height, width), or None where a tool wrote nothing or 0."""
+    """Return (height, width), or None where a tool wrote nothing or 0."""
     if height in (None, "") or width in (None, ""):
         return None
     size = round(number(height, "the height")), round(number(width, "the width"))
@@ -269,7 +269,7 @@ def as_dict(value: Any, what: str) -> dict:
 
 
 def peek(path: Path, size: int = 1 << 16) -> str:
-    """A file's first and last bytes as text: enough to tell its format without parsing it."""
+    """Return a file's first and last bytes as text, which is enough to tell its format without parsing it."""
     try:
         with open(path, "rb") as file:
             head = file.read(size)

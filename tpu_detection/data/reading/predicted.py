@@ -1,4 +1,4 @@
-"""Know what `predict` has left among its inputs, so that neither it nor a data set's reader takes that for more."""
+"""Recognise the files that `predict` wrote among its inputs, so that they are not read as further inputs."""
 
 import filecmp
 import os
@@ -22,27 +22,27 @@ LABEL_NAMES = ("annotations", "labels", "data.yaml", "classes.txt", "train.txt")
 _LABEL_SIGNATURES = {COCO_FILE: rb'\{"info": \{\}, "licenses": \[\], ', "data.yaml": rb"path: \./\ntrain: train\.txt\n"}
 _LABEL_SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".parquet")
 _LONGEST_STEM = 200
-"""Bytes. A file's name may have 255."""
+"""The limit is in bytes, of which a file's name may have 255."""
 
 
 def numbered_stems(source: Path, page: int | None) -> Iterator[str]:
-    """a, a-2, a-3 and so on, for the file a.jpg."""
+    """Yield a, a-2, a-3 and so on, for the file a.jpg."""
     stem = os.fsencode(source.stem)[:_LONGEST_STEM].decode(errors="ignore") + ("" if page is None else f"-page{page}")
     return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
 
 
 def frame_stems(video: Path, frame: int) -> Iterator[str]:
-    """The number is padded, so that tools list the frames in order."""
+    """Yield names for a video's frame. The number is padded, so that tools list the frames in order."""
     return (f"{stem}-frame{frame:06d}" for stem in numbered_stems(video, None))
 
 
 def copy_name(stem: str, source: Path) -> str:
-    """One that labelling tools and YOLO's lists can take."""
+    """Return a file name that labelling tools and YOLO's lists accept."""
     return stem.strip().lstrip(".").replace("\n", " ").replace("\\", "_") + source.suffix
 
 
 def own_copies(paths: Sequence[Path]) -> set[Path]:
-    """What `--save-labels` has copied from others of these files."""
+    """Return the files that `--save-labels` has copied from others among `paths`."""
     parents = {path.parent for path in paths}
     if not (folders := {each for each in parents if each.name == COPIES and _holds(each.parent, SIGNATURES)}):
         return set()
@@ -64,7 +64,7 @@ def own_copies(paths: Sequence[Path]) -> set[Path]:
 
 
 def without_saved_labels(files: list[Path], root: Path) -> list[Path]:
-    """A data set's files, without a model's labels for copies of its images, unless it has no others."""
+    """Leave out a model's labels for copies of the data set's images, unless the set has no other labels."""
     folders = [file.parent for file in files if file.name == RESULTS_NAME and file.parent != root]
     if not (folders := [folder for folder in folders if _holds(folder, _LABEL_SIGNATURES)]):
         return files

@@ -96,7 +96,7 @@ class Problems:
         return any(problem.fatal for problem in self._by_kind.values())
 
     def blamed(self) -> list[Path]:
-        """The files that have errors."""
+        """Return the files that have errors."""
         return list({place.file: None for each in self._by_kind.values() if each.fatal for place in each.places})
 
     def withdraw_errors(self, files: Collection[Path]) -> None:

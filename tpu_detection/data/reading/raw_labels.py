@@ -11,13 +11,13 @@ from tpu_detection.data.reading.discovery import FileIndex, fold, path_parts
 from tpu_detection.data.reading.problems import Fault
 
 DEFAULT_CLASS = "object"
-"""For files that name no class."""
+"""The class of objects whose files name none."""
 
 
 @dataclass(slots=True)
 class DraftObject:
     record: str
-    """Where in the file it stands, for messages."""
+    """Where the object stands in its file, for messages."""
     name: str
     box: Box | None = None
     segmentation: list[np.ndarray] | Rle | None = None
@@ -35,13 +35,13 @@ class DraftImage:
     path: Path | None = None
     """The image file, once it is known."""
     size: tuple[int, int] | None = None
-    """(height, width) as annotated."""
+    """The (height, width) that the labels state."""
     objects: list[DraftObject] = field(default_factory=list)
     image_id: int | str | None = None
     in_fractions: bool = False
     """Whether coordinates are fractions of the image's sides."""
     fault: Fault | None = None
-    """Why the reader already knows it to be a bad image."""
+    """What is wrong with the image, if the reader already knows."""
 
     @property
     def record(self) -> str:
@@ -54,17 +54,17 @@ class Draft:
     classes: list[str] = field(default_factory=list)
     """The declared classes, in order. Any other name that an object has is added."""
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
-    """By split and class, where the files have ids."""
+    """The ids by split and class, where the files have any."""
     keypoints: KeypointSchema | None = None
     images_among: FileIndex | None = None
-    """Where each image should have a label file: the images to search, and to report if they have none."""
+    """The images to search and to report if they have no labels, in formats with a label file for each image."""
     has_split_lists: bool = False
     """Whether lists of images gave the splits."""
     lacks_names: bool = False
-    """Whether the classes go by their numbers, for want of a file that names them."""
+    """Whether the classes go by their numbers, because no file names them."""
 
     def rename(self, changes: Mapping[str, str], split: str) -> None:
-        """The classes of that split's objects and ids."""
+        """Rename classes in the objects and ids of one split."""
         for item in (item for image in self.images if image.split == split for item in image.objects):
             item.name = changes.get(item.name, item.name)
         ids = reversed(self.category_ids.get(split, {}).items())
@@ -72,7 +72,7 @@ class Draft:
 
 
 def image_names(label_file: Path, *stated: object) -> tuple[str, ...]:
-    """What a label file's image may be called. Pairs get renamed, so its own name beats one inside it."""
+    """Return what a label file's image may be called. Files get renamed, so its own name beats one inside it."""
     names = [name for name in stated if isinstance(name, str) and path_parts(name)]
     agreeing = [name for name in names if fold(Path(path_parts(name)[-1]).stem) == fold(label_file.stem)]
     return tuple(dict.fromkeys([*agreeing, label_file.stem, *names]))

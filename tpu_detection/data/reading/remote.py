@@ -21,12 +21,12 @@ from tpu_detection.storage.refusals import lacks_rights
 logger = logging.getLogger(__name__)
 
 _DOWNLOADS_AT_ONCE, _DOWNLOADS_AHEAD = 32, 4096
-# What the stores call the facts that change with a file's content.
+# The stores' names for the metadata that changes with a file's content.
 _VERSION_KEYS = ("size", "generation", "etag", "ETag", "mtime", "LastModified", "updated", "created", "modify")
 
 
 def local_copy(place: str | os.PathLike[str]) -> Path:
-    """A local path is returned as it is. Of a URL, only what changed since the last call is fetched."""
+    """Return a local path as it is, or copy a URL's files. Only what changed since the last call is fetched."""
     source = Location.of(place)
     if not source.is_remote:
         return source.path
@@ -51,7 +51,7 @@ def _failure(source: Location, error: Exception) -> InputError:
 
 
 def _is_near(file: Any, folder: Path) -> bool:
-    """Whether it is in the folder, or on the way there."""
+    """True if the file is in the folder, or on the way there."""
     return isinstance(file, str | Path) and (Path(file).is_relative_to(folder) or folder.is_relative_to(file))
 
 
@@ -68,7 +68,7 @@ def _copy_with_images(source: Location) -> Path:
 
 
 def _mirror(source: Location, target: Path, journal: Path) -> None:
-    """journal: a line for each finished download, so that a stopped copy goes on where it was."""
+    """Copy the files. `journal` gets a line for each finished download, so that a stopped copy can resume."""
     store, root = source.in_store()
     # fsspec's own search passes over a folder that it cannot list. Object stores have another, which raises.
     strictly = {"on_error": "raise"} if type(store).find is fsspec.AbstractFileSystem.find else {}
@@ -120,7 +120,7 @@ def _mirror(source: Location, target: Path, journal: Path) -> None:
 
 
 def _is_whole(file: Path, info: dict[str, Any]) -> bool:
-    """It may be larger than listed, where the store keeps it compressed."""
+    """True if the download is complete. It may be larger than listed, where the store keeps it compressed."""
     return file.is_file() and file.stat().st_size >= (info["size"] or 0)
 
 

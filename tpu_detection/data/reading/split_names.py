@@ -13,5 +13,5 @@ _SPLITS = {
 
 
 def named_split(name: str) -> str | None:
-    """The split that a word such as `dev` or `val2017` means."""
+    """Return the split that a word such as `dev` or `val2017` means."""
     return _SPLITS.get(re.sub(r"[\W\d_]|set$", "", name.casefold()))

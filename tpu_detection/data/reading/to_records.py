@@ -17,14 +17,13 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import DECODED_IMAGES, ImageInfo, inspect_image
 from tpu_detection.data.reading.check_objects import ObjectChecker, turn_upright
 from tpu_detection.data.reading.discovery import MISSING, UNSPLIT, FileIndex, Source, path_parts, words
-from tpu_detection.data.reading.early_reading import is_early
 from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.losses import check_balance, review_losses
 from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
 
 ImageCheck = Literal["optional", "quick", "decode"]
-"""optional: an image matters only where its label gives no size. quick: large sets are not decoded whole."""
+""""optional" opens an image only if its labels give no size. "quick" does not fully decode large sets."""
 _NOT_PHOTOS = {"mask", "masks", "segmentation", "visualization"}
 SKIPPED = ", so it was skipped"
 
@@ -34,7 +33,7 @@ def assemble(
 ) -> dict[str, Split]:
     images = _settle_splits(draft, source, problems)
     _check_pixels(images)
-    if is_early(options):
+    if options.early_rules:
         _join_namesakes(draft)
     else:
         _spell_alike(draft, images, source, problems)
@@ -102,7 +101,7 @@ def _check_pixels(images: list[DraftImage]) -> None:
 
 
 def _spell_alike(draft: Draft, images: list[DraftImage], source: Source, problems: Problems) -> None:
-    """Each class gets the name that it has in the first split that knows it."""
+    """Give each class the spelling that it has in the first split that knows it."""
     splits = {name: [image for image in images if image.split == name] for name in ("train", "val", "test")}
     names = [{*draft.category_ids.get(key, ()), *(item.name for item in _objects(own))} for key, own in splits.items()]
     respelt, kept = set[str](), set[str]()
@@ -129,7 +128,7 @@ def _has_mask(item: DraftObject) -> bool:
 
 
 def _settle_splits(draft: Draft, source: Source, problems: Problems) -> list[DraftImage]:
-    """Beside named splits, images in none are the training set if there is no other, and else left out."""
+    """Place the images that have no split while others do: in the training set if there is none, or else nowhere."""
     names = {image.split for image in draft.images}
     if names == {UNSPLIT} or UNSPLIT not in names:
         return draft.images
@@ -138,7 +137,7 @@ def _settle_splits(draft: Draft, source: Source, problems: Problems) -> list[Dra
         left_out = [image for image in draft.images if image.split == UNSPLIT]
         for image in left_out:
             problems.drop(fault, image.label_file, image.record, len(image.objects))
-        problems.ledger.meant.add(fault.cause)  # They are weighed here, as images.
+        problems.ledger.meant.add(fault.cause)  # These losses are counted here, by image.
         # VOC's own lists leave out a third of its files.
         if (is_most if draft.has_split_lists else is_much)(len(left_out), len(draft.images)):
             detail = f"{len(left_out):,} of {len(draft.images):,}, such as that of {left_out[0].label_file}"
@@ -198,7 +197,7 @@ def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: 
 
 
 def _note_unlabelled(draft: Draft, source: Source, problems: Problems) -> None:
-    """One by one beside labelled images of a format with a file for each, and otherwise by folder."""
+    """Report unlabelled images: singly beside labelled ones if each has its own label file, and else by folder."""
     paths = {image.path for image in draft.images if image.path}
     folders = {path.parent for path in paths}
     stems = {image.label_file.stem for image in draft.images}
@@ -245,6 +244,6 @@ def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChec
 
 
 def _ids(classes: tuple[str, ...], own: dict[str, int]) -> tuple[int, ...]:
-    """The split's own category ids, and unused ones for the classes that its file lacks."""
+    """Return the split's own category ids, with unused ones for the classes that its file lacks."""
     spare = itertools.count(max(own.values(), default=0) + 1)
     return tuple(own[name] if name in own else next(spare) for name in classes)

@@ -12,7 +12,7 @@ _LEVELS = 3
 
 
 def wider_roots(source: Source) -> Iterator[Path]:
-    """The folders above that may be the whole set's, the nearest first. Unrelated neighbours are not searched."""
+    """Yield the folders above that may hold the whole set, the nearest first. Unrelated neighbours are not searched."""
     folder = source.path.parent if source.is_file else source.path
     for _ in range(_LEVELS):
         if folder == folder.parent:
@@ -24,7 +24,7 @@ def wider_roots(source: Source) -> Iterator[Path]:
 
 
 def _is_part(name: str) -> bool:
-    """As in PedMasks, JPEGImages, train2017 and obj_train_data."""
+    """True for a folder name such as PedMasks, JPEGImages, train2017 or obj_train_data."""
     own = words(name)
     if set(own) & SPLIT_WORDS.keys():
         return set(own) <= {*SPLIT_WORDS, *PART_WORDS, "data", "obj", "set"}
