@@ -213,9 +213,7 @@ def _without_wrong_sizes(
     """Remove each stated size that is not the image's, and return those. The datasets library ignores sizes."""
     wrong = []
     for image in () if reading.options.early_rules else images:
-        if not image.size or not (info := reading.inspect(image)):
-            continue
-        if image.size != info.size and not (info.orientation >= 5 and image.size == info.size[::-1]):
+        if image.size and (info := reading.inspect(image)) and not info.has_size(image.size):
             wrong.append((image, image.size))
             image.size = None
     return wrong

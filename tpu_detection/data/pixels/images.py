@@ -62,6 +62,10 @@ class ImageInfo(NamedTuple):
     digests: tuple[str, ...] = ()
     thumbnail: Thumbnail | None = None
 
+    def has_size(self, size: tuple[int, int]) -> bool:
+        """True if `size` is that of the image, upright or as it is stored."""
+        return size == self.size or (self.orientation >= 5 and size == self.size[::-1])
+
 
 @dataclass(frozen=True)
 class ImageReader:

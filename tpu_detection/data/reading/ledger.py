@@ -1,6 +1,6 @@
 """The account of each label file's entries: seen = read + passed over + dropped with a cause."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,16 +24,16 @@ class Account:
 
 class Ledger:
     def __init__(self) -> None:
-        self.accounts: dict[Path, Account] = {}
+        self.accounts: dict[Path, Account] = defaultdict(Account)
         self.meant: set[str] = set()
         """The causes of drops that the user asked for, which are no loss."""
 
     def see(self, file: Path, count: int = 1) -> None:
         """Count a file's entries. A reader does so before it looks at any of them."""
-        self.of(file).seen += count
+        self.accounts[file].seen += count
 
     def pass_over(self, file: Path, count: int = 1) -> None:
-        self.of(file).passed_over += count
+        self.accounts[file].passed_over += count
 
     def total(self) -> Account:
         total = Account()
@@ -43,11 +43,6 @@ class Ledger:
             total.passed_over += account.passed_over
             total.dropped.update(account.dropped)
         return total
-
-    def of(self, file: Path) -> Account:
-        if file not in self.accounts:
-            self.accounts[file] = Account()
-        return self.accounts[file]
 
 
 def is_much(lost: int, total: int) -> bool:

@@ -73,7 +73,7 @@ class Problems:
         """Leave out `count` of the label file's entries, and say why."""
         self.warn(fault, file, record)
         if count:
-            self.ledger.of(file).dropped[fault.cause] += count
+            self.ledger.accounts[file].dropped[fault.cause] += count
 
     def lose(self, fault: Fault, file: Path, record: str = "") -> None:
         """Note that much of the set is lost, which stops training unless the user means it."""

@@ -70,7 +70,7 @@ def assemble(
             problems.error(fault, image.label_file, image.record)
         records[image.split].append(record)
         made.append((image, record))
-        problems.ledger.of(image.label_file).read += len(record.annotations)
+        problems.ledger.accounts[image.label_file].read += len(record.annotations)
     if not source.is_file and not problems.fatal:
         _note_unlabelled(draft, source, problems)
     check_balance(problems)
@@ -109,7 +109,7 @@ def _spell_alike(draft: Draft, images: list[DraftImage], source: Source, problem
         respelt |= changes.keys()
         kept |= listed - changes.keys()
         for old, new in sorted(changes.items()):
-            fault = Fault("A split spells a class otherwise, and was read as the first", "If they differ, rename one")
+            fault = Fault("A split spells a class differently, and was read as the first", "If they differ, rename one")
             problems.warn(fault, source.path, f"{show(old)} in {split} is {show(new)}")
         if changes:
             draft.rename(changes, split)
@@ -177,7 +177,7 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
 
 
 def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
-    if annotated is None or annotated == info.size or (info.orientation >= 5 and annotated == info.size[::-1]):
+    if annotated is None or info.has_size(annotated):
         return info
     raise Fault(
         "The image's size is not that of its labels or mask",
