@@ -23,8 +23,8 @@ from torchvision.transforms import v2
 from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import default_canvases, resized_size, smallest_canvas
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.dataset import read_dataset
-from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.examples import load_example

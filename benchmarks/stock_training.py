@@ -19,8 +19,8 @@ from torchvision.transforms.functional import to_tensor
 import tpu_detection
 from tpu_detection.config import Config, parse_config
 from tpu_detection.core.records import Detection
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.for_training import Needs, from_files
-from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import load_batches

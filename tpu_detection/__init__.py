@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tpu_detection.core.input_checks import to_host
     from tpu_detection.core.specs import InputSpec, OutputSpec
     from tpu_detection.core.structures import ImageBatch, Instances
+    from tpu_detection.data.augmentation.transform import Transform
+    from tpu_detection.data.loading.examples import Example
     from tpu_detection.data.options import ReadOptions
     from tpu_detection.errors import InputError
     from tpu_detection.inference.evaluate import evaluate
@@ -50,6 +52,7 @@ __all__ = [
     "SSD",
     "Callback",
     "Detector",
+    "Example",
     "FasterRCNN",
     "ImageBatch",
     "InputError",
@@ -64,6 +67,7 @@ __all__ = [
     "RetinaNet",
     "RunView",
     "StepResult",
+    "Transform",
     "audit",
     "evaluate",
     "fasterrcnn_mobilenet_v3_large_320_fpn",
@@ -97,6 +101,8 @@ _HOMES = {
     "core.specs": ["InputSpec", "OutputSpec"],
     "inference.predictor": ["Predictor", "predict"],
     "inference.prediction": ["Prediction"],
+    "data.augmentation.transform": ["Transform"],
+    "data.loading.examples": ["Example"],
     "data.options": ["ReadOptions"],
     "training.callbacks": ["Callback", "RunView", "StepResult"],
     "models.dense.fcos": ["FCOS"],

@@ -27,11 +27,15 @@ def test_runs_of_any_length_are_added_up_exactly():
     for _ in range(200):
         counts = (10 ** random.uniform(0, 7, random.integers(1, 12))).astype(int)
         mask = rle.from_counts(counts, int(counts.sum()), 1)
-        assert rle.covers_its_size(mask)
-        assert not rle.covers_its_size(mask | {"size": [int(counts.sum()) + 1, 1]})
+        assert rle.checked(mask["counts"], int(counts.sum()), 1) == mask
+        with pytest.raises(ValueError, match="do not add up"):
+            rle.checked(mask["counts"], int(counts.sum()) + 1, 1)
 
 
-@pytest.mark.parametrize("counts", ["", "05", "b'4'", "é", "o" * 30 + "0", "T", "5O", "oooooo?", "3"])
+@pytest.mark.parametrize(
+    "counts", ["", "05", "b'4'", "é", "o" * 30 + "0", "T", "5O", "oooooo?", "3", [5, -1], [1.5, 2.5], None]
+)
 def test_damaged_runs_are_noticed(counts):
-    assert rle.covers_its_size({"size": [2, 2], "counts": "4"})
-    assert not rle.covers_its_size({"size": [2, 2], "counts": counts})
+    assert rle.checked("4", 2, 2) == rle.checked([4], 2, 2)
+    with pytest.raises(ValueError, match=r"run-length text|do not add up"):
+        rle.checked(counts, 2, 2)

@@ -79,6 +79,8 @@ class AugmentConfig(Section):
     color_jitter: Fraction = 0.0
     zoom_out: Fraction = 0.0
     iou_crop: bool = False
+    transforms: tuple[str, ...] | None = None
+    """`train` records here the transforms that were passed to it in Python."""
 
     @model_validator(mode="after")
     def _check_one_jitter(self) -> "AugmentConfig":

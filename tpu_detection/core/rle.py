@@ -1,7 +1,7 @@
 """Run-length masks, made and checked without a bitmap of the whole image."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -73,7 +73,7 @@ def run_lengths(text: str) -> np.ndarray:
     ends = np.flatnonzero(codes & 32 == 0)
     lengths = np.diff(ends, prepend=-1)
     if not len(ends) or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():
-        raise ValueError("not COCO's run-length text")
+        raise ValueError("are not COCO's run-length text")
     starts = ends + 1 - lengths
     shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
     runs = np.add.reduceat((codes & 31) << shifts, starts) - ((codes[ends] >> 4 & 1) << 5 * lengths)
@@ -81,13 +81,16 @@ def run_lengths(text: str) -> np.ndarray:
     return runs
 
 
-def covers_its_size(mask: Rle) -> bool:
-    """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
-    try:
-        runs = run_lengths(mask["counts"])
-    except ValueError:
-        return False
-    return bool(runs.min() >= 0 and runs.sum() == mask["size"][0] * mask["size"][1])
+def checked(counts: Any, height: int, width: int) -> Rle:
+    """Return the mask of run lengths from a file, or raise a ValueError that says what is wrong with them.
+
+    They may be COCO's text or a list. pycocotools trusts them, and can crash or loop for ever on wrong ones.
+    """
+    runs = run_lengths(counts) if isinstance(counts, str) else np.asarray(counts)
+    are_lengths = runs.ndim == 1 and runs.dtype.kind in "if" and ((runs >= 0) & (runs == runs.round())).all()
+    if not are_lengths or runs.sum(dtype=np.float64) != height * width:
+        raise ValueError("do not add up to its size")
+    return from_counts(runs.astype(np.int64), height, width)
 
 
 def _as_text(rle: dict) -> Rle:

@@ -10,9 +10,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from tpu_detection.config import Task
+from tpu_detection.config import Config, Task
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Box, KeypointSchema, Record, Split
+from tpu_detection.data.augmentation.augmenter import Augmenter
+from tpu_detection.data.augmentation.transform import Transform
+from tpu_detection.data.augmentation.user_transforms import UserTransform
 from tpu_detection.data.formats.voc import from_pixel_numbers
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.identity.label_digests import digest_of_labels, fingerprint
@@ -44,6 +47,7 @@ class TrainingData:
     """The digests of the run whose data this is, but for images that were lost since."""
     history: History = field(default_factory=History)
     """That of the first weights, with the images of the data that are in neither `train` nor `val`."""
+    transforms: Sequence[Transform] = ()
 
     @property
     def keypoints(self) -> KeypointSchema | None:
@@ -118,5 +122,12 @@ class TrainingData:
         ]
         return [*sorted(low for _, low in sorted(gaps, reverse=True)[: _MOST_SLOT_COUNTS - 1]), counts[-1]]
 
-    def slot_counts(self, most: int) -> list[int]:
-        return [*(round_up(count, 8) for count in self.object_counts[:-1]), most]
+    def augmenter(self, config: Config) -> Augmenter:
+        own = [UserTransform(each, len(self.train.classes)) for each in self.transforms]
+        flip_order = self.keypoints.flip_order if self.keypoints else None
+        return Augmenter(config.augment, config.model.inputs, flip_order, own)
+
+    def slot_counts(self, config: Config) -> list[int]:
+        """Return the numbers of object slots that a batch may have, with room for the transforms' extra examples."""
+        counts = [*(round_up(count, 8) for count in self.object_counts[:-1]), config.data.object_slots or 1]
+        return [count * (1 + self.augmenter(config).extra_examples) for count in counts]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -187,12 +188,8 @@ def _mask(segmentation: Any, record: Record) -> Rle:
             f"the mask's height and width are {segmentation['size']!r:.60}, but the image's are {size}. "
             "Encode masks at the image's own size."
         )
-    counts = segmentation["counts"]
-    if isinstance(counts, str) and rle.covers_its_size(mask := {"size": size, "counts": counts}):
-        return mask
-    whole_numbers = isinstance(counts, list) and all(type(run) is int and run >= 0 for run in counts)
-    if whole_numbers and sum(counts) == size[0] * size[1]:
-        return rle.from_counts(counts, *size)
+    with suppress(ValueError):
+        return rle.checked(segmentation["counts"], *size)
     raise InputError(
         f'the mask\'s "counts" are not runs that add up to {size[0]}x{size[1]} pixels. Encode it with '
         'pycocotools.mask.encode, and store counts.decode("ascii").'

@@ -15,6 +15,9 @@ from torch import nn
 
 from tpu_detection.config.families import custom
 from tpu_detection.core.input_checks import check_class_names
+from tpu_detection.data.augmentation.fingerprints import check_passed, fingerprints
+from tpu_detection.data.augmentation.transform import Transform
+from tpu_detection.data.augmentation.user_transforms import checked_transforms
 from tpu_detection.data.classes.choice import new_names
 from tpu_detection.data.for_training import Needs, from_datasets, from_files
 from tpu_detection.data.options import ReadOptions
@@ -74,6 +77,7 @@ def train(
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     options: ReadOptions | None = None,
+    transforms: Sequence[Transform] = (),
     callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     max_hours: float | None = None,
@@ -97,6 +101,7 @@ def train(
         chosen where resizing would make the objects vanish; 0 takes each image whole.
     patience: stop after this many evaluations without a higher AP.
     overrides: any keys of the config, as in {"optimizer.ema": 0.99}. Like the other arguments, they lie over `config`.
+    transforms: your own augmentation. They run in order on each training image, before those of the config.
     max_hours: save and return after that long. The result then has no AP, and `finished` is False.
     resume_from: another run folder or checkpoint to go on from, unless `out` has a checkpoint of its own.
     profile: save a trace of a few steady steps in the run's `profile` folder.
@@ -118,6 +123,7 @@ def train(
     named |= {"train.precision": precision, "train.max_steps": max_steps, "train.seed": seed, "train.epochs": epochs}
     named |= {"train.batch_size": batch_size, "train.patience": patience, "data.tile": tile}
     named |= {f"data.{key}": value for key, value in (options or ReadOptions()).as_settings().items()}
+    named["augment.transforms"] = fingerprints(transforms := checked_transforms(transforms)) or None
     name = Location.of(places[0]).title if (places := as_places(data)) else type(data).__name__
     if places and val_data is not None:
         raise InputError(f"val_data goes with a Dataset. {places[0]} has its own split: leave it out.")
@@ -127,7 +133,7 @@ def train(
     request = request if resume_from else request.with_hub_weights()
     location, source = (None if each is None else Location.of(each) for each in (out, resume_from))
     reading = partial(_read_files, places, options) if places else partial(_read_datasets, data, val_data, classes)
-    run = _Run(request, reading, bool(places), location or name, source, watch, overwrite, profile, dry_run)
+    run = _Run(request, reading, bool(places), location or name, source, watch, overwrite, profile, dry_run, transforms)
     opened = open_device(device, precision, every_chip_for="train")
     stop, metrics, folder = on_every_chip(run, opened, callbacks, plans_only=dry_run)
     if passed is not None and not dry_run and stop in (Stop.NO, Stop.OUT_OF_TIME):
@@ -168,13 +174,18 @@ class _Run:
     overwrite: bool
     profile: bool
     dry_run: bool
+    transforms: Sequence[Transform]
 
     def __call__(self, device: Device, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any], str]:
         """Why the run is unfinished, if it is, its metrics, and its folder."""
         hosts, source, dry_run = device.hosts, self.source, self.dry_run
         with stoppable(), ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
-            inputs = gather_inputs(self.request, partial(self.read, scratch), device, self.out, source, self.overwrite)
+
+            def read(needs: Needs) -> TrainingData:
+                return replace(self.read(scratch, needs), transforms=self.transforms)
+
+            inputs = gather_inputs(self.request, read, device, self.out, source, self.overwrite)
             request, splits = inputs.request, inputs.data
             if self.request.model is not None:
                 check_fit(self.request.model, splits)
@@ -188,6 +199,7 @@ class _Run:
             plan = hosts.on_first(
                 lambda: make_plan(request, inputs.stated, splits, device, inputs.out, folder.open(not dry_run), source)
             )
+            check_passed(plan.record.config.augment.transforms, self.transforms)
             device = device.at_precision(plan.record.config.train.precision or device.precision)
             if dry_run:
                 if inputs.weights:  # For the list of what does not fit.

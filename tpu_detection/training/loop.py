@@ -12,7 +12,6 @@ import numpy as np
 from tpu_detection.backend.peers import PeerLost
 from tpu_detection.config import Config
 from tpu_detection.core.padding import with_slots
-from tpu_detection.data.loading.augment import Augmenter
 from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
@@ -88,7 +87,8 @@ class Trainer:
         self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
         self._max_detections = detection_limit(data.val, scored_tasks(data.task))
-        self._most_slots = config.data.object_slots or 1
+        self._most_slots = data.slot_counts(config)[-1]
+        self._most_objects = step.result.most_objects
         self._saved_at, self._saved_step = time.monotonic(), progress.step
         self._shapes: set[Hashable] = set()
 
@@ -211,10 +211,9 @@ class Trainer:
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
         config, device, data = self._config, self._device, self._data
-        augment = Augmenter(config.augment, config.model.inputs, data.keypoints.flip_order if data.keypoints else None)
         if (workers := config.data.workers) is None:
             workers = default_workers(device.chips // self._hosts.count) if device.is_accelerator else 0
-        slots = data.slot_counts(self._most_slots)
+        augment, slots = data.augmenter(config), data.slot_counts(config)
         make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
         return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)
 
@@ -236,6 +235,13 @@ class Trainer:
                 f"An image came with more objects than any had when they were counted. Its step has {slots} slots, "
                 "which compiles again. Set data.object_slots to avoid that."
             )
+        objects = max(int(each.valid.sum(1).max()) for _, each in parts)
+        if self._most_objects is not None and objects > self._most_objects:
+            logger.warning(
+                f"A transform gave an image {objects} objects, and the model learns from only {self._most_objects}, "
+                "one for each query. Raise model.options.architecture.num_queries."
+            )
+            self._most_objects = None  # One warning is enough.
         return _Loaded(parts, slots, waiting)
 
     def _launch(self, step: int, loaded: _Loaded, rate: float) -> _Launched:

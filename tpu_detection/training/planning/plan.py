@@ -108,7 +108,7 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location, dry_
     parts = f" in {config.train.micro_batches} parts" if config.train.micro_batches > 1 else ""
     unfinished = " (longer than the run)" if config.schedule.warmup_steps > steps else ""
     tiles = f", in {len(data.examples)} tiles of {data.tile} pixels" if data.tile else ""
-    slots = data.slot_counts(config.data.object_slots or 0)
+    slots = data.slot_counts(config)
     rows = {
         "Task": f"{data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
         "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
@@ -160,7 +160,7 @@ def _own_canvas(inputs: InputSpec, canvases: Sequence[Size], tile: int | None, r
 def _check_memory(config: Config, data: TrainingData, device: Device, canvas: Size) -> None:
     """Only the padded input is counted, so a run that is refused could never have begun."""
     images = images_per_chip(config, device.chips) * config.train.micro_batches * device.chips // device.hosts.count
-    masks = (config.data.object_slots or 0) * RASTER**2 if data.task == "mask" else 0
+    masks = data.slot_counts(config)[-1] * RASTER**2 if data.task == "mask" else 0
     needed = _BATCHES_IN_MEMORY * images * (data.images.channels * math.prod(canvas) + masks)
     if needed > (present := host_memory()):
         raise InputError(
