@@ -1,21 +1,21 @@
 """The account of each label file's entries: seen = read + passed over + dropped with a cause."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass
 class Account:
-    """An entry is what a file has for one object: a row, a shape, an element or a mask's value."""
+    """Counts entries. An entry is what a file has for one object: a row, a shape, an element or a mask's value."""
 
     seen: int = 0
     read: int = 0
-    """Those that became an object of a record."""
+    """The entries that became an object of a record."""
     passed_over: int = 0
-    """Those that stand for no object of their own, such as a background's row or a second part of one object."""
+    """The entries that are no object of their own, such as a background's row or a second part of one object."""
     dropped: Counter[str] = field(default_factory=Counter)
-    """By cause."""
+    """The entries that were dropped, by cause."""
 
     @property
     def unexplained(self) -> int:
@@ -24,16 +24,16 @@ class Account:
 
 class Ledger:
     def __init__(self) -> None:
-        self.accounts: dict[Path, Account] = {}
+        self.accounts: dict[Path, Account] = defaultdict(Account)
         self.meant: set[str] = set()
         """The causes of drops that the user asked for, which are no loss."""
 
     def see(self, file: Path, count: int = 1) -> None:
-        """A reader counts its entries before it looks at any of them."""
-        self.of(file).seen += count
+        """Count a file's entries. A reader does so before it looks at any of them."""
+        self.accounts[file].seen += count
 
     def pass_over(self, file: Path, count: int = 1) -> None:
-        self.of(file).passed_over += count
+        self.accounts[file].passed_over += count
 
     def total(self) -> Account:
         total = Account()
@@ -44,17 +44,12 @@ class Ledger:
             total.dropped.update(account.dropped)
         return total
 
-    def of(self, file: Path) -> Account:
-        if file not in self.accounts:
-            self.accounts[file] = Account()
-        return self.accounts[file]
-
 
 def is_much(lost: int, total: int) -> bool:
-    """More than a few bad records, in a set of any size."""
+    """True if the loss is more than a few bad records, in a set of any size."""
     return lost >= 2 + total / 6
 
 
 def is_most(lost: int, total: int) -> bool:
-    """For what an ordinary set may have much of, such as backgrounds."""
+    """True if the share is too high even for something that is common, such as background images."""
     return lost >= max(3, total / 2)

@@ -73,7 +73,7 @@ class Problems:
         """Leave out `count` of the label file's entries, and say why."""
         self.warn(fault, file, record)
         if count:
-            self.ledger.of(file).dropped[fault.cause] += count
+            self.ledger.accounts[file].dropped[fault.cause] += count
 
     def lose(self, fault: Fault, file: Path, record: str = "") -> None:
         """Note that much of the set is lost, which stops training unless the user means it."""
@@ -96,7 +96,7 @@ class Problems:
         return any(problem.fatal for problem in self._by_kind.values())
 
     def blamed(self) -> list[Path]:
-        """The files that have errors."""
+        """Return the files that have errors."""
         return list({place.file: None for each in self._by_kind.values() if each.fatal for place in each.places})
 
     def withdraw_errors(self, files: Collection[Path]) -> None:

@@ -1,9 +1,6 @@
-"""Resize and augment an example on the host. The result always fits its canvas, so nothing recompiles.
+"""Flip, resize and crop an example. The result always fits its canvas, so nothing recompiles."""
 
-These are torchvision's v2 kernels with parameters drawn from a generator that is passed in. The v2 classes
-draw from torch's global one, which threads cannot share reproducibly.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,9 +13,9 @@ from torchvision.tv_tensors import BoundingBoxFormat
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec
+from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
-from tpu_detection.data.loading.ssd_crops import iou_crop, zoom_out
 
 LARGE_SCALE_RANGE = (0.1, 2.0)
 
@@ -34,21 +31,24 @@ class Placement(NamedTuple):
     crop: Size
 
 
-@dataclass(frozen=True)
-class Augmenter:
+@dataclass
+class Fitted(Example):
+    """An example on its canvas. Its masks are small rasters, each of which covers one of `mask_windows`."""
+
+    mask_windows: Tensor | None = None
+
+
+@dataclass
+class FitCanvas(Transform):
+    """Resamples the pixels and the masks once, for the flips, the resize and the crop together."""
+
     settings: AugmentConfig
     inputs: InputSpec
-    flip_order: tuple[int, ...] | None = None
-    """Without it, an example with keypoints is never flipped."""
+    flip_order: tuple[int, ...] | None
+    canvas: Size
 
-    def __call__(self, example: Example, canvas: Size, rng: np.random.Generator) -> tuple[Tensor, dict[str, Tensor]]:
-        """The image, and its target as `padding.pad_targets` takes it."""
-        if self.settings.zoom_out and rng.random() < self.settings.zoom_out:
-            example = zoom_out(example, self.inputs.mean, rng)
-        if self.settings.iou_crop:
-            example = iou_crop(example, rng)
-        placement = self._draw_placement(example, canvas, rng)
-        image = _jitter_color(_place_image(example.image, placement), self.settings.color_jitter, rng)
+    def __call__(self, example: Example, more: Sequence[Example], rng: np.random.Generator, step: int) -> Fitted:
+        placement = self._draw_placement(example, rng)
         original = (example.image.shape[1], example.image.shape[2])
         target = {"boxes": _place_boxes(example.boxes, original, placement), "labels": example.labels}
         if example.masks is not None:
@@ -64,10 +64,11 @@ class Augmenter:
             mirrored = placement.flip_x != placement.flip_y
             target["keypoints"] = keypoints[:, list(self.flip_order or ())] if mirrored else keypoints
         in_crop = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
-        return image, {key: value[in_crop] for key, value in target.items()}
+        objects = {key: value[in_crop] for key, value in target.items()}
+        return Fitted(_place_image(example.image, placement), **objects)
 
-    def _draw_placement(self, example: Example, canvas: Size, rng: np.random.Generator) -> Placement:
-        settings = self.settings
+    def _draw_placement(self, example: Example, rng: np.random.Generator) -> Placement:
+        settings, canvas = self.settings, self.canvas
         may_flip = example.keypoints is None or self.flip_order is not None
         flip_x = rng.random() < settings.horizontal_flip and may_flip
         flip_y = rng.random() < settings.vertical_flip and may_flip
@@ -78,7 +79,7 @@ class Augmenter:
             size = _scaled((height, width), fitted * rng.uniform(*LARGE_SCALE_RANGE))
         else:
             size = self.inputs.resized((height, width), int(rng.choice(self.inputs.min_sizes)))
-            if size[0] > canvas[0] or size[1] > canvas[1]:  # A Dataset's own transforms changed its shape.
+            if size[0] > canvas[0] or size[1] > canvas[1]:  # A transform changed the image's shape.
                 size = _scaled((height, width), fitted)
             if settings.scale_jitter:
                 size = _scaled(size, rng.uniform(*settings.scale_jitter))
@@ -92,7 +93,7 @@ def _scaled(size: Size, factor: float) -> Size:
 
 
 def _place_image(image: Tensor, placement: Placement) -> Tensor:
-    # No antialiasing, as in the detectors' own resize. Flipping last is the same, on fewer pixels.
+    # No antialiasing, as in the detectors' own resize. Flipping last gives the same result with less work.
     image = functional.resize(image, list(placement.size), antialias=False)
     if placement.flip_x:
         image = functional.horizontal_flip(image)
@@ -102,7 +103,7 @@ def _place_image(image: Tensor, placement: Placement) -> Tensor:
 
 
 def _place_points(points: Tensor, original: Size, placement: Placement) -> Tensor:
-    """points: [..., 2] of x and y."""
+    """Move points of shape [..., 2], which are x and y."""
     extent = torch.tensor(original[::-1])
     flipped = torch.where(torch.tensor([placement.flip_x, placement.flip_y]), extent - points, points)
     return flipped * (torch.tensor(placement.size[::-1]) / extent) - torch.tensor([placement.left, placement.top])
@@ -124,15 +125,7 @@ def _place_keypoints(keypoints: Tensor, original: Size, placement: Placement) ->
 
 
 def _source_pixels(length: int, resized: int, flip: bool) -> np.ndarray:
-    """Along one axis, the pixel that torchvision's resize of a mask copies to each place."""
+    """Return the pixel that torchvision's resize of a mask copies to each position along one axis."""
     ramp = torch.arange(length, dtype=torch.float32)[None, None]
     source = functional.resize(ramp, [1, resized], InterpolationMode.NEAREST)[0, 0].long().numpy()
     return length - 1 - source if flip else source
-
-
-def _jitter_color(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
-    if not strength:
-        return image
-    for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
-        image = adjust(image, rng.uniform(1 - strength, 1 + strength))
-    return functional.adjust_hue(image, rng.uniform(-strength, strength) / 10)

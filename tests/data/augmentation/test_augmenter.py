@@ -9,7 +9,7 @@ from tpu_detection import InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.records import Annotation
 from tpu_detection.core.rle import MaskCrop, from_pixels
-from tpu_detection.data.loading.augment import Augmenter
+from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
 from tpu_detection.data.masks import decode_crop
@@ -30,7 +30,7 @@ def two_rectangles():
 
 def augmented(example, seed=0, flip_order=(1, 0), **settings):
     augment = Augmenter(AugmentConfig(**settings), InputSpec(96, 128), flip_order)
-    return augment(example, CANVAS, np.random.default_rng(seed))
+    return augment(iter([example]), CANVAS, np.random.default_rng(seed), 0)
 
 
 def pasted(raster, window, size):
@@ -62,12 +62,7 @@ def test_plain_resizing_is_torchvisions(flip):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"vertical_flip": 0.5},
-        {"scale_jitter": (0.5, 1.8)},
-        {"large_scale_jitter": 128},
-        {"color_jitter": 0.2},
-    ],
+    [{"vertical_flip": 0.5}, {"scale_jitter": (0.5, 1.8)}, {"large_scale_jitter": 128}, {"color_jitter": 0.2}],
     ids=lambda settings: next(iter(settings)),
 )
 def test_pixels_boxes_masks_and_keypoints_stay_aligned(settings):
