@@ -30,7 +30,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects, score
 from tpu_detection.inference import saved_results
 from tpu_detection.inference.batching import Predicts
-from tpu_detection.inference.sources import ReadyDetector, open_detector
+from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
 from tpu_detection.process.prefetch import THREADS, prefetch
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts

@@ -17,7 +17,7 @@ from tpu_detection.data.vanishing import shrinking_warning
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import Frame, OnError, frames_of
 from tpu_detection.inference.prediction import Prediction
-from tpu_detection.inference.sources import open_detector
+from tpu_detection.inference.ready_detector import open_detector
 from tpu_detection.models.detector import Detector
 
 logger = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ from tpu_detection.models.build import build_model, model_canvases
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import BACKGROUND, Detector
 from tpu_detection.models.detr.saved import CONFIG, require_processor
+from tpu_detection.models.transformers_folder import find_transformers_folder, read_transformers_folder
 from tpu_detection.runs.checkpoint import MANIFEST, WEIGHTS, Manifest, read_manifest, read_tensors
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
-from tpu_detection.runs.transformers_folder import find_transformers_folder, read_transformers_folder
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 from tpu_detection.storage.location import Location
 

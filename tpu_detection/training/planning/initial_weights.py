@@ -29,9 +29,9 @@ from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.models.build import build_model
 from tpu_detection.models.transfer import COUNTER
+from tpu_detection.models.transformers_folder import find_transformers_folder
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.load import read_weights
-from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.refusals import lacks_rights
 from tpu_detection.storage.versioned_json import read_versioned

@@ -29,10 +29,10 @@ from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.limits import keeping_limits, make_room
+from tpu_detection.models.transformers_folder import find_transformers_folder
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import read_trained
-from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.runtime.batch_layout import inference_batch
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
