@@ -2,11 +2,11 @@
 
 import argparse
 import csv
-import json
+import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -18,7 +18,7 @@ from tpu_detection.credentials import without_secrets
 from tpu_detection.data.options import Format, MaskValues, ReadOptions, YoloRows
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import ExportFormat
+from tpu_detection.export.formats import FORMATS
 from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.machine.pci import count_tpu_chips
 
@@ -26,7 +26,6 @@ _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file or URL, or the name of a shipped one such as maskrcnn_resnet50_fpn"
 _DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, VOC, labelme, masks, CSV or Parquet"
 _MODEL_HELP = "a run folder, RUN/best, a checkpoint, an export, or transformers' hf://NAME or saved folder"
-_HLO_SIGNATURE = rb"(#loc[^\n]*\n)*module @IrToHlo"
 _TILE_HELP = "detect in overlapping tiles of this side; default: as in training; 0 takes each image whole"
 
 
@@ -34,17 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # With arguments of its own this is a call from another program, whose allocator is not ours to change.
     if argv is None and (
-        getattr(arguments, "device", None) == "xla" or (arguments.run is _demo and not count_tpu_chips())
+        getattr(arguments, "device", None) == "xla" or (arguments.command == "demo" and not count_tpu_chips())
     ):
         keep_freed_memory()
-    # Of the processes that torchrun starts on a host, the first speaks for all.
+    # Of the processes that torchrun starts on a host, only the first prints.
     is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
     try:
         with (
             _log_to_stderr(logging.WARNING if is_quiet else logging.INFO),
             redirect_stdout(None if is_quiet else sys.stdout),
         ):
-            return arguments.run(arguments)
+            return _run_command(vars(arguments))
     except InputError as error:
         print(f"error: {_escaped(str(error))}", file=sys.stderr)
     except BrokenPipeError:
@@ -64,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Once(argparse.Action):
-    """Stores a flag's value. Scripts may rely on the last one winning, so a repeat is a warning and no error."""
+    """This stores a flag's value, and only warns of a repeat, since scripts may rely on the last one winning."""
 
     def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         given = vars(namespace).setdefault("given", set())
@@ -75,65 +74,67 @@ class _Once(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tpu-detection", description="Train and run torchvision's detectors on TPUs.")
+    parser = _Parser(prog="tpu-detection", description="Train and run object detectors on TPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
         # An abbreviation would stop working as soon as a new flag began the same way.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(command=name.replace("-", "_"))
         subparser.register("action", None, _Once)
         return subparser
 
-    doctor = command("doctor", _doctor, "Check the set-up and the chips, and print a report.")
+    doctor = command("doctor", "Check the set-up and the chips, and print a report.")
     doctor.add_argument(
         "--device", choices=_DEVICES, help="default: a TPU, else XLA's CPU backend, else a GPU or the CPU"
     )
-    doctor.add_argument("--benchmark", action="store_true", help="also time the standard step, beside our estimate")
-    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    doctor.add_argument("--benchmark", action="store_true", help="also time the standard step, and show our estimate")
+    _add_json_flag(doctor)
 
-    demo = command("demo", _demo, "Train on generated shapes, with nothing to download.")
+    demo = command("demo", "Train on generated shapes, with nothing to download.")
     demo.add_argument("--out", type=_path, default="runs/quickstart", metavar="DIR", help="default: %(default)s")
-    demo.add_argument("--max-steps", type=_count, metavar="N", help="shorten the run")
+    demo.add_argument("--max-steps", type=_count, metavar="N", help="end the run after N steps")
     _add_device_flags(demo, "xla, or a TPU if there is one")
 
-    check = command("check-data", _check_data, "Describe a data set, and list every problem in it.")
+    check = command("check-data", "Describe a data set, and list every problem in it.")
     check.add_argument("path", type=_place, help=_DATA_HELP)
-    check.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_json_flag(check)
     check.add_argument("--write-coco", type=_path, metavar="FILE", help="write all that was read as COCO JSON")
     check.add_argument("--preview", type=_path, metavar="DIR", help="draw some labelled images")
     _add_reading_flags(check)
 
-    train = command("train", _train, "Train a detector, score it, and write a report. Run it again to resume.")
+    train = command("train", "Train a detector, score it, and write a report. Run it again to resume.")
     _add_data_flag(train)
     train.add_argument("--config", type=_place, metavar="FILE", help=f"{_CONFIG_HELP}; default: chosen from the data")
     train.add_argument("--out", type=_place, metavar="DIR", help="a folder or URL; default: a folder in runs/")
     train.add_argument("--overwrite", action="store_true", help="replace the run in --out, instead of resuming it")
-    train.add_argument("--resume-from", type=_place, metavar="DIR", help="go on from another run folder or checkpoint")
+    train.add_argument("--resume-from", type=_place, metavar="DIR", help="continue another run folder or checkpoint")
     train.add_argument("--max-hours", type=float, metavar="H", help="save and stop after this long")
-    train.add_argument("--profile", action="store_true", help="save a trace of a few steady steps, for XProf")
+    train.add_argument("--profile", action="store_true", help="save a trace of a few steps after warm-up, for XProf")
     train.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
     _add_setting_flags(train)
     _add_pixel_range_flag(train)
     _add_device_flags(train)
     _add_reading_flags(train)
 
-    evaluate = command("evaluate", _evaluate, "Score a checkpoint or a results file with COCO's metrics.")
-    source = evaluate.add_mutually_exclusive_group(required=True)
-    source.add_argument("--checkpoint", type=_place, metavar="DIR", help=_MODEL_HELP)
-    source.add_argument("--results", type=_path, metavar="FILE", help="COCO results, or a predictions.json")
+    evaluate = command("evaluate", "Score a checkpoint or a results file with COCO's metrics.")
+    scored = evaluate.add_mutually_exclusive_group(required=True)
+    scored.add_argument("--checkpoint", type=_place, metavar="DIR", help=_MODEL_HELP)
+    scored.add_argument("--results", type=_path, metavar="FILE", help="COCO results, or a predictions.json")
     _add_data_flag(evaluate)
     evaluate.add_argument("--tile", type=int, metavar="SIZE", help=_TILE_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_json_flag(evaluate)
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
-    evaluate.add_argument("--max-detections", type=_count, metavar="N", help="of a class in an image; COCO's is 100")
+    evaluate.add_argument(
+        "--max-detections", type=_count, metavar="N", help="the most to score of one class in an image; COCO's is 100"
+    )
     _add_pixel_range_flag(evaluate)
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
 
-    predict = command("predict", _predict, "Detect objects in images and videos, and write JSON and pictures.")
+    predict = command("predict", "Detect objects in images and videos, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
     predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help=_MODEL_HELP)
     predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
@@ -145,21 +146,29 @@ def _parser() -> argparse.ArgumentParser:
     _add_pixel_range_flag(predict)
     _add_device_flags(predict)
 
-    export = command("export", _export, "Write a checkpoint for another runtime, and check it there.")
-    export.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder, or RUN/best")
-    export.add_argument("--format", choices=get_args(ExportFormat), required=True, help="litert is int8")
-    export.add_argument("--out", type=_path, required=True, metavar="DIR", help="a new folder")
+    export = command("export", "Write a checkpoint for another runtime, and check it there.")
+    export.add_argument(
+        "--checkpoint", type=_place, required=True, metavar="DIR", help="a run folder, RUN/best or hf://NAME"
+    )
+    export.add_argument("--format", choices=list(FORMATS), required=True, help="the runtime; litert is int8")
+    export.add_argument("--out", type=_path, required=True, metavar="DIR", help="a new folder for the export")
     export.add_argument("--data", type=_place, metavar="PATH", help="images to check on; litert calibrates on them")
     export.add_argument("--overwrite", action="store_true", help="replace an export that is already in --out")
 
-    offline = command("compile", _compile, "Compile a step for a TPU without one: memory and estimated speed.")
+    offline = command("compile", "Estimate a step's memory and speed on a TPU, without needing one.")
     offline.add_argument("--config", type=_place, required=True, metavar="FILE", help=_CONFIG_HELP)
-    offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: the config's")
+    offline.add_argument("--tpu", metavar="NAME", help="such as v4-8, v5e-8, v5p-8 or v6e-4; default: from the config")
     offline.add_argument("--mode", choices=("train", "infer"), default="train", help="default: %(default)s")
-    offline.add_argument("--images", type=_count, metavar="N", help="to estimate the hours for; default: COCO's 118287")
-    offline.add_argument("--json", action="store_true", help="print one JSON object")
+    offline.add_argument(
+        "--images", type=_count, metavar="N", help="the data set's size, for the hours; default: COCO's"
+    )
+    _add_json_flag(offline)
     offline.add_argument("--save-hlo", type=_path, metavar="FILE", help="write one chip's step as StableHLO text")
     return parser
+
+
+def _add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
 
 def _add_data_flag(parser: argparse.ArgumentParser) -> None:
@@ -173,7 +182,7 @@ def _add_pixel_range_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("settings, which lie over --config and the automatic choices").add_argument
+    add = parser.add_argument_group("settings, which override --config and the automatic choices").add_argument
     add(
         "--weights",
         type=_place,
@@ -181,53 +190,56 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
         help="start from a run, torchvision export, .pth file, save_pretrained folder or hf://NAME",
     )
     add("--model", metavar="NAME", help="such as maskrcnn, retinanet, detr, d_fine or fasterrcnn_resnet50_fpn_v2")
-    add("--epochs", type=_count, metavar="N")
-    add("--batch-size", type=_count, metavar="N", help="on all chips together")
+    add("--epochs", type=_count, metavar="N", help="the number of passes over the training images")
+    add("--batch-size", type=_count, metavar="N", help="images in a step, on all chips together")
     add("--lr", type=float, metavar="X", help="the peak learning rate")
     add("--image-size", metavar="SIDE", help="the short side, as 512, or both sides, as 512x768")
     add("--tile", type=int, metavar="SIZE", help="cut large images into overlapping tiles of this side; 0 never does")
     add("--patience", type=_count, metavar="N", help="stop after N evaluations without a higher AP")
-    add("--max-steps", type=_count, metavar="N", help="shorten the run")
-    add("--seed", type=int, metavar="N", help="of the new weights, data order and augmentation")
-    add("--set", type=_pair, action="extend", nargs="+", metavar="KEY=VALUE", help="any key, as optimizer.ema=0.99")
+    add("--max-steps", type=_count, metavar="N", help="end the run after N steps")
+    add("--seed", type=int, metavar="N", help="seeds the new weights, the data order and the augmentation")
+    add("--set", type=_pair, action="extend", nargs="+", metavar="KEY=VALUE", help="set any key, as optimizer.ema=0.99")
 
 
 def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
-    parser.add_argument(
-        "--device",
-        choices=_DEVICES,
-        help=f"xla runs the TPU's graph on the CPU; default: {default}",
-    )
+    parser.add_argument("--device", choices=_DEVICES, help=f"xla runs the TPU's graph on the CPU; default: {default}")
     parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 on a TPU, else fp32")
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the labels")
-    group.add_argument("--format", choices=get_args(Format), help="which to read where a folder holds several")
-    group.add_argument("--encoding", metavar="NAME", help="of label files that are not Unicode, such as cp1252 or gbk")
+    group.add_argument("--format", choices=get_args(Format), help="the label format to read, if a folder holds several")
+    group.add_argument("--encoding", metavar="NAME", help="the encoding of non-Unicode labels, such as cp1252 or gbk")
     group.add_argument("--keypoints", action="store_const", const=True, help="use the keypoint annotations")
     group.add_argument("--crowds-as-objects", action="store_true", help="read crowds as ordinary objects")
     group.add_argument("--boxes-as-masks", action="store_true", help="fill the box of an object without a mask")
     group.add_argument("--skip-bad-images", action="store_true", help="leave out missing and broken images")
-    group.add_argument("--allow-losses", action="store_true", help="go on although much of the set is left out")
-    group.add_argument("--yolo-rows", choices=get_args(YoloRows), help="what YOLO's long rows hold")
+    group.add_argument("--allow-losses", action="store_true", help="continue even if many labels cannot be read")
+    group.add_argument("--yolo-rows", choices=get_args(YoloRows), help="what YOLO rows of more than five numbers hold")
     group.add_argument("--mask-values", choices=get_args(MaskValues), help="what a PNG mask's values stand for")
-    text = "keep only these, as cat,dog. Rename or merge with old=new; * stands for the rest"
+    text = "keep only these classes, as cat,dog. Rename or merge with old=new; * stands for the rest"
     group.add_argument("--classes", type=_items, action="extend", metavar="NAMES", help=text)
-    text = "a table's columns, as image=file,class=species,xywh=bbox"
+    text = "name a table's columns, as image=file,class=species,xywh=bbox"
     group.add_argument("--columns", type=_items, action="extend", metavar="ROLES", help=text)
 
 
-def _read_options(arguments: argparse.Namespace) -> ReadOptions:
-    given = {name: getattr(arguments, name) for name in vars(ReadOptions())}
-    if wrong := [item for item in arguments.columns or () if "=" not in item]:
-        raise InputError(f"--columns has {wrong[0]!r}. Write a role and a column's name, as in xywh=bbox.")
-    given["columns"] = _once("--columns", map(_pair, arguments.columns or ())) or None
-    return ReadOptions(**given)
+def _run_command(flags: dict[str, Any]) -> int:
+    """Call `run` in the command's module with its flags. Those that say how to read labels become `options`."""
+    flags.pop("given", None)
+    if "set" in flags:
+        flags["settings"] = _unique("--set", flags.pop("set") or ())
+    if "columns" in flags:
+        if wrong := [item for item in flags["columns"] or () if "=" not in item]:
+            raise InputError(f"--columns has {wrong[0]!r}. Write a role and a column's name, as in xywh=bbox.")
+        flags["columns"] = _unique("--columns", map(_pair, flags["columns"] or ())) or None
+        flags["options"] = ReadOptions(**{name: flags.pop(name) for name in vars(ReadOptions())})
+    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in a command's JSON.
+        module = importlib.import_module(f"tpu_detection.commands.{flags.pop('command')}")
+    return module.run(**flags)
 
 
 def _items(text: str) -> list[str]:
-    """A name with a comma stands in double quotes."""
+    """Split a list at its commas. An item that holds a comma goes in double quotes."""
     if not (items := [item.strip() for item in next(csv.reader([text], skipinitialspace=True), []) if item.strip()]):
         raise argparse.ArgumentTypeError("the list is empty")
     return items
@@ -240,7 +252,7 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
-def _once(flag: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _unique(flag: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     values: dict[str, str] = {}
     for key, value in pairs:
         if values.setdefault(key, value) != value:
@@ -261,153 +273,14 @@ def _path(text: str) -> Path:
 
 
 def _place(text: str) -> str:
-    """A path or a URL."""
+    """Accept a path or a URL."""
     if not text:  # An unset shell variable, which Path would read as the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
     return text
 
 
-def _doctor(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import doctor
-
-    return doctor.run(arguments.device, benchmark=arguments.benchmark, as_json=arguments.json)
-
-
-def _demo(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import demo, score_results
-
-    metrics = demo.run(
-        arguments.out, device=arguments.device, precision=arguments.precision, max_steps=arguments.max_steps
-    )
-    print(score_results.table(metrics))
-    return 0
-
-
-def _check_data(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import check_data
-
-    return check_data.run(
-        arguments.path,
-        as_json=arguments.json,
-        write_coco=arguments.write_coco,
-        preview=arguments.preview,
-        options=_read_options(arguments),
-    )
-
-
-def _train(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import score_results
-    from tpu_detection.config.files import read_value
-    from tpu_detection.training import api
-
-    same_names = ("config", "model", "weights", "device", "precision", "epochs", "batch_size", "lr", "image_size")
-    more_names = (
-        "tile",
-        "patience",
-        "max_steps",
-        "seed",
-        "overwrite",
-        "max_hours",
-        "resume_from",
-        "profile",
-        "dry_run",
-    )
-    overrides = {key: read_value(key, text) for key, text in _once("--set", arguments.set or ()).items()}
-    if (
-        arguments.pixel_range
-        and overrides.setdefault("data.pixel_range", arguments.pixel_range) != arguments.pixel_range
-    ):
-        raise InputError("--pixel-range and --set data.pixel_range differ. Remove one.")
-    metrics = api.train(
-        arguments.data,
-        arguments.out,
-        overrides=overrides,
-        options=_read_options(arguments),
-        **{name: getattr(arguments, name) for name in (*same_names, *more_names)},
-    )
-    if arguments.dry_run:
-        print(metrics["plan"])
-    elif metrics["finished"]:
-        print(score_results.table(metrics))
-    return 0
-
-
-def _evaluate(arguments: argparse.Namespace) -> int:
-    if arguments.results and arguments.save_results:
-        raise InputError("--save-results writes the detections of a --checkpoint. Leave it out with --results.")
-    if arguments.results and arguments.tile:
-        raise InputError("--tile is how a --checkpoint detects. Leave it out with --results.")
-    if arguments.results and arguments.pixel_range:
-        raise InputError("--pixel-range is how a --checkpoint reads images. Leave it out with --results.")
-    shared = {"split": arguments.split, "options": _read_options(arguments)}
-    if arguments.max_detections:
-        shared["max_detections"] = arguments.max_detections
-    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        from tpu_detection.commands import score_results
-
-        if arguments.results:
-            metrics = score_results.run(arguments.results, arguments.data, **shared)
-        else:
-            from tpu_detection.inference.evaluate import evaluate
-
-            metrics = evaluate(
-                arguments.checkpoint,
-                arguments.data,
-                device=arguments.device,
-                precision=arguments.precision,
-                save_results=arguments.save_results,
-                tile=arguments.tile,
-                pixel_range=arguments.pixel_range,
-                **shared,
-            )
-    print(json.dumps(metrics) if arguments.json else score_results.table(metrics))
-    return 0
-
-
-def _predict(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import predict
-
-    return predict.run(
-        arguments.checkpoint,
-        arguments.images,
-        out=arguments.out,
-        device=arguments.device,
-        precision=arguments.precision,
-        score_threshold=arguments.score_threshold,
-        tile=arguments.tile,
-        save_labels=arguments.save_labels,
-        frame_stride=arguments.frame_stride,
-        pixel_range=arguments.pixel_range,
-    )
-
-
-def _export(arguments: argparse.Namespace) -> int:
-    from tpu_detection.commands import export
-
-    export.run(
-        arguments.checkpoint, arguments.format, arguments.out, data=arguments.data, overwrite=arguments.overwrite
-    )
-    return 0
-
-
-def _compile(arguments: argparse.Namespace) -> int:
-    from tpu_detection.config import load_config
-    from tpu_detection.storage.location import Location
-    from tpu_detection.storage.ownership import check_replaceable
-
-    if arguments.save_hlo:
-        check_replaceable(Location(str(arguments.save_hlo)), _HLO_SIGNATURE, "Give --save-hlo a new file.")
-    config = load_config(arguments.config)
-    with redirect_stdout(sys.stderr):
-        from tpu_detection.commands.compile import describe, estimate
-
-        summary = estimate(config, arguments.tpu, arguments.mode, arguments.save_hlo, arguments.images)
-    print(json.dumps(summary) if arguments.json else describe(summary))
-    return 0 if summary["fits"] else 1
-
-
 def _escaped(message: str) -> str:
-    """Messages quote class names and paths, which must not steer the terminal, and URLs, which may be signed."""
+    """Escape control characters in a message, which could steer the terminal, and remove the secrets of its URLs."""
     return "\n".join(map(printable, without_secrets(message).split("\n")))
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.tiny_runs import in_new_process, output_of
-from tpu_detection import InputError, evaluate
+from tpu_detection import InputError, evaluate, load
 from tpu_detection.cli import main
 from tpu_detection.export import pt2, torchvision_format
 from tpu_detection.export.destination import appearing_whole, check_destination
@@ -109,6 +109,11 @@ def test_what_appears_in_the_folder_during_an_export_is_kept(tmp_path):
     assert list(tmp_path.rglob("*")) == [out, out / "notes.txt"]
 
 
+def test_an_export_cannot_be_loaded_as_a_model(exported):
+    with pytest.raises(InputError, match=r"but an export.*Give its run"):
+        load(exported("torchvision"))
+
+
 def test_two_formats_load_without_this_package(exported):
     script = f"""
 import torch
@@ -142,11 +147,11 @@ def test_predict_takes_an_export_and_any_shape_of_image(exported, tmp_path, caps
 
 
 def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported, tmp_path, monkeypatch, capsys):
-    def spoilt(model, name, folder, write=torchvision_format.write):
+    def spoilt(job, write=torchvision_format.write):
         with torch.no_grad():
-            model.roi_heads.mask_predictor.mask_fcn_logits.weight.neg_()
-            model.roi_heads.box_predictor.bbox_pred.bias.add_(1)
-        return write(model, name, folder)
+            job.model.roi_heads.mask_predictor.mask_fcn_logits.weight.neg_()
+            job.model.roi_heads.box_predictor.bbox_pred.bias.add_(1)
+        return write(job)
 
     earlier = shutil.copytree(exported("torchvision"), tmp_path / "earlier")
     before = (earlier / "weights.pth").read_bytes()
@@ -166,7 +171,7 @@ def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported,
 def test_a_missing_package_is_named(format, mask_run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert main(["export", "--checkpoint", str(mask_run), "--format", format, "--out", str(tmp_path)]) == 1
-    assert f'pip install -e ".[{format}]"' in capsys.readouterr().err
+    assert f'pip install "tpu-detection[{format}]"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("format", ["torchvision", "pt2", "stablehlo", "onnx"])

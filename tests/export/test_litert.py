@@ -40,7 +40,7 @@ def folder(mask_run, labelled, tmp_path_factory):
 def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelled, tmp_path, monkeypatch):
     # Deep random networks amplify rounding. The stage errors that matter are checked on the small ones.
     if name != "keypointrcnn":
-        monkeypatch.setattr("tpu_detection.commands.export._MOST_STAGE_ERROR", np.inf)
+        monkeypatch.setattr("tpu_detection.export.litert.writing._MOST_STAGE_ERROR", np.inf)
         monkeypatch.setattr("tpu_detection.commands.export_checks._CONFIDENT", 2)
         monkeypatch.setattr("tpu_detection.commands.export_checks._LEAST_GUESSED_SHARE", 0)
     assert export(untrained(name), "litert", tmp_path, "--data", labelled / "shapes_0001.png") == 0

@@ -1,4 +1,4 @@
-"""The check-data command."""
+"""`tpu-detection check-data`: describe a data set, and list every problem in it."""
 
 import io
 import itertools
@@ -12,7 +12,7 @@ from pathlib import Path
 from tpu_detection.commands.data_summary import describe, summarise
 from tpu_detection.core.records import Record, Split
 from tpu_detection.data.dataset import DataSet, survey_dataset
-from tpu_detection.data.formats import coco_writer as coco_writer
+from tpu_detection.data.formats import coco_writer
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.bands import choose_ranges
 from tpu_detection.data.pixels.images import load_image, sample_images
@@ -20,11 +20,10 @@ from tpu_detection.data.reading.discovery import Source
 from tpu_detection.data.reading.merging import chosen_classes
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import draw
-from tpu_detection.storage.atomic_file import replacing, stand_in
+from tpu_detection.storage.atomic_file import output_file, replacing
 from tpu_detection.storage.ownership import PICTURE_MARK, is_our_picture
 
 PREVIEWS_A_SPLIT = 12
-
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def run(
     preview: str | Path | None = None,
     options: ReadOptions,
 ) -> int:
-    """Print what the data set holds and all that is wrong with it. Returns 1 if that would stop training."""
+    """Print what the data set holds and all that is wrong with it. Return 1 if that would stop training."""
     dataset = survey_dataset(path, options, "decode")
     if dataset.splits:
         (dataset,) = chosen_classes([dataset], options.classes)
@@ -86,13 +85,13 @@ def _write_previews(dataset: DataSet, folder: Path) -> None:
             picture = draw(load_image(record.path, ranges), record.annotations, split.classes, split.keypoints)
             stem = f"{name}_{number:02}_" + re.sub(r"[^\w.-]", "_", record.path.stem)[:50]
             paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.jpg" for n in itertools.count(1))
-            with stand_in(next(path for path in paths if not path.exists() or is_our_picture(path))) as partial:
-                picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)
+            with output_file(next(path for path in paths if not path.exists() or is_our_picture(path))) as draft:
+                picture.save(draft, "JPEG", quality=90, comment=PICTURE_MARK)
     log.info("Drew samples in %s", folder)
 
 
 def _samples(split: Split) -> Iterator[Record]:
-    """Images from all over the split, each with the most classes that no earlier one showed."""
+    """Yield images from all over the split, each with the most classes that no earlier one showed."""
     labelled = [record for record in split.records if record.annotations] or split.records
     count = min(PREVIEWS_A_SPLIT, len(labelled))
     shown: set[int] = set()

@@ -1,4 +1,4 @@
-"""What check-data says about a data set, as JSON and as text."""
+"""Summarise a data set for `check-data`, as JSON and as text."""
 
 from collections import Counter
 from typing import Any
@@ -61,14 +61,7 @@ def describe(dataset: DataSet) -> str:
             *[f"{len(summary['keypoints'])} keypoints"] * dataset.has_keypoints,
         ]
         blocks.append(f"Format: {dataset.format}\nLabels: {', '.join(kinds)}")
-        header = [
-            "split",
-            "images",
-            "background",
-            "objects",
-            "crowds",
-            "objects an image: min / median / max",
-        ]
+        header = ["split", "images", "background", "objects", "crowds", "objects an image: min / median / max"]
         blocks.append(_table([header, *(_split_row(name, split) for name, split in splits.items())]))
         rows = [
             [printable(name), *(f"{split['objects_per_class'][name]:,}" for split in splits.values())]
@@ -78,7 +71,7 @@ def describe(dataset: DataSet) -> str:
         if dropped := (entries := dataset.entries).dropped.total():
             blocks.append(f"Of {entries.seen:,} labels, {entries.read:,} were read and {dropped:,} dropped.")
     blocks += [f"{'Error' if problem.fatal else 'Warning'}: {problem}" for problem in dataset.problems]
-    blocks.append("Ready to train." if summary["ok"] else "Not ready to train: mend the errors above.")
+    blocks.append("Ready to train." if summary["ok"] else "Not ready to train: fix the errors above.")
     return "\n\n".join(blocks)
 
 

@@ -4,9 +4,9 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tpu_detection.backend import has_tpu
+from tpu_detection.commands.score_results import table
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset
@@ -18,7 +18,7 @@ from tpu_detection.evaluation.drawing import draw
 from tpu_detection.evaluation.results import read_results
 from tpu_detection.runs import run_folder
 from tpu_detection.runtime.device import open_device
-from tpu_detection.storage.atomic_file import stand_in
+from tpu_detection.storage.atomic_file import output_file
 from tpu_detection.storage.location import Location
 from tpu_detection.training.api import train
 
@@ -53,7 +53,7 @@ CONFIG = parse_config(
 )
 
 
-def run(out: Path, *, device: str | None, precision: str | None, max_steps: int | None) -> dict[str, Any]:
+def run(out: Path, *, device: str | None, precision: str | None, max_steps: int | None) -> int:
     shapes, saved_config = out / "shapes", out / run_folder.CONFIG
     earlier = load_config(saved_config) if shapes.is_dir() and saved_config.exists() else None
     is_rerun = earlier is not None and earlier.model == CONFIG.model
@@ -71,22 +71,23 @@ def run(out: Path, *, device: str | None, precision: str | None, max_steps: int 
     _add_missing_shapes(shapes)
     metrics = train(shapes, out, config=config, device=device, overwrite=overwrite)
     _draw_pictures(out, shapes)
-    return metrics
+    print(table(metrics))
+    return 0
 
 
 def _add_missing_shapes(shapes: Path) -> None:
-    """None is written again, since another demo may be reading them."""
+    """Write the demo's images. Existing ones are left alone, since another demo may be reading them."""
     shapes.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tpu-detection-") as scratch:
         write_shapes(Path(scratch), _IMAGES, size=(_SIDE, _SIDE))
         for path in sorted(Path(scratch).iterdir(), key=lambda path: (path.suffix == ".json", path)):
             if not (shapes / path.name).exists():
-                with stand_in(shapes / path.name) as partial:
-                    partial.write_bytes(path.read_bytes())
+                with output_file(shapes / path.name) as draft:
+                    draft.write_bytes(path.read_bytes())
 
 
 def _is_foreign(shapes: Path) -> bool:
-    """False for what a demo leaves when it is stopped before it trains."""
+    """True unless a demo wrote this folder, as one does even if it is stopped before it trains."""
     return not (shapes / "shapes_0001.png").exists()
 
 

@@ -25,7 +25,7 @@ _BEST_GUESSES, _LEAST_GUESSED_SHARE = 20, 0.25
 
 
 class Reference:
-    """The checkpoint's detections at a threshold of 0, so that there are some whatever the images show."""
+    """This holds the checkpoint's detections at a threshold of 0, so that there are some whatever the images show."""
 
     def __init__(self, model: Detector, manifest: ExportManifest, images: Sequence[Pixels]) -> None:
         channels = manifest.inputs.channels
@@ -54,7 +54,7 @@ class Reference:
         return {"images": len(self._images), "detections": total, "matched": sum(matched.values())}
 
     def require_similar(self, predictor: Predicts) -> dict[str, int]:
-        """For int8, which moves every score a little. With few confident detections, the best ones stand in."""
+        """Check an int8 export loosely, on the confident detections, or on the best ones if few are confident."""
         scores = sorted((each.score for found in self._expected.values() for each in found), reverse=True)
         confident = sum(score >= _CONFIDENT for score in scores)
         is_sure = confident >= _LEAST_CONFIDENT
@@ -72,7 +72,7 @@ class Reference:
 
 
 def _blotches(canvas: Size, channels: int) -> np.ndarray:
-    """A picture in the canvas's proportions. It has no flat part, where scores would tie."""
+    """Make a random picture of the canvas's size. It has no flat part, where scores would tie."""
     coarse = np.random.default_rng(0).integers(256, size=(canvas[0] // 16, canvas[1] // 16, channels), dtype=np.uint8)
     bands = (Image.fromarray(band) for band in coarse.transpose(2, 0, 1))
     return np.dstack([np.asarray(band.resize(canvas[::-1], Image.Resampling.BICUBIC)) for band in bands])

@@ -1,4 +1,4 @@
-"""`predict`: detections as JSON, a picture of each image, and an annotated copy of each video."""
+"""`tpu-detection predict`: write detections as JSON, a picture of each image, and an annotated copy of each video."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -23,7 +24,7 @@ from tpu_detection.inference.predictor import Predictor
 from tpu_detection.inference.video import EncodingError, is_video, writing_video
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.process.signals import handling_signals
-from tpu_detection.storage.atomic_file import replacing, stand_in
+from tpu_detection.storage.atomic_file import output_file, replacing
 from tpu_detection.storage.ownership import PICTURE_MARK
 
 logger = logging.getLogger(__name__)
@@ -33,47 +34,37 @@ _LONGEST_JPEG_SIDE = 65500
 
 def run(
     checkpoint: str | Path,
-    inputs: Sequence[str | Path],
+    images: Sequence[str | Path],
     *,
     out: str | Path,
-    device: str | None,
-    precision: str | None,
-    score_threshold: float,
-    tile: int | None = None,
     save_labels: LabelFormat | None = None,
     frame_stride: int | None = None,
-    pixel_range: Sequence[float] | None = None,
+    **options: Any,
 ) -> int:
-    """Returns the exit code: 1 if an input could not be read, though all the others were."""
+    """Predict on every readable input, and return 1 if any was unreadable. `options` are those of `Predictor`."""
     if frame_stride and not save_labels:
         raise InputError("--frame-stride chooses the frames that --save-labels writes. Add that, or leave it out.")
-    paths, unreadable = find_images(inputs)
+    paths, unreadable = find_images(images)
     if not paths:
         raise InputError("\n".join(unreadable.values()) or "Give at least one image.")
-    out = Path(out)
-    places = PicturePlaces(paths, out)
-    predictor = Predictor(
-        checkpoint,
-        device=device,
-        precision=precision,
-        score_threshold=score_threshold,
-        tile=tile,
-        pixel_range=pixel_range,
-    )
-    ready = predictor._ready
-    settings = {"model": ready.digest(), "score_threshold": score_threshold, "tile": ready.tile(tile)}
-    settings |= {"precision": precision} | ({"pixel_range": pixel_range} if pixel_range else {})
+    places = PicturePlaces(paths, out := Path(out))
+    predictor = Predictor(checkpoint, **options)
+    ready = predictor.detector
+    tile = ready.tile(options.get("tile"))
+    settings = {"model": ready.digest(), "score_threshold": options["score_threshold"], "tile": tile}
+    settings |= {"precision": options["precision"]}
+    settings |= {"pixel_range": pixel_range} if (pixel_range := options.get("pixel_range")) else {}
     with closing(Journal(out, settings, paths)) as journal, handling_signals(signal.default_int_handler):
         _predict(predictor, paths, out, places, journal, unreadable, save_labels)
         if ready.hosts.is_first:
             if save_labels:
                 _save_labels(predictor, out, journal, save_labels, frame_stride)
-            _summarise(journal, out, None if ready.tile(tile) else ready.max_detections)
+            _summarise(journal, out, None if tile else ready.max_detections)
             journal.remove()
             if save_labels:
                 hand_over(out)
     if unreadable and ready.hosts.is_first:
-        logger.warning("\n  ".join([f"{len(unreadable)} inputs had a fault:", *unreadable.values()]))
+        logger.warning("\n  ".join([f"{_count(len(unreadable), 'input')} had a fault:", *unreadable.values()]))
     return 1 if unreadable else 0
 
 
@@ -86,7 +77,7 @@ def _predict(
     unreadable: dict[str, str],
     save_labels: LabelFormat | None,
 ) -> None:
-    ready, history = predictor._ready, History()
+    ready, history = predictor.detector, History()
     with suppress(InputError):  # A damaged split.json stops only what would score the model.
         history = ready.history()
 
@@ -101,13 +92,13 @@ def _predict(
         return {(entry["path"], entry.get("page")) for entry in journal.entries()}
 
     if done := ready.hosts.on_first(begin):
-        logger.info("Going on after the %d inputs that were done in %s.", len(done), out)
+        logger.info("Resuming in %s, after %s.", out, _count(len(done), "finished input"))
 
     def note(name: str, error: InputError) -> None:
         unreadable[name] = str(error)
 
     def add(entry: Entry) -> None:
-        """With its fault, which a command that goes on from here must report too."""
+        """Record a finished input together with any fault, which a resumed command must report too."""
         journal.add(entry | ({"error": unreadable[entry["path"]]} if entry["path"] in unreadable else {}))
 
     are_videos = {path: is_video(path) for path in paths if (str(path), None) not in done}
@@ -130,22 +121,22 @@ def _predict(
                 add(entry)
     except KeyboardInterrupt:
         journal.write_results(predictor.classes, unreadable, history, finished=False)
-        logger.info("%s has the finished images. Run the same command again to go on.", out / RESULTS_NAME)
+        logger.info("%s has the finished images. Run the same command again to resume.", out / RESULTS_NAME)
         raise
 
     journal.write_results(predictor.classes, unreadable, history)
 
 
 def _save_labels(predictor: Predictor, out: Path, journal: Journal, format: LabelFormat, stride: int | None) -> None:
-    ready = predictor._ready
+    ready = predictor.detector
     if not any(journal.entries()):  # An empty data set would only stand in the way of the next command.
         return
     try:
         count = write_labels(out, format, journal.entries(), predictor.classes, ready.keypoints, stride)
     except KeyboardInterrupt:
-        logger.info("The labels in %s are not finished. Run the same command again to go on.", out)
+        logger.info("The labels in %s are not finished. Run the same command again to resume.", out)
         raise
-    logger.info("%s is now a data set of %d image(s), with the model's %s labels.", out, count, format)
+    logger.info("%s is now a data set of %s, with the model's %s labels.", out, _count(count, "image"), format)
     if not stride and any(journal.entries("frames")):
         logger.info("It has one frame for each second of video. --frame-stride N takes every Nth frame instead.")
     if format == "yolo" and ready.task == "mask":
@@ -153,7 +144,7 @@ def _save_labels(predictor: Predictor, out: Path, journal: Journal, format: Labe
 
 
 def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: dict[str, str]) -> Entry:
-    """A picture that cannot be made costs neither the image's detections nor the other images."""
+    """Draw an image's picture and return its entry. If drawing fails, the detections are still kept."""
     assert result.path is not None
     picture: str | None = places.take(result.path, result.frame)
     try:
@@ -166,20 +157,20 @@ def _write_image(result: Prediction, out: Path, places: PicturePlaces, faults: d
 
 
 def _write_video(
-    results: Iterable[Prediction], source: Path, out: Path, places: PicturePlaces, faults: dict[str, str]
+    results: Iterable[Prediction], path: Path, out: Path, places: PicturePlaces, faults: dict[str, str]
 ) -> Entry:
-    """A copy that cannot be encoded costs neither the video's detections nor the other inputs."""
-    video = places.take(source, suffix=VIDEO_SUFFIX)
+    """Write a video's detections and annotated copy. If encoding fails, the detections are still kept."""
+    video = places.take(path, suffix=VIDEO_SUFFIX)
     lines = lines_of(video)
-    entry: Entry = {"path": str(source), "video": video, "lines": lines, "frames": 0}
+    entry: Entry = {"path": str(path), "video": video, "lines": lines, "frames": 0}
     frames = iter(results)
     if (first := next(frames, None)) is None:
         return entry
 
     def recorded() -> Generator[tuple[Prediction, float], None, None]:
         with replacing(out / lines) as file:
-            for result in progress_bar(source.name, None, "frame", iterable=chain([first], frames), leave=False):
-                seconds = result._frame.seconds or 0.0
+            for result in progress_bar(path.name, None, "frame", iterable=chain([first], frames), leave=False):
+                seconds = result.seconds or 0.0
                 row = {"frame": result.frame, "seconds": round(seconds, 4), "detections": _detections(result)}
                 file.write(json.dumps(row) + "\n")
                 entry.update(frames=entry["frames"] + 1, height=result.size[0], width=result.size[1])
@@ -187,34 +178,37 @@ def _write_video(
 
     with closing(recorded()) as rows:
         try:
-            with stand_in(out / video) as partial, writing_video(partial) as add:
+            with output_file(out / video) as draft, writing_video(draft) as add:
                 for result, seconds in rows:
                     add(result.draw(), seconds)
         except EncodingError as error:
             sum(1 for _ in rows)
-            fault = f"{source} gets no annotated copy: {error}. Its detections are in {out / lines}."
-            faults[str(source)], entry["video"] = f"{faults.get(str(source), '')} {fault}".strip(), None
+            fault = f"{path} gets no annotated copy: {error}. Its detections are in {out / lines}."
+            faults[str(path)], entry["video"] = f"{faults.get(str(path), '')} {fault}".strip(), None
     return entry
 
 
 def _detections(result: Prediction) -> list[Entry]:
-    return [as_json(each, result.classes) for each in result._detections]
+    return [as_json(each, result.classes) for each in result.detections]
 
 
 def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
     counts = [len(entry["detections"]) for entry in journal.entries("detections")]
     if counts:
-        logger.info(
-            f"Found {sum(counts)} object(s) in {len(counts)} image(s). Wrote {out / RESULTS_NAME} and pictures."
-        )
+        found = f"{_count(sum(counts), 'object')} in {_count(len(counts), 'image')}"
+        logger.info(f"Found {found}. Wrote {out / RESULTS_NAME} and pictures.")
     for entry in journal.entries("frames"):
         files = " and ".join(str(out / entry[key]) for key in ("video", "lines") if entry[key])
-        logger.info(f"Wrote {files}, of {entry['frames']} frames.")
+        logger.info(f"Wrote {files}, of {_count(entry['frames'], 'frame')}.")
     if limit and (full := counts.count(limit)):
-        logger.warning(f"{full} images reached the model's limit of {limit} detections, and may hold more.")
+        logger.warning(f"{_count(full, 'image')} reached the model's limit of {limit} detections, and may hold more.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _save(picture: Image.Image, path: Path) -> None:
     picture.thumbnail((_LONGEST_JPEG_SIDE, _LONGEST_JPEG_SIDE))
-    with stand_in(path) as partial:
-        picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)
+    with output_file(path) as draft:
+        picture.save(draft, "JPEG", quality=90, comment=PICTURE_MARK)

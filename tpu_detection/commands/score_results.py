@@ -39,7 +39,7 @@ def run(
     options: ReadOptions,
     max_detections: int | None = None,
 ) -> dict[str, float]:
-    """The metrics of each task that both the file and the annotations have."""
+    """Return the metrics of each task that both the file and the annotations have."""
     file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
         options = dataclasses.replace(options, keypoints=True)
@@ -47,7 +47,7 @@ def run(
     history = _history_in(file, results) or _history_beside(Path(results), datasets)
 
     def scored(sets: Sequence[DataSet]) -> Split:
-        """A run's own results do not cover the images that were added to its data since."""
+        """Return the images to score. A run's own results do not cover those added to its data since."""
         unseen = scored_split(sets, split, history)
         if split is None and Path(results).name == RESULTS:
             held_out = tuple(record for record in unseen.records if history.side(record) == "held out")
@@ -76,10 +76,10 @@ def run(
         detections = file.detections(truth, renaming)
     else:
         detections = _renamed(file, scored(datasets), truth, options.classes)
-    logger.info(f"Scoring {len(truth.records)} images.")
-    if passed_over := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
+    logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
+    if missed := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
         logger.warning(
-            f"{passed_over} of {len(truth.records)} images have objects but no detections, and count as "
+            f"{missed} of {len(truth.records)} images have objects but no detections, and count as "
             "missed. If the results cover only a part of the set, give annotations for that part alone."
         )
     return score(truth, detections, tasks, max_detections).summary
@@ -94,9 +94,9 @@ def _history_in(file: ResultsFile, path: str | Path) -> History | None:
 
 
 def _history_beside(results: Path, datasets: Sequence[DataSet]) -> History:
-    """That which was saved with the results, or of the run in whose folder they lie.
+    """Return the history that was saved with the results, or that of the run in whose folder they lie.
 
-    Labels without their images can go only by name.
+    If the labels come without their images, the history recognises images by name.
     """
     names = [name for name in (split_file_of(results), SPLIT_FILE) if results.with_name(name).is_file()]
     if not names:
@@ -107,7 +107,7 @@ def _history_beside(results: Path, datasets: Sequence[DataSet]) -> History:
 
 
 def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[str]) -> dict[int | str, list[Detection]]:
-    """The file's category ids are those of the `stored` classes."""
+    """Return the detections with the labels of `truth`. The file's category ids are those of `stored`."""
     names = new_names(choice, stored.classes)
     labels = {old: truth.classes.index(names[name]) + 1 for old, name in enumerate(stored.classes, 1) if name in names}
     found = file.detections(stored)
@@ -120,7 +120,7 @@ def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[st
 
 
 def table(summary: Mapping[str, float]) -> str:
-    """The metrics for people to read, a task to a line."""
+    """Format the metrics as a table, with a line for each task."""
     rows = [["", *_COLUMNS.values()]]
     for task in [key.removesuffix("_ap") for key in summary if key.endswith("_ap")]:
         values = [summary.get(f"{task}_{column}") for column in _COLUMNS]

@@ -1,4 +1,4 @@
-"""How far two lists of detections agree."""
+"""Measure how far two lists of detections agree."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,6 +1,5 @@
-"""The folder of an export, which appears whole or not at all."""
+"""Check an export's folder, and make it appear whole or not at all."""
 
-import os
 import re
 import shutil
 import signal
@@ -13,22 +12,16 @@ from pathlib import Path
 
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
+from tpu_detection.export.formats import FORMATS
 from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.storage.atomic_file import atomic_write
 from tpu_detection.storage.folder_lock import FolderLock
-
-_RUNNER = "|".join(path.stem for path in Path(__file__).with_name("runner").glob("*.py"))
-_BESIDE_THE_MODELS = {
-    "torchvision": r"model\.py",
-    "transformers": r"(preprocessor_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
-    "litert": rf"runner/({_RUNNER})\.py|\w+_edgetpu\.(tflite|log)",
-}
-"""What each format writes that its manifest does not list."""
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
-    earlier = _workshop(out) / "old"
+    earlier = _staging_folder(out) / "old"
     if earlier.is_dir() and not out.exists():  # A kill came between the two renames.
-        os.replace(earlier, out)
+        earlier.replace(out)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if (ours := _written_names(out)) is None:
@@ -46,9 +39,9 @@ def check_destination(out: Path, overwrite: bool) -> None:
 
 @contextmanager
 def appearing_whole(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder that takes the place of `out` once the block has ended without an error."""
-    workshop = _workshop(out)
-    lock = FolderLock(workshop / "lock", str(workshop))
+    """Yield a new folder that replaces `out` once the block has ended without an error."""
+    staging = _staging_folder(out)
+    lock = FolderLock(staging / "lock", str(staging))
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
@@ -56,17 +49,17 @@ def appearing_whole(out: Path, overwrite: bool) -> Iterator[Path]:
                 stack.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
             lock.acquire()
             stack.callback(lock.release)
-            stack.callback(lambda: shutil.rmtree(workshop, ignore_errors=True) if lock.is_held else None)
-            for leftover in (workshop / "old", *workshop.glob("new*")):
+            stack.callback(lambda: shutil.rmtree(staging, ignore_errors=True) if lock.is_held else None)
+            for leftover in (staging / "old", *staging.glob("new*")):
                 shutil.rmtree(leftover, ignore_errors=True)
-            # If the workshop is removed and another export makes it again, the two still share no file.
-            (new := workshop / f"new-{uuid.uuid4().hex[:8]}").mkdir()
-            yield new
-            lock.confirm()
-            check_destination(out, overwrite)  # Minutes have passed.
-            if out.exists():
-                os.replace(out, workshop / "old")
-            os.replace(new, out)
+            # If the staging folder is removed and another export makes it again, the two still share no file.
+            with atomic_write(out, staging / f"new-{uuid.uuid4().hex[:8]}") as draft:
+                draft.mkdir()
+                yield draft
+                lock.confirm()
+                check_destination(out, overwrite)  # Minutes have passed.
+                if out.exists():
+                    out.replace(staging / "old")
     except OSError as error:
         raise InputError(
             f"Cannot write {out}: {error.strerror or error}. Nothing was kept. Free space, or choose another --out."
@@ -74,15 +67,15 @@ def appearing_whole(out: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _written_names(out: Path) -> str | None:
-    """A pattern for the files of the export in `out`, and Python's caches of them. None if it holds no export."""
+    """Return a pattern for the files of the export in `out` and Python's caches, or None if it holds no export."""
     try:
         manifest = read_export_manifest(out)
     except InputError:
         return None
     listed = map(re.escape, [MANIFEST, SPLIT_FILE, *(each.file for each in manifest.files)])
-    return "|".join([*listed, _BESIDE_THE_MODELS.get(manifest.format, ""), r"(runner/)?__pycache__/[^/]+\.pyc"])
+    return "|".join([*listed, FORMATS[manifest.format].other_files, r"(runner/)?__pycache__/[^/]+\.pyc"])
 
 
-def _workshop(out: Path) -> Path:
-    """Not hidden, since `kill -9` leaves it until the next export to `out`."""
+def _staging_folder(out: Path) -> Path:
+    """Return where the export is written first. It is visible, since `kill -9` leaves it until the next export."""
     return out.with_name(f"{out.name}.unfinished-export")

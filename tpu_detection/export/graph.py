@@ -1,6 +1,9 @@
-"""The whole detector as a function of two tensors, which pt2, StableHLO and ONNX all export."""
+"""Wrap the whole detector as a function of two tensors, which pt2, StableHLO and ONNX all export."""
 
+import importlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,10 +11,12 @@ from torch import Tensor, nn
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.export.manifest import ModelFile, TensorSpec
+from tpu_detection.export.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.detector import Detector
 from tpu_detection.ops.replacing import Replacing
+
+logger = logging.getLogger(__name__)
 
 Graph = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """A loaded export of one canvas."""
@@ -29,7 +34,7 @@ INPUTS = ("pixels", "sizes")
 
 
 class WholeDetector(nn.Module):
-    """One image in, a fixed number of detections out.
+    """This takes one image, and returns a fixed number of detections.
 
     replacements: other implementations of torch functions, for a format that lacks them.
     """
@@ -51,7 +56,7 @@ def example_inputs(model: Detector, canvas: Size) -> tuple[Tensor, Tensor]:
     return torch.zeros(1, model.inputs.channels, *canvas), torch.tensor([canvas], dtype=torch.int32)
 
 
-def describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
+def _describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
     detector, inputs = WholeDetector(model), example_inputs(model, canvas)
     with torch.no_grad():
         outputs = detector(*inputs)
@@ -70,6 +75,22 @@ def describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
     )
 
 
-def as_instances(file: ModelFile, outputs: Sequence[Tensor], score_threshold: float) -> Instances:
-    fields = {spec.name: each for spec, each in zip(file.outputs, outputs, strict=True)}
-    return Instances(valid=fields["scores"] > score_threshold, **fields)
+def write_graphs(job: ExportJob) -> None:
+    """Write a file for each canvas, through the module that has the format's name."""
+    writer = importlib.import_module(f"{__package__}.{job.manifest.format}")
+    job.manifest.files = [_describe_file(job.model, canvas, writer.SUFFIX) for canvas in job.manifest.canvases]
+    for file in job.manifest.files:
+        logger.info("Writing %s.", file.file)
+        writer.write(job.model, file.canvas, job.folder / file.file)
+
+
+def load_graphs(folder: Path, manifest: ExportManifest, threshold: float) -> Callable[[ImageBatch], Instances]:
+    load = importlib.import_module(f"{__package__}.{manifest.format}").load
+    graphs = {each.canvas: (each, load(folder / each.file)) for each in manifest.files}
+
+    def step(images: ImageBatch) -> Instances:
+        file, graph = graphs[images.pixels.shape[2], images.pixels.shape[3]]
+        fields = {spec.name: each for spec, each in zip(file.outputs, graph(*images), strict=True)}
+        return Instances(valid=fields["scores"] > threshold, **fields)
+
+    return step

@@ -1,18 +1,21 @@
-"""export.json: what an export takes and gives. docs/export.md explains each key."""
+"""Read and write export.json, which says what an export takes and gives. docs/export.md explains each key."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
 import pydantic
 
-from tpu_detection.config import DataConfig, Task
+from tpu_detection.config import DataConfig, ModelConfig, Task
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import ExportFormat
+from tpu_detection.export.formats import FormatName
+from tpu_detection.models.detector import Detector
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned
 
@@ -50,10 +53,10 @@ class Preprocessing(pydantic.BaseModel):
 
 
 class ExportManifest(pydantic.BaseModel):
-    """Unknown keys are ignored, so adding one needs no new version."""
+    """What export.json holds. Unknown keys are ignored, so adding one needs no new version."""
 
     version: int = VERSION
-    format: ExportFormat
+    format: FormatName
     task: Task
     classes: tuple[str, ...] = pydantic.Field(min_length=1)
     keypoints: KeypointSchema | None
@@ -71,13 +74,24 @@ class ExportManifest(pydantic.BaseModel):
 
     @property
     def inputs(self) -> InputSpec:
-        stated = self.preprocessing
-        return InputSpec(stated.min_size, stated.max_size, stated.fixed_size, mean=stated.mean, std=stated.std)
+        own = self.preprocessing
+        return InputSpec(own.min_size, own.max_size, own.fixed_size, mean=own.mean, std=own.std)
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(self.model_dump(mode="json"), indent=1) + "\n")
 
 
-def read_export_manifest(folder: Path) -> ExportManifest:
-    file = Location.of(folder / MANIFEST)
+class ExportJob(NamedTuple):
+    """What a format's `write` is given. It fills `folder`, and adds the files that it wrote to `manifest`."""
+
+    model: Detector
+    settings: ModelConfig
+    manifest: ExportManifest
+    folder: Path
+    images: Iterable[np.ndarray]
+    """Samples to calibrate on. Each is read only when it is asked for."""
+
+
+def read_export_manifest(folder: Path | Location) -> ExportManifest:
+    file = Location.of(folder) / MANIFEST
     return read_versioned(file, ExportManifest, lambda fault: InputError(f"{fault} Export the model again."))

@@ -8,7 +8,7 @@ from tpu_detection.ops.select import positions
 
 
 def keep_mask(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """The fixed point of "a box is kept if no kept box before it overlaps it"."""
+    """Iterate "a box is kept if no kept box before it overlaps it" until nothing changes."""
     place = positions(boxes.shape[1], boxes)
     rivals = (
         (pairwise_iou(boxes, boxes) > threshold) & (place[:, None] < place) & (groups[:, :, None] == groups[:, None])

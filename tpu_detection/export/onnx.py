@@ -53,7 +53,7 @@ def load(path: Path) -> Graph:
 
 
 def _weighted_sums(bags: Tensor, table: Tensor, *, per_sample_weights: Tensor, **_: Any) -> Tensor:
-    """`embedding_bag` would become a loop over the bags. A few hundred at a time stay in the CPU's cache."""
+    """Replace `embedding_bag`, which would become a loop, by matmuls on chunks that fit the CPU's cache."""
     chunks = max(min(len(bags) // 512, 16), 1)
     parts = zip(bags.long().chunk(chunks), per_sample_weights[:, None].chunk(chunks), strict=True)
     return torch.cat([(weights @ F.embedding(rows, table))[:, 0] for rows, weights in parts])
@@ -61,7 +61,7 @@ def _weighted_sums(bags: Tensor, table: Tensor, *, per_sample_weights: Tensor, *
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter prints its progress, and warns of its own internals."""
+    """Silence the exporter, which prints its progress and warns of its own internals."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""The ops that PyTorch's exporter cannot translate, in ONNX's own."""
+"""Translate the ops that PyTorch's exporter cannot into ONNX's own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 
 
 def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """TopK gives a tie to the lower index."""
+    """Sort with TopK, which is stable because it gives a tie to the lower index."""
     return op.TopK(values, _integers(values.shape[dim]), axis=dim, largest=int(descending), sorted=1)
 
 
@@ -26,14 +26,14 @@ def _nms_keep(boxes: Any, valid: Any, groups: Any, threshold: float) -> Any:
 
 
 def _nms_top(boxes: Any, scores: Any, valid: Any, groups: Any, threshold: float, limit: int) -> Any:
-    """For one image."""
+    """Translate `nms_top`, for a batch of one image."""
     best = op.Gather(_survivors(boxes, scores, valid, groups, threshold, limit), op.Constant(value_int=2), axis=1)
     padded = op.Concat(best, _integers(*[boxes.shape[1]] * limit), axis=0)
     return op.Cast(op.Reshape(op.Slice(padded, _integers(0), _integers(limit)), _integers(1, limit)), to=_INT32)
 
 
 def _survivors(boxes: Any, scores: Any, valid: Any, groups: Any, threshold: float, limit: int) -> Any:
-    """[K, 3] of row, 0 and box, best first. Each group moves to a place of its own, where it meets no other."""
+    """Run NMS, with the groups shifted apart so that none overlap. Return [K, 3] of row, 0 and box, best first."""
     step = op.Add(op.ReduceMax(boxes, keepdims=0), op.Constant(value_float=1.0))
     apart = op.Add(boxes, op.Mul(op.Unsqueeze(op.Cast(groups, to=_FLOAT), _integers(2)), step))
     scores = op.Unsqueeze(op.Where(valid, scores, op.Constant(value_float=-1.0)), _integers(1))

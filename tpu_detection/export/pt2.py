@@ -57,7 +57,7 @@ def load(path: Path) -> Graph:
 
 
 def _faults(path: Path) -> Iterator[str]:
-    """`torch.export.load` unpickles, evaluates expressions and pastes names into source. Allow none of that."""
+    """Yield whatever could make `torch.export.load` unpickle, evaluate an expression or paste a name into code."""
     with zipfile.ZipFile(path) as archive:
         if len({name.lower() for name in archive.namelist()}) < len(archive.namelist()):
             yield "two files of one name"

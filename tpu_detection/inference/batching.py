@@ -27,10 +27,10 @@ from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 Key = TypeVar("Key")
 LabelZero = Literal["background", "class", "unknown"]
-"""What label 0 is to a model that can predict it, as RetinaNet can. If it is a class, every label moves up by one."""
+"""What label 0 means in a model that can predict it, such as RetinaNet. If it is a class, all labels move up by one."""
 
 _LEAST_LEARNT_SCORE = 0.25
-"""An output that never had an object to learn from stays far below this."""
+"""The scores of an output that was never trained on an object stay far below this."""
 
 
 class _Resized(NamedTuple):
@@ -44,7 +44,10 @@ class Predicts(Protocol):
 
 
 class PaddedPredictor:
-    """step: runs a padded batch of `batch_size`. layout: gives an image's resized size and its canvas."""
+    """This groups images by canvas, pads them into batches, and maps the detections back.
+
+    step: runs a padded batch of `batch_size`. layout: gives an image's resized size and its canvas.
+    """
 
     def __init__(
         self,
@@ -67,8 +70,9 @@ class PaddedPredictor:
         batch_size: int,
         label_zero: LabelZero = "background",
     ) -> "PaddedPredictor":
-        """canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
+        """Make a predictor that runs `model` on `device`.
 
+        canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
         batch_size: for all chips together.
         """
         inputs, hosts = model.inputs, device.hosts
@@ -128,7 +132,7 @@ class PaddedPredictor:
 
 
 def _resize(image: np.ndarray, size: Size) -> Tensor:
-    """As torchvision does, but a channel at a time: a large photograph is a gigabyte of floats."""
+    """Resize as torchvision does, but a channel at a time, since a large photograph is a gigabyte of floats."""
     brightest = 255 if image.dtype == np.uint8 else 1
     channels = (torch.from_numpy(each.astype(np.float32)).div_(brightest) for each in image.transpose(2, 0, 1))
     return torch.cat([interpolate(channel[None, None], size, mode="bilinear")[0] for channel in channels])
@@ -153,7 +157,7 @@ def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:
 
 
 def _encode_mask(probabilities: Tensor, box: Tensor, size: Size) -> Rle:
-    """The pixels that torchvision's `paste_masks_in_image` puts above 0.5, at the cost of the box alone.
+    """Encode the pixels that torchvision's `paste_masks_in_image` puts above 0.5, computing only those in the box.
 
     probabilities: [1, h, w] in the box.
     """

@@ -17,7 +17,7 @@ _TOLERANCE = 1.1
 
 
 class LimitedEnlargement:
-    """Pads such a tile at the bottom and right. That works in any runtime, also one that does its own resizing."""
+    """This pads a small tile at the bottom and right. That works in any runtime, even one that resizes by itself."""
 
     def __init__(self, predictor: Predicts, inputs: InputSpec, scale: Scale) -> None:
         self._predictor, self._inputs, self._scale = predictor, inputs, scale

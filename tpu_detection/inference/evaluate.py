@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from tpu_detection.config import DataConfig, Task
+from tpu_detection.config import Task
 from tpu_detection.core.class_names import match_names, matching_labels
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
@@ -54,7 +54,7 @@ def evaluate(
     tile: int | None = None,
     pixel_range: Sequence[float] | None = None,
 ) -> dict[str, float]:
-    """COCO's metrics on the data set at the path `data`, or on several, from 0 to 100. Classes are matched by name.
+    """Score a model on one or more data sets with COCO's metrics, from 0 to 100. Classes are matched by name.
 
     model: a run folder, an export, or a model, which is moved to the device. One that has not been through `train`
         or `load` needs `classes`, the names of labels 1, 2 and so on.
@@ -69,7 +69,7 @@ def evaluate(
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
     destination = None if save_results is None else saved_results.check_destination(save_results)
     detector = open_detector(model, device=device, precision=precision, classes=classes).with_pixel_range(pixel_range)
-    is_tile_open = tile is None and detector.data.tile is None
+    may_derive_tile = tile is None and detector.data.tile is None
     task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
 
     options = options or ReadOptions()
@@ -89,7 +89,7 @@ def evaluate(
     require_objects(truth, "Name another --split, or use `predict`.")
     points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
 
-    if is_tile_open and detector.scale:
+    if may_derive_tile and detector.scale:
         tile = tile_at_trained_scale(truth.records, detector.inputs, detector.scale)
     warn_of_vanishing(truth.records, detector.inputs, tile, detector.scale)
     logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
@@ -108,7 +108,7 @@ def evaluate(
 
 
 def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader, skip_bad: bool = False) -> Detections:
-    """Each image is run on one host, and every host gets all the detections. A skipped image has no entry."""
+    """Detect in a split's images. Each runs on one host, and all hosts get all results. Skipped images have none."""
     own, records = {}, hosts.share(split.records)
 
     def read(record: Record) -> tuple[int | str, np.ndarray | None]:
@@ -150,13 +150,17 @@ def _history(detector: ReadyDetector, is_needed: bool) -> History:
 
 
 def _read_for(detector: ReadyDetector, path: Place, options: ReadOptions, task: Task) -> DataSet:
-    """A run of the first two releases is scored on its own data even where today's reading refuses that."""
+    """Read the labels as the run did. A run of the first two releases may read its own data by their laxer rules."""
+    run = detector.data
+    chosen = replace(ReadOptions.of(run, task == "keypoint"), **options.as_settings())
     try:
-        return _read(path, detector.data, options, task)
+        if (run.format and not options.format) or (run.columns and not options.columns):
+            with suppress(InputError):  # Other data than the run's may come in another format.
+                return read_and_warn(path, chosen)
+        return read_and_warn(path, replace(chosen, format=options.format, columns=options.columns))
     except InputError:
         with suppress(InputError):
             if detector.is_early():
-                chosen = replace(ReadOptions.of(detector.data, task == "keypoint"), **options.as_settings())
                 chosen = replace(chosen, encoding=chosen.encoding or EARLY_ENCODING)
                 dataset, history = read_and_warn(path, EarlyReading(**vars(chosen))), detector.history()
                 if any(history.side(record) for split in dataset.splits.values() for record in split.records):
@@ -164,18 +168,8 @@ def _read_for(detector: ReadyDetector, path: Place, options: ReadOptions, task: 
         raise
 
 
-def _read(path: Place, run: DataConfig, options: ReadOptions, task: Task) -> DataSet:
-    """Read the labels as the run did, except that other data may come in another format."""
-    chosen = replace(ReadOptions.of(run, task == "keypoint"), **options.as_settings())
-    if (run.format and not options.format) or (run.columns and not options.columns):
-        with suppress(InputError):
-            return read_and_warn(path, chosen)
-        chosen = replace(chosen, format=options.format, columns=options.columns)
-    return read_and_warn(path, chosen)
-
-
 def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[str]) -> dict[int, int]:
-    """The data set's label for each of the model's that it knows."""
+    """Map each of the model's labels to the data set's label for the same name."""
     if tuple(names) == truth.classes:
         return {label: label for label in range(1, len(names) + 1)}
     if not (labels := matching_labels(names, truth.classes)):
@@ -189,7 +183,7 @@ def _match_classes(names: Sequence[str], truth: Split, path: str | os.PathLike[s
 
 
 def _match_keypoints(own: KeypointSchema, truth: Split, path: str | os.PathLike[str]) -> list[int]:
-    """The model's index of each of the data set's keypoints: by name where the names agree, else in order."""
+    """Return the model's index of each of the data set's keypoints: by name if the names agree, else in order."""
     names, count = truth.keypoints.names if truth.keypoints else (), len(own.names)
     if count != len(names):
         raise InputError(f"The model has {count} keypoints and {path} has {len(names)}. Use matching labels.")

@@ -1,4 +1,4 @@
-"""The single images in whatever `predict` is given: files, pages of a TIFF, frames of a video, arrays."""
+"""Turn whatever `predict` is given into single images: files, pages of a TIFF, frames of a video, arrays."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -17,13 +17,13 @@ from tpu_detection.inference.image_files import find_images
 from tpu_detection.inference.video import is_video, read_video
 
 OnError = Callable[[str, InputError], None]
-"""Gets an input's name and what is wrong with it."""
+"""A function that is called with an input's name and what is wrong with it."""
 
 
 class Frame(NamedTuple):
     path: Path | None
     pixels: Pixels | None = None
-    """None for a file, which is read when it is needed."""
+    """The image, or None for a file, which is read when it is needed."""
     number: int | None = None
     seconds: float | None = None
 
@@ -40,12 +40,12 @@ class Frame(NamedTuple):
         return read_stored(self.path, self.number or 0, keep_alpha)
 
 
-def frames_of(sources: Any, on_error: OnError) -> Iterator[Frame]:
-    """They are found one by one, so `sources` may be an endless generator."""
-    if isinstance(sources, Frame):
-        yield sources
-    elif isinstance(sources, str | os.PathLike):
-        paths, faults = find_images([os.fspath(sources)])
+def frames_of(inputs: Any, on_error: OnError) -> Iterator[Frame]:
+    """Yield the images one by one, so `inputs` may be an endless generator."""
+    if isinstance(inputs, Frame):
+        yield inputs
+    elif isinstance(inputs, str | os.PathLike):
+        paths, faults = find_images([os.fspath(inputs)])
         for name, message in faults.items():
             on_error(name, InputError(message))
         for path in paths:
@@ -53,17 +53,15 @@ def frames_of(sources: Any, on_error: OnError) -> Iterator[Frame]:
                 yield from frames_in(path)
             except InputError as error:
                 on_error(str(path), error)
-    elif isinstance(sources, Image.Image):
-        yield Frame(None, sources)
-    elif isinstance(sources, np.ndarray | Tensor):
-        yield from (Frame(None, _as_array(each)) for each in (sources if sources.ndim == 4 else [sources]))
-    elif isinstance(sources, Iterable) and not isinstance(sources, bytes | dict):
-        for each in sources:
+    elif isinstance(inputs, Image.Image):
+        yield Frame(None, inputs)
+    elif isinstance(inputs, np.ndarray | Tensor):
+        yield from (Frame(None, _as_array(each)) for each in (inputs if inputs.ndim == 4 else [inputs]))
+    elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes | dict):
+        for each in inputs:
             yield from frames_of(each, on_error)
     else:
-        raise InputError(
-            f"An image is of the type {type(sources).__name__}. Pass paths, PIL images, arrays or tensors."
-        )
+        raise InputError(f"An image is of the type {type(inputs).__name__}. Pass paths, PIL images, arrays or tensors.")
 
 
 def frames_in(path: Path) -> Iterator[Frame]:
@@ -78,7 +76,7 @@ def still_frames(path: Path) -> Iterator[Frame]:
 
 
 def _as_array(image: np.ndarray | Tensor) -> np.ndarray:
-    """A copy, since a camera's loop may fill its array again."""
+    """Copy the image to an array [h, w, channels], since a camera's loop may reuse its own."""
     if isinstance(image, Tensor):
         if image.dim() != 3 or 0 in image.shape or image.shape[2] <= 4 < image.shape[0]:
             raise InputError(f"A tensor has shape {list(image.shape)}. Pass [channels, height, width], or a batch.")

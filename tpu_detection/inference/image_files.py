@@ -1,4 +1,4 @@
-"""Which files `predict` reads, and where it puts their pictures."""
+"""Find the files that `predict` reads, and choose where their pictures go."""
 
 import glob
 import json
@@ -21,12 +21,12 @@ from tpu_detection.storage.ownership import begins_with, check_replaceable, is_o
 VIDEO_SUFFIX, LINES_SUFFIX = ".pred.mp4", ".pred.jsonl"
 _OURS = re.compile(r"(^predictions|\.pred)\.(jsonl?|jpg|mp4)$", re.IGNORECASE)
 _LINES_SIGNATURE = rb'\{"frame": \d+, "seconds": '
-# Phones save HEIC, which Pillow cannot read. Such a file is to be reported, not passed over.
+# Phones save HEIC, which Pillow cannot read. Such a file is reported, not skipped.
 _IMAGE_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif"}
 
 
 def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str]]:
-    """The files that `inputs` name, each once, and a message for each input that names none."""
+    """Return the files that `inputs` name, each once, and a message for each input that names none."""
     images: dict[Path, Path] = {}
     problems, named = {}, set()
     for name in map(str, inputs):
@@ -49,7 +49,7 @@ def find_images(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[str, str
 
 
 class PicturePlaces:
-    """Gives each input a place under `out` for its picture, in folders like its own. None is a file of the user's."""
+    """This names each input's picture under `out`, mirroring the input's folders. It never picks a user's file."""
 
     def __init__(self, inputs: Sequence[Path], out: Path) -> None:
         self._inputs, self._out = {_identity(each) for each in inputs} - {None}, out
@@ -63,12 +63,12 @@ class PicturePlaces:
     def reserve(self, name: str) -> None:
         self._taken.add(name.casefold())  # Some file systems ignore case.
 
-    def take(self, source: Path, page: int | None = None, suffix: str = PICTURE_SUFFIX) -> str:
-        """A path below `out`."""
-        folder = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)), self._root))
+    def take(self, file: Path, page: int | None = None, suffix: str = PICTURE_SUFFIX) -> str:
+        """Reserve a free name for the picture of `file`, and return it as a path relative to `out`."""
+        folder = Path(os.path.relpath(os.path.dirname(os.path.abspath(file)), self._root))
         # A folder may be named like a file of ours.
         folder = Path(*(f"{part}-folder" if _OURS.search(part) else part for part in folder.parts))
-        for stem in numbered_stems(source, page):
+        for stem in numbered_stems(file, page):
             name = (folder / (stem + suffix)).as_posix()
             if name.casefold() not in self._taken and self._is_free(name):
                 break
@@ -79,14 +79,14 @@ class PicturePlaces:
         path = self._out / name
         if _identity(path) in self._inputs:
             return False
-        # A video's lines are written first, and vouch for it.
+        # A video's lines are written first, and show that it is ours.
         if name.endswith(VIDEO_SUFFIX) and (lines := self._out / lines_of(name)).exists():
             return begins_with(Location(str(lines)), _LINES_SIGNATURE)
         return not path.exists() or is_our_picture(path) or name in self._listed
 
     @cached_property
     def _listed(self) -> set[str]:
-        """The pictures in an earlier predictions.json. Those of earlier releases have no mark of their own."""
+        """Return the pictures that an earlier predictions.json lists. Earlier releases did not mark theirs."""
         try:
             return {each["picture"] for each in json.loads((self._out / RESULTS_NAME).read_bytes())["images"]}
         except (OSError, ValueError, KeyError, TypeError):
@@ -102,7 +102,7 @@ def video_of(lines: str) -> str:
 
 
 def _search(pattern: str) -> Iterator[Path]:
-    """Images and videos in a folder or matching a glob, but not hidden files or the pictures of an earlier run."""
+    """Yield the images and videos in a folder or glob, except hidden files and our own pictures."""
     for match in [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True):
         try:
             paths = walk(Path(match), odd_ones=True) if os.path.isdir(match) else [Path(match)]
@@ -115,7 +115,7 @@ def _search(pattern: str) -> Iterator[Path]:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for every name and link of one file."""
+    """Return a key that all names and links of one file share."""
     try:
         status = path.stat()
     except OSError:

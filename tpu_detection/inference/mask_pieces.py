@@ -6,11 +6,11 @@ from tpu_detection.core.rle import MaskCrop
 from tpu_detection.core.tiling import Window
 
 _LEAST_SHARE = 0.1
-"""Of one of two masks. Islands that are less of both are specks, and say nothing of the objects."""
+"""The islands that meet must make up this share of at least one mask. Smaller ones are mere specks."""
 
 
 def overlap_of(mask: MaskCrop, tile: Window, common: Window) -> MaskCrop:
-    """The part of a tile's mask that lies in `common`, counted from that window's corner."""
+    """Return the part of a tile's mask that lies in `common`, relative to that window's corner."""
     top, left = mask.top + tile.top - common.top, mask.left + tile.left - common.left
     height, width = common.bottom - common.top, common.right - common.left
     inside = mask.pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
@@ -18,7 +18,7 @@ def overlap_of(mask: MaskCrop, tile: Window, common: Window) -> MaskCrop:
 
 
 def agreement(first: MaskCrop, second: MaskCrop) -> float:
-    """The IoU of those islands of two masks that meet, with a pixel's slack for thin objects.
+    """Return the IoU of those islands of two masks that meet, with a pixel's slack for thin objects.
 
     An object that crosses the overlap twice may be one detection in one tile and two in the other. Each of the two
     then agrees with only one island.
@@ -37,7 +37,7 @@ def touch(first: MaskCrop, second: MaskCrop) -> bool:
 
 
 def _side_by_side(*masks: MaskCrop) -> np.ndarray:
-    """[masks, h, w]: each in one frame that holds them all, with a pixel to spare all round."""
+    """Paste each mask into a frame that holds them all, with an empty border. Return [masks, h, w]."""
     starts = np.array([(each.top, each.left) for each in masks])
     starts += 1 - starts.min(0)
     ends = starts + np.array([each.pixels.shape for each in masks])
@@ -48,14 +48,14 @@ def _side_by_side(*masks: MaskCrop) -> np.ndarray:
 
 
 def _grown(pixels: np.ndarray) -> np.ndarray:
-    """By a pixel in all eight directions. The border must be empty."""
+    """Dilate a mask by a pixel in all eight directions. Its border must be empty."""
     for axis in (0, 1):
         pixels = pixels | np.roll(pixels, 1, axis) | np.roll(pixels, -1, axis)
     return pixels
 
 
 def _islands(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """The connected parts of `pixels` that hold a seed. A round fills whole runs of rows, and then of columns."""
+    """Return the connected parts of `pixels` that hold a seed. Each round fills along rows, then along columns."""
     reached = pixels & seeds
     if np.array_equal(reached, pixels):
         return pixels

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,21 +25,21 @@ _SHOWN_SIDE = 1024
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Prediction:
-    """N detections, best first, in the upright image's own pixels."""
+    """A prediction holds one image's N detections, best first, in pixels of the upright image."""
 
     size: Size
     """The image's height and width."""
     classes: Sequence[str]
-    """The model's: the names of labels 1, 2 and so on."""
+    """The names of the model's labels 1, 2 and so on."""
     _frame: Frame
     _detections: Sequence[Detection]
     _has_masks: bool = False
     _schema: KeypointSchema | None = None
-    _ranges: Ranges | None = field(default=None)
+    _ranges: Ranges | None = None
 
     @property
     def path(self) -> Path | None:
-        """None for an image that was passed in memory."""
+        """The image's file, or None if it was passed in memory."""
         return self._frame.path
 
     @property
@@ -48,8 +48,18 @@ class Prediction:
         return self._frame.number
 
     @property
+    def seconds(self) -> float | None:
+        """The time of a video's frame, or None for a still image."""
+        return self._frame.seconds
+
+    @property
+    def detections(self) -> Sequence[Detection]:
+        """One record for each object, with its mask still run-length encoded."""
+        return self._detections
+
+    @property
     def boxes(self) -> np.ndarray:
-        """[N, 4] of x1, y1, x2, y2."""
+        """The boxes, as [N, 4] of x1, y1, x2, y2."""
         return np.array([each.box for each in self._detections], np.float32).reshape(-1, 4)
 
     @property
@@ -58,7 +68,7 @@ class Prediction:
 
     @property
     def labels(self) -> np.ndarray:
-        """They count from 1."""
+        """The class of each detection, counted from 1."""
         return np.array([each.label for each in self._detections], np.int64)
 
     @property
@@ -67,7 +77,7 @@ class Prediction:
 
     @property
     def masks(self) -> np.ndarray | None:
-        """[N, height, width] bool, decoded at each access. None for a model without masks."""
+        """The masks as [N, height, width] bool, decoded at each access, or None for a model without masks."""
         if not self._has_masks:
             return None
         masks = np.zeros((len(self), *self.size), bool)
@@ -79,17 +89,17 @@ class Prediction:
 
     @property
     def keypoints(self) -> np.ndarray | None:
-        """[N, K, 3] of x, y and score. None for a model without keypoints."""
+        """The keypoints as [N, K, 3] of x, y and score, or None for a model without keypoints."""
         if self._schema is None:
             return None
         return np.array([each.keypoints for each in self._detections]).reshape(-1, len(self._schema.names), 3)
 
     def draw(self) -> Image.Image:
-        """The image with its detections. A file is read again for it."""
+        """Draw the detections on the image. If that came from a file, it is read again."""
         return draw(to_picture(self._frame.stored(), self._ranges), self._detections, self.classes, self._schema)
 
     def to_supervision(self) -> "supervision.Detections":
-        """Its `class_id` is `labels`, and its `data["class_name"]` is `names`."""
+        """Convert to supervision's type, with `labels` as `class_id` and `names` as `data["class_name"]`."""
         try:
             import supervision
         except ImportError as error:
@@ -105,7 +115,7 @@ class Prediction:
         return f"<Prediction for {self._frame.name}: {found or 'nothing'}>"
 
     def _repr_png_(self) -> bytes:
-        """What a notebook shows."""
+        """Return the picture that a notebook shows."""
         picture, encoded = self.draw(), io.BytesIO()
         picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
         picture.save(encoded, "PNG")

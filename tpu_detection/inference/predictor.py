@@ -23,11 +23,11 @@ from tpu_detection.models.detector import Detector
 logger = logging.getLogger(__name__)
 
 _BATCHES_AT_ONCE = 4
-"""Images wait for others of their own canvas, so a few batches' worth fill the batches better than one."""
+"""A batch holds images of one canvas, so reading a few batches ahead fills the batches better."""
 
 
 class Predictor:
-    """Loads a model once, and then detects in any number of images.
+    """A predictor loads a model once, and then detects objects in any number of images.
 
     model: a run folder, an export, or a model, which is moved to the device.
     classes: the names of labels 1, 2 and so on, for a model that has not been through `train` or `load`.
@@ -51,7 +51,7 @@ class Predictor:
         check_class_names(classes)
         self._own, self._threshold = model if isinstance(model, Detector) else None, score_threshold
         with self._with_threshold():
-            self._ready = open_detector(
+            self.detector = open_detector(
                 model,
                 device=device,
                 precision=precision,
@@ -60,17 +60,17 @@ class Predictor:
                 one_image_a_chip=True,
                 names_optional=True,
             ).with_pixel_range(pixel_range)
-        self._tile = self._ready.tile(tile)
-        self._predictor = self._ready.tiled_predictor(self._tile)
+        self._tile = self.detector.tile(tile)
+        self._predictor = self.detector.tiled_predictor(self._tile)
         self._has_warned = False
 
     @property
     def classes(self) -> Sequence[str]:
         """The names of labels 1, 2 and so on."""
-        return self._ready.classes
+        return self.detector.classes
 
     def __call__(self, sources: Any) -> list[Prediction]:
-        """One result for each image, in order.
+        """Detect objects, and return one result for each image, in order.
 
         sources: a path, folder or glob, a PIL image, an RGB array [h, w, channels], a tensor [channels, h, w], or any
             iterable of them. Each frame of a video and each page of a TIFF is an image.
@@ -78,11 +78,11 @@ class Predictor:
         return list(self.stream(sources))
 
     def stream(self, sources: Any, on_error: OnError | None = None) -> Iterator[Prediction]:
-        """The same results, each as soon as it is ready, so that memory does not grow with their number.
+        """Yield each image's result as soon as it is ready, so that memory does not grow with their number.
 
-        on_error: gets the name and the InputError of an unreadable input, which is then passed over.
+        on_error: gets the name and the InputError of an unreadable input, which is then skipped.
         """
-        on_error, ready = on_error or _raise, self._ready
+        on_error, ready = on_error or _raise, self.detector
         frames = frames_of(sources, on_error)
         at_once = _BATCHES_AT_ONCE * ready.batch_size if ready.batch_size > 1 else 1
         while chunk := list(itertools.islice(frames, at_once)):
@@ -105,9 +105,9 @@ class Predictor:
     def _read(
         self, chunk: Sequence[Frame], faults: dict[int, InputError]
     ) -> Iterator[tuple[tuple[int, Size], np.ndarray]]:
-        """This host's images. It notes in `faults` those that it cannot read."""
-        reader = self._ready.images
-        for index in self._ready.hosts.share(range(len(chunk))):
+        """Yield this host's share of the images, and note in `faults` those that cannot be read."""
+        reader = self.detector.images
+        for index in self.detector.hosts.share(range(len(chunk))):
             frame = chunk[index]
             try:
                 stored = frame.stored(keep_alpha=reader.channels not in (1, 3))
@@ -121,7 +121,7 @@ class Predictor:
                 faults[index] = error
                 continue
             size = pixels.shape[0], pixels.shape[1]
-            inputs, scale = self._ready.inputs, self._ready.scale
+            inputs, scale = self.detector.inputs, self.detector.scale
             if not self._has_warned and (text := shrinking_warning(frame.name, size, inputs, self._tile, scale)):
                 self._has_warned = True
                 logger.warning("%s", text)
@@ -129,7 +129,7 @@ class Predictor:
 
     @contextmanager
     def _with_threshold(self) -> Iterator[None]:
-        """A model that the user passed has its own threshold between our calls."""
+        """Set our score threshold on the user's own model for the block, and then restore theirs."""
         if self._own is None:
             yield
             return

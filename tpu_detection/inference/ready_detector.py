@@ -1,4 +1,4 @@
-"""What `evaluate` and `predict` run: a model, a checkpoint or an export, behind one face."""
+"""Give `evaluate` and `predict` one interface to a model, a checkpoint or an export."""
 
 import copy
 import hashlib
@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
 
-from tpu_detection.config import Config, DataConfig, Task
+from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
@@ -21,7 +22,7 @@ from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
-from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.export.manifest import MANIFEST
 from tpu_detection.inference.batching import LabelZero, PaddedPredictor, Predicts
 from tpu_detection.inference.enlargement import LimitedEnlargement
 from tpu_detection.inference.exported import export_predictor
@@ -29,10 +30,10 @@ from tpu_detection.inference.tiles import tiled
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.limits import keeping_limits, make_room
-from tpu_detection.models.transformers_folder import find_transformers_folder
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint import Manifest, read_manifest
-from tpu_detection.runs.load import read_trained
+from tpu_detection.runs.load import restore
+from tpu_detection.runs.saved_model import SavedModel, identify, open_saved
 from tpu_detection.runtime.batch_layout import inference_batch
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
@@ -52,19 +53,19 @@ class ReadyDetector:
     """Where the run's split.json is."""
     hosts: Hosts
     predictor: Callable[[], Predicts]
-    """Call it once all else has been checked: it may take long."""
+    """Makes the predictor. That may take long, so call it after all checks."""
     batch_size: int = 1
-    """On all hosts together."""
+    """The number of images in a step, on all hosts together."""
     weights: Location | None = None
-    """The folder that they were read from."""
+    """The folder that the weights were read from."""
     model: Detector | None = None
-    """None for an export."""
+    """The model itself, or None for an export."""
     trained_images: Mapping[str, Any] | None = None
     scale: Scale | None = None
-    has_stated_range: bool = False
+    has_explicit_range: bool = False
 
     def with_pixel_range(self, given: Sequence[float] | None) -> "ReadyDetector":
-        """given: the values of black and white, in place of the run's."""
+        """Return a copy that takes `given` as the values of black and white, in place of the run's."""
         if given is None:
             return self
         try:
@@ -73,7 +74,7 @@ class ReadyDetector:
             raise InputError(
                 f"The pixel range is {given}. Give the value of black, then a larger one of white."
             ) from None
-        return replace(self, data=self.data.model_copy(update={"pixel_range": ranges}), has_stated_range=True)
+        return replace(self, data=self.data.model_copy(update={"pixel_range": ranges}), has_explicit_range=True)
 
     def history(self) -> History:
         if self.trained_images is not None:
@@ -81,13 +82,13 @@ class ReadyDetector:
         return self.hosts.on_first(lambda: SavedSplit.read(self.folder).history if self.folder else History())
 
     def is_early(self) -> bool:
-        """Whether one of the first two releases began its run. They knew images by name."""
+        """True if one of the first two releases began the model's run. They knew images by name."""
         if self.history().name_lengths:
             return True
         return self.hosts.on_first(lambda: self.folder is not None and SavedSplit.read(self.folder).early_rules)
 
     def tiled_predictor(self, tile: int | None) -> Predicts:
-        """Tiles of another size than in training are enlarged no more than the training images were."""
+        """Make the predictor. It enlarges tiles of a new size no more than the training images were enlarged."""
         predictor = self.predictor()
         if tile and tile != self.data.tile and self.scale:
             predictor = LimitedEnlargement(predictor, self.inputs, self.scale)
@@ -95,11 +96,11 @@ class ReadyDetector:
 
     @property
     def images(self) -> ImageReader:
-        return ImageReader(self.inputs.channels, self.data.pixel_range, checks_depth=not self.has_stated_range)
+        return ImageReader(self.inputs.channels, self.data.pixel_range, checks_depth=not self.has_explicit_range)
 
     @contextmanager
     def reaching(self, objects: int) -> Iterator[None]:
-        """A predictor that is made and run in the block can find that many objects in an image."""
+        """Raise the model's limits, so that a predictor made and run in the block can find that many objects."""
         with keeping_limits(self.model):
             make_room(self.model, objects)
             if (limit := self.model.outputs.max_detections if self.model else self.max_detections) < objects:
@@ -111,7 +112,7 @@ class ReadyDetector:
             yield
 
     def digest(self) -> str:
-        """Tells one checkpoint or export from another."""
+        """Return a digest that differs between checkpoints or exports."""
         folder = self.weights
         assert folder is not None
 
@@ -127,13 +128,13 @@ class ReadyDetector:
         return hashlib.sha256(self.hosts.on_first(read)).hexdigest()
 
     def tile(self, given: int | None) -> int | None:
-        """By default that of training. 0 turns tiling off."""
+        """Return the tile size to use: `given`, or else that of training. 0 turns tiling off."""
         check_tile(given or None)
         return (self.data.tile if given is None else given) or None
 
 
 def open_detector(
-    source: nn.Module | str | os.PathLike[str],
+    given: nn.Module | str | os.PathLike[str],
     *,
     device: str | None,
     precision: str | None,
@@ -142,21 +143,20 @@ def open_detector(
     one_image_a_chip: bool = False,
     names_optional: bool = False,
 ) -> ReadyDetector:
-    if isinstance(source, str | os.PathLike) and (folder := _export_folder(Location.of(source))):
+    if isinstance(given, str | os.PathLike) and identify(Location.of(given))[0] == "export":
         if device not in (None, "cpu") or precision not in (None, "fp32"):
             raise InputError(
-                f"{source} is an export, which runs in its own runtime. Leave out --device and --precision."
+                f"{given} is an export, which runs in its own runtime. Leave out --device and --precision."
             )
-        return _from_export(folder, classes, score_threshold)
+        return _from_export(open_saved(given), classes, score_threshold)
 
     opened = open_device(device, precision, every_chip_for="infer")
-    if isinstance(source, str | os.PathLike):
-        saved = read_trained(source, opened.hosts)
-        model = saved.model
-        config: Config | None = saved.config
+    if isinstance(given, str | os.PathLike):
+        saved = opened.hosts.on_first(partial(open_saved, given))
+        model, config = restore(saved).eval(), saved.config
     else:
-        # A twin that shared torchvision's layers would leave them on another device than their model.
-        model, config = as_detector(source if isinstance(source, Detector) else copy.deepcopy(source)), None
+        # A static model that shared torchvision's layers would leave them on another device than their model.
+        model, config = as_detector(given if isinstance(given, Detector) else copy.deepcopy(given)), None
     opened = opened.at_precision(precision or (config and config.train.precision) or opened.precision)
     if score_threshold is not None:
         model.score_threshold = score_threshold
@@ -189,14 +189,14 @@ def open_detector(
 
 
 def _label_zero(model: Detector, names: Sequence[str]) -> LabelZero:
-    """A RetinaNet or FCOS that was trained elsewhere may count its classes from 0."""
+    """Tell what label 0 means. A RetinaNet or FCOS that was trained elsewhere may count its classes from 0."""
     if not model.outputs.predicts_label_zero or model.class_names:
         return "background"
     return "class" if model.outputs.num_classes in (1, len(names)) else "unknown"
 
 
 def _origin(model: Detector) -> tuple[Location | None, Manifest | None]:
-    """The checkpoint or export that the model was loaded from, while that is still there."""
+    """Return the folder that the model was loaded from and its checkpoint's manifest, if they still exist."""
     folder = Location.of(model.trained_checkpoint) if model.trained_checkpoint else None
     names = folder.names() if folder else []
     if folder and checkpoint.MANIFEST in names:
@@ -204,21 +204,14 @@ def _origin(model: Detector) -> tuple[Location | None, Manifest | None]:
     return folder if MANIFEST in names else None, None
 
 
-def _export_folder(place: Location) -> Location | None:
-    """An export for transformers is loaded as a model, so it runs on any device."""
-    folder = place.parent if place.name == MANIFEST else place
-    if find_transformers_folder(folder):
-        return None
-    return Location.of(local_copy(folder.text)) if MANIFEST in folder.names() else None
-
-
-def _from_export(folder: Location, classes: Sequence[str] | None, score_threshold: float | None) -> ReadyDetector:
-    manifest = read_export_manifest(folder.path)
+def _from_export(saved: SavedModel, classes: Sequence[str] | None, score_threshold: float | None) -> ReadyDetector:
+    manifest, folder = saved.export, Location.of(local_copy(saved.location.text))
+    assert manifest is not None
     threshold = manifest.score_threshold if score_threshold is None else score_threshold
     return ReadyDetector(
         task=manifest.task,
-        classes=_checked_names(classes or manifest.classes, len(manifest.classes)),
-        keypoints=manifest.keypoints,
+        classes=_checked_names(classes or saved.classes, len(saved.classes)),
+        keypoints=saved.keypoints,
         max_detections=manifest.max_detections,
         inputs=manifest.inputs,
         data=manifest.data,
@@ -226,7 +219,7 @@ def _from_export(folder: Location, classes: Sequence[str] | None, score_threshol
         hosts=ONE_HOST,
         predictor=lambda: export_predictor(folder.path, manifest, threshold),
         weights=folder,
-        scale=manifest.scale,
+        scale=saved.scale,
     )
 
 

@@ -1,4 +1,4 @@
-"""`--save-results`: the detections in COCO's format, and which images they leave out."""
+"""Write `--save-results`: the detections in COCO's format, and which images they leave out."""
 
 import os
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def check_destination(place: str | os.PathLike[str]) -> Path:
 
 
 def save(path: Path, scored: Split, detections: Detections, chosen_from: Sequence[DataSet]) -> None:
-    """The format cannot tell an image that was left out from one without detections, so a second file does."""
+    """Write the results, and list any left-out images in a second file, since they look like ones without objects."""
     write_results(path, scored, detections)
     paths = {record.path for record in scored.records}
     records = [record for dataset in chosen_from for record in default_split(dataset).records]

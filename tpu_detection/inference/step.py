@@ -1,4 +1,4 @@
-"""An inference step, as one program for each canvas."""
+"""Run inference as one compiled program for each canvas."""
 
 import math
 import uuid
@@ -19,7 +19,7 @@ from tpu_detection.runtime.program import Program, move_model
 
 
 class InferenceStep:
-    """with_label_zero: whether to keep that label's detections, of a model that can predict it."""
+    """This runs a model on padded batches. It drops detections of label 0 unless `with_label_zero` is set."""
 
     def __init__(self, model: Detector, device: Device, with_label_zero: bool = False) -> None:
         self.model = move_model(model, device.torch)
@@ -27,7 +27,7 @@ class InferenceStep:
         self._program = Program(self.compute, [*model.parameters(), *model.buffers()], device.torch, model)
 
     def __call__(self, images: ImageBatch) -> Instances:
-        """Padded detections for this host's images, on the host."""
+        """Return padded detections for this host's images, on the host."""
         advice = (
             f"Inference on {list(images.pixels.shape)} does not fit in the device's memory. Use bf16, smaller images "
             "or fewer proposals and detections."
@@ -50,7 +50,7 @@ class InferenceStep:
 
 
 class DelegatedInferenceStep:
-    """`InferenceStep` in a process for each chip. Each gets an equal part of the batch."""
+    """This runs an `InferenceStep` in a process for each chip. Each gets an equal part of the batch."""
 
     def __init__(self, model: Detector, device: Device, with_label_zero: bool = False) -> None:
         self._with_label_zero = with_label_zero

@@ -21,10 +21,10 @@ from tpu_detection.inference.mask_pieces import agreement, overlap_of, touch
 Cell = tuple[int, int]
 
 _SEAM_MARGIN = 0.02
-"""A share of the tile's side. A box that ends this near a seam is taken to be cut by it."""
+"""A box that ends within this share of the tile's side from a seam counts as cut by it."""
 _SAME_OBJECT_IOU = 0.5
 _MASK_WEIGHT = 4
-"""The power of two masks' agreement in a pair's value. Where objects cross, it must outweigh their scores."""
+"""The exponent on two masks' agreement when pairs are ranked. Where objects cross, it must outweigh their scores."""
 _LATER_NEIGHBOURS = ((0, 1), (1, -1), (1, 0), (1, 1))
 
 
@@ -33,7 +33,7 @@ def tiled(predictor: Predicts, tile: int | None) -> Predicts:
 
 
 class _Tiled:
-    """Tiles are views of their image, and go through in batches, so only their detections accumulate."""
+    """This feeds tiles to a predictor as views of their image, so only their detections use more memory."""
 
     def __init__(self, predictor: Predicts, tile: int) -> None:
         self._predictor, self._tile = predictor, tile
@@ -60,14 +60,14 @@ class _Tiled:
 class _Part(NamedTuple):
     cell: Cell
     detection: Detection
-    """In the whole image's pixels."""
+    """The detection in pixels of the whole image."""
     is_cut: bool
     tile_mask: Rle | None
-    """In the tile's pixels, which is quicker to unpack. None also for an empty mask, whose box must then decide."""
+    """The mask in pixels of the tile, which is quicker to decode. It is None if empty, and the box then decides."""
 
 
 def join_tiles(found: Mapping[Cell, Sequence[Detection]], grid: Mapping[Cell, Window], size: Size) -> list[Detection]:
-    """The image's detections, best first.
+    """Merge the tiles' detections into those of the image, best first.
 
     Two are one object if they agree where their tiles overlap: by their masks, or without those by their boxes.
     """
@@ -96,7 +96,7 @@ def join_tiles(found: Mapping[Cell, Sequence[Detection]], grid: Mapping[Cell, Wi
 
 
 def _parts(cell: Cell, detections: Sequence[Detection], grid: Mapping[Cell, Window], size: Size) -> Iterator[_Part]:
-    """Without the cut ones that lie within the overlap, of which the neighbouring tile sees more."""
+    """Move a tile's detections into the image. Drop cut ones within the overlap, where the next tile sees more."""
     window, (row, column) = grid[cell], cell
     margin = max(_SEAM_MARGIN * (window.right - window.left), 2)
     beside = (row, column - 1), (row - 1, column), (row, column + 1), (row + 1, column)
@@ -118,7 +118,7 @@ def _parts(cell: Cell, detections: Sequence[Detection], grid: Mapping[Cell, Wind
 def _matches(
     first: Sequence[_Part], second: Sequence[_Part], one: Window, other: Window
 ) -> Iterator[tuple[float, int, int]]:
-    """Pairs of one class that agree in the tiles' shared part. The surer and more alike, the higher their value."""
+    """Yield the pairs of one class that agree where the tiles overlap, each valued by its scores and similarity."""
     low, high = np.maximum(one[:2], other[:2]), np.minimum(one[2:], other[2:])
 
     def shared(parts: Sequence[_Part]) -> np.ndarray:
@@ -142,7 +142,7 @@ def _matches(
 
 
 def _may_be_one(first: _Part, second: _Part) -> bool:
-    """What one tile tells apart stays apart, unless both may meet outside it, as the arms of a curve do."""
+    """True if two detections of one tile may be one object that joins up outside it, as the arms of a curve do."""
     if first.tile_mask is None or second.tile_mask is None or not (first.is_cut and second.is_cut):
         return False
     return not touch(crop_of(first.tile_mask), crop_of(second.tile_mask))

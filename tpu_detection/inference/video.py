@@ -16,6 +16,7 @@ from tpu_detection.data.pixels.images import open_image
 from tpu_detection.data.reading.parsing import check_pixels
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command
 from tpu_detection.inference.video_endings import is_cut_short
 
 _USUAL_SUFFIXES = (
@@ -23,19 +24,19 @@ _USUAL_SUFFIXES = (
     *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mjpg", ".mjpeg", ".h264", ".h265", ".hevc", ".y4m", ".dv"),
     *(".f4v", ".qt", ".lrv", ".m2v", ".m2t", ".264", ".265", ".ivf", ".nut", ".rm", ".rmvb", ".divx", ".dav"),
 )
-"""A file that is named so is reported if it cannot be read. FFmpeg finds the videos among all others."""
+"""An unreadable file with one of these suffixes is reported. FFmpeg finds the videos among all other files."""
 _NOTHING_ELSE = {"protocol_whitelist": "none"}
 """FFmpeg is handed the one open file. Without a protocol, no playlist can make it open another, or a URL."""
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
-_STATE_A_LENGTH = ("flv", "asf", "mxf", "rm")
-"""In their header. For some others FFmpeg only estimates it."""
+_WITH_DURATION = ("flv", "asf", "mxf", "rm")
+"""The containers whose header gives the duration. For some others FFmpeg only estimates it."""
 _QUARTER_TURNS = {0: [], 90: ["transpose=clock"], 180: ["hflip", "vflip"], 270: ["transpose=cclock"]}
 _COLOUR_SPACES, _UNSTATED_COLOURS = (0, 1, 4, 5, 6, 7, 9), 2
-"""FFmpeg's numbers. Its scaler refuses the others, such as the "reserved" one that some cameras write."""
+"""FFmpeg's numbers for colour spaces. Its scaler refuses others, such as the "reserved" one of some cameras."""
 _CLOCK = Fraction(1, 90_000)
 _USUAL_RATE = 25
 _PRIMING, _LONGEST_GAP = 0.1, 10
-"""Seconds by which an encoder may begin the sound early; and past which a broadcast's clock has been reset."""
+"""In seconds: how early an encoder may begin the sound, and the gap that means a broadcast's clock was reset."""
 
 Frames = Generator[tuple[np.ndarray, float], None, None]
 
@@ -45,7 +46,7 @@ class EncodingError(InputError):
 
 
 def is_video(path: Path) -> bool:
-    """By its content, so an animated image is one, and a song with a cover is not."""
+    """True if the file's suffix or content is a video's. An animated image counts, and a song with a cover does not."""
     if path.suffix.lower() in _USUAL_SUFFIXES:
         return True
     if not os.path.isfile(path):  # Opening a pipe would wait for ever.
@@ -62,7 +63,7 @@ def is_video(path: Path) -> bool:
 
 
 def read_video(path: Path) -> Frames:
-    """Each RGB frame, upright and with square pixels, and its time in seconds.
+    """Yield each RGB frame, upright and with square pixels, and its time in seconds.
 
     A file that is cut short or has lost frames gives those that it has, and then an InputError.
     """
@@ -74,11 +75,11 @@ def read_video(path: Path) -> Frames:
 
 @contextmanager
 def writing_video(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
-    """Gives a function that adds a picture at a time in seconds. The file is H.264 without sound."""
+    """Yield a function that adds a picture at a time in seconds. The file is H.264 without sound."""
     try:
         av = _av(path)
     except InputError:  # An animated WebP is read without it.
-        raise EncodingError("that needs PyAV, from the extra `video`") from None
+        raise EncodingError(f"that needs PyAV ({install_command('video')})") from None
     stream: Any = None
     last = -1
 
@@ -106,7 +107,7 @@ def writing_video(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    """The container, and the stream that a player would show."""
+    """Open the file, and yield its container and the stream that a player would show."""
     av = _av(path)
     try:
         with (
@@ -145,7 +146,7 @@ def _ffmpeg_frames(path: Path) -> Frames:
 
 
 def _decoded(av: Any, path: Path, container: Any, stream: Any) -> Iterator[Any]:
-    """Like a player, it goes on past what it cannot decode."""
+    """Yield the frames that can be decoded, skipping the others as a player does. Report any loss at the end."""
     count, lost, end, is_torn, last_pts = 0, 0, 0.0, False, None
     for packet in container.demux():
         if packet.time_base and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -165,15 +166,17 @@ def _decoded(av: Any, path: Path, container: Any, stream: Any) -> Iterator[Any]:
         yield from frames
     if not count:
         raise InputError(f"{path} has no frames of video. It is empty, damaged or cut short. Replace it.")
-    if (is_cut := is_cut_short(path, container.format.name)) is None and container.format.name in _STATE_A_LENGTH:
+    if (is_cut := is_cut_short(path, container.format.name)) is None and container.format.name in _WITH_DURATION:
         is_cut = end < (container.duration or 0) / av.time_base - max(1.5 * _interval(stream), _PRIMING)
     if is_cut or is_torn or lost:
         cause = "cut short" if is_cut else "damaged or cut short"
-        raise InputError(f"{path}: The video is {cause}, and only {count} frame(s) could be read. Replace it.")
+        raise InputError(
+            f"{path}: The video is {cause}, and only {count} frame{'s' * (count != 1)} could be read. Replace it."
+        )
 
 
 def _as_shown(av: Any, stream: Any, frame: Any) -> Any:
-    """FFmpeg's filters that make such a frame what a player shows, in RGB."""
+    """Build the FFmpeg filters that turn such a frame into what a player shows, in RGB."""
     width = max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1)
     check_pixels((frame.height, width))
     filters = [f"scale={width}:{frame.height}", "format=rgb24"]
@@ -189,7 +192,7 @@ def _as_shown(av: Any, stream: Any, frame: Any) -> Any:
 
 
 def _orientation(frame: Any) -> tuple[bool, int]:
-    """Whether to flip the frame upside down, and by how many degrees to turn it clockwise after that."""
+    """Return whether to flip the frame upside down, and by how many degrees to turn it clockwise after that."""
     try:
         matrix = frame.side_data.get("DISPLAYMATRIX")
     except ValueError:  # PyAV lists no side data if it lacks a name for one kind.
@@ -201,7 +204,7 @@ def _orientation(frame: Any) -> tuple[bool, int]:
 
 
 class _Clock:
-    """Counts from where the film begins, and goes on where the file's own time is absent or starts again."""
+    """This times frames from the start of the video, and keeps counting where timestamps are missing or restart."""
 
     def __init__(self, av: Any, container: Any, stream: Any) -> None:
         self._interval, self._origin = _interval(stream), 0.0
@@ -237,7 +240,7 @@ def _is_webp(path: Path) -> bool:
 
 
 def _webp_frames(path: Path) -> Frames:
-    """FFmpeg has no decoder for an animated WebP."""
+    """Read an animated WebP through Pillow, since FFmpeg has no decoder for it."""
     with open_image(path) as image:
         for frame in ImageSequence.Iterator(image):
             yield np.asarray(frame.convert("RGB")), frame.info.get("timestamp", 0) / 1000
@@ -248,7 +251,5 @@ def _av(path: Path) -> Any:
         import av
         import av.filter
     except ImportError as error:
-        raise InputError(
-            f'{path} is a video, which needs PyAV. In the checkout, run: pip install -e ".[video]"'
-        ) from error
+        raise InputError(f"{path} is a video, which needs PyAV. Run: {install_command('video')}") from error
     return av

@@ -9,7 +9,7 @@ _PADDING = 4096
 
 
 def is_cut_short(path: Path, container: str) -> bool | None:
-    """container: FFmpeg's name for it. None for one whose bytes do not tell."""
+    """True if the file is truncated, or None if its format does not tell. `container` is FFmpeg's name for that."""
     size, kind = path.stat().st_size, container.split(",")[0]
     with path.open("rb") as file:
         if kind == "matroska":
@@ -25,7 +25,7 @@ def is_cut_short(path: Path, container: str) -> bool | None:
 
 
 def _matroska_size(file: BinaryIO) -> int:
-    """The end of the second element, which holds the film. 0 if it was written as a stream, without a length."""
+    """Return where the second element, which holds the video, ends. Return 0 for a stream without a length."""
     end = 0
     for _ in range(2):
         file.seek(end + 4)
@@ -39,7 +39,7 @@ def _matroska_size(file: BinaryIO) -> int:
 
 
 def _end_of_blocks(file: BinaryIO, size: int, is_avi: bool) -> int:
-    """Of the last block that holds frames or lists them. Cameras append data of their own after it."""
+    """Return where the last block that holds or lists frames ends. Cameras append data of their own after it."""
     start = end = 0
     while start + 8 <= size:
         file.seek(start)

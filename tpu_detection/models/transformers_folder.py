@@ -1,81 +1,55 @@
-"""A model that transformers saved, in a folder or at hf://OWNER/NAME, read as if it were a checkpoint."""
+"""Read and write a model as transformers saves it, in a folder or at hf://OWNER/NAME."""
 
-import logging
 import re
 from pathlib import Path
 
-from torch import Tensor
-
-from tpu_detection.config import Config, DataConfig
-from tpu_detection.config.model import IMAGENET
-from tpu_detection.data.reading.remote import local_copy
+from tpu_detection.config.model import IMAGENET, ModelConfig
 from tpu_detection.errors import InputError
-from tpu_detection.export import manifest as export
-from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved
-from tpu_detection.runs.checkpoint import Manifest
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.convert import take_over
+from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved, require_processor, write_saved
 from tpu_detection.storage.location import Location
 
-logger = logging.getLogger(__name__)
+__all__ = ["require_processor", "write_saved"]
 
 _REPOSITORY = re.compile(r"(?:hf://|https://huggingface\.co/)([\w.-]+(?:/[\w.-]+)?)")
-_FILES = (CONFIG, export.MANIFEST, "model.safetensors", "pytorch_model.bin")
 
 
-def find_transformers_folder(place: Location) -> Path | None:
-    """None where `place` is something else. Of a repository on the Hub, this fetches only the JSON files."""
-    if named := _REPOSITORY.fullmatch(place.text):
-        return _from_hub(named[1], place)
-    if place.text.startswith(("http://", "https://")):
-        return None
-    folder = place.parent if place.name in _FILES else place
-    names = folder.names()
-    has_weights = any(name.startswith(("model", "pytorch_model")) for name in names)
-    return local_copy(folder.text) if CONFIG in names and (has_weights or PROCESSOR in names) else None
+def is_transformers_folder(names: list[str]) -> bool:
+    """True if `save_pretrained` wrote a folder that holds files with these names."""
+    return CONFIG in names and any(name.startswith(("model", "pytorch_model", PROCESSOR)) for name in names)
 
 
-def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, Manifest, dict[str, Tensor]]:
+def read_transformers_folder(place: Location, folder: Path) -> tuple[ModelConfig, SetDetector]:
+    """Load the model at `place`, and take over its layers. `folder` is a local copy of at least its JSON files."""
     named = _REPOSITORY.fullmatch(place.text)
-    settings, model = read_saved(folder, str(place), named and named[1])
+    settings, stock = read_saved(folder, str(place), named and named[1])
     settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
-    # One of our own exports also says how its run prepared the images.
-    own = export.read_export_manifest(folder) if (folder / export.MANIFEST).is_file() else None
-    data, scale = (own.data, own.scale) if own else (DataConfig(), None)
-    manifest = Manifest(
-        step=0,
-        classes=tuple(model.class_names[1:]),
-        keypoints=None,
-        config=Config(model=settings, data=data),
-        scale=scale,
-    )
-    logger.info("Loaded a %s with %d class(es) from %s.", settings.name, len(manifest.classes), place)
-    return Location.of(folder), manifest, model.state_dict()
+    return settings, take_over(stock, settings)
 
 
-def _from_hub(repository: str, place: Location) -> Path | None:
+def download_hub_config(place: Location) -> Path | None:
+    """Download the JSON files of a model on the Hub, and return their folder. Return None for any other place."""
+    if not (named := _REPOSITORY.fullmatch(place.text)):
+        return None
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
+    folder = None
     try:
-        folder = Path(hf_hub_download(repository, CONFIG)).parent
+        folder = Path(hf_hub_download(named[1], CONFIG)).parent
+        hf_hub_download(named[1], PROCESSOR)
     except errors.LocalEntryNotFoundError as error:
-        raise _out_of_reach(place, error) from error
+        # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
+        if folder is None or not (constants.HF_HUB_OFFLINE or try_to_load_from_cache(named[1], PROCESSOR)):
+            raise _unreachable(place, error) from error
     except errors.EntryNotFoundError:
-        return None  # The repository may hold a run.
+        pass  # The processor is optional, and a repository without config.json may hold a run.
     except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
-        raise _out_of_reach(place, error) from error
-    try:
-        hf_hub_download(repository, PROCESSOR)
-    except errors.LocalEntryNotFoundError as error:
-        # A lost connection must not pass for a model without that file. The cache remembers a file's absence.
-        if not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, PROCESSOR) is None:
-            raise _out_of_reach(place, error) from error
-    except errors.EntryNotFoundError:
-        pass
-    except Exception as error:
-        raise _out_of_reach(place, error) from error
+        raise _unreachable(place, error) from error
     return folder
 
 
-def _out_of_reach(place: Location, error: Exception) -> InputError:
+def _unreachable(place: Location, error: Exception) -> InputError:
     return InputError(
         f"Cannot download {place} from the Hugging Face Hub: {error}\nCheck the name, the connection and, for a "
         "private model, `hf auth login`. Offline, give a folder that `save_pretrained` wrote."

@@ -1,4 +1,4 @@
-"""One checkpoint: a folder of safetensors and JSON, so that loading it runs no code.
+"""Read and write one checkpoint: a folder of safetensors and JSON, so that loading it runs no code.
 
 The manifest is written last and holds the other files' digests. So a checkpoint counts only once it is whole, also
 in a store that cannot rename.
@@ -30,7 +30,7 @@ MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", 
 
 
 class Damaged(InputError):
-    """A checkpoint's files are wrong, as opposed to out of reach or too new."""
+    """A checkpoint's files are corrupt, as opposed to unreachable or too new."""
 
 
 class Manifest(pydantic.BaseModel):
@@ -48,21 +48,21 @@ class Manifest(pydantic.BaseModel):
 
 
 class Progress(pydantic.BaseModel):
-    """What progress.json holds. The rate, the data's position and the random numbers follow from the step."""
+    """What progress.json holds. The learning rate, the data's position and the random state follow from the step."""
 
     step: int = 0
     nonfinite_steps: int = 0
     consecutive_bad_steps: int = pydantic.Field(default=0, alias="wild_streak")
     history: list[dict[str, Any]] = []
     callbacks: dict[str, Any] = {}
-    """Each one's `state_dict`."""
+    """The `state_dict` of each callback."""
     stop_requested: bool = False
     """Whether a callback has ended the training."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a run needs to go on."""
+    """A snapshot holds everything that a run needs to resume."""
 
     manifest: Manifest
     weights: dict[str, Tensor]
@@ -93,7 +93,7 @@ def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, b
 
 
 def remove_checkpoint(folder: Location) -> None:
-    """What the user has put in the folder stays."""
+    """Remove a checkpoint's own files, and keep any that the user has put in its folder."""
     if not folder.is_remote and folder.path.is_symlink():  # The files are in a place of the user's.
         folder.remove()
         return

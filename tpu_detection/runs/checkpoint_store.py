@@ -1,4 +1,4 @@
-"""A run's checkpoints: which there are, which to read, and which to keep."""
+"""List a run's checkpoints, choose the one to read, and remove those that are no longer needed."""
 
 import logging
 import re
@@ -23,12 +23,12 @@ def checkpoint_at(run: Location, step: int) -> Location:
 
 
 def saved_steps(run: Location) -> list[int]:
-    """Those whose save was completed, oldest first."""
+    """Return the steps whose checkpoints are complete, oldest first."""
     return [step for step in _begun_steps(run) if MANIFEST in checkpoint_at(run, step).names()]
 
 
 def find_checkpoints(place: Location) -> list[Location]:
-    """place: a run folder, one checkpoint, or RUN/best. Oldest first."""
+    """Return the checkpoints, oldest first, that a run folder, a checkpoint's folder or RUN/best refers to."""
     if place.name in (MANIFEST, WEIGHTS) or (place.name == CHECKPOINTS and saved_steps(place.parent)):
         place = place.parent
     if MANIFEST in (names := place.names()):
@@ -39,7 +39,7 @@ def find_checkpoints(place: Location) -> list[Location]:
         return [_best_checkpoint(place.parent, steps)]
     if (named := re.fullmatch(r"step-(\d+)", place.name)) and (steps := saved_steps(run := place.parent.parent)):
         if int(named[1]) not in steps:
-            raise InputError(f"{run} has no checkpoint of step {int(named[1])}. It has those of the steps {steps}.")
+            raise InputError(f"{run} has no checkpoint of step {int(named[1])}. It has those of steps {steps}.")
         return [checkpoint_at(run, int(named[1]))]
     if Path(place.name).stem in (BEST, "last") and saved_steps(place.parent):
         raise InputError(f"{place} does not exist. Give {place.parent / BEST}, or {place.parent} for the last step.")
@@ -61,13 +61,13 @@ def _transformers_hint(place: Location, names: Sequence[str]) -> str:
 
 
 def best_step(history: Sequence[Mapping[str, Any]], task: str) -> int | None:
-    """The evaluation with the highest AP of the model's own task. The later one wins a tie."""
+    """Return the step with the highest AP on the model's own task. The later one wins a tie."""
     rows = [row for row in history if row.get(f"{task}_ap") is not None]
     return max(rows, key=lambda row: (row[f"{task}_ap"], row["step"]))["step"] if rows else None
 
 
 def _best_checkpoint(run: Location, steps: Sequence[int]) -> Location:
-    """By the log, since a checkpoint is written before it is scored."""
+    """Find the best checkpoint in the log, since a checkpoint is written before it is scored."""
     task = read_latest([checkpoint_at(run, step) for step in steps], read_manifest)[1].config.model.task
     if (best := best_step([row for row in read_log(run) if row["step"] in steps], task)) is None:
         raise InputError(f"The {LOG} of {run} has no evaluation yet, so there is no best. Give {run} for its latest.")
@@ -75,7 +75,7 @@ def _best_checkpoint(run: Location, steps: Sequence[int]) -> Location:
 
 
 def read_latest(folders: Sequence[Location], read: Callable[[Location], Content]) -> tuple[Location, Content]:
-    """The last of the checkpoints that is not damaged."""
+    """Read the newest checkpoint that is not damaged."""
     faults = []
     for folder in reversed(folders):
         try:
@@ -90,9 +90,9 @@ def read_latest(folders: Sequence[Location], read: Callable[[Location], Content]
 
 
 def prune(run: Location, latest: int, keep: int, also: Collection[int | None]) -> None:
-    """Keep the last `keep` up to the step `latest`, and the steps in `also`. Unfinished saves go too.
+    """Remove all checkpoints but the last `keep` up to step `latest`, and those in `also`. Remove unfinished ones too.
 
-    Later steps were found damaged. They stay until they are written again. A newer release's stay too.
+    Checkpoints after `latest` were found damaged, and stay until they are rewritten. So do those of a newer release.
     """
     saved = saved_steps(run)
     kept = [step for step in saved if step <= latest][-keep:]

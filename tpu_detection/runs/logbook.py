@@ -1,4 +1,4 @@
-"""A run's log, as JSON lines and for TensorBoard."""
+"""Write a run's log, as JSON lines and for TensorBoard."""
 
 import json
 import time
@@ -18,7 +18,7 @@ LOG, TENSORBOARD = "log.jsonl", "tensorboard"
 
 
 class Logbook:
-    """Starts both logs anew with `rows`, so that steps which a resumed run repeats stand only once."""
+    """A logbook rewrites both logs from `rows`, so that steps which a resumed run repeats appear only once."""
 
     def __init__(self, folder: Path, rows: Sequence[dict[str, Any]]) -> None:
         self._folder = folder
@@ -47,12 +47,12 @@ class Logbook:
 
 
 def remove_events(run: Location) -> None:
-    """Those of other writers have a host's name after the time, and stay."""
+    """Remove our TensorBoard files. Other writers put a host's name after the time, so their files stay."""
     (run / TENSORBOARD).remove_files(r"events\.out\.tfevents\.\d+")
 
 
 def read_log(run: Location) -> list[dict[str, Any]]:
-    """The rows that were written whole."""
+    """Return the log's rows, up to the first that was not completely written."""
     rows = []
     with suppress(FileNotFoundError, ValueError):
         for line in (run / LOG).read().splitlines():

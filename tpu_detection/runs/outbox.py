@@ -1,4 +1,4 @@
-"""Checkpoints that a store has refused for now. They wait on the local disk, also for a later process."""
+"""Keep checkpoints on the local disk while an object store is down, so that this or a later process can send them."""
 
 import logging
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Outbox:
-    """identity: tells this run from another that once had its place."""
+    """An outbox holds one run's unsent checkpoints. `identity` tells that run from earlier ones at the same URL."""
 
     def __init__(self, run: Location, identity: str) -> None:
         self._run = run

@@ -1,4 +1,4 @@
-"""The folder that a run writes to, on a disk or in an object store."""
+"""Manage the folder that a run writes to, on a disk or in an object store."""
 
 import itertools
 import json
@@ -36,7 +36,7 @@ _SIGNATURES = {
     RESULTS: RESULTS_SIGNATURE,
     REPORT: REPORT_SIGNATURE,
 }
-"""The record vouches for the files that are written with it. The user may have taken the other names since."""
+"""How each of these files begins when we wrote it. The user may have put a file of their own under its name."""
 _UPLOAD_SECONDS = 60
 _VERSION = 1
 
@@ -51,11 +51,11 @@ class RunRecord(pydantic.BaseModel):
     content_digest: str = ""
     config: Config
     started: float = 0
-    """In seconds since 1970."""
+    """When the run began, in seconds since 1970."""
 
 
 def default_folder(name: str, is_own: Callable[[Location, RunRecord], bool]) -> Location:
-    """runs/NAME, runs/NAME-2 and so on: the unfinished run that `is_own`, or else a new folder."""
+    """Choose among runs/NAME, runs/NAME-2 and so on: an unfinished run that `is_own` accepts, or else a new folder."""
     for number in itertools.count(1):
         folder = Location.of(Path("runs", name if number == 1 else f"{name}-{number}"))
         if not folder.path.exists():
@@ -71,7 +71,7 @@ def record_in(folder: Location) -> RunRecord | None:
 
 
 class RunFolder:
-    """Nothing is written before `start`, so a run that fails its checks leaves the folder as it was.
+    """A run's folder is not written to before `start`, so a run that fails its checks leaves it as it was.
 
     scratch: a local folder, where files on their way to an object store are made.
     """
@@ -83,7 +83,7 @@ class RunFolder:
         self._uploaded_at = time.monotonic()
 
     def open(self, lock: bool = True) -> RunRecord | None:
-        """The run to go on with, if the folder holds one."""
+        """Return the record of the run to resume, if the folder holds one."""
         if self._local.exists() and not self._local.is_dir():
             raise InputError(f"--out {self.location} is a file. Give a folder.")
         if not self._outputs():
@@ -142,7 +142,7 @@ class RunFolder:
             prune(self.location, latest, keep, [best])
 
     def send_checkpoints(self, latest: int) -> None:
-        """Those that are waiting. A run cannot finish without them."""
+        """Send the checkpoints that wait in the outbox. A run cannot finish without them."""
         try:
             self._outbox.send()
         except StoreError as error:
@@ -152,7 +152,7 @@ class RunFolder:
         if latest in self._outbox.lost:
             raise InputError(
                 f"The checkpoint of step {latest} was damaged while it waited in {self._outbox.folder}. Run the same "
-                "command again, which trains the last steps anew."
+                "command again, which repeats the last steps."
             )
 
     def log(self, row: dict[str, Any]) -> None:
@@ -163,7 +163,7 @@ class RunFolder:
             self.upload_logs()
 
     def upload_logs(self) -> None:
-        """And any waiting checkpoint. A failure costs nothing, since the next upload is of the whole log."""
+        """Upload the logs and any waiting checkpoint. A failure is harmless, since each upload sends the whole log."""
         try:
             self._upload(LOG, self._logbook.events)
         except StoreError as error:
@@ -176,7 +176,7 @@ class RunFolder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """A local path to write that output to."""
+        """Yield a local path for the output `name`, and then upload the file if the run is remote."""
         self._lock.confirm()
         if name in _SIGNATURES and not self.location.is_remote:
             check_replaceable(self.location / name, _SIGNATURES[name], "Move it away, and run the same command again.")
@@ -188,7 +188,7 @@ class RunFolder:
         (self.location / METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
 
     def finished_metrics(self) -> dict[str, Any] | None:
-        """metrics.json is the last thing that a run writes."""
+        """Return the final metrics, or None if the run has not finished. It writes metrics.json last."""
         try:
             return dict(json.loads((self.location / METRICS).read()))
         except (FileNotFoundError, json.JSONDecodeError):
@@ -202,7 +202,7 @@ class RunFolder:
             )
 
     def _clear(self, config: Config) -> None:
-        """Of an earlier run. Its record stays, so that a half-cleared folder is still known as a run's."""
+        """Remove an earlier run's files. Its record stays, so that a half-cleared folder is still known as a run's."""
         for name in (RESULTS, REPORT, LOG, SPLIT_FILE):
             (self.location / name).remove()
         remove_checkpoints(self.location)
@@ -234,5 +234,5 @@ class RunFolder:
 
 
 def _read_record(folder: Location) -> RunRecord:
-    way_out = f"Go on in a new --out, with --resume-from {folder}."
+    way_out = f"Continue in a new --out, with --resume-from {folder}."
     return read_versioned(folder / RECORD, RunRecord, lambda fault: InputError(f"{fault} {way_out}"))

@@ -1,7 +1,7 @@
 """Keep two processes out of one run folder, in a way that a killed process cannot leave behind.
 
 On a disk the kernel's file lock does that. An object store has no locks, so the holder keeps rewriting a lease,
-and a lease that stands still is free. No clocks are compared.
+and a lease that stops changing is free. No clocks are compared.
 """
 
 import hashlib
@@ -48,7 +48,7 @@ class RunLock:
             self._lease.take()
 
     def confirm(self) -> None:
-        """Call before writing. The folder may have been removed, and a stalled process may have lost its lease."""
+        """Raise an error if the folder was removed or this process has lost its lease. Call it before writing."""
         (self._lease or self._file).confirm()
 
     def release(self) -> None:
@@ -58,7 +58,10 @@ class RunLock:
 
 
 class _Lease:
-    """guard: names the file lock that the holder also has. Whoever gets that lock knows that the holder is dead."""
+    """A lease is a file in the store that its holder keeps rewriting.
+
+    guard: names the file lock that the holder also has. Whoever gets that lock knows that the holder is dead.
+    """
 
     def __init__(self, folder: Location, guard: str) -> None:
         self._folder, self._file, self._guard = folder, folder / LOCK_FILE, guard
@@ -109,7 +112,7 @@ class _Lease:
         self._file.write(json.dumps(lease).encode())
 
     def _read(self) -> dict[str, Any] | None:
-        """None if there is no lease, and empty for one that is half written."""
+        """Return the lease: None if there is none, and an empty dict if it is half written."""
         try:
             return dict(json.loads(self._file.read()))
         except InputError:
@@ -121,7 +124,7 @@ class _Lease:
 
 
 def _machine() -> str:
-    """Names alone are not unique: notebook platforms give many machines the same one."""
+    """Identify this machine. Its name is not enough, since notebook platforms give many machines the same one."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()}:{boot.read_text().strip() if boot.exists() else uuid.getnode()}"
 

@@ -9,7 +9,7 @@ from tpu_detection.errors import InputError
 
 
 class FolderLock:
-    """file: what is locked. folder: what messages call the place that it guards."""
+    """This locks `file`. Messages call the place that it guards `folder`."""
 
     def __init__(self, file: Path, folder: str) -> None:
         self._file, self._folder = file, folder
@@ -22,7 +22,7 @@ class FolderLock:
 
     @property
     def is_held(self) -> bool:
-        """A lock whose file was removed keeps nobody out. While it is open, no new file gets its number."""
+        """True if the lock was taken and its file is still there. While that is open, no new file reuses its inode."""
         try:
             return self._taken is not None and os.path.samestat(self._taken, self._file.stat())
         except (FileNotFoundError, NotADirectoryError):
@@ -39,7 +39,7 @@ class FolderLock:
             raise InputError(f"Cannot write {self._file}: {cause}. Choose another --out.") from error
 
     def confirm(self) -> None:
-        """Call before writing."""
+        """Raise an error if the folder was removed since it was locked. Call it before writing."""
         if not self.is_held:
             raise removed(self._folder)
 

@@ -1,4 +1,4 @@
-"""Files on the local disk or, through fsspec, in an object store such as gs://.
+"""Read and write files on the local disk or, through fsspec, in an object store such as gs://.
 
 An object store has no folders and cannot rename or append. All that it promises is that a file appears whole.
 """
@@ -19,19 +19,20 @@ import tenacity
 from tpu_detection.credentials import cause_of, without_secrets
 from tpu_detection.errors import InputError
 from tpu_detection.process.hurry import waiting_for
+from tpu_detection.storage.atomic_file import atomic_write
 from tpu_detection.storage.refusals import lacks_rights
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs", "http": "aiohttp"}
 _WITH_FOLDERS = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "local")
-"""On an object store `makedirs` would inspect the bucket, which takes more rights, or even create it."""
+"""The protocols that need `makedirs`. On an object store it would inspect the bucket, or even create it."""
 _URL = r"(?:\w+::)*\w{2,}://"
-"""fsspec chains them, as in simplecache::gs://bucket/data and zip://data::gs://bucket/data.zip."""
+"""How a URL begins. fsspec chains protocols, as in simplecache::gs://bucket/data and zip://data::gs://bucket/data.zip."""
 _PATH_AND_REST = re.compile(rf"(https?://[^?]*)(.*)|({_URL}.*?)(::{_URL}.*|)", re.DOTALL)
 
 Result = TypeVar("Result")
 _LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, InputError)
 _HURRIED_SECONDS, _HURRIED_BYTES_A_SECOND = 4, 2 * 2**20
-"""What a request may take once the run has been told to stop. A slow upload is still worth more than a local copy."""
+"""How long a request may take after a stop signal. A slow upload is still worth more than a local copy."""
 RETRIES = tenacity.Retrying(
     retry=tenacity.retry_if_exception(
         lambda error: isinstance(error, Exception) and not isinstance(error, _LASTING) and not lacks_rights(error)
@@ -43,18 +44,18 @@ RETRIES = tenacity.Retrying(
 
 
 class StoreError(InputError):
-    """A store went on failing a request. Later it may not."""
+    """A request to a store failed on every retry. It may still succeed later."""
 
 
 def retried(request: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    """Call a store, and again after growing pauses if it fails."""
+    """Call a store, and retry with growing pauses if it fails."""
     size = sum(len(each) for each in arguments if isinstance(each, bytes))
     with waiting_for("the store", _HURRIED_SECONDS + size / _HURRIED_BYTES_A_SECOND):
         return RETRIES.copy()(request, *arguments, **options)
 
 
 def explain(error: Exception, place: "Location") -> str:
-    """The cause of a failed request, and the way out."""
+    """Describe why a request failed, and what the user can do."""
     cause = " ".join(cause_of(error, place.text).split()).rstrip(".") or type(error).__name__
     if not place.is_remote:
         return f"{cause}. Check free space and permissions, then try again."
@@ -65,7 +66,7 @@ def explain(error: Exception, place: "Location") -> str:
 
 
 def cache_folder(kind: str, key: str) -> Path:
-    """A local folder of its own for `key`."""
+    """Return the folder in the user's cache that belongs to `key`."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu_detection", kind)
     return home / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
 
@@ -75,7 +76,7 @@ class Location:
     """A file or folder. A missing file raises FileNotFoundError, and any other failure an InputError."""
 
     text: str
-    """With any password or token, so it is only for opening. `str` gives what may be shown."""
+    """The path or URL with any password or token, so use it only for opening. `str` gives what may be shown."""
 
     @staticmethod
     def of(place: "str | os.PathLike[str] | Location") -> "Location":
@@ -101,13 +102,17 @@ class Location:
 
     @property
     def _path_and_rest(self) -> tuple[str, str]:
-        """The rest is a web address's query, or the URLs that a chain goes on to."""
+        """Split the text into the path and what follows it: a web address's query, or the later URLs of a chain."""
         parts = _PATH_AND_REST.fullmatch(self.text)
         return (parts[1] or parts[3], parts[2] or parts[4] or "") if parts else (self.text, "")
 
     @property
     def is_remote(self) -> bool:
         return "://" in self.text
+
+    @property
+    def is_web(self) -> bool:
+        return self.text.lower().startswith(("http://", "https://"))
 
     @property
     def path(self) -> Path:
@@ -122,7 +127,7 @@ class Location:
 
     @property
     def title(self) -> str:
-        """The name, to call something else by. That of a bucket or a host is without its login."""
+        """Return the name without any login, so that a run or a report can be named after it."""
         return Location(str(self)).name
 
     @property
@@ -131,7 +136,7 @@ class Location:
         return Location(path.rpartition("/")[0] + rest if self.is_remote else str(self.path.parent))
 
     def names(self) -> list[str]:
-        """What the folder holds. Nothing, if there is no such folder."""
+        """List the folder. The list is empty if there is no such folder."""
         try:
             with self._doing("list"):
                 if not self.is_remote:
@@ -150,7 +155,7 @@ class Location:
             return retried(store.cat_file, key)
 
     def write(self, content: bytes) -> None:
-        """The file is replaced whole or not at all, even if the machine is switched off."""
+        """Replace the file completely or not at all, even if the machine is switched off."""
         with self._doing("write"):
             if self.is_remote:
                 store, key = self.in_store()
@@ -159,19 +164,11 @@ class Location:
                 retried(store.pipe_file, key, content)
                 return
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial = self.path.with_name(f".{self.name}.partial")
-            try:
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path)
-                _sync_folder(self.path.parent)
-            finally:
-                partial.unlink(missing_ok=True)
+            with atomic_write(self.path, self.path.with_name(f".{self.name}.partial"), sync=True) as draft:
+                draft.write_bytes(content)
 
     def remove(self) -> None:
-        """The file, or the folder and all in it, if it exists."""
+        """Remove the file, or the folder with all its content, if it exists."""
         with self._doing("remove"):
             if self.is_remote:
                 store, key = self.in_store()
@@ -185,7 +182,7 @@ class Location:
                 self.path.unlink(missing_ok=True)
 
     def remove_files(self, pattern: str) -> None:
-        """The folder's files whose names match, with their unfinished writes. The folder goes if it held no other."""
+        """Remove the files whose names match, and their drafts. Remove the folder too if that empties it."""
         for name in self.names():
             if re.fullmatch(rf"(?:{pattern})|\.(?:{pattern})\.partial", name):
                 (self / name).remove()
@@ -194,7 +191,7 @@ class Location:
                 self.path.rmdir()
 
     def in_store(self) -> tuple[Any, str]:
-        """fsspec's file system, and the path within it."""
+        """Return fsspec's file system, and the path within it."""
         import fsspec
 
         try:
@@ -219,13 +216,3 @@ class Location:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from origin
             kind = StoreError if self.is_remote else InputError
             raise kind(f"Cannot {action} {self}: {explain(error, self)}") from origin
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename last. Windows and some mounted stores cannot do this."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

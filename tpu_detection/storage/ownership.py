@@ -13,7 +13,7 @@ _HEAD_BYTES = 2**20
 
 
 def begins_with(file: Location, signature: bytes) -> bool:
-    """signature: a regular expression."""
+    """True if the start of the file matches the regular expression `signature`."""
     try:
         if file.is_remote:
             head = file.read()[:_HEAD_BYTES]
@@ -28,7 +28,7 @@ def begins_with(file: Location, signature: bytes) -> bool:
 
 
 def check_replaceable(file: Location, signature: bytes, way_out: str) -> None:
-    """Refuse a file that has content, unless it begins as each that we write in its place does."""
+    """Raise an error if the file has content that does not begin with `signature`, and so is not ours to replace."""
     has_content = file.name in file.parent.names() if file.is_remote else _is_filled(file.path)
     if has_content and not begins_with(file, signature):
         raise InputError(f"{file} exists, and was not written by this command, so it is never overwritten. {way_out}")
@@ -39,10 +39,10 @@ def is_our_picture(path: Path) -> bool:
 
 
 def is_preview(folder: Path, name: str) -> bool:
-    """Whether `check-data --preview` drew it. Only a file that is named so is opened."""
+    """True if `check-data --preview` drew this file. It is opened only if it has a preview's name."""
     return _PREVIEW_NAME.fullmatch(name) is not None and is_our_picture(folder / name)
 
 
 def _is_filled(path: Path) -> bool:
-    """A pipe or a device is not, and may be written to."""
+    """True for a regular file with content. A pipe or a device may always be written to."""
     return path.is_file() and path.stat().st_size > 0

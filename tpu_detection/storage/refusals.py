@@ -1,4 +1,4 @@
-"""Tell a lack of rights from a failure that may pass. Each store's client has its own way to say so."""
+"""Tell a denial of access from a temporary failure. Each store's client reports it in its own way."""
 
 import re
 

@@ -14,11 +14,14 @@ _UPGRADE = "Upgrade tpu-detection."
 
 
 class TooNew(InputError):
-    """A later release wrote the file. It is not damaged, and must be neither passed over nor removed."""
+    """A later release wrote the file. It is not damaged, and must be neither skipped nor removed."""
 
 
 def read_versioned(file: Location, model: type[Model], damaged: Callable[[str], InputError]) -> Model:
-    """The default of the model's `version` is the one that this release reads. damaged: makes that error."""
+    """Read and validate a file whose version must be the default of `model.version`.
+
+    damaged: turns the description of a fault into the error to raise.
+    """
     known = model.model_fields["version"].default
     try:
         content = json.loads(file.read())
@@ -35,7 +38,7 @@ def read_versioned(file: Location, model: type[Model], damaged: Callable[[str], 
 
 
 def _unknown_settings(error: Exception) -> str:
-    """The keys, and the choices for a key, that the file has and this release lacks."""
+    """List the keys and values that the file has and this release does not know."""
     faults = error.errors() if isinstance(error, pydantic.ValidationError) else []
     return ", ".join(
         ".".join(map(str, fault["loc"])) + (f" = {fault['input']!r}" if fault["type"] == "literal_error" else "")

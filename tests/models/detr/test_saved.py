@@ -1,4 +1,4 @@
-"""What `save_pretrained` wrote, as a checkpoint and as first weights."""
+"""What `save_pretrained` wrote, as a checkpoint and as initial weights."""
 
 import json
 
@@ -95,9 +95,9 @@ def test_each_model_brings_its_own_optimiser(name, lr, backbone, ema, shapes, tm
     assert (found.name, found.ema, found.backbone_lr_scale) == ("sgd", None, 1)
 
 
-@pytest.mark.parametrize("stated", [{}, {"name": "adamw"}, {"ema": None}])
-def test_a_config_defaults_to_the_models_optimiser(stated):
-    found = parse_config({"model": {"name": "d_fine"}, "optimizer": stated}, "the test").optimizer
+@pytest.mark.parametrize("explicit", [{}, {"name": "adamw"}, {"ema": None}])
+def test_a_config_defaults_to_the_models_optimiser(explicit):
+    found = parse_config({"model": {"name": "d_fine"}, "optimizer": explicit}, "the test").optimizer
     assert (found.name, found.lr, found.clip_norm, found.ema) == ("adamw", 2e-4, 0.1, 0.9999)
 
 
@@ -126,7 +126,7 @@ def test_a_passed_model_whose_classes_are_in_another_order_keeps_each_class(shap
     torch.testing.assert_close(model.class_labels_classifier.weight, rows[[2, 0, 1, 3]])
 
 
-def test_rf_detrs_rates_fall_towards_the_first_layer(shapes, tmp_path):
+def test_rf_detrs_learning_rates_fall_towards_the_first_layer(shapes, tmp_path):
     save("rf_detr", tmp_path / "model")
     settings = planned(shapes, tmp_path / "run", weights=tmp_path / "model").optimizer
     groups = parameter_groups(tpu_detection.load(tmp_path / "model"), settings)
@@ -215,7 +215,7 @@ def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shape
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
 
 
-def test_a_tiled_model_has_no_twin_whose_processor_would_shrink_large_images():
+def test_a_tiled_model_has_no_stock_counterpart_whose_processor_would_shrink_large_images():
     model = tpu_detection.from_transformers(stock_detr("detr"))
     model.trained_tile = 64
     with pytest.raises(InputError, match=r"tiles of 64.*another --format"):
@@ -242,3 +242,22 @@ def test_the_published_detr_from_the_hub(shapes, tmp_path):
     with torch.no_grad():
         expected, (logits, boxes) = stock(model.normalize(pixels)), model.predict(pixels)
     torch.testing.assert_close([logits, boxes], [expected.logits, expected.pred_boxes], rtol=0, atol=1e-3)
+
+
+def test_a_saved_folder_or_a_run_builds_its_model_once(shapes, tmp_path, monkeypatch):
+    save("detr", tmp_path / "model")
+    tpu_detection.train(shapes, tmp_path / "run", weights=tmp_path / "model", max_steps=1, device="cpu")
+    built = []
+
+    def counting(self, config, build=transformers.DetrModel.__init__):
+        built.append(config)
+        build(self, config)
+
+    monkeypatch.setattr(transformers.DetrModel, "__init__", counting)
+    loaded = [tpu_detection.load(tmp_path / place) for place in ("model", "run")]
+    assert len(built) == 2
+    for place in ("model", "run"):
+        tpu_detection.Predictor(tmp_path / place, device="cpu")
+    assert len(built) == 4
+    ours, theirs = ({name for name, each in model.named_parameters() if each.requires_grad} for model in loaded)
+    assert ours == theirs

@@ -1,6 +1,6 @@
-"""predictions.json, written so that a stopped `predict` loses nothing and a rerun goes on.
+"""Write predictions.json so that a stopped `predict` loses nothing and a rerun resumes.
 
-Each finished input is a line of a journal at once. The JSON file is put together from that.
+Each finished input is appended to a journal at once, and the JSON file is assembled from that.
 """
 
 import json
@@ -23,9 +23,9 @@ Entry = dict[str, Any]
 
 
 class Journal:
-    """settings: all that the detections depend on. A journal with other ones is begun anew.
+    """A journal lists the finished inputs. From `begin` to `close`, no other `predict` can write to its folder.
 
-    From `begin` to `close`, no other `predict` can write to the folder.
+    settings: all that the detections depend on. An earlier journal with other settings is discarded.
     """
 
     def __init__(self, out: Path, settings: Mapping[str, Any], inputs: Sequence[Path]) -> None:
@@ -36,7 +36,7 @@ class Journal:
         self._lock = FolderLock(out / LOCK_NAME, str(out))
 
     def begin(self) -> None:
-        """Keeps the lines of those inputs that are still wanted, and unchanged."""
+        """Lock the folder, and keep the earlier lines of inputs that are still wanted and unchanged."""
         self._lock.acquire()
         is_resumed = False
         with suppress(OSError, UnicodeError), self._path.open() as earlier:
@@ -48,7 +48,7 @@ class Journal:
                     file.write(json.dumps(entry) + "\n")
 
     def confirm(self) -> None:
-        """Call before writing to the folder."""
+        """Raise an error if the folder was removed. Call it before writing there."""
         self._lock.confirm()
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class Journal:
             raise InputError(f"Cannot write {self._path}: {error.strerror}. Free some space, and run again.") from error
 
     def entries(self, kind: str | None = None) -> Iterator[Entry]:
-        """kind: a key that they must have: `detections` for an image, and `frames` for a video."""
+        """Yield the entries, or only those with the key `kind`: `detections` for images, `frames` for videos."""
         for entry in self._lines():
             if entry.pop("stamp") and (kind is None or kind in entry):
                 yield entry

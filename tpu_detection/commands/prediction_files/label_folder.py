@@ -1,4 +1,4 @@
-"""Put labels into `--out` so that a stop at any moment leaves what the same command can go on from.
+"""Put labels into `--out` so that the same command can resume after a stop at any moment.
 
 They are written in a hidden folder, and then moved. Until the command has ended, their digests stay beside them and
 tell labels that nobody has touched from corrected ones.
@@ -19,7 +19,7 @@ _DRAFT, _DIGESTS = ".labels.partial", ".labels.unfinished"
 
 
 def check_no_labels(out: Path) -> None:
-    """They may have been corrected by hand. Only what a stopped command wrote, and is unchanged, may go."""
+    """Refuse to replace labels, which may have been corrected. Only unchanged ones of a stopped command may go."""
     if not (found := [name for name in LABEL_NAMES if (out / name).exists()]):
         return
     with suppress(OSError, ValueError):
@@ -31,7 +31,7 @@ def check_no_labels(out: Path) -> None:
 
 @contextmanager
 def drafting(out: Path) -> Iterator[Path]:
-    """A folder for the labels and the copies of the images. They move to `out` if the block ends without an error."""
+    """Yield a folder for the labels and image copies. They move to `out` if the block ends without an error."""
     draft = out / _DRAFT
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -52,7 +52,7 @@ def drafting(out: Path) -> Iterator[Path]:
 
 
 def hand_over(out: Path) -> None:
-    """From here on, the labels are the user's."""
+    """Mark the labels as the user's, so that no later command replaces them."""
     (out / _DIGESTS).unlink(missing_ok=True)
 
 

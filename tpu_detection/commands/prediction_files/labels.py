@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 LabelFormat = Literal["coco", "yolo"]
 
 _TOLERANCE, _SMALLEST_PART = 0.75, 0.02
-"""Pixels by which an outline may stray, so that it has few points to correct; and a share of the largest part."""
+"""How many pixels a simplified outline may stray, and the smallest part to keep, as a share of the largest."""
 
 
 def write_labels(
@@ -43,9 +43,9 @@ def write_labels(
     schema: KeypointSchema | None,
     frame_stride: int | None = None,
 ) -> int:
-    """Returns the number of images. They go to `out`, side by side under names of their own, as the tools want them.
+    """Write the labels to `out`, with the images in one folder as labelling tools want. Return the number of images.
 
-    frame_stride: every so many frames of a video are taken. By default, the first of each second.
+    frame_stride: take every Nth frame of a video. By default the first of each second is taken.
     """
     with drafting(out) as draft:
         copies = _Copies(out / COPIES, draft / COPIES)
@@ -68,7 +68,7 @@ def write_labels(
 
 
 def outlines(mask: Rle) -> list[np.ndarray]:
-    """Flat polygons round the mask's parts, largest first. Labelling tools edit these, and they have no holes."""
+    """Return a polygon without holes round each part of the mask, largest first. Labelling tools can edit these."""
     pixels, top, left = rle.crop_of(mask)
     rows, edges = np.nonzero(np.diff(np.pad(pixels, ((0, 0), (1, 1))), axis=1))
     strips = shapely.box(edges[::2] + left, rows[::2] + top, edges[1::2] + left, rows[::2] + top + 1)
@@ -95,25 +95,25 @@ def _objects(entry: Entry) -> Iterator[Annotation]:
 
 
 class _Copies:
-    """Names the images. No two share a stem, since YOLO names a label file after that."""
+    """This copies the images under unique stems, since YOLO names each label file after its image's stem."""
 
     def __init__(self, folder: Path, draft: Path) -> None:
         self._folder, self._draft = folder, draft
         self._taken: set[str] = set()
         self._videos: set[str] = set()
 
-    def video_name(self, source: Path) -> Path:
-        """With a stem of its own, so that a frame's name tells its video."""
-        stem = next(each for each in numbered_stems(source, None) if each.casefold() not in self._videos)
+    def video_name(self, original: Path) -> Path:
+        """Return the video's path with a unique stem, so that a frame's name tells its video."""
+        stem = next(each for each in numbered_stems(original, None) if each.casefold() not in self._videos)
         self._videos.add(stem.casefold())
-        return source.with_stem(stem)
+        return original.with_stem(stem)
 
     def scratch(self, suffix: str) -> Path:
-        """Where to write an image that has no file of its own, before it is added."""
+        """Return where to write an image that has no file of its own, before it is added."""
         return self._draft.with_name(f"image{suffix}")
 
     def add(self, file: Path, stems: Iterable[str]) -> Path:
-        """Where it will be. A file that is there already with the same content is used as it is."""
+        """Copy an image under the first free stem, and return its final path. An identical copy is reused."""
         for stem in stems:
             target = self._folder / copy_name(stem, file)
             if target.stem.casefold() in self._taken:
@@ -129,17 +129,17 @@ class _Copies:
 
 
 def _still(entry: Entry, copies: _Copies) -> tuple[Path, Entry]:
-    file = source = Path(entry["path"])
+    file = original = Path(entry["path"])
     if (page := entry.get("page")) is not None:
-        pixels, file = read_stored(source, page), copies.scratch(source.suffix)
+        pixels, file = read_stored(original, page), copies.scratch(original.suffix)
         pixels.save(file, "TIFF") if isinstance(pixels, Image.Image) else write_bands(file, pixels)
-    return copies.add(file, numbered_stems(source, page)), entry
+    return copies.add(file, numbered_stems(original, page)), entry
 
 
 def _frames(video: Entry, out: Path, stride: int | None, copies: _Copies) -> Iterator[tuple[Path, Entry]]:
-    source, file, last_period = Path(video["path"]), copies.scratch(".jpg"), -1
-    name = copies.video_name(source)
-    with (out / video["lines"]).open() as lines, closing(read_video(source)) as frames:
+    original, file, last_period = Path(video["path"]), copies.scratch(".jpg"), -1
+    name = copies.video_name(original)
+    with (out / video["lines"]).open() as lines, closing(read_video(original)) as frames:
         # The lines end first, so a video that is cut short is not read up to its fault again.
         for row, (pixels, _) in zip(map(json.loads, lines), frames, strict=False):
             if (period := row["frame"] // stride if stride else math.floor(row["seconds"])) > last_period:

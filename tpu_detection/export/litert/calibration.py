@@ -10,11 +10,11 @@ from tpu_detection.export.runner.stages import Quantized
 
 _KEPT_INPUTS = 4
 _TYPICAL = 0.9
-"""The share of calls in which nothing is clipped. The rarest peaks are not worth coarser steps for all else."""
+"""The share of calls in which nothing is clipped. The rarest peaks are not worth a coarser scale for all else."""
 
 
 class FloatStage:
-    """Stands in for an int8 stage in the runner, and watches the values that pass."""
+    """This takes the place of an int8 stage in the runner, and records the values that pass."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -34,15 +34,15 @@ class FloatStage:
         return outputs
 
 
-def ranges(twins: list[FloatStage]) -> list[dict[Layer, tuple[float, float]]]:
-    """twins: one network on several canvases. They pool what they saw, so a canvas needs no images of its own."""
-    found: list[dict[Layer, tuple[float, float]]] = [{} for _ in twins]
-    for layers in zip(*(stage.network.layers for stage in twins), strict=True):
+def ranges(copies: list[FloatStage]) -> list[dict[Layer, tuple[float, float]]]:
+    """Return each layer's range, pooled over one network's copies for all canvases, so a canvas may lack images."""
+    found: list[dict[Layer, tuple[float, float]]] = [{} for _ in copies]
+    for layers in zip(*(stage.network.layers for stage in copies), strict=True):
         lows, highs = np.array(
-            [each for stage, layer in zip(twins, layers, strict=True) for each in stage.extremes[layer]]
+            [each for stage, layer in zip(copies, layers, strict=True) for each in stage.extremes[layer]]
         ).T
         # A clipped score or box is an error that no later layer averages out.
-        share = 1.0 if layers[0] in twins[0].network.outputs.values() else _TYPICAL
+        share = 1.0 if layers[0] in copies[0].network.outputs.values() else _TYPICAL
         for own, layer in zip(found, layers, strict=True):
             own[layer] = float(np.quantile(lows, 1 - share)), float(np.quantile(highs, share))
     return found

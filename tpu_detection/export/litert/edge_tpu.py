@@ -1,4 +1,4 @@
-"""Hold a LiteRT file against what Coral says that the Edge TPU runs, and compile it where the compiler is installed."""
+"""Check a LiteRT file against the Edge TPU's documented limits, and compile it if Coral's compiler is installed."""
 
 import shutil
 import subprocess
@@ -39,7 +39,7 @@ def check(path: Path) -> dict[str, Any]:
 
 
 def describe(reports: Sequence[dict[str, Any]], backbones: int) -> list[str]:
-    """reports: from `check`, those of the backbones first."""
+    """Format the reports of `check` for the user. `backbones` is how many of the stages are backbones."""
     lines = [
         f"  {each['file']:<28}{each['weight_bytes'] / 2**20:>6.1f} MB  "
         + ("; ".join(each["problems"]) or "ops, versions and ranks suit the Edge TPU")
@@ -52,12 +52,12 @@ def describe(reports: Sequence[dict[str, Any]], backbones: int) -> list[str]:
 
 
 def compile_command(files: Sequence[str]) -> list[str]:
-    """Compiled together, the stages share the cache and do not evict one another."""
+    """Return one command for all stages. Compiled together, they share the cache and do not evict one another."""
     return [COMPILER, *files]
 
 
 def compile_stages(folder: Path, files: Sequence[str]) -> str | None:
-    """What the compiler printed, or None if it is not on the PATH."""
+    """Run the compiler and return its output, or return None if it is not on the PATH."""
     if shutil.which(COMPILER) is None:
         return None
     result = subprocess.run(compile_command(files), cwd=folder, capture_output=True, text=True, errors="replace")

@@ -16,7 +16,7 @@ from tpu_detection.export.litert.network import Layer, Network
 _VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "RESHAPE": 1}
 _USUAL_VERSION = 2
 _SCHEMA_VERSION, _FILE_IDENTIFIER = 3, b"TFL3"
-_SAME_STEPS = ("max_pool", "double", "split_channels")
+_SAME_SCALE = ("max_pool", "double", "split_channels")
 """These only move values, so they keep their input's scale."""
 
 
@@ -59,8 +59,8 @@ class _Writer:
     def add(self, layer: Layer) -> None:
         inputs = [self.numbers[each] for each in layer.inputs]
         batch, channels, height, width = layer.shape
-        steps = self._steps_of(inputs[0]) if layer.kind in _SAME_STEPS else self._steps_for(layer)
-        output = self.numbers[layer] = self._tensor([batch, height, width, channels], schema.TensorType.INT8, steps)
+        scale = self._quantization_of(inputs[0]) if layer.kind in _SAME_SCALE else self._quantization_for(layer)
+        output = self.numbers[layer] = self._tensor([batch, height, width, channels], schema.TensorType.INT8, scale)
         # An activation needs no op of its own: its limits are the ends of the int8 range.
         match layer.kind:
             case "conv":
@@ -82,14 +82,14 @@ class _Writer:
     def _convolution(self, layer: Layer, source: int, output: int) -> None:
         assert layer.weight is not None and layer.bias is not None
         weight, bias = layer.weight.double().numpy(), layer.bias.double().numpy()
-        input_scale = self._steps_of(source).scale[0]
-        # A channel of nearly no weights still needs steps in which its bias fits 32 bits.
+        input_scale = self._quantization_of(source).scale[0]
+        # A channel of nearly no weights still needs a scale at which its bias fits 32 bits.
         scales = np.maximum(np.abs(weight).max((1, 2, 3)) / 127, np.abs(bias) / (input_scale * 2**30) + 1e-12)
         steps = np.rint(weight / scales[:, None, None, None]).astype(np.int8)
         steps, axis = (steps.transpose(1, 2, 3, 0), 3) if layer.depthwise else (steps.transpose(0, 2, 3, 1), 0)
-        weights = self._constant(steps, schema.TensorType.INT8, _steps(scales, 0, axis))
+        weights = self._constant(steps, schema.TensorType.INT8, _quantization(scales, 0, axis))
         bias_steps = np.rint(bias / (scales * input_scale)).astype(np.int32)
-        biases = self._constant(bias_steps, schema.TensorType.INT32, _steps(scales * input_scale, 0))
+        biases = self._constant(bias_steps, schema.TensorType.INT32, _quantization(scales * input_scale, 0))
 
         # With a stride, LiteRT's own padding is lopsided where PyTorch's is even.
         is_same = layer.stride == 1 and 2 * layer.padding + 1 == weight.shape[2]
@@ -105,19 +105,19 @@ class _Writer:
             return source
         amounts = np.array([[0, 0], [padding] * 2, [padding] * 2, [0, 0]])
         shape = (self.graph.tensors[source].shape + amounts.sum(1)).tolist()
-        output = self._tensor(shape, schema.TensorType.INT8, self._steps_of(source))
+        output = self._tensor(shape, schema.TensorType.INT8, self._quantization_of(source))
         self._op("PAD", [source, self._integers(amounts)], output, "PadOptions")
         return output
 
-    def _steps_for(self, layer: Layer) -> Any:
+    def _quantization_for(self, layer: Layer) -> Any:
         low, high = self._ranges[layer]
         if layer.limits:
             low, high = layer.limits[0], high if layer.limits[1] == np.inf else layer.limits[1]
         low, high = min(low, 0.0), max(high, 1e-6)
         scale = (high - low) / 255
-        return _steps(np.array([scale]), round(-128 - low / scale))
+        return _quantization(np.array([scale]), round(-128 - low / scale))
 
-    def _steps_of(self, tensor: int) -> Any:
+    def _quantization_of(self, tensor: int) -> Any:
         return self.graph.tensors[tensor].quantization
 
     def _op(self, name: str, inputs: list[int], output: int, options: str | None, **fields: Any) -> None:
@@ -135,22 +135,22 @@ class _Writer:
     def _integers(self, values: Any) -> int:
         return self._constant(np.array(values, np.int32), schema.TensorType.INT32, None)
 
-    def _constant(self, values: np.ndarray, dtype: int, steps: Any) -> int:
-        """Equal values share a buffer, as the RPN head's weights do among the levels."""
+    def _constant(self, values: np.ndarray, dtype: int, scale: Any) -> int:
+        """Add a constant. Equal values share a buffer, as the RPN head's weights do among the levels."""
         content = values.tobytes()
         if content not in self._buffers:
             self._buffers[content] = len(self.model.buffers)
             self.model.buffers.append(_make("Buffer", data=np.frombuffer(content, np.uint8)))
-        return self._tensor(values.shape, dtype, steps, self._buffers[content])
+        return self._tensor(values.shape, dtype, scale, self._buffers[content])
 
-    def _tensor(self, shape: Sequence[int], dtype: int, steps: Any, buffer: int = 0) -> int:
+    def _tensor(self, shape: Sequence[int], dtype: int, scale: Any, buffer: int = 0) -> int:
         number = len(self.graph.tensors)
-        tensor = _make("Tensor", name=f"t{number}", shape=list(shape), type=dtype, quantization=steps, buffer=buffer)
+        tensor = _make("Tensor", name=f"t{number}", shape=list(shape), type=dtype, quantization=scale, buffer=buffer)
         self.graph.tensors.append(tensor)
         return number
 
 
-def _steps(scales: np.ndarray, zero_point: int, axis: int = 0) -> Any:
+def _quantization(scales: np.ndarray, zero_point: int, axis: int = 0) -> Any:
     zero_points = [zero_point] * len(scales)
     return _make("QuantizationParameters", scale=scales.tolist(), zeroPoint=zero_points, quantizedDimension=axis)
 

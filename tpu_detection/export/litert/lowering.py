@@ -17,7 +17,7 @@ RELU = (0.0, math.inf)
 
 
 def lower(module: nn.Module, source: Layer) -> Any:
-    """`module(source)`, in whatever structure the module returns."""
+    """Return the layers that compute `module(source)`, in whatever structure the module returns."""
     wrapped = nn.Sequential(module)
     return _Lowering(fx.GraphModule(wrapped, _Tracer().trace(wrapped))).run(source)
 
@@ -28,7 +28,7 @@ def convolution(source: Layer, weight: Tensor, bias: Tensor | None, **settings: 
 
 
 def doubling_convolution(source: Layer, layer: nn.ConvTranspose2d) -> Layer:
-    """A transposed convolution of stride 2 as a plain one, whose channels are the 2x2 outputs of each cell."""
+    """Rewrite a transposed convolution of stride 2 as a plain one, whose channels are each cell's 2x2 outputs."""
     padding = int(layer.padding[0])
     # Cell i + d reaches output 2i + corner through the tap corner + padding - 2d.
     taps = torch.arange(2)[:, None] + padding - 2 * torch.arange(-padding, padding + 1)
@@ -95,7 +95,7 @@ def _normalized(source: Layer, norm: Any) -> Layer:
 
 
 def _hard_sigmoid(source: Layer) -> Layer:
-    """The Edge TPU has neither this nor hard swish. int8 saturates at the limits, which does the clamping."""
+    """Build a hard sigmoid, which the Edge TPU lacks, from a convolution. int8's saturation does the clamping."""
     channels = source.shape[1]
     weight, bias = torch.full((channels, 1, 1, 1), 1 / 6), torch.full((channels,), 0.5)
     return convolution(source, weight, bias, depthwise=True, limits=(0.0, 1.0))

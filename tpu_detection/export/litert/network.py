@@ -13,7 +13,7 @@ Kind = Literal["input", "conv", "add", "mul", "max_pool", "double", "mean", "spl
 
 @dataclass(eq=False)
 class Layer:
-    """Also stands for its own output, whose `shape` is [1, C, H, W]."""
+    """A layer is one op, and also stands for its own output, whose `shape` is [1, C, H, W]."""
 
     kind: Kind
     inputs: Sequence["Layer"] = ()
@@ -57,7 +57,7 @@ class Network:
     def __init__(self, outputs: dict[str, Layer]) -> None:
         self.outputs = outputs
         self.layers: list[Layer] = []
-        """Each after its inputs, so the network's input is first."""
+        """The layers, each after its inputs, so the network's input is first."""
         for layer in outputs.values():
             self._visit(layer)
 

@@ -17,7 +17,7 @@ _MOST_ROIS_AT_ONCE = 128
 
 
 def backbone_stage(model: StagedRcnn, canvas: Size) -> Network:
-    """Gives the logits of every level, then the deltas, then the maps that RoIs are pooled from."""
+    """Build the stage that outputs the logits of every level, then the deltas, then the maps to pool RoIs from."""
     maps = lower(model.backbone, _input(3, *canvas))
     head = model.proposal_head
     hidden = {name: lower(head.conv, each) for name, each in maps.items()}

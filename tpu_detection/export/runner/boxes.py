@@ -17,7 +17,7 @@ def decode(deltas: np.ndarray, references: np.ndarray, settings: dict[str, Any],
 
 
 def suppress(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
-    """Greedy NMS within each group, without boxes that are too small. The best survivors' indices, best first."""
+    """Drop tiny boxes, run greedy NMS within each group, and return the indices of the survivors, best first."""
     (order,) = np.nonzero((boxes[:, 2:] - boxes[:, :2]).min(1, initial=np.inf) >= settings["least_side"])
     order = order[np.argsort(-scores[order], kind="stable")]
     (x1, y1, x2, y2), groups = np.ascontiguousarray(boxes[order].T), groups[order]
@@ -40,7 +40,7 @@ def propose(
     canvas: tuple[int, int],
     size: tuple[int, int],
 ) -> np.ndarray:
-    """logits: [1, h, w, A] for each level. deltas: [1, h, w, 4 * A]."""
+    """Return the proposals, given each level's logits [1, h, w, A] and deltas [1, h, w, 4 * A]."""
     boxes, scores, levels = [], [], []
     for level, (own_logits, own_deltas) in enumerate(zip(logits, deltas, strict=True)):
         _, height, width, shapes = own_logits.values.shape

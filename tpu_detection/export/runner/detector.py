@@ -1,4 +1,4 @@
-"""The stages, with proposals, RoIAlign and NMS between them."""
+"""Run the stages, with proposals, RoIAlign and NMS between them."""
 
 import json
 import math
@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 
 class Pipeline:
-    """open_stage: returns the stage of a file that the manifest names."""
+    """This detects with the stages that `open_stage` returns for the files in the manifest."""
 
     def __init__(self, manifest: dict[str, Any], open_stage: Callable[[str], Stage]) -> None:
         self.manifest, self._host = manifest, manifest["host"]
@@ -41,7 +41,7 @@ class Pipeline:
         self._heads = {f["stage"]: open_stage(f["file"]) for f in manifest["files"] if not f["canvas"]}
 
     def detect(self, image: Image.Image, score_threshold: float | None = None) -> list[Found]:
-        """The detections, best first. The threshold defaults to the model's own."""
+        """Return the detections, best first. The threshold defaults to the model's own."""
         if self.tile and max(image.size) > self.tile:
             raise ValueError(
                 f"The image is {image.width}x{image.height}, but the model was trained on tiles of {self.tile} pixels, "
@@ -84,7 +84,7 @@ class Pipeline:
         return pixels, size
 
     def _rgb(self, image: Image.Image) -> np.ndarray:
-        """Deep grey images are brought to 8 bits as in training. Pillow's own conversion would clip them."""
+        """Convert to RGB, scaling grey images of over 8 bits as in training. Pillow's conversion would clip them."""
         if image.mode[0] not in "IF":
             return np.asarray(image.convert("RGB"))
         kind, white = ("float", 1) if image.mode == "F" else ("integer", 65535)
@@ -121,9 +121,9 @@ class Pipeline:
 
 
 class Detector(Pipeline):
-    """folder: the export, by default the one that holds this copy of the runner.
+    """This runs an export, on an Edge TPU if there is one and the stages were compiled for it. See `uses_edge_tpu`.
 
-    It uses an Edge TPU if there is one and the stages were compiled for it. `uses_edge_tpu` tells.
+    folder: the export, by default the one that holds this copy of the runner.
     edge_tpu: False never loads Coral's library, which crashes interpreters that are newer than it.
     """
 

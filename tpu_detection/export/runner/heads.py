@@ -6,12 +6,12 @@ from .sampling import resize
 
 
 def interleave(corners: np.ndarray, side: int) -> np.ndarray:
-    """A head gives the 2x2 outputs of each of its side x side cells together. Returns [2 * side, 2 * side, K]."""
+    """Spread the 2x2 outputs that a head packs into each cell over a map [2 * side, 2 * side, K]."""
     return corners.reshape(side, side, 2, 2, -1).transpose(0, 2, 1, 3, 4).reshape(2 * side, 2 * side, -1)
 
 
 def locate_keypoints(heatmaps: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """heatmaps: [h, w, K] over the box. Returns [K, 3] of x, y and score."""
+    """Find the peak of each heatmap [h, w, K], stretched over the box. Return [K, 3] of x, y and score."""
     sides = np.maximum(box[2:] - box[:2], 1)
     width, height = np.ceil(sides).astype(int)
     scores = resize(heatmaps, (height, width), cubic=True).reshape(height * width, -1)
@@ -20,7 +20,7 @@ def locate_keypoints(heatmaps: np.ndarray, box: np.ndarray) -> np.ndarray:
 
 
 def paste_mask(mask: np.ndarray, box: tuple[float, ...], height: int, width: int) -> np.ndarray:
-    """A detection's mask as [height, width] bool, where torchvision's is above 0.5."""
+    """Paste a detection's mask into a [height, width] bool image, which is True where torchvision's is above 0.5."""
     low, high = np.array(box[:2]), np.array(box[2:])
     reach = (high - low) / 2 * (len(mask) + 2) / len(mask)
     (x1, y1), (x2, y2) = ((low + high) / 2 - reach).astype(int), ((low + high) / 2 + reach).astype(int)

@@ -35,7 +35,7 @@ def roi_align(features: list[Quantized], boxes: np.ndarray, settings: dict[str, 
         for at, index in enumerate(own):
             down, across = slice(top[at], bottom[at]), slice(left[at], right[at])
             window = np.subtract(feature.values[0, down, across], feature.zero_point, dtype=np.float32)
-            # Many small products, which a BLAS keeps to one thread. Its pool would fight the interpreter's.
+            # Many small matmuls, which a BLAS keeps to one thread. Its pool would fight the interpreter's.
             lines = columns[at, :, across] @ window
             pooled[index] = (rows[at, :, down] @ lines.transpose(1, 0, 2)).transpose(1, 0, 2)
     return pooled
@@ -44,7 +44,7 @@ def roi_align(features: list[Quantized], boxes: np.ndarray, settings: dict[str, 
 def _bin_weights(
     start: np.ndarray, end: np.ndarray, cells: int, settings: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """[R, side, cells] along one axis, and the range of cells that each RoI reads."""
+    """Return the weights [R, side, cells] along one axis, and the range of cells that each RoI reads."""
     side, samples = settings["side"], settings["samples"]
     fractions = (np.arange(side * samples, dtype=np.float32) + 0.5) / (side * samples)
     positions = start[:, None] + np.maximum(end - start, 1)[:, None] * fractions

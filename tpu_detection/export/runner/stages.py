@@ -13,7 +13,7 @@ _DELEGATES = {"Linux": "libedgetpu.so.1", "Darwin": "libedgetpu.1.dylib", "Windo
 
 
 class Quantized(NamedTuple):
-    """Stands for (values - zero_point) * scale."""
+    """A quantized array stands for (values - zero_point) * scale."""
 
     values: np.ndarray
     scale: float = 1.0
@@ -25,7 +25,7 @@ class Quantized(NamedTuple):
 
 class Stage(Protocol):
     shape: tuple[int, ...]
-    """The input's."""
+    """The shape of the input."""
 
     def __call__(self, values: np.ndarray) -> list[Quantized]: ...
 
@@ -54,7 +54,7 @@ class LiteStage:
 
 
 def edge_tpu_delegate() -> Any:
-    """None where there is no Edge TPU, or its library is not installed."""
+    """Load the Edge TPU's delegate, or return None if there is no Edge TPU or its library is not installed."""
     try:
         library = _DELEGATES[platform.system()]
         ctypes.CDLL(library)  # The interpreter prints a traceback if it is the one to find that missing.
@@ -64,7 +64,7 @@ def edge_tpu_delegate() -> Any:
 
 
 def _runtime() -> Any:
-    """Coral's own boards come with the older of the two packages."""
+    """Import LiteRT's interpreter from either package. Coral's own boards come with the older one."""
     for package in ("ai_edge_litert", "tflite_runtime"):
         try:
             return importlib.import_module(f"{package}.interpreter")
