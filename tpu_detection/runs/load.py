@@ -59,15 +59,15 @@ def restore(saved: SavedModel, given: nn.Module | None = None) -> Detector:
     if misfit := _first_misfit(model.state_dict(), saved.state):
         if given is not None:
             raise InputError(
-                f"The weights in {saved.source} do not fit this model: {misfit}. Build it as in training."
+                f"The weights in {saved.source} do not fit this model: {misfit}. Build it as for training."
             )
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model in {MANIFEST}: {misfit}. Take both from one run, unedited."
         )
     if given is not None and (change := _first_change(model.inputs, config.model.inputs)):
         raise InputError(
-            f"This model resizes or normalises images differently from the one in {saved.source}: {change}. Build it as "
-            "for training. To try another size on purpose, change the model after loading it."
+            f"This model resizes or normalises images differently from the one in {saved.source}: {change}. Build it "
+            "as for training. To try another size on purpose, change the model after loading it."
         )
     if model is not saved.built:
         model.load_state_dict(saved.state)
