@@ -9,8 +9,16 @@ from torch.utils import _pytree as pytree
 
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, load_config, train
-from tpu_detection.cli import _HLO_SIGNATURE, main
-from tpu_detection.commands.compile import blank_batch, describe, estimate, images_seen, step_canvas, summarize
+from tpu_detection.cli import main
+from tpu_detection.commands.compile import (
+    HLO_SIGNATURE,
+    blank_batch,
+    describe,
+    estimate,
+    images_seen,
+    step_canvas,
+    summarize,
+)
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.offline.chips import CHIPS
@@ -55,7 +63,7 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     assert summary["collectives"].keys() == {"all-reduce"} and "all-reduce" in describe(summary)
     assert "estimates, not timings" in describe(summary)
     assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()
-    assert begins_with(Location.of(hlo), _HLO_SIGNATURE)
+    assert begins_with(Location.of(hlo), HLO_SIGNATURE)
 
 
 def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):

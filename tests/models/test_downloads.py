@@ -12,8 +12,6 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
 from tpu_detection.models.pretrained import cached_file, download
-from tpu_detection.runs.transformers_folder import find_transformers_folder
-from tpu_detection.storage.location import Location
 
 WEIGHTS = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 
@@ -80,4 +78,4 @@ def test_a_lost_connection_does_not_pass_for_a_model_without_a_processor(tmp_pat
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", only_the_config)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     with pytest.raises(tpu_detection.InputError, match="Cannot download hf://ann/cats"):
-        find_transformers_folder(Location.of("hf://ann/cats"))
+        tpu_detection.load("hf://ann/cats")

@@ -20,7 +20,7 @@ from tests.tiny_runs import (
 from tpu_detection import InputError, audit, train
 from tpu_detection.cli import main
 from tpu_detection.data.synthetic import write_shapes
-from tpu_detection.inference import evaluate, sources
+from tpu_detection.inference import evaluate, ready_detector
 from tpu_detection.inference.batching import PaddedPredictor
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
@@ -147,7 +147,7 @@ def be_a_host(index, home):
     """Each host works in a folder of its own. No gradients pass between them: on a slice XLA does that."""
     home, index = Path(home), int(index)
     hosts = Hosts.connect(f"file://{home}/rendezvous", index, 2)
-    for module in (api, sources):
+    for module in (api, ready_detector):
         module.open_device = lambda *_, **__: replace(open_device("cpu"), chips=2, hosts=hosts)
     seen = {"programs": [], "pixels": [], "scored": []}
     for cls in (TrainStep, InferenceStep):

@@ -1,9 +1,12 @@
 """`tpu-detection compile`: whether a config's step fits on a TPU, and the compiler's estimate of its cost."""
 
+import json
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torchvision.ops import FeaturePyramidNetwork
 
-from tpu_detection.config import Config, parse_config
+from tpu_detection.config import Config, load_config, parse_config
 from tpu_detection.config.nested import nested
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images, pad_targets
@@ -28,6 +31,8 @@ from tpu_detection.runtime.offline.compiler import Compiled, compile_for, requir
 from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
+from tpu_detection.storage.location import Location
+from tpu_detection.storage.ownership import check_replaceable
 from tpu_detection.training import schedule
 from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.request import Request
@@ -38,6 +43,16 @@ logger = logging.getLogger(__name__)
 # What the trainer would take from the data, for a config that leaves it open.
 _ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
 _COCO_IMAGES = 118_287
+HLO_SIGNATURE = rb"(#loc[^\n]*\n)*module @IrToHlo"
+
+
+def run(*, config: str, tpu: str | None, mode: str, images: int | None, as_json: bool, save_hlo: Path | None) -> int:
+    if save_hlo:
+        check_replaceable(Location(str(save_hlo)), HLO_SIGNATURE, "Give --save-hlo a new file.")
+    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
+        summary = estimate(load_config(config), tpu, mode, save_hlo, images)
+    print(json.dumps(summary) if as_json else describe(summary))
+    return 0 if summary["fits"] else 1
 
 
 def estimate(

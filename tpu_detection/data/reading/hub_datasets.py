@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError
+from tpu_detection.storage.atomic_file import atomic_write
 from tpu_detection.storage.location import Location, cache_folder
 
 METADATA, CLASS_NAMES = "metadata.jsonl", "class_names.json"
@@ -91,9 +91,8 @@ def _cached(key: str, unpack: Callable[[Path], None]) -> Path:
     home = cache_folder("data", f"{_LAYOUT} {key}")
     with FileLock(home / "lock"):
         if not (home / "files").exists():
-            shutil.rmtree(home / "partial", ignore_errors=True)
-            unpack(home / "partial")
-            (home / "partial").rename(home / "files")
+            with atomic_write(home / "files", home / "partial") as draft:
+                unpack(draft)
     return home / "files"
 
 

@@ -116,6 +116,14 @@ def class_names(config: Any) -> list[str]:
     return [str(config.id2label[row]) for row in range(config.num_labels)]
 
 
+def take_over(stock: Any, settings: ModelConfig) -> SetDetector:
+    """Return what `build` would, but made of the layers of a transformers model that nobody else uses."""
+    model = _adopt(stock, settings)
+    _freeze_stages(model, settings)
+    model.class_names = [BACKGROUND, *class_names(stock.config)]
+    return model
+
+
 def _stock_config(settings: ModelConfig, classes: list[str]) -> Any:
     from tpu_detection.models.detr.architecture import stock_config
 

@@ -17,7 +17,6 @@ from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.convert import (
     SUPPORTED,
     class_names,
-    from_transformers,
     require_transformers,
     settings_of,
     to_transformers,
@@ -28,7 +27,7 @@ logger = logging.getLogger(__name__)
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 
 
-def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, SetDetector]:
+def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, Any]:
     """Code that the folder or repository holds is never run.
 
     source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
@@ -67,7 +66,7 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
         )
     if processor is None:
         logger.info("%s has no %s, so it gets the usual image size and mean of a %s.", source, PROCESSOR, name)
-    return settings, from_transformers(stock, processor)
+    return settings, stock
 
 
 def require_processor(folder: Path, source: str) -> None:
