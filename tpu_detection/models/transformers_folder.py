@@ -1,0 +1,56 @@
+"""Read and write a model as transformers saves it, in a folder or at hf://OWNER/NAME."""
+
+import re
+from pathlib import Path
+
+from tpu_detection.config.model import IMAGENET, ModelConfig
+from tpu_detection.errors import InputError
+from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.detr.convert import take_over
+from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved, require_processor, write_saved
+from tpu_detection.storage.location import Location
+
+__all__ = ["require_processor", "write_saved"]
+
+_REPOSITORY = re.compile(r"(?:hf://|https://huggingface\.co/)([\w.-]+(?:/[\w.-]+)?)")
+
+
+def is_transformers_folder(names: list[str]) -> bool:
+    """True if `save_pretrained` wrote a folder that holds files with these names."""
+    return CONFIG in names and any(name.startswith(("model", "pytorch_model", PROCESSOR)) for name in names)
+
+
+def read_transformers_folder(place: Location, folder: Path) -> tuple[ModelConfig, SetDetector]:
+    """Load the model at `place`, and take over its layers. `folder` is a local copy of at least its JSON files."""
+    named = _REPOSITORY.fullmatch(place.text)
+    settings, stock = read_saved(folder, str(place), named and named[1])
+    settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
+    return settings, take_over(stock, settings)
+
+
+def download_hub_config(place: Location) -> Path | None:
+    """Download the JSON files of a model on the Hub, and return their folder. Return None for any other place."""
+    if not (named := _REPOSITORY.fullmatch(place.text)):
+        return None
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    folder = None
+    try:
+        folder = Path(hf_hub_download(named[1], CONFIG)).parent
+        hf_hub_download(named[1], PROCESSOR)
+    except errors.LocalEntryNotFoundError as error:
+        # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
+        if folder is None or not (constants.HF_HUB_OFFLINE or try_to_load_from_cache(named[1], PROCESSOR)):
+            raise _unreachable(place, error) from error
+    except errors.EntryNotFoundError:
+        pass  # The processor is optional, and a repository without config.json may hold a run.
+    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
+        raise _unreachable(place, error) from error
+    return folder
+
+
+def _unreachable(place: Location, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot download {place} from the Hugging Face Hub: {error}\nCheck the name, the connection and, for a "
+        "private model, `hf auth login`. Offline, give a folder that `save_pretrained` wrote."
+    )
