@@ -9,9 +9,24 @@ import pytest
 import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
-LAYERS = {"cli": 9, "testing": 9, "commands": 8, "training": 7, "inference": 6, "runs": 5, "export": 4}
-LAYERS |= {"models": 3, "data": 3, "evaluation": 3, "runtime": 3, "config": 2, "ops": 2, "core": 1, "storage": 1}
-LAYERS |= {"process": 0, "backend": 0, "machine": -1}
+LAYERS = [
+    "credentials moved",
+    "errors",
+    "extras machine process",
+    "backend storage",
+    "core",
+    "config ops",
+    "data evaluation models runtime",
+    "export",
+    "runs",
+    "inference",
+    "training",
+    "commands",
+    "cli testing",
+    "__init__ __main__",
+]
+"""From the bottom up. A module imports only from its own package and from lower layers."""
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
 
 
 def imports_of(file):
@@ -29,10 +44,13 @@ def test_imports_point_one_way_and_only_the_backend_knows_the_front_ends():
             place = file.relative_to(PACKAGE).parent.as_posix()
             assert root != "torch_xla" or place in ("backend/xla", "runtime/offline"), file
             assert root != "torch_tpu", file
-            if home == "config" and rest[:1] == ["models"]:  # The families' records, which import no torch.
-                continue
-            if root == "tpu_detection" and rest and rest[0] in LAYERS and rest[0] != home and "__" not in home:
-                assert LAYERS[rest[0]] < LAYERS.get(home, 0), f"{file} imports {rest[0]}"
+            if root == "tpu_detection" and rest and rest[0] not in (home, "__version__"):
+                assert HEIGHT[rest[0]] < HEIGHT[home], f"{file} imports {rest[0]}"
+
+
+def test_only_the_models_import_the_detr_family():
+    others = [file for file in PACKAGE.rglob("*.py") if not file.is_relative_to(PACKAGE / "models")]
+    assert [file for file in others if any(names[1:3] == ["models", "detr"] for names in imports_of(file))] == []
 
 
 @pytest.mark.parametrize(

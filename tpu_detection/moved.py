@@ -1,4 +1,4 @@
-"""Module names that a release's pickles and notebook use, kept importable after the modules moved."""
+"""Keep the old names of moved modules importable, where a release's pickles hold those names."""
 
 import importlib
 import sys
@@ -6,10 +6,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _NEW_NAMES = {
-    "data.shapes": "data.synthetic",
     "models.box_coder": "models.common.box_coder",
+    "models.custom": "config.families.custom",
+    "models.detr.options": "config.families.detr",
     "models.generalized_rcnn": "models.rcnn.model",
     "models.matcher": "models.common.matcher",
+    "models.rcnn.options": "config.families.rcnn",
     "models.roi_heads": "models.rcnn.roi_heads",
     "models.rpn": "models.rcnn.rpn",
     "models.sampler": "models.rcnn.sampler",

@@ -1,14 +1,34 @@
 """Build the model that a config describes, and tell its canvases without building it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
-from tpu_detection.config import Config
-from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config import Config, ModelConfig
+from tpu_detection.config.families import custom, detr
+from tpu_detection.config.families.family import Family, LabelSpace
 from tpu_detection.config.families.registry import family_of
 from tpu_detection.core.canvas import Size
+from tpu_detection.errors import InputError
+from tpu_detection.models.common.building import build_with_torchvision
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.detr.convert import build_with_transformers
 
 COCO_KEYPOINTS = 17
+
+
+def _refuse_custom(*_: object) -> NoReturn:
+    raise InputError(
+        "This model was built in Python, and a run stores no code. Build it again and pass it: "
+        "tpu_detection.load(run, model=my_model) gives it its weights, for tpu_detection.evaluate and "
+        "tpu_detection.predict, and tpu_detection.train(data, run, model=my_model) goes on training it."
+    )
+
+
+_BUILDERS: dict[Family, Callable[[ModelConfig, LabelSpace, bool], Detector]] = {
+    detr.FAMILY: build_with_transformers,
+    custom.FAMILY: _refuse_custom,
+}
+"""The other families are built by their standalone modules, and then made static."""
 
 
 def build_model(
@@ -24,7 +44,8 @@ def build_model(
     Only public weights are loaded here. Those at `weights_place` are the trainer's to load.
     """
     labels = LabelSpace(num_classes, num_keypoints or COCO_KEYPOINTS, class_names)
-    return family_of(config.model.name).build(config.model, labels, load_weights and not config.model.weights_place)
+    build = _BUILDERS.get(family_of(config.model.name), build_with_torchvision)
+    return build(config.model, labels, load_weights and not config.model.weights_place)
 
 
 def model_canvases(config: Config) -> list[Size]:

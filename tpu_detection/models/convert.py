@@ -4,17 +4,15 @@ import copy
 from typing import Any
 
 from torch import nn
-from torchvision.models import segmentation
 from torchvision.ops import MultiScaleRoIAlign
 
-from tpu_detection.config.families.registry import FAMILIES
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.common.reclass import with_class
 from tpu_detection.models.common.stock_checks import own_methods, require_stock
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.segmentation import FCN, LRASPP, DeepLabV3
+from tpu_detection.models.families import STATIC_CLASSES
 
 _WHAT_TO_PASS = (
     "Pass a FasterRCNN, MaskRCNN, KeypointRCNN, RetinaNet, FCOS or SSD, and unwrap it first if it sits inside another "
@@ -23,18 +21,17 @@ _WHAT_TO_PASS = (
 )
 _FOR_THE_TRAINER = ("rate_scale", "backbone_parameters")
 _FOR_TRAINING = ("losses", "set_losses")
-_SEGMENTERS = [(segmentation.FCN, FCN), (segmentation.DeepLabV3, DeepLabV3), (segmentation.LRASPP, LRASPP)]
 
 
 def from_torchvision(model: nn.Module) -> Any:
     """A static copy of a torchvision detector, FCN, DeepLabV3 or LR-ASPP, with its weights, parts and settings."""
-    _twins_of(model)
+    _stock_and_static_class(model)
     return adopt(copy.deepcopy(model))
 
 
 def to_torchvision(model: nn.Module) -> Any:
     """A copy of one of our models as torchvision's own class, with its weights, swapped heads and settings."""
-    stock_class, our_class = _twins_of(model)
+    stock_class, our_class = _stock_and_static_class(model)
     if isinstance(model, DropInDetector):
         require_faithful_copy(model, our_class, f"torchvision's {stock_class.__name__}")
     stock: nn.Module = with_class(copy.deepcopy(model), stock_class)
@@ -48,7 +45,7 @@ def to_torchvision(model: nn.Module) -> Any:
 
 def adopt(model: nn.Module) -> Any:
     """`from_torchvision` without the copy: the result shares its layers with `model`."""
-    our_class = _twins_of(model)[1]
+    our_class = _stock_and_static_class(model)[1]
     static: nn.Module = with_class(model, type(model) if isinstance(model, our_class) else our_class)
     if isinstance(static, DropInDetector):
         static.convert_parts()
@@ -92,8 +89,8 @@ def require_faithful_copy(model: Detector, our_class: type, stock: str) -> None:
         )
 
 
-def _twins_of(model: nn.Module) -> tuple[type, type]:
-    for stock_class, our_class in [*(pair for family in FAMILIES for pair in family.twins()), *_SEGMENTERS]:
+def _stock_and_static_class(model: nn.Module) -> tuple[type, type]:
+    for stock_class, our_class in STATIC_CLASSES.items():
         if isinstance(model, stock_class):
             require_stock("The model", model, stock_class, ("forward",))
             return stock_class, our_class

@@ -1,38 +1,12 @@
-"""The limits on an image's detections, proposals and candidates, and how they follow the objects in the data."""
+"""Raise a built model's limits on detections, proposals and candidates, so that it can find every object."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tpu_detection.core.canvas import round_up
+from tpu_detection.config.families.limits import raised
 
 logger = logging.getLogger(__name__)
-
-_MOST_SLOTS = 100_000
-"""What a config allows."""
-_SLOTS_A_DETECTION = {
-    "detections_per_img": 1,
-    "box_detections_per_img": 1,
-    "rpn_post_nms_top_n_test": 3,
-    "rpn_post_nms_top_n_train": 3,
-    "rpn_pre_nms_top_n_test": 5,
-    "rpn_pre_nms_top_n_train": 5,
-    "topk_candidates": 5,
-}
-"""Before NMS, several candidates lie on each object."""
-
-
-def detections_for(objects: int) -> int:
-    """With room for some false alarms that outscore an object."""
-    return round_up(objects + objects // 4, 20)
-
-
-def raised(limits: Mapping[str, int], objects: int) -> dict[str, int]:
-    """Nothing if every limit reaches that many objects, and otherwise all of them, with room to spare."""
-    if all(limit >= objects for limit in limits.values()):
-        return {}
-    room = detections_for(objects)
-    return {key: max(limit, min(_SLOTS_A_DETECTION[key] * room, _MOST_SLOTS)) for key, limit in limits.items()}
 
 
 def make_room(model: object, objects: int) -> None:

@@ -1,12 +1,10 @@
 """How a config records a model that was passed to `train` in Python. It describes the model, and names no code."""
 
 from dataclasses import replace
-from typing import NoReturn
 
 from tpu_detection.config.families.family import Family, ModelType, ResizeOptions
 from tpu_detection.config.section import Count
 from tpu_detection.core.specs import InputSpec, Task
-from tpu_detection.errors import InputError
 
 NAME = "custom"
 
@@ -26,12 +24,4 @@ class CustomOptions(ResizeOptions):
         return self.task
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise InputError(
-        "This model was built in Python, and a run stores no code. Build it again and pass it: "
-        "tpu_detection.load(run, model=my_model) gives it its weights, for tpu_detection.evaluate and "
-        "tpu_detection.predict, and tpu_detection.train(data, run, model=my_model) goes on training it."
-    )
-
-
-FAMILY = Family({NAME: ModelType("box", CustomOptions)}, exports=(), build=_refuse, optimizer="sgd")
+FAMILY = Family({NAME: ModelType("box", CustomOptions)}, exports=(), optimizer="sgd")

@@ -1,4 +1,4 @@
-"""The `model.options` of DETR and its successors."""
+"""The options and the model types of DETR and its successors."""
 
 import math
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import ClassVar, Literal
 
 from pydantic import JsonValue
 
-from tpu_detection.config.families.family import ResizeOptions
+from tpu_detection.config.families.family import Family, ModelType, OptimizerRecipe, ResizeOptions
+from tpu_detection.config.families.limits import detections_for
 from tpu_detection.config.section import Fraction, Slots
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.models.limits import detections_for
 
 Resize = Literal["fit", "stretch", "square"]
 """`fit` is torchvision's rule. `stretch` ignores the aspect ratio. `square` keeps it, and pads to a square."""
@@ -129,3 +129,40 @@ class RfDetrOptions(DetrOptions):
         return patch, windows
 
     canvas_multiple = multiple
+
+
+_UNNORMALISED = InputSpec(640, 640, (640, 640), mean=(0, 0, 0), std=(1, 1, 1))
+_ADAMW = OptimizerRecipe(name="adamw", lr=1e-4, weight_decay=1e-4, backbone_lr_scale=0.1, clip_norm=0.1)
+_AVERAGED = _ADAMW | {"norm_weight_decay": 0.0, "ema": 0.9999}
+
+FAMILY = Family(
+    models={
+        "detr": ModelType("box", DetrOptions, optimizer=_ADAMW, hub_weights="hf://facebook/detr-resnet-50"),
+        "rt_detr_v2": ModelType(
+            "box",
+            RtDetrOptions,
+            inputs=_UNNORMALISED,
+            trainable_stages=5,
+            optimizer=_AVERAGED,
+            hub_weights="hf://PekingU/rtdetr_v2_r18vd",
+        ),
+        "d_fine": ModelType(
+            "box",
+            RtDetrOptions,
+            inputs=_UNNORMALISED,
+            trainable_stages=5,
+            optimizer=_AVERAGED | {"lr": 2e-4},
+            hub_weights="hf://ustc-community/dfine-small-coco",
+        ),
+        "rf_detr": ModelType(
+            "box",
+            RfDetrOptions,
+            inputs=InputSpec(560, 560, (560, 560), multiple=56),
+            backbone_stages=1,
+            trainable_stages=1,
+            optimizer=_ADAMW | {"backbone_lr_scale": 1.5, "ema": 0.993},
+            hub_weights="hf://Roboflow/rf-detr-small",
+        ),
+    },
+    exports=("transformers", "pt2", "onnx", "stablehlo"),
+)

@@ -3,17 +3,13 @@
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 from pydantic import BeforeValidator, Field
 
+from tpu_detection.config.families.limits import raised
 from tpu_detection.config.section import Count, Number, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
-from tpu_detection.models.limits import raised
-
-if TYPE_CHECKING:
-    from tpu_detection.config import ModelConfig
-    from tpu_detection.models.detector import Detector
 
 
 class Options(Section):
@@ -86,6 +82,18 @@ def _extended(values: tuple[float, ...], count: int) -> tuple[float, ...]:
     return known + (round(statistics.fmean(values), 6),) * (count - len(known))
 
 
+class OptimizerRecipe(TypedDict, total=False):
+    """The keys of a config's `optimizer` section that a model's published recipe sets."""
+
+    name: Literal["sgd", "adamw"]
+    lr: float
+    weight_decay: float
+    norm_weight_decay: float
+    backbone_lr_scale: float
+    clip_norm: float
+    ema: float
+
+
 @dataclass(frozen=True)
 class ModelType:
     """One value of a config's `model.name`.
@@ -111,7 +119,7 @@ class ModelType:
     frozen_norm: bool = True
     weights_without_eps: str | None = None
     channel_multiple: int = 1
-    optimizer: Mapping[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerRecipe = field(default_factory=OptimizerRecipe)
     hub_weights: str | None = None
     limits: Mapping[str, int] = field(default_factory=dict)
 
@@ -124,28 +132,16 @@ class LabelSpace(NamedTuple):
     """Of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
 
 
-def _build_with_torchvision(settings: "ModelConfig", labels: LabelSpace, load_weights: bool) -> "Detector":
-    from tpu_detection.models.common.building import build_with_torchvision
-
-    return build_with_torchvision(settings, labels, load_weights)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
-    """Detectors that share their code. docs/add-a-detector.md shows how to add one.
+    """Describes detectors that share their code. docs/add-a-detector.md shows how to add a family.
 
     exports: the formats that its models can be written in.
-    build: makes a model from a config. Its last argument says whether to load pretrained weights.
-    twins: imports and returns pairs of torchvision's class and ours, the most specific first.
-    standalone: the module that builds torchvision's own model, which the default `build` converts.
-    optimizer: what `train` chooses.
-    cpu_options: the `model.options` that keep a new model quick on a CPU, for images with that many objects.
+    optimizer: the optimiser that `train` chooses.
+    cpu_options: returns the `model.options` that keep a new model quick on a CPU, given the most objects in an image.
     """
 
     models: Mapping[str, ModelType]
     exports: Collection[str] = ("torchvision", "pt2", "onnx", "stablehlo")
-    build: Callable[["ModelConfig", LabelSpace, bool], "Detector"] = _build_with_torchvision
-    twins: Callable[[], Sequence[tuple[type, type]]] = list
-    standalone: str = ""
     optimizer: str = "adamw"
     cpu_options: Callable[[int], dict[str, int]] | None = None

@@ -1,10 +1,13 @@
-"""A config's `model.options` for the R-CNNs."""
+"""The options and the model types of Faster, Mask and Keypoint R-CNN."""
+
+from dataclasses import replace
 
 from pydantic import model_validator
 
-from tpu_detection.config.families.family import AnchorOptions
+from tpu_detection.config.families.family import AnchorOptions, Family, ModelType
+from tpu_detection.config.families.limits import detections_for
 from tpu_detection.config.section import Fraction, Positive, Slots
-from tpu_detection.models.limits import detections_for
+from tpu_detection.core.specs import InputSpec
 
 
 class RcnnOptions(AnchorOptions):
@@ -29,11 +32,11 @@ class RcnnOptions(AnchorOptions):
 
     @model_validator(mode="after")
     def _check_thresholds(self) -> "RcnnOptions":
-        for stage, defaults in (("rpn", (0.3, 0.7)), ("box", (0.5, 0.5))):
-            given = getattr(self, f"{stage}_bg_iou_thresh"), getattr(self, f"{stage}_fg_iou_thresh")
+        for head, defaults in (("rpn", (0.3, 0.7)), ("box", (0.5, 0.5))):
+            given = getattr(self, f"{head}_bg_iou_thresh"), getattr(self, f"{head}_fg_iou_thresh")
             low, high = (d if g is None else g for g, d in zip(given, defaults, strict=True))
             if low > high:
-                raise ValueError(f"{stage}_bg_iou_thresh ({low}) is above {stage}_fg_iou_thresh ({high})")
+                raise ValueError(f"{head}_bg_iou_thresh ({low}) is above {head}_fg_iou_thresh ({high})")
         return self
 
 
@@ -49,3 +52,37 @@ def cpu_options(objects: int) -> dict[str, int]:
         "box_batch_size_per_image": 64,
         "box_detections_per_img": detections,
     }
+
+
+_LIMITS = {
+    "rpn_pre_nms_top_n_train": 2000,
+    "rpn_post_nms_top_n_train": 2000,
+    "rpn_pre_nms_top_n_test": 1000,
+    "rpn_post_nms_top_n_test": 1000,
+    "box_detections_per_img": 100,
+}
+_FEW_PROPOSALS = _LIMITS | {"rpn_pre_nms_top_n_test": 150, "rpn_post_nms_top_n_test": 150}
+_BOX = ModelType("box", RcnnOptions, limits=_LIMITS)
+_OPEN = replace(_BOX, takes_backbone=True)
+_V1 = replace(_BOX, backbone="resnet50", weights_without_eps="COCO_V1")
+_V2 = replace(_BOX, backbone="resnet50", frozen_norm=False)
+_MOBILE = replace(_BOX, backbone="mobilenet_v3_large", levels=3, backbone_stages=6)
+_KEYPOINT_INPUTS = InputSpec(min_size=(640, 672, 704, 736, 768, 800))
+
+FAMILY = Family(
+    models={
+        "fasterrcnn": _OPEN,
+        "maskrcnn": replace(_OPEN, task="mask"),
+        "keypointrcnn": replace(_OPEN, task="keypoint", inputs=_KEYPOINT_INPUTS),
+        "fasterrcnn_resnet50_fpn": _V1,
+        "fasterrcnn_resnet50_fpn_v2": _V2,
+        "fasterrcnn_mobilenet_v3_large_fpn": _MOBILE,
+        "fasterrcnn_mobilenet_v3_large_320_fpn": replace(_MOBILE, inputs=InputSpec(320, 640), limits=_FEW_PROPOSALS),
+        "maskrcnn_resnet50_fpn": replace(_V1, task="mask"),
+        "maskrcnn_resnet50_fpn_v2": replace(_V2, task="mask"),
+        "keypointrcnn_resnet50_fpn": replace(_V1, task="keypoint", inputs=_KEYPOINT_INPUTS),
+    },
+    exports=("torchvision", "pt2", "onnx", "stablehlo", "litert"),
+    optimizer="sgd",
+    cpu_options=cpu_options,
+)

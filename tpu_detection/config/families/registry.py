@@ -1,8 +1,7 @@
-"""Every family of detectors. A new one is a folder and an entry here."""
+"""Every family of detectors. docs/add-a-detector.md shows how to add one."""
 
-from tpu_detection.config.families import custom
+from tpu_detection.config.families import custom, dense, detr, rcnn, ssd
 from tpu_detection.config.families.family import Family
-from tpu_detection.models import dense, detr, rcnn, ssd
 
 FAMILIES = (rcnn.FAMILY, dense.FAMILY, ssd.FAMILY, detr.FAMILY, custom.FAMILY)
 MODELS = {name: each for family in FAMILIES for name, each in family.models.items()}

@@ -1,16 +1,14 @@
 """Build one of torchvision's detectors from a config, make it static, and load its first weights."""
 
-import importlib
-from types import ModuleType
 from typing import Any
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.config.families.family import LabelSpace
-from tpu_detection.config.families.registry import family_of
 from tpu_detection.models import pretrained
 from tpu_detection.models.backbones import classifiers, other_backbone
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.families import standalone_module
 
 
 def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> Detector:
@@ -28,10 +26,6 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
     elif load_weights and settings.pretrained:
         classifiers.load_backbone(model.backbone, settings)
     return model
-
-
-def standalone_module(name: str) -> ModuleType:
-    return importlib.import_module(family_of(name).standalone)
 
 
 def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]:

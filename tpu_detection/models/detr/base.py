@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from tpu_detection.backend import constant
-from tpu_detection.config.families.detr import Resize
+from tpu_detection.config.families.detr import FAMILY, Resize
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.step_parts import stage
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.stock_checks import has_hooks, refuse
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.changes import patched_losses, patched_model
 from tpu_detection.models.detr.layers import frozen_norm, replace_layers, static_calls
 from tpu_detection.models.detr.sets import Objects, centres, corners

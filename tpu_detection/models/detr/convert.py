@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
-from tpu_detection.config.families.detr import DetrOptions
+from tpu_detection.config.families.detr import FAMILY, DetrOptions
+from tpu_detection.config.families.family import LabelSpace
 from tpu_detection.errors import InputError
 from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
-from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import require_plain_layers
 
@@ -83,12 +83,12 @@ def to_transformers(model: nn.Module) -> Any:
     return stock
 
 
-def build(settings: ModelConfig, num_classes: int) -> SetDetector:
-    """With random weights. num_classes counts the background."""
+def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> SetDetector:
+    """Build a DETR with random weights. Pretrained ones are always at `weights_place`, which the trainer loads."""
     require_transformers(settings.name)
     from tpu_detection.models.detr import architecture
 
-    names = [str(label) for label in range(1, num_classes)]
+    names = [str(label) for label in range(1, labels.num_classes)]
     model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
     _freeze_stages(model, settings)
     return model.train()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tpu_detection.config import ModelConfig
+from tpu_detection.config.families.detr import FAMILY
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.convert import (
     SUPPORTED,

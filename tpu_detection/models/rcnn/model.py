@@ -104,11 +104,3 @@ class MaskRCNN(detection.MaskRCNN, FasterRCNN):
 
 class KeypointRCNN(detection.KeypointRCNN, FasterRCNN):
     """Keypoint R-CNN, with the arguments of `torchvision.models.detection.KeypointRCNN`."""
-
-
-TWINS: list[tuple[type, type]] = [
-    (detection.MaskRCNN, MaskRCNN),
-    (detection.KeypointRCNN, KeypointRCNN),
-    (detection.FasterRCNN, FasterRCNN),
-    (generalized_rcnn.GeneralizedRCNN, GeneralizedRCNN),
-]
