@@ -1,0 +1,46 @@
+# The public names. Type checkers read this file, and so does lazy_loader.
+from . import ops as ops
+from .config import load_config as load_config
+from .core.input_checks import to_host as to_host
+from .core.specs import InputSpec as InputSpec
+from .core.specs import OutputSpec as OutputSpec
+from .core.structures import ImageBatch as ImageBatch
+from .core.structures import Instances as Instances
+from .data.options import ReadOptions as ReadOptions
+from .errors import InputError as InputError
+from .inference.evaluate import evaluate as evaluate
+from .inference.prediction import Prediction as Prediction
+from .inference.predictor import Predictor as Predictor
+from .inference.predictor import predict as predict
+from .models.builders import fasterrcnn_mobilenet_v3_large_320_fpn as fasterrcnn_mobilenet_v3_large_320_fpn
+from .models.builders import fasterrcnn_mobilenet_v3_large_fpn as fasterrcnn_mobilenet_v3_large_fpn
+from .models.builders import fasterrcnn_resnet50_fpn as fasterrcnn_resnet50_fpn
+from .models.builders import fasterrcnn_resnet50_fpn_v2 as fasterrcnn_resnet50_fpn_v2
+from .models.builders import fcos_resnet50_fpn as fcos_resnet50_fpn
+from .models.builders import keypointrcnn_resnet50_fpn as keypointrcnn_resnet50_fpn
+from .models.builders import maskrcnn_resnet50_fpn as maskrcnn_resnet50_fpn
+from .models.builders import maskrcnn_resnet50_fpn_v2 as maskrcnn_resnet50_fpn_v2
+from .models.builders import retinanet_resnet50_fpn as retinanet_resnet50_fpn
+from .models.builders import retinanet_resnet50_fpn_v2 as retinanet_resnet50_fpn_v2
+from .models.builders import ssd300_vgg16 as ssd300_vgg16
+from .models.builders import ssdlite320_mobilenet_v3_large as ssdlite320_mobilenet_v3_large
+from .models.convert import from_torchvision as from_torchvision
+from .models.convert import to_torchvision as to_torchvision
+from .models.dense.fcos import FCOS as FCOS
+from .models.dense.retinanet import RetinaNet as RetinaNet
+from .models.detector import Detector as Detector
+from .models.detr.convert import from_transformers as from_transformers
+from .models.detr.convert import to_transformers as to_transformers
+from .models.rcnn.model import FasterRCNN as FasterRCNN
+from .models.rcnn.model import KeypointRCNN as KeypointRCNN
+from .models.rcnn.model import MaskRCNN as MaskRCNN
+from .models.ssd.model import SSD as SSD
+from .ops.patch import patch_torchvision as patch_torchvision
+from .runs.load import load as load
+from .runtime.audit import audit as audit
+from .training.api import train as train
+from .training.callbacks import Callback as Callback
+from .training.callbacks import RunView as RunView
+from .training.callbacks import StepResult as StepResult
+
+__version__: str
