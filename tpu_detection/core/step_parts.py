@@ -8,12 +8,13 @@ Observer = Callable[[str], AbstractContextManager[object]]
 _observers: list[Observer] = []
 
 
-def stage(name: str) -> AbstractContextManager[object]:
+def step_part(name: str) -> AbstractContextManager[object]:
+    """Charge the ops in the `with` block to the part of that name. This does nothing outside `observe_parts`."""
     return _observers[-1](name) if _observers else nullcontext()
 
 
 @contextmanager
-def observe_stages(observer: Observer) -> Iterator[None]:
+def observe_parts(observer: Observer) -> Iterator[None]:
     _observers.append(observer)
     try:
         yield

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torchvision.models.detection import _utils
 
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.box_coder import BoxCoder
@@ -43,12 +43,12 @@ class OneStageDetector(DropInDetector):
 
     def predictions(self, images: ImageBatch) -> Predictions:
         """Run the backbone and the head."""
-        with stage("backbone"):
+        with step_part("backbone"):
             features = self.backbone(self.normalize(images))
         maps = [features] if isinstance(features, Tensor) else list(features.values())
-        with stage("heads"):
+        with step_part("heads"):
             outputs = self._head_outputs(maps)
-        with stage("matching"):
+        with step_part("matching"):
             anchors, level_sizes = self._anchors(images, maps)
         if (predicted := outputs["cls_logits"].shape[1]) != len(anchors):
             raise InputError(

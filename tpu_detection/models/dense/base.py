@@ -9,7 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from tpu_detection.backend import constant
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.anchors import anchor_grids
 from tpu_detection.models.common.detections import best_detections
@@ -36,12 +36,12 @@ class DenseDetector(OneStageDetector):
 
     def detect(self, images: ImageBatch) -> Instances:
         outputs, anchors, level_sizes = self.predictions(images)
-        with stage("proposals"):
+        with step_part("proposals"):
             outputs = outputs | {"anchors": anchors.expand(len(images.sizes), -1, -1)}
             levels = zip(*(each.split(level_sizes, 1) for each in outputs.values()), strict=True)
             candidates = [self._candidates(dict(zip(outputs, level, strict=True))) for level in levels]
             boxes, labels, scores = (torch.cat(each, 1) for each in zip(*candidates, strict=True))
-        with stage("nms"):
+        with step_part("nms"):
             valid = scores > constant(self.score_thresh, scores)
             found = Instances(clip_boxes(boxes, images.sizes), valid, labels, scores)
             return best_detections(found, self.nms_thresh, self.detections_per_img)

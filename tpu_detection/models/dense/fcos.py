@@ -10,7 +10,7 @@ from torchvision.models.detection import _utils, fcos
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.losses import focal_loss, iou_loss
 from tpu_detection.models.common.matcher import matched_objects
@@ -34,11 +34,11 @@ class FCOS(DenseDetector, fcos.FCOS):
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         outputs, anchors, level_sizes = self.predictions(images)
-        with stage("matching"):
+        with step_part("matching"):
             positive, slots = self._match(targets, anchors, level_sizes)
             boxes, labels = matched_objects(targets, slots)
             boxes = torch.where(positive[..., None], boxes, anchors)  # Or a point outside its box would give NaN.
-        with stage("losses"):
+        with step_part("losses"):
             count = batch_count(positive)
             predicted = _decode(self.head.box_coder, outputs["bbox_regression"].float(), anchors)
             logits, wanted = outputs["bbox_ctrness"][..., 0].float(), _centerness(boxes, anchors)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import _utils, retinanet
 
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.losses import focal_loss, iou_loss, smooth_l1
@@ -31,12 +31,12 @@ class RetinaNet(DenseDetector, retinanet.RetinaNet):
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         outputs, anchors, _ = self.predictions(images)
-        with stage("matching"):
+        with step_part("matching"):
             stock, anchors = self.proposal_matcher, anchors[None]
             matcher = Matcher(stock.high_threshold, stock.low_threshold, stock.allow_low_quality_matches)
             positive, negative = matcher(targets, [anchors[:, None].unbind(-1)])
             boxes, labels = matched_objects(targets, closest_object(targets, anchors))
-        with stage("losses"):
+        with step_part("losses"):
             count = positive.float().sum(1).clamp(min=1)
 
             def mean_over_images(losses: Tensor, counted: Tensor) -> Tensor:

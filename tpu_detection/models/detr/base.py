@@ -11,7 +11,7 @@ from torch import Tensor
 from tpu_detection.backend import constant
 from tpu_detection.config.families.detr import FAMILY, Resize
 from tpu_detection.core.specs import InputSpec, OutputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.stock_checks import has_hooks, refuse
@@ -63,7 +63,7 @@ class SetDetector(Detector):
     def detect(self, images: ImageBatch) -> Instances:
         with static_calls(images.pixels.device):
             logits, boxes = self.predict(images)
-        with stage("selection"):
+        with step_part("selection"):
             scores, queries, classes = self.best(logits.float(), self.outputs.max_detections)
             boxes = clip_boxes(torch.stack(list(corners(take(boxes, queries))), 2) * self._frame(images), images.sizes)
             valid = scores > constant(self.score_threshold, scores)

@@ -10,7 +10,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count, batch_sum
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.layers import keep_float32
@@ -45,7 +45,7 @@ class Detr(SetDetector):
         logits, boxes = self._layers(images, config.auxiliary_loss)
         costs = config.class_cost, config.bbox_cost, config.giou_cost
         matched = match(logits.softmax(3), boxes, objects, torch.neg, costs)
-        with stage("losses"):
+        with step_part("losses"):
             classes = torch.where(matched.valid, matched.classes, constant(config.num_labels, matched.classes))
             weights = torch.where(matched.valid, constant(1, logits), constant(config.eos_coefficient, logits))
             sums = (weights * -pick(logits.log_softmax(3), classes)).sum((0, 2))
@@ -71,10 +71,10 @@ class Detr(SetDetector):
         return torch.stack([width, height, width, height], 1)[:, None].float()
 
     def _layers(self, images: ImageBatch, every_layer: bool) -> Predictions:
-        with stage("backbone"):
+        with step_part("backbone"):
             maps = self.backbone.model(self.normalize(images))
             features = self.input_projection(getattr(maps, "feature_maps", maps)[-1])
-        with stage("encoder"):
+        with step_part("encoder"):
             sides = zip(images.sizes.unbind(1), images.pixels.shape[2:], features.shape[2:], strict=True)
             rows, columns = (_inside(*each) for each in sides)
             inside = (rows[:, :, None] & columns[:, None]).flatten(1)[:, None, None]
@@ -86,7 +86,7 @@ class Detr(SetDetector):
                 attention_mask=mask,
                 spatial_position_embeddings=places,
             ).last_hidden_state
-        with stage("decoder"):
+        with step_part("decoder"):
             queries = self.query_position_embeddings.weight.expand(len(memory), -1, -1)
             decoded = self.decoder(
                 inputs_embeds=torch.zeros_like(queries),
@@ -98,7 +98,7 @@ class Detr(SetDetector):
             states = decoded.last_hidden_state[:, None]
             if every_layer:
                 states = torch.cat([decoded.intermediate_hidden_states[:-1].transpose(0, 1), states], 1)
-        with stage("heads"):
+        with step_part("heads"):
             return Predictions(self.class_labels_classifier(states).float(), self.bbox_predictor(states).sigmoid())
 
     def _waves(self, inside: Tensor) -> Tensor:

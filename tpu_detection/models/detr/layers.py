@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from tpu_detection.backend import is_static, without_autocast
 from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.ops.deformable import deformable_attention
 from tpu_detection.ops.division import floor_divide
 from tpu_detection.ops.replacing import Replacing
@@ -80,7 +80,7 @@ class DeformableAttention(nn.Module):
         centres, sizes = reference_points[:, :, None].chunk(2, 4)
         locations = centres + offsets * offsets.new_tensor(self.steps)[:, None] * sizes
         values = self.value_proj(encoder_hidden_states).unflatten(2, (self.heads, -1))
-        with stage("sampling"):
+        with step_part("sampling"):
             mixed = deformable_attention(values, spatial_shapes_list, locations, weights, self.points)
         return self.output_proj(mixed), weights
 

@@ -14,7 +14,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector
@@ -94,7 +94,7 @@ class RfDetr(SetDetector):
         logits, boxes = (each.reshape(len(each), -1, config.num_queries, each.shape[3]) for each in found)
         scores, costs = logits.sigmoid(), (config.class_cost, config.bbox_cost, config.giou_cost)
         matched = sets.match(scores, boxes, objects, sets.focal_cost, costs)
-        with stage("losses"):
+        with step_part("losses"):
             # A matched query's target for its class lies between its own score and its box's IoU.
             iou = sets.overlaps(boxes.detach(), matched.boxes)[0][..., None]
             target = (scores.detach() ** config.focal_alpha * iou ** (1 - config.focal_alpha)).clamp(min=0.01)
@@ -107,14 +107,14 @@ class RfDetr(SetDetector):
 
     def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Predictions, Predictions]:
         """Those of the decoder and of the encoder, with the groups' queries one after another."""
-        with stage("backbone"):
+        with step_part("backbone"):
             maps = self._vit_maps(self.normalize(images))
-        with stage("encoder"):
+        with step_part("encoder"):
             features = self.backbone.projector(maps)
             sizes, memory = [(features.shape[2], features.shape[3])], features.flatten(2).transpose(1, 2)
-        with stage("proposals"):
+        with step_part("proposals"):
             proposals = self._propose(memory, sizes, groups)
-        with stage("decoder"):
+        with step_part("decoder"):
             count = groups * self.config.num_queries
             references = refine_bboxes(proposals.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
             states = (
@@ -128,7 +128,7 @@ class RfDetr(SetDetector):
                 .intermediate_hidden_states[0 if every_layer else -1 :]
                 .transpose(0, 1)
             )
-        with stage("heads"):
+        with step_part("heads"):
             boxes = refine_bboxes(references[:, None], self.bbox_embed(states))
             return Predictions(self.class_embed(states), boxes), proposals
 

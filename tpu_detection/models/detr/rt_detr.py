@@ -9,7 +9,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector
@@ -49,7 +49,7 @@ class RtDetr(SetDetector):
         few = self.training_queries or 0
         queries = min(few, config.num_queries) if objects.valid.shape[1] <= few else config.num_queries
         if config.num_denoising > 0:
-            with stage("denoising"):
+            with step_part("denoising"):
                 slots = slot_count(config, objects)
                 noise = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device).unflatten(
                     1, (-1, DRAWS)
@@ -68,7 +68,7 @@ class RtDetr(SetDetector):
             ]
         found = self._bounded(sets.joined(supervised))
         matched = self._match(found, objects)
-        with stage("losses"):
+        with step_part("losses"):
             everywhere, count = torch.ones_like(matched.valid), batch_count(objects.valid)
             parts = [self._losses(found, matched, everywhere, count)]
             if config.auxiliary_loss:
@@ -116,21 +116,21 @@ class RtDetr(SetDetector):
 
     def _decode(self, images: ImageBatch, noised: Denoising | None, count: int) -> tuple[Any, Predictions]:
         """transformers' record of the decoder's layers, and the encoder's proposals."""
-        with stage("backbone"):
+        with step_part("backbone"):
             maps = self.backbone.model(self.normalize(images)).feature_maps
-        with stage("encoder"):
+        with step_part("encoder"):
             maps = [layer(each) for layer, each in zip(self.encoder_input_proj, maps, strict=True)]
             maps = self.encoder(maps).last_hidden_state
             # A level beyond the encoder's is made from its last.
             maps = [layer(maps[min(level, len(maps) - 1)]) for level, layer in enumerate(self.decoder_input_proj)]
             sizes = [(each.shape[2], each.shape[3]) for each in maps]
             memory = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
-        with stage("proposals"):
+        with step_part("proposals"):
             features, logits, box_logits = self._propose(memory, sizes, count)
             queries = [features.detach().float(), box_logits.detach()]
             if noised:
                 queries = [torch.cat(pair, 1) for pair in zip(noised[:2], queries, strict=True)]
-        with stage("decoder"):
+        with step_part("decoder"):
             decoded = self.decoder(
                 inputs_embeds=queries[0],
                 reference_points=queries[1],

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.backend import constant
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.hungarian import hungarian_match
 from tpu_detection.ops.select import look_up, positions, take
@@ -74,7 +74,7 @@ def match(
     scores: Tensor, boxes: Tensor, objects: Objects, class_cost: Callable[[Tensor], Tensor], weights: Sequence[float]
 ) -> Objects:
     """Each query's object. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
-    with stage("matching"):
+    with step_part("matching"):
         own_scores = take(scores.detach().movedim(3, 1), objects.classes).transpose(1, 2)
         ours, theirs = boxes.detach()[:, :, None], objects.boxes[:, None, :, None]
         distance = sum((a - b).abs() for a, b in zip(ours.unbind(4), theirs.unbind(4), strict=True))

@@ -8,7 +8,7 @@ from torchvision.models import detection
 from torchvision.models.detection import generalized_rcnn
 
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.drop_in import DropInDetector
 from tpu_detection.models.rcnn.part_checks import check_modes, check_parts, ignored_changes, output_count
@@ -17,7 +17,7 @@ from tpu_detection.models.rcnn.roi_heads import RoIHeads
 from tpu_detection.models.rcnn.rpn import RegionProposalNetwork
 from tpu_detection.ops.pyramid import Pyramid
 
-_STAGES = ("rpn", "roi_heads")
+_CONVERTED_PARTS = ("rpn", "roi_heads")
 
 
 class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
@@ -32,7 +32,7 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
     }
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, make_static(name, value) if name in _STAGES else value)
+        super().__setattr__(name, make_static(name, value) if name in _CONVERTED_PARTS else value)
 
     @property
     def outputs(self) -> OutputSpec:  # type: ignore[override]
@@ -71,7 +71,7 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
 
     def check_parts(self) -> None:
         super().check_parts()
-        for name in _STAGES:
+        for name in _CONVERTED_PARTS:
             convert_helpers(name, self.get_submodule(name))
         check_parts(self)
 
@@ -80,17 +80,17 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
         yield from ignored_changes(self)
 
     def convert_parts(self) -> None:
-        for name in _STAGES:
+        for name in _CONVERTED_PARTS:
             setattr(self, name, self.get_submodule(name))  # Assigning is what converts them.
 
     def restore_parts(self, stock: nn.Module) -> None:
-        for name in _STAGES:
+        for name in _CONVERTED_PARTS:
             setattr(stock, name, make_stock(name, stock.get_submodule(name)))
 
     def _features(self, images: ImageBatch) -> Pyramid:
-        with stage("backbone"):
+        with step_part("backbone"):
             maps = self.backbone(self.normalize(images))
-        with stage("pooling"):
+        with step_part("pooling"):
             return Pyramid.for_heads({"0": maps} if isinstance(maps, Tensor) else maps)
 
 

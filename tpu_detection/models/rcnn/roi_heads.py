@@ -8,7 +8,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.backend import constant
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.detections import best_detections
@@ -32,9 +32,9 @@ class _Scene(NamedTuple):
 
     def describe(self, rois: Instances, pooler: MultiScaleRoIAlign, head: nn.Module) -> Tensor:
         """Pool the RoIs and run a head on them: [B * R, ...]."""
-        with stage("pooling"):
+        with step_part("pooling"):
             pooled = pool_pyramid(pooler, self.features, rois.boxes, self.images.pixels.shape[2])
-        with stage("heads"):
+        with step_part("heads"):
             return run_head(head, pooled.flatten(0, 1), rois.valid.flatten())
 
 
@@ -62,7 +62,7 @@ class RoIHeads(roi_heads.RoIHeads):
 
     def _detect(self, scene: _Scene, proposals: Instances) -> Instances:
         logits, deltas = self._box_predictions(scene, proposals)
-        with stage("nms"):
+        with step_part("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
         masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
         heatmaps = self._heatmaps(scene, found).float() if self.has_keypoint() else None
@@ -80,11 +80,11 @@ class RoIHeads(roi_heads.RoIHeads):
         return best_detections(candidates, self.nms_thresh, self.detections_per_img)
 
     def _losses(self, scene: _Scene, proposals: Instances, gt: Instances) -> dict[str, Tensor]:
-        with stage("matching"):
+        with step_part("matching"):
             rois, positive, matches = self._sample(proposals, gt)
         assert rois.labels is not None
         logits, deltas = self._box_predictions(scene, rois)
-        with stage("losses"):
+        with step_part("losses"):
             targets = self.box_coder.encode(take(gt.boxes, matches), rois.boxes)
             own_deltas = pick(deltas.transpose(2, 3), rois.labels[..., None])
             losses = {
@@ -121,14 +121,14 @@ class RoIHeads(roi_heads.RoIHeads):
 
     def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         logits = self._mask_logits(scene, objects)
-        with stage("losses"):
+        with step_part("losses"):
             targets = mask_targets(scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3]))
             return binary_loss(logits, torch.where(objects.valid[..., None, None], targets, 0), objects.valid)
 
     def _keypoint_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         assert gt.keypoints is not None
         heatmaps = self._heatmaps(scene, objects)
-        with stage("losses"):
+        with step_part("losses"):
             size = (heatmaps.shape[3], heatmaps.shape[4])
             cells, visible = keypoint_targets(take(gt.keypoints, matches), objects.boxes, size)
             return class_loss(heatmaps.flatten(3), cells, visible & objects.valid[..., None])
@@ -136,16 +136,16 @@ class RoIHeads(roi_heads.RoIHeads):
     def _box_predictions(self, scene: _Scene, rois: Instances) -> tuple[Tensor, Tensor]:
         """Logits [B, R, classes] and deltas [B, R, classes, 4]."""
         features = scene.describe(rois, self.box_roi_pool, self.box_head)
-        with stage("heads"):
+        with step_part("heads"):
             logits, deltas = self.box_predictor(features)
         return logits.reshape(*rois.valid.shape, -1), deltas.reshape(*rois.valid.shape, -1, 4)
 
     def _mask_logits(self, scene: _Scene, rois: Instances) -> Tensor:
         features = scene.describe(rois, self.mask_roi_pool, self.mask_head)
-        with stage("heads"):
+        with step_part("heads"):
             return class_mask_logits(self.mask_predictor, features, rois)
 
     def _heatmaps(self, scene: _Scene, rois: Instances) -> Tensor:
         features = scene.describe(rois, self.keypoint_roi_pool, self.keypoint_head)
-        with stage("heads"):
+        with step_part("heads"):
             return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(0, rois.valid.shape)

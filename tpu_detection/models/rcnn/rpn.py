@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision.models.detection import rpn
 
 from tpu_detection.backend import constant
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.anchors import AnchorGrid, anchor_grids, on_own_level
@@ -46,10 +46,10 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
         require_padded("rpn", images, stock)
         maps = list(features.maps.values())
         grids = anchor_grids(self.anchor_generator, maps, (images.pixels.shape[2], images.pixels.shape[3]))
-        with stage("rpn"):
+        with step_part("rpn"):
             logits, deltas = dense_predictions(self.head, maps)
         _check_head(grids, logits)
-        with stage("proposals"), torch.no_grad():
+        with step_part("proposals"), torch.no_grad():
             proposals = self._propose(grids, logits, deltas, images.sizes)
         return proposals, {} if gt is None else self._losses(grids, features.plane, logits, deltas, gt)
 
@@ -66,7 +66,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
 
         boxes, scores = clip_boxes(torch.cat(level_boxes, 1), sizes), torch.cat(level_scores, 1)
         valid = has_sides(boxes, self.min_size) & (scores >= constant(self.score_thresh, scores))
-        with stage("nms"):
+        with step_part("nms"):
             rows = valid.view(-1, slots)  # a row for each level of each image
             keep = nms_keep(boxes.view(-1, slots, 4), rows, torch.zeros_like(rows), self.nms_thresh)
         scores, index = top_k(torch.where(keep.view_as(valid), scores, -1.0), self.post_nms_top_n())
@@ -81,17 +81,17 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
         deltas: Sequence[Tensor],
         gt: Instances,
     ) -> dict[str, Tensor]:
-        with stage("matching"):
+        with step_part("matching"):
             samples = self.fg_bg_sampler(*self.proposal_matcher(gt, [grid.corners() for grid in grids]))
             anchors = on_own_level(grids, samples.index, lambda level, at: grids[level].boxes(at))
             targets = self.box_coder.encode(take(gt.boxes, closest_object(gt, anchors)), anchors)
-        with stage("rpn"):
+        with step_part("rpn"):
             if patches_pay(self.head, grids, samples.index.shape[1]):
                 sampled_logits, sampled_deltas = recompute_predictions(self.head, plane, grids, samples.index)
             else:
                 sampled_logits = gather_predictions(logits, grids, samples.index, 1)
                 sampled_deltas = gather_predictions(deltas, grids, samples.index, 4)
-        with stage("losses"):
+        with step_part("losses"):
             return {
                 "loss_objectness": binary_loss(sampled_logits[..., 0], samples.positive, samples.valid),
                 "loss_rpn_box_reg": box_loss(sampled_deltas, targets, samples.positive, samples.valid),

@@ -15,7 +15,7 @@ from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.detections import best_detections
 from tpu_detection.models.common.losses import smooth_l1
@@ -44,11 +44,11 @@ class SSD(OneStageDetector, ssd.SSD):
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         outputs, anchors, _ = self.predictions(images)
-        with stage("matching"):
+        with step_part("matching"):
             positive, slots = self._match(targets, anchors)
             boxes, labels = matched_objects(targets, slots)
             labels = torch.where(positive, labels, 0)
-        with stage("losses"):
+        with step_part("losses"):
             difference = outputs["bbox_regression"].float() - static_coder(self.box_coder).encode(boxes, anchors)
             box_losses = smooth_l1(torch.where(positive[..., None], difference, 0), 1.0)
             class_losses = -pick(outputs["cls_logits"].float().log_softmax(-1), labels)
@@ -62,13 +62,13 @@ class SSD(OneStageDetector, ssd.SSD):
 
     def detect(self, images: ImageBatch) -> Instances:
         outputs, anchors, _ = self.predictions(images)
-        with stage("proposals"):
+        with step_part("proposals"):
             boxes = clip_boxes(static_coder(self.box_coder).decode(outputs["bbox_regression"], anchors), images.sizes)
             by_class = outputs["cls_logits"].float().softmax(-1)[:, :, 1:].transpose(1, 2)  # [B, classes - 1, N]
             scores, index = top_k(by_class.flatten(0, 1), self.topk_candidates)
             labels = (positions(by_class.shape[1], index) + 1)[:, None].expand(len(boxes), -1, index.shape[1])
             scores, index, labels = (each.reshape(len(boxes), -1) for each in (scores, index, labels))
-        with stage("nms"):
+        with step_part("nms"):
             found = Instances(take(boxes, index), scores > constant(self.score_thresh, scores), labels, scores)
             return best_detections(found, self.nms_thresh, self.detections_per_img)
 
