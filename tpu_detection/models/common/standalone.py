@@ -15,17 +15,34 @@ from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 
-def restore(build: Callable[..., Any], folder: str | os.PathLike[str], pad_as_trained: bool) -> Any:
+def load_export(
+    build: Callable[..., Any], folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True
+) -> Any:
+    """Return the model of a `torchvision` export, in evaluation mode. `load` is this function with `build` filled in.
+
+    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
+    """
     manifest = json.loads(Path(folder, "export.json").read_bytes())
     model = build(**manifest["architecture"]).eval()
     model.load_state_dict(torch.load(Path(folder, "weights.pth"), weights_only=True))
     canvases = manifest["canvases"] if pad_as_trained and model.transform.fixed_size is None else []
     if (tile := manifest["data"].get("tile")) or canvases:
         model.transform = CanvasTransform(model.transform, canvases, tile)
+    if canvases:
+        _settle_scales(model, *model.transform.canvases[0])
     return model
+
+
+def _settle_scales(detector: Any, height: int, width: int) -> None:
+    """Show each RoI pooler a full canvas. It infers its scales from its first image, and a small one misleads it."""
+    if poolers := [each for each in detector.modules() if isinstance(each, MultiScaleRoIAlign)]:
+        with torch.no_grad():
+            maps = detector.backbone(torch.zeros(1, len(detector.transform.image_mean), height, width))
+            for pooler in poolers:
+                pooler(maps, [torch.zeros(0, 4)], [(height, width)])
 
 
 class CanvasTransform(GeneralizedRCNNTransform):

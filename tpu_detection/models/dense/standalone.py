@@ -1,7 +1,6 @@
 """torchvision's own RetinaNet and FCOS, from the settings that a run or an export stores."""
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,9 +12,9 @@ from tpu_detection.models.common.standalone import (
     changed_anchors,
     freeze_norms,
     from_builder,
+    load_export,
     resize_layer,
     resnet_fpn,
-    restore,
     set_input_channels,
 )
 
@@ -62,12 +61,7 @@ def build(
     return model
 
 
-def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
-    """The model of a `torchvision` export, in evaluation mode.
-
-    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
-    """
-    return restore(build, folder, pad_as_trained)
+load = partial(load_export, build)
 
 
 def set_score_threshold(model: detection.RetinaNet | detection.FCOS, threshold: float) -> None:

@@ -1,11 +1,8 @@
 """torchvision's own R-CNNs, from the settings that a run or an export stores."""
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import torch
-import torchvision
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -16,13 +13,12 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from tpu_detection.models.common.standalone import (
-    CanvasTransform,
     changed_anchors,
     freeze_norms,
     from_builder,
+    load_export,
     resize_layer,
     resnet_fpn,
-    restore,
     set_input_channels,
 )
 
@@ -67,28 +63,11 @@ def build(
     return model
 
 
-def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
-    """The model of a `torchvision` export, in evaluation mode.
-
-    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
-    """
-    model = restore(build, folder, pad_as_trained)
-    if isinstance(model.transform, CanvasTransform) and model.transform.canvases:
-        _settle_scales(model, *model.transform.canvases[0])
-    return model
+load = partial(load_export, build)
 
 
 def set_score_threshold(model: detection.FasterRCNN, threshold: float) -> None:
     model.roi_heads.score_thresh = threshold
-
-
-def _settle_scales(model: detection.FasterRCNN, height: int, width: int) -> None:
-    """A pooler guesses its scales from its first image, and would guess wrong from one far smaller than the canvas."""
-    with torch.no_grad():
-        maps = model.backbone(torch.zeros(1, len(model.transform.image_mean), height, width))
-        for pooler in model.roi_heads.modules():
-            if isinstance(pooler, torchvision.ops.MultiScaleRoIAlign):
-                pooler(maps, [torch.zeros(0, 4)], [(height, width)])
 
 
 def _fpn_detector(

@@ -1,19 +1,13 @@
 """torchvision's own SSD and SSDlite, from the settings that a run or an export stores."""
 
-import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torchvision
 from torch import nn
 from torchvision.models.detection import ssd, ssdlite
 
-from tpu_detection.models.common.standalone import (
-    from_builder,
-    restore,
-    set_input_channels,
-)
+from tpu_detection.models.common.standalone import from_builder, load_export, set_input_channels
 
 _LITE_LAST_STRIDED_BLOCK = 13
 _LITE_CHANNELS = [672, 960, 512, 256, 256, 128]
@@ -40,12 +34,7 @@ def build(
     return model
 
 
-def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
-    """The model of a `torchvision` export, in evaluation mode.
-
-    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
-    """
-    return restore(build, folder, pad_as_trained)
+load = partial(load_export, build)
 
 
 def set_score_threshold(model: ssd.SSD, threshold: float) -> None:
