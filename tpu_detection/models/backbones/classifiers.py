@@ -1,11 +1,14 @@
 """Load and freeze a torchvision classifier's layers inside a detector's backbone, which may rename and regroup them."""
 
+import re
+
 import torch
 import torchvision
 from torch import nn
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.models import pretrained
+from tpu_detection.models.backbones.freezing import freeze_stages
 
 _HEADS = ("fc.", "classifier.")
 _RESNET_STAGES = ("conv1.", "layer1.", "layer2.", "layer3.", "layer4.")
@@ -26,15 +29,12 @@ def load_backbone(backbone: nn.Module, settings: ModelConfig) -> None:
     pretrained.load_state(backbone, others | renamed, source, settings.backbone_name)
 
 
-def freeze_stages(backbone: nn.Module, settings: ModelConfig) -> None:
+def freeze_backbone(backbone: nn.Module, settings: ModelConfig) -> None:
     stages = _STAGES.get(settings.backbone_name, _RESNET_STAGES[: (settings.stages or 4) + 1])
-    count = settings.trainable_backbone_layers
-    count = settings.type.trainable_stages if count is None else count
-    trainable, tensors = stages[max(len(stages) - count, 0) :], backbone.state_dict(keep_vars=True)
-    for key, own_key in _own_keys(backbone, settings).items():
-        if key.startswith(trainable):
-            return
-        tensors[own_key].requires_grad_(False)
+    count, tensors = settings.trainable_backbone_layers, backbone.state_dict(keep_vars=True)
+    weights = ((key, tensors[own_key]) for key, own_key in _own_keys(backbone, settings).items())
+    trainable = settings.type.trainable_stages if count is None else count
+    freeze_stages(weights, [f"^{re.escape(prefix)}" for prefix in stages], trainable)
 
 
 def _own_keys(backbone: nn.Module, settings: ModelConfig) -> dict[str, str]:

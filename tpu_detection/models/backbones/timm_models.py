@@ -1,6 +1,7 @@
 """Any of timm's models that gives feature maps, as a detector's backbone."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.errors import InputError
+from tpu_detection.models.backbones.freezing import freeze_stages
 from tpu_detection.models.backbones.pyramids import SimplePyramid, WithFpn
 
 _FOR_ANY_SIZE: dict[tuple[str, ...], dict[str, Any]] = {
@@ -23,7 +25,10 @@ _FOR_ANY_SIZE: dict[tuple[str, ...], dict[str, Any]] = {
 def timm_backbone(settings: ModelConfig, width: int, strides: Sequence[int], top: nn.Module, load: bool) -> nn.Module:
     body = _create(settings, load and settings.pretrained is not None)
     channels, reductions = body.feature_info.channels(), body.feature_info.reduction()
-    _freeze_stages(body, settings)
+    if (trainable := settings.trainable_backbone_layers) is not None:
+        # A stage makes one of the body's maps. timm flattens `stages.1` to `stages_1` in some bodies, and wraps others.
+        stages = [rf"^(model\.)?{re.sub('[._]', '[._]', name)}[._]" for name in body.feature_info.module_name()]
+        freeze_stages(body.named_parameters(), ["^", *stages], trainable)
     if settings.pretrained:
         freeze_batch_norm_2d(body)
     if len(set(reductions)) == 1:
@@ -58,17 +63,3 @@ def _create(settings: ModelConfig, pretrained: bool) -> Any:
             f"timm cannot make a backbone of {name}: {error}\nCheck its tag and the connection. Offline, set "
             "model.weights_backbone to a .safetensors file, or to random."
         ) from error
-
-
-def _freeze_stages(body: Any, settings: ModelConfig) -> None:
-    """All trains by default. A stage is what makes one of the body's maps."""
-    count, stages = settings.trainable_backbone_layers, body.feature_info.module_name()
-    if count is None or count > len(stages):
-        return
-    # timm flattens `stages.1` to `stages_1` in some bodies, and wraps others.
-    trainable = [f"_{name.replace('.', '_')}_" for name in stages[len(stages) - count :]]
-    for name, weight in body.named_parameters():
-        path = f"_{name.removeprefix('model.').replace('.', '_')}"
-        if path.startswith(tuple(trainable)):
-            return
-        weight.requires_grad_(False)

@@ -20,7 +20,7 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
 
     model = adopt(code.build(**arguments))
     if settings.pretrained or settings.trainable_backbone_layers is not None:
-        classifiers.freeze_stages(model.backbone, settings)
+        classifiers.freeze_backbone(model.backbone, settings)
     if load_weights and settings.weights:
         pretrained.load_detector(model, settings, labels.class_names)
     elif load_weights and settings.pretrained:

@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import itertools
-import re
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.families.detr import FAMILY, DetrOptions
 from tpu_detection.config.families.family import LabelSpace
 from tpu_detection.errors import InputError
+from tpu_detection.models.backbones.freezing import freeze_stages
 from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
 from tpu_detection.models.detr.base import SetDetector
@@ -90,7 +90,7 @@ def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weig
 
     names = [str(label) for label in range(1, labels.num_classes)]
     model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
-    _freeze_stages(model, settings)
+    _freeze_backbone(model, settings)
     return model.train()
 
 
@@ -143,16 +143,15 @@ def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
     return model
 
 
-def _freeze_stages(model: SetDetector, settings: ModelConfig) -> None:
-    """The stem is stage 0, and so is a whole ViT."""
+def _freeze_backbone(model: SetDetector, settings: ModelConfig) -> None:
+    """Freeze the early stages. The stem counts as the first stage, and a ViT is a single one."""
     kind, trainable = settings.type, settings.trainable_backbone_layers
     if trainable is None:
         trainable = kind.trainable_stages if settings.pretrained else kind.backbone_stages
-    backbone = set(model.backbone_parameters())
-    for name, weight in model.backbone.named_parameters():
-        found = re.search(r"\blayer(\d)\b|\bstages[._](\d)\b", name)
-        number = 0 if found is None else int(found[1]) if found[1] else int(found[2]) + 1
-        weight.requires_grad_(weight not in backbone or number >= kind.backbone_stages - trainable)
+    body = set(model.backbone_parameters())
+    weights = [pair for pair in model.backbone.requires_grad_().named_parameters() if pair[1] in body]
+    stages = [rf"\b(layer{number}|stages[._]{number - 1})\b" for number in range(1, kind.backbone_stages)]
+    freeze_stages(weights, ["^", *stages], trainable)
 
 
 def _is_a_detector(model: object) -> bool:
