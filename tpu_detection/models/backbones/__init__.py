@@ -1,11 +1,9 @@
 """The backbones that a config can name: torchvision's classifiers, timm's models and transformers' ViTs."""
 
-import importlib.util
-
 from torch import nn
 
 from tpu_detection.config import ModelConfig
-from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
 
 
 def other_backbone(
@@ -37,8 +35,4 @@ def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
 
 
 def _require_library(settings: ModelConfig) -> None:
-    library = settings.backbone_library
-    if importlib.util.find_spec(library) is None:
-        raise InputError(
-            f'The backbone {settings.backbone} needs {library}. In the checkout: pip install -e ".[{library}]"'
-        )
+    require_extra(settings.backbone_library, f"The backbone {settings.backbone}", settings.backbone_library)

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command
 
 _BACKBONES = ("resnet", "rt_detr_resnet", "hgnet_v2", "rf_detr_dinov2", "timm_backbone")
 _ONLY_VALUES = {
@@ -57,9 +58,7 @@ def stock_model(config: Any) -> Any:
     try:
         return transformers.AutoModelForObjectDetection.from_config(config, dtype=torch.float32)
     except ImportError as error:
-        raise InputError(
-            'This model\'s backbone needs timm. In the checkout: pip install -e ".[transformers]"'
-        ) from error
+        raise InputError(f"This model's backbone needs timm. Run: {install_command('transformers')}") from error
     except Exception as error:  # Settings that do not go together raise many types.
         raise InputError(f"transformers cannot build this {config.model_type}: {error}. Check its settings.") from error
 

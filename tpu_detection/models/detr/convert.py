@@ -1,7 +1,6 @@
 """Build these detectors from a config, and convert them from and to transformers' own."""
 
 import importlib
-import importlib.util
 import itertools
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.families.detr import FAMILY, DetrOptions
 from tpu_detection.config.families.family import LabelSpace
 from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
 from tpu_detection.models.backbones.freezing import freeze_stages
 from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
@@ -24,11 +24,6 @@ _CLASSES = {"detr": "detr.Detr", "rt_detr_v2": "rt_detr.RtDetr", "d_fine": "d_fi
 SUPPORTED = "transformers' DETR, RT-DETRv2, D-FINE and RF-DETR for object detection are supported."
 _COPIED_HEADS = ("class_embed", "bbox_embed")
 """RT-DETR and D-FINE list their decoder's heads once more at the top."""
-
-
-def require_transformers(subject: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(f'{subject} needs transformers. In the checkout: pip install -e ".[transformers]"')
 
 
 def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
@@ -85,7 +80,7 @@ def to_transformers(model: nn.Module) -> Any:
 
 def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> SetDetector:
     """Build a DETR with random weights. Pretrained ones are always at `weights_place`, which the trainer loads."""
-    require_transformers(settings.name)
+    require_extra("transformers", settings.name, "transformers")
     from tpu_detection.models.detr import architecture
 
     names = [str(label) for label in range(1, labels.num_classes)]

@@ -12,16 +12,10 @@ import torch
 from tpu_detection.config import ModelConfig
 from tpu_detection.config.families.detr import FAMILY
 from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.base import SetDetector
-from tpu_detection.models.detr.convert import (
-    SUPPORTED,
-    class_names,
-    from_transformers,
-    require_transformers,
-    settings_of,
-    to_transformers,
-)
+from tpu_detection.models.detr.convert import SUPPORTED, class_names, from_transformers, settings_of, to_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +33,7 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
         raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {name!r}'}. {SUPPORTED}")
     if "auto_map" in stated:
         raise InputError(f"{source} needs code of its own (auto_map in {CONFIG}), which is never run. {SUPPORTED}")
-    require_transformers(source)
+    require_extra("transformers", source, "transformers")
     import transformers
 
     from tpu_detection.models.detr.architecture import stock_config
