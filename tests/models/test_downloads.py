@@ -11,7 +11,8 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
 import tpu_detection
-from tpu_detection.models.pretrained import cached_file, download
+from tpu_detection.models.downloads import download, read_url, torch_hub_file
+from tpu_detection.models.pretrained import torchvision_state
 from tpu_detection.runs.transformers_folder import find_transformers_folder
 from tpu_detection.storage.location import Location
 
@@ -50,12 +51,12 @@ def test_coco_v1_weights_load_with_no_epsilon_and_old_keys(served):
 
 
 def test_a_failed_download_names_the_way_out(served):
-    with pytest.raises(tpu_detection.InputError, match=r"could not download http://127.*save it as .*weights.pth"):
+    with pytest.raises(tpu_detection.InputError, match=r"Cannot download http://127.*save it as .*weights.pth"):
         tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT")
     served.write_text("<html>Please log in</html>")
     with pytest.raises(tpu_detection.InputError, match="broke off, or arrived damaged"):
         tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT")
-    assert not cached_file(WEIGHTS).exists()
+    assert not torch_hub_file(WEIGHTS.url).exists()
 
 
 def test_a_broken_download_is_not_kept_and_a_damaged_cache_is_replaced(served):
@@ -64,11 +65,37 @@ def test_a_broken_download_is_not_kept_and_a_damaged_cache_is_replaced(served):
     for size in (0, 1, len(whole) // 2):
         served.write_bytes(whole[:size])
         with pytest.raises(tpu_detection.InputError, match="broke off"):
-            download(WEIGHTS)
+            torchvision_state(WEIGHTS)
     served.write_bytes(whole)
-    assert download(WEIGHTS)["a"].sum() == 9
-    cached_file(WEIGHTS).write_bytes(whole[:-30])
-    assert download(WEIGHTS)["a"].sum() == 9
+    assert torchvision_state(WEIGHTS)["a"].sum() == 9
+    torch_hub_file(WEIGHTS.url).write_bytes(whole[:-30])
+    assert torchvision_state(WEIGHTS)["a"].sum() == 9
+
+
+def test_a_wrong_argument_is_not_blamed_on_the_download(served):
+    with pytest.raises(ValueError, match=r"^The parameter 'num_classes'"):
+        tpu_detection.fasterrcnn_resnet50_fpn(weights="DEFAULT", num_classes=3)
+
+
+def test_a_failing_server_and_a_cut_transfer_are_tried_again_but_a_refusal_is_not(monkeypatch):
+    answers = [(503, b""), (200, b"wh"), (200, b"whole"), (403, b""), (200, b"whole")]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, content = answers.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Length", "5")
+            self.end_headers()
+            self.wfile.write(content)
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        request = functools.partial(read_url, f"http://127.0.0.1:{server.server_port}/w.pth")
+        assert download("w.pth", request, "Try later.") == b"whole"
+        with pytest.raises(tpu_detection.InputError, match=r"w.pth: .*403.*Check your login or token. Try later."):
+            download("w.pth", request, "Try later.")
+        server.shutdown()
 
 
 def test_a_lost_connection_does_not_pass_for_a_model_without_a_processor(tmp_path, monkeypatch):

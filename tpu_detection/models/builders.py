@@ -2,33 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from http.client import HTTPException
-from pickle import UnpicklingError
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torchvision.models import WeightsEnum, detection, get_model_weights
 
 from tpu_detection.config.families.registry import MODELS
-from tpu_detection.errors import InputError
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
-from tpu_detection.models.pretrained import cached_file, fetching
+from tpu_detection.models.downloads import download, through_torch_hub, torch_hub_file
+
+_BAD_ARGUMENTS = (TypeError, ValueError, AssertionError)
+"""What torchvision's builders raise for them."""
 
 
 def _static(stock: Callable[..., nn.Module]) -> Callable[..., Any]:
     def build(*args: Any, **kwargs: Any) -> Detector:
+        construct = partial(stock, *args, **kwargs)
         if (weights := _weights_asked_for(stock, kwargs)) is None:
-            return adopt(stock(*args, **kwargs))
-        try:
-            model = fetching(weights, lambda: stock(*args, **kwargs))
-        except (OSError, HTTPException, RuntimeError, EOFError, UnpicklingError) as error:
-            raise InputError(
-                f"{stock.__name__} could not download {weights.url} ({error}). Try again, fetch that file on another "
-                f"machine and save it as {cached_file(weights)}, or pass weights=None, weights_backbone=None to start "
-                "from random weights."
-            ) from error
-        return adopt(model)
+            return adopt(construct())
+        way_out = (
+            f"Try again, fetch that file on another machine and save it as {torch_hub_file(weights.url)}, or pass "
+            "weights=None, weights_backbone=None to start from random weights."
+        )
+        request = partial(through_torch_hub, weights.url, construct)
+        return adopt(download(weights.url, request, way_out, passed_on=_BAD_ARGUMENTS))
 
     build.__name__ = build.__qualname__ = stock.__name__
     build.__doc__ = f"`torchvision.models.detection.{stock.__name__}` with static shapes. It takes the same arguments."

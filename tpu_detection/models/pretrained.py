@@ -2,15 +2,14 @@
 
 import logging
 import re
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 import torchvision
 from torch import Tensor, nn
 from torchvision.models import WeightsEnum
@@ -18,12 +17,11 @@ from torchvision.models import WeightsEnum
 from tpu_detection.config import ModelConfig
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.downloads import download, through_torch_hub
 from tpu_detection.models.transfer import for_first_convolution, transfer
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-_SILENT_SECONDS = 60
 _WAY_OUT = (
     "Check the name and the connection. Offline, set model.weights_backbone in a config to a local .safetensors file."
 )
@@ -33,55 +31,16 @@ def load_detector(model: Detector, settings: ModelConfig, class_names: Sequence[
     """Load torchvision's weights for the whole detector."""
     weights = detector_weights(settings)
     source = f"{settings.name} {settings.weights}"
-    transfer(model, download(weights), source, weights.meta["categories"][1:], class_names)
+    transfer(model, torchvision_state(weights), source, weights.meta["categories"][1:], class_names)
 
 
 def detector_weights(settings: ModelConfig) -> WeightsEnum:
     return _named_weights(settings.name, str(settings.named_weights), "model.weights", ", or give a path")
 
 
-def download(weights: WeightsEnum) -> dict[str, Tensor]:
-    try:
-        return dict(
-            fetching(weights, lambda: weights.get_state_dict(progress=True, check_hash=True, weights_only=True))
-        )
-    except Exception as error:  # urllib and torch.load raise many types.
-        cause = "it broke off, or arrived damaged" if "invalid hash" in str(error) else error
-        raise InputError(f"Cannot download {weights} from {weights.url}: {cause}. {_WAY_OUT}") from error
-
-
-def cached_file(weights: WeightsEnum) -> Path:
-    return Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
-
-
-def fetching(weights: WeightsEnum, load: Callable[[], Result]) -> Result:
-    """Call `load`, which reads the weights through torch's cache.
-
-    torch would wait for ever on a silent server, and keep a broken download, on which every later call then fails.
-    """
-    cached, timeout = cached_file(weights), socket.getdefaulttimeout()
-    was_cached = cached.exists()
-    socket.setdefaulttimeout(timeout or _SILENT_SECONDS)
-    try:
-        return load()
-    except Exception:
-        if not _is_damaged(cached):
-            raise
-        cached.unlink()
-        if not was_cached:
-            raise ConnectionError("it broke off, or arrived damaged") from None
-    finally:
-        socket.setdefaulttimeout(timeout)
-    logger.warning("%s was damaged, and is downloaded again.", cached)
-    return fetching(weights, load)
-
-
-def _is_damaged(file: Path) -> bool:
-    try:
-        torch.load(file, "cpu", weights_only=True)
-    except Exception as error:
-        return not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError | MemoryError)
-    return False
+def torchvision_state(weights: WeightsEnum) -> dict[str, Tensor]:
+    load = partial(weights.get_state_dict, progress=True, check_hash=True, weights_only=True)
+    return dict(download(f"{weights} from {weights.url}", lambda: through_torch_hub(weights.url, load), _WAY_OUT))
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -109,16 +68,14 @@ def classifier_state(source: str, backbone: str) -> dict[str, Tensor]:
         logger.warning("%s cannot be read, and is downloaded again.", cached)
         return read_safetensors(_from_hub(source, force_download=True))
     alternatives = f", a Hugging Face repository timm/{backbone}.TAG, or a .safetensors file"
-    return download(_named_weights(backbone, source, "model.weights_backbone", alternatives))
+    return torchvision_state(_named_weights(backbone, source, "model.weights_backbone", alternatives))
 
 
 def _from_hub(repository: str, **options: Any) -> Path:
     import huggingface_hub
 
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors", **options))
-    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
-        raise InputError(f"Cannot download {repository} from the Hugging Face Hub: {error}\n{_WAY_OUT}") from error
+    request = partial(huggingface_hub.hf_hub_download, repository, "model.safetensors", **options)
+    return Path(download(f"{repository} from the Hugging Face Hub", request, _WAY_OUT))
 
 
 def load_state(module: nn.Module, state: dict[str, Any], source: str, target: str) -> None:
