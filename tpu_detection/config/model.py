@@ -20,12 +20,12 @@ _LOCAL_PATH = re.compile(r"(?:.*::)?(?:file|local)://|[/\\]|[A-Za-z]:[/\\]|\.\.[
 
 
 def is_weights_place(weights: object) -> bool:
-    """Whether a value of `model.weights` is a path or a URL, and not a name of torchvision's such as COCO_V1."""
+    """True if a value of `model.weights` is a path or a URL, and not a name of torchvision's such as COCO_V1."""
     return isinstance(weights, str) and not _WEIGHTS_NAME.fullmatch(weights)
 
 
 def _shareable(place: str) -> str:
-    """A path that says where things lie on this machine keeps only its last name, as in .../best."""
+    """Shorten a path that reveals this machine's folders to its last name, as in .../best."""
     if place.startswith(_HUB + "/"):
         return _HUB + _shareable(place.removeprefix(_HUB))
     return f".../{PureWindowsPath(place).name}" if _LOCAL_PATH.match(place) else place
@@ -73,7 +73,7 @@ class ModelConfig(Section):
 
     @property
     def inputs(self) -> InputSpec:
-        """Those of the model that these settings build."""
+        """Return the input spec of the model that these settings build."""
         return self.options.inputs(self.type.inputs, self.in_channels)
 
     @property
@@ -83,7 +83,7 @@ class ModelConfig(Section):
 
     @property
     def backbone_name(self) -> str:
-        """Within its library."""
+        """Return the backbone's name without its library's prefix."""
         return (self.backbone or self.type.backbone or "").removeprefix(_TIMM).removeprefix(_HUB)
 
     @property
@@ -92,15 +92,15 @@ class ModelConfig(Section):
 
     @property
     def pretrained(self) -> str | None:
-        """The public weights that the model goes back to. They decide which of its layers are frozen."""
+        """Return the public weights that the model descends from. They decide which of its layers are frozen."""
         if self.weights_place:
             return self.base_weights
-        own = None if self.backbone_library == "torchvision" else self.backbone  # It brings its weights.
+        own = None if self.backbone_library == "torchvision" else self.backbone  # It comes with weights.
         return None if self.weights_backbone == RANDOM else self.weights or self.weights_backbone or own
 
     @property
     def named_weights(self) -> str | None:
-        """`pretrained`, if those are torchvision's weights for the whole detector."""
+        """Return `pretrained` if it names torchvision's weights for the whole detector, and otherwise None."""
         name = self.base_weights if self.weights_place else self.weights
         return None if name == IMAGENET else name
 
@@ -108,7 +108,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"weights": self.weights and without_secrets(self.weights)})
 
     def shareable(self) -> "ModelConfig":
-        """Also without this machine's paths. It builds the same layers, but may not find their first weights."""
+        """Return a copy without secrets or local paths. It builds the same layers, but may miss the initial weights."""
         public = self.without_secrets()
         places = {key: getattr(public, key) for key in ("backbone", "weights", "weights_backbone")}
         return public.model_copy(update={key: _shareable(place) for key, place in places.items() if place})

@@ -13,13 +13,13 @@ def round_up(length: int, multiple: int) -> int:
 
 
 def resized_size(size: Size, min_size: int, max_size: int) -> Size:
-    """The size that torchvision's detectors resize an image to."""
+    """Return the size that torchvision's detectors resize an image to."""
     scale = min(min_size / min(size), max_size / max(size))
     return max(math.floor(size[0] * scale), 1), max(math.floor(size[1] * scale), 1)
 
 
 def default_canvases(min_size: int | Sequence[int], max_size: int, multiple: int = 32) -> list[Size]:
-    """Landscape, portrait, and the square that holds a mix of both."""
+    """Return a landscape canvas, a portrait one, and the square that holds a mix of both."""
     largest_min_size = min_size if isinstance(min_size, int) else max(min_size)
     short, long = round_up(min(largest_min_size, max_size), multiple), round_up(max_size, multiple)
     return list(dict.fromkeys([(short, long), (long, short), (long, long)]))
@@ -30,7 +30,7 @@ def canvases_holding(size: Size, canvases: Sequence[Size]) -> list[Size]:
 
 
 def smallest_canvas(sizes: Iterable[Size], canvases: Sequence[Size]) -> Size:
-    """The canvas of least area that holds every one of `sizes`."""
+    """Return the canvas of least area that holds every one of `sizes`."""
     height, width = map(max, zip(*sizes, strict=True))
     fitting = canvases_holding((height, width), canvases)
     if not fitting:

@@ -18,12 +18,12 @@ _STRAYS = 0.01
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A plain tensor (no tv_tensor) that can be read without compiling anything."""
+    """Return a plain tensor (no tv_tensor) that can be read without compiling anything."""
     return tensor.to(host_of(tensor.device)).as_subclass(Tensor)
 
 
 def to_host(values: Any) -> Any:
-    """Targets, or any other nest of tensors, where the model's detections are: off a TPU, and otherwise unmoved.
+    """Move targets, or any nest of tensors, off a TPU, as the model's detections are. Other devices keep theirs.
 
     It compiles nothing. `metric.update(model(images), to_host(targets))` works on every device.
     """
@@ -31,7 +31,7 @@ def to_host(values: Any) -> Any:
 
 
 def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:
-    """unit_range: whether float pixels should lie in 0..1."""
+    """Raise InputError unless this is a usable image. With `unit_range`, float pixels must lie in 0..1."""
     if not isinstance(image, Tensor):
         raise InputError(
             f"{name} is a {type(image).__name__}, not a tensor. Convert it with torchvision.transforms.v2.ToImage()."
@@ -55,7 +55,7 @@ def check_image(image: Any, name: str, *, unit_range: bool = True) -> None:
 def check_target(
     target: Any, *, image: str, size: Size, num_classes: int | None, masks: bool, num_keypoints: int | None
 ) -> dict[str, Tensor]:
-    """The fields that the model trains on, as plain host tensors. Other keys are left out.
+    """Check a target, and return the fields that the model trains on as plain host tensors.
 
     image: how errors name the image. num_keypoints: None for a model without keypoints, 0 for any number.
     """
@@ -84,7 +84,7 @@ def check_target(
 
 
 def check_foreground(labels: Sequence[Tensor]) -> None:
-    """Objects labelled 0 would train as background, which is what classes counted from 0 do by mistake."""
+    """Refuse the label 0. It would train as background, and usually means that classes were counted from 0."""
     for index, own in enumerate(labels):
         if (own == 0).any():
             raise InputError(
@@ -94,7 +94,7 @@ def check_foreground(labels: Sequence[Tensor]) -> None:
 
 
 def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, each: Sequence[int | None]) -> Tensor:
-    """target[key], which must be [count, *each]. None stands for any length."""
+    """Return target[key], after checking that its shape is [count, *each]. None stands for any length."""
     if key not in target:
         raise InputError(f"The target of {image} has no '{key}', which this model trains on. It has {list(target)}.")
     if not isinstance(target[key], Tensor):
@@ -120,7 +120,7 @@ def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, e
 def _check_boxes(boxes: Tensor, image: str) -> None:
     if (bad := _first(~boxes.isfinite().all(1))) is not None:
         raise InputError(
-            f"Box {bad} of {image} is {boxes[bad].tolist()}, with a NaN or infinite value. Mend or drop it."
+            f"Box {bad} of {image} is {boxes[bad].tolist()}, with a NaN or infinite value. Fix or drop it."
         )
     if (bad := _first((boxes[:, 2:] <= boxes[:, :2]).any(1))) is not None:
         inverted = bool((boxes[bad, 2:] < boxes[bad, :2]).any())
@@ -140,7 +140,7 @@ def _check_labels(labels: Tensor, image: str, num_classes: int | None) -> None:
     if (bad := _first((labels.long() < 0) | (labels.long() >= limit))) is not None:
         raise InputError(
             f"Object {bad} of {image} has the label {int(labels[bad])}, but with num_classes={limit} labels run from "
-            f"1 to {limit - 1}. Mend the label, or raise num_classes, which counts the background too."
+            f"1 to {limit - 1}. Fix the label, or raise num_classes, which counts the background too."
         )
 
 

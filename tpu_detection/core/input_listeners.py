@@ -1,4 +1,4 @@
-"""Lets the code that feeds a program tell an open audit what it fed."""
+"""Let the code that feeds a program report its inputs to a running audit."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,6 @@ listeners: list[Callable[[Any], None]] = []
 
 
 def note_inputs(inputs: Any) -> None:
-    """inputs: a nest of tensors, whose keys and field names become their names."""
+    """Report a nest of tensors to the listeners. Its keys and field names become the tensors' names."""
     for listener in listeners:
         listener(inputs)

@@ -11,7 +11,7 @@ from tpu_detection.errors import InputError
 
 
 def pad_images(images: Sequence[Tensor], canvas: Size) -> ImageBatch:
-    """images: resized, [C, h, w] each."""
+    """Stack resized images, [C, h, w] each, in the top left corner of a canvas."""
     sizes = torch.tensor([image.shape[-2:] for image in images], dtype=torch.int32, device=images[0].device)
     return ImageBatch(_stack(images, (images[0].shape[0], *canvas), images[0].dtype), sizes)
 
@@ -43,7 +43,7 @@ def pad_targets(targets: Sequence[Mapping[str, Tensor]], slots: int, raster: Siz
 
 
 def with_slots(targets: Instances, slots: int) -> Instances:
-    """The same objects in at least as many slots."""
+    """Return the same objects padded to `slots`, which must not be fewer than they have."""
     if targets.valid.shape[1] == slots:
         return targets
     return Instances._make(

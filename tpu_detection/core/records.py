@@ -30,7 +30,7 @@ class Annotation:
 
 class Thumbnail(NamedTuple):
     shape: np.ndarray
-    """A flat vector whose product with another image's is their correlation. A plain image has zeros."""
+    """A flat vector whose dot product with another image's is their correlation. A plain image has zeros."""
     colour: tuple[float, ...]
     """The mean of red, green and blue. Zeros unless the image has 8 bits."""
 
@@ -46,9 +46,9 @@ class Record:
     width: int
     annotations: tuple[Annotation, ...]
     digests: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)
-    """Of the file, and of the pixels if they were decoded. Two images that share one are the same."""
+    """The digests of the file and, if decoded, of the pixels. Two images that share a digest are the same."""
     thumbnail: Thumbnail | None = field(default=None, kw_only=True, compare=False, repr=False)
-    """For finding nearly equal images. None if the pixels were not decoded."""
+    """Used to find near-duplicates. It is None if the pixels were not decoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +63,14 @@ class Tile(Record):
 
 @dataclass(frozen=True, slots=True)
 class LostImage(Record):
-    """An image that has gone since its run began. It keeps its place in the batches, as a blank."""
+    """An image that went missing after its run began. A blank image keeps its place in the batches."""
 
 
 @dataclass(frozen=True, slots=True)
 class KeypointSchema:
     names: tuple[str, ...]
     flip_order: tuple[int, ...] | None = None
-    """For each keypoint, the one that takes its place in a mirrored image. None if unknown."""
+    """The keypoint that takes each one's place in a mirrored image, or None if that is unknown."""
     sigmas: tuple[float, ...] | None = None
     skeleton: tuple[tuple[int, int], ...] = ()
     """Pairs of 0-based keypoint indices."""

@@ -19,7 +19,7 @@ class MaskCrop(NamedTuple):
 
     @staticmethod
     def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
-        """pixels: nonzero inside. left: the image's column at which they begin."""
+        """Crop a mask that is nonzero inside the object. `left` is the image's column at which `pixels` begins."""
         rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
         if len(rows) == 0:
             return MaskCrop(np.zeros((0, 0), bool), 0, 0)
@@ -28,7 +28,7 @@ class MaskCrop(NamedTuple):
 
 
 def from_counts(counts: Sequence[int] | np.ndarray, height: int, width: int) -> Rle:
-    """counts: the lengths of alternating runs of 0 and 1, column by column."""
+    """Compress `counts`, the lengths of alternating runs of 0 and 1, column by column."""
     return _as_text(coco_mask.frPyObjects({"counts": counts, "size": [height, width]}, height, width))
 
 
@@ -44,7 +44,7 @@ def from_pixels(pixels: np.ndarray) -> Rle:
 
 
 def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) -> Rle:
-    """The mask that equals the boolean `crop` at (left, top), and is empty elsewhere."""
+    """Return the mask that equals the boolean `crop` at (left, top), and is empty elsewhere."""
     columns = np.pad(crop.T, ((0, 0), (1, 1)))
     x, y = np.nonzero(columns[:, 1:] != columns[:, :-1])
     # A run that goes on from the foot of one column to the head of the next is one run.
@@ -58,7 +58,7 @@ def union(masks: Sequence[Rle]) -> Rle:
 
 
 def crop_of(rle: Rle) -> MaskCrop:
-    """Unpacks only the columns that the object touches."""
+    """Decode a mask into its crop, unpacking only the columns that the object touches."""
     runs, height = run_lengths(rle["counts"]), rle["size"][0]
     left = int(runs[0]) // height
     runs[0] -= left * height
@@ -82,7 +82,7 @@ def run_lengths(text: str) -> np.ndarray:
 
 
 def covers_its_size(mask: Rle) -> bool:
-    """Whether the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
+    """True if the runs add up to height x width. The evaluators loop for ever on a mask whose runs do not."""
     try:
         runs = run_lengths(mask["counts"])
     except ValueError:

@@ -1,4 +1,4 @@
-"""Take a few items that stand for many."""
+"""Take a small, evenly spaced sample of many items."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,6 +7,6 @@ Item = TypeVar("Item")
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """Up to `most` of the items, from all over."""
+    """Return up to `most` of the items, evenly spaced."""
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -12,7 +12,7 @@ from tpu_detection.core.tiling import LEAST_TILE
 
 
 class Scale(NamedTuple):
-    """Of a run's training images or tiles: the 5th, 50th and 95th percentiles of that factor."""
+    """The 5th, 50th and 95th percentiles of the resize factor over a run's training images or tiles."""
 
     least: float
     usual: float
@@ -29,5 +29,5 @@ def resize_factor(size: Size, inputs: InputSpec) -> float:
 
 
 def tile_for(factor: float, inputs: InputSpec) -> int:
-    """The side of the tile that the model resizes by that factor."""
+    """Return the side of the tile that the model resizes by that factor."""
     return max(round(resize_factor((1, 1), inputs) / factor), LEAST_TILE)

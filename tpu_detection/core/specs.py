@@ -1,4 +1,4 @@
-"""What a detector takes and what it gives. The trainer, the predictor and the exports know no more of it."""
+"""Describe what a detector takes and what it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ _UNRESIZED_CANVAS_STEP = 128
 class InputSpec:
     """How images are resized, padded and normalised. The defaults are torchvision's.
 
-    min_size: the short side. Of several, training draws one for each image, and inference takes the last.
+    min_size: the short side. If there are several, training draws one for each image, and inference takes the last.
     max_size: the limit of the long side.
     fixed_size: a (height, width) that every image is stretched to instead.
-    multiple: what a canvas's sides must divide by.
+    multiple: the number that a canvas's sides must be a multiple of.
     mean, std: a value for each channel of the images, for pixels in 0..1.
     """
 
@@ -39,17 +39,17 @@ class InputSpec:
         return len(self.mean)
 
     def resized(self, original: Size, min_size: int | None = None) -> Size:
-        """The size that an image is resized to, for inference unless a `min_size` is given."""
+        """Return the size that an image is resized to. Without `min_size`, that is the size for inference."""
         return self.fixed_size or resized_size(original, min_size or self.min_sizes[-1], self.max_size)
 
     def default_canvases(self) -> list[Size]:
-        """Landscape, portrait, and a square for batches that mix both. A fixed size needs only one."""
+        """Return a landscape canvas, a portrait one and a square for mixed batches. A fixed size needs only one."""
         if self.fixed_size:
             return [_rounded(self.fixed_size, self.multiple)]
         return default_canvases(self.min_sizes, self.max_size, self.multiple)
 
     def canvas(self, size: Size, canvases: Sequence[Size] = ()) -> Size:
-        """The smallest of `canvases` that holds a resized image, or else a default one."""
+        """Return the smallest of `canvases` that holds a resized image, or else a default one."""
         for choices in (canvases, self.default_canvases()):
             if canvases_holding(size, choices):
                 return smallest_canvas([size], choices)
@@ -57,7 +57,7 @@ class InputSpec:
         return _rounded(size, round_up(_UNRESIZED_CANVAS_STEP, self.multiple))
 
     def layout(self, original: Size, canvases: Sequence[Size] = ()) -> tuple[Size, Size]:
-        """An image's size and canvas in inference."""
+        """Return an image's size and canvas in inference."""
         size = self.resized(original)
         return size, self.canvas(size, canvases)
 
@@ -68,15 +68,17 @@ class InputSpec:
         for name in ("fixed_size", "mean", "std"):
             object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
         if len(self.mean) != len(self.std):
-            raise InputError(f"mean has {len(self.mean)} values and std has {len(self.std)}. Give one a channel.")
+            raise InputError(
+                f"mean has {len(self.mean)} values and std has {len(self.std)}. Give one for each channel."
+            )
 
 
 @dataclass(frozen=True)
 class OutputSpec:
     """What a detector predicts.
 
-    num_classes: the labels, counting 0. None if the model cannot tell.
-    max_detections: the detection slots of an image.
+    num_classes: the number of labels, including 0. None if the model cannot tell.
+    max_detections: the number of detection slots for each image.
     masks: whether it trains on masks and predicts them.
     num_keypoints: None for a model without keypoints, and 0 if it cannot tell how many.
     predicts_label_zero: whether 0 is a class like any other, as in RetinaNet, and not the background.

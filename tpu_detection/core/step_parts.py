@@ -1,4 +1,4 @@
-"""Names for the parts of a step, by which `tpu-detection compile` reports where the cycles go."""
+"""Name the parts of a step, so that `tpu-detection compile` can report where the cycles go."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

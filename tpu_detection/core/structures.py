@@ -30,7 +30,7 @@ class ImageBatch(NamedTuple):
 
 
 class Instances(NamedTuple):
-    """Ground truth, proposals or detections, in N slots an image."""
+    """Ground truth, proposals or detections, in N slots for each image."""
 
     boxes: Tensor
     """[B, N, 4]."""

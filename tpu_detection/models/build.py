@@ -1,4 +1,4 @@
-"""Build the model that a config describes, and tell its canvases without building it."""
+"""Build the model that a config describes, and find its canvases without building it."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -20,7 +20,7 @@ def _refuse_custom(*_: object) -> NoReturn:
     raise InputError(
         "This model was built in Python, and a run stores no code. Build it again and pass it: "
         "tpu_detection.load(run, model=my_model) gives it its weights, for tpu_detection.evaluate and "
-        "tpu_detection.predict, and tpu_detection.train(data, run, model=my_model) goes on training it."
+        "tpu_detection.predict, and tpu_detection.train(data, run, model=my_model) resumes training."
     )
 
 
@@ -39,9 +39,9 @@ def build_model(
     load_weights: bool = True,
     class_names: Sequence[str] = (),
 ) -> Detector:
-    """num_classes counts the background. Without `load_weights` the architecture is the same.
+    """Build the config's model, with the same architecture whether or not `load_weights` is set.
 
-    Only public weights are loaded here. Those at `weights_place` are the trainer's to load.
+    `num_classes` includes the background. Only public weights are loaded: the trainer loads those at `weights_place`.
     """
     labels = LabelSpace(num_classes, num_keypoints or COCO_KEYPOINTS, class_names)
     build = _BUILDERS.get(family_of(config.model.name), build_with_torchvision)
@@ -49,11 +49,11 @@ def build_model(
 
 
 def model_canvases(config: Config) -> list[Size]:
-    """The canvases on which the model infers, and on which it trains unless large-scale jitter is on."""
+    """Return the canvases for inference. Training uses them too, unless large-scale jitter is on."""
     return list(config.data.canvases or config.model.inputs.default_canvases())
 
 
 def canvases_in_use(config: Config) -> list[Size]:
-    """Of the default canvases the third is for mixed batches, which the trainer and the predictor never make."""
+    """Return `model_canvases` without the default square, since the trainer and predictor never mix shapes."""
     canvases = model_canvases(config)
     return canvases[:2] if canvases == config.model.inputs.default_canvases() else canvases

@@ -14,7 +14,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.models.downloads import download, through_torch_hub, torch_hub_file
 
 _BAD_ARGUMENTS = (TypeError, ValueError, AssertionError)
-"""What torchvision's builders raise for them."""
+"""The errors that torchvision's builders raise for a wrong argument."""
 
 
 def _static(stock: Callable[..., nn.Module]) -> Callable[..., Any]:
@@ -36,7 +36,7 @@ def _static(stock: Callable[..., nn.Module]) -> Callable[..., Any]:
 
 
 def _weights_asked_for(stock: Callable[..., nn.Module], arguments: Mapping[str, Any]) -> WeightsEnum | None:
-    """What the builder downloads for these arguments: the whole detector's weights, or else the backbone's."""
+    """Return the weights that the builder will download: the whole detector's, or else the backbone's."""
     detector_weights = get_model_weights(stock.__name__)
     if arguments.get("pretrained"):  # torchvision's older spelling.
         return detector_weights["COCO_V1"]

@@ -16,7 +16,7 @@ from tpu_detection.models.families import STATIC_CLASSES
 
 _WHAT_TO_PASS = (
     "Pass a FasterRCNN, MaskRCNN, KeypointRCNN, RetinaNet, FCOS or SSD, and unwrap it first if it sits inside another "
-    "module. One of transformers goes through tpu_detection.from_transformers. A model of your own "
+    "module. Convert a transformers model with tpu_detection.from_transformers. A model of your own "
     "subclasses tpu_detection.Detector: see docs/add-a-detector.md."
 )
 _FOR_THE_TRAINER = ("rate_scale", "backbone_parameters")
@@ -24,13 +24,13 @@ _FOR_TRAINING = ("losses", "set_losses")
 
 
 def from_torchvision(model: nn.Module) -> Any:
-    """A static copy of a torchvision detector, FCN, DeepLabV3 or LR-ASPP, with its weights, parts and settings."""
+    """Return a static copy of a torchvision detector, FCN, DeepLabV3 or LR-ASPP, with its weights and settings."""
     _stock_and_static_class(model)
     return adopt(copy.deepcopy(model))
 
 
 def to_torchvision(model: nn.Module) -> Any:
-    """A copy of one of our models as torchvision's own class, with its weights, swapped heads and settings."""
+    """Return a copy of our model as torchvision's own class, with its weights, swapped heads and settings."""
     stock_class, our_class = _stock_and_static_class(model)
     if isinstance(model, DropInDetector):
         require_faithful_copy(model, our_class, f"torchvision's {stock_class.__name__}")
@@ -44,7 +44,7 @@ def to_torchvision(model: nn.Module) -> Any:
 
 
 def adopt(model: nn.Module) -> Any:
-    """`from_torchvision` without the copy: the result shares its layers with `model`."""
+    """Convert as `from_torchvision` does, but without copying: the result shares its layers with `model`."""
     our_class = _stock_and_static_class(model)[1]
     static: nn.Module = with_class(model, type(model) if isinstance(model, our_class) else our_class)
     if isinstance(static, DropInDetector):
@@ -59,7 +59,7 @@ def adopt(model: nn.Module) -> Any:
 
 
 def as_detector(model: object) -> Detector:
-    """The model itself if it is a `Detector`. Of torchvision's, a static twin that shares its layers."""
+    """Return a `Detector` as it is, or the static form of a torchvision model, which shares its layers."""
     detector = adopt(model) if isinstance(model, nn.Module) and not isinstance(model, Detector) else model
     if not isinstance(detector, Detector):
         raise InputError(f"model is a {type(model).__name__}. {_WHAT_TO_PASS}")
@@ -70,7 +70,7 @@ def as_detector(model: object) -> Detector:
 
 
 def require_faithful_copy(model: Detector, our_class: type, stock: str) -> None:
-    """Refuse a model that would give other results as a library's class, which `stock` names."""
+    """Refuse a model whose results would change if it became the library's class that `stock` names."""
     assigned = [f"model.{name}" for name in vars(model) if callable(getattr(our_class, name, None))]
     for method in [*own_methods(model, our_class), *assigned]:
         name = method.rpartition(".")[2]

@@ -44,42 +44,42 @@ class Detector(nn.Module):
     trained_images: Mapping[str, Any] | None = None
     """Digests of the images that the weights were trained on, which `evaluate` and `train` keep out of scores."""
     trained_scale: tuple[float, float, float] | None = None
-    """The least, the usual and the greatest factor by which that run resized its images."""
+    """The 5th, 50th and 95th percentiles of the factor by which that run resized its images."""
     trained_data: Mapping[str, Any] | None = None
     """That run's `data` section, which says how it prepared its images."""
     trained_tile: int | None = None
     """The side of that run's tiles. In evaluation mode a call on lists refuses a larger image, unless this is None."""
     class_layers: ClassVar[Mapping[str, int]] = {}
-    """A pattern for each layer whose outputs go by class, and how many adjacent ones a class has.
+    """Maps a pattern for each layer with per-class outputs to the number of adjacent outputs that a class has.
 
-    Training from other weights keeps those of a class with the same name.
+    Training from other weights keeps the outputs of each class with the same name.
     """
     background_has_a_row: ClassVar[bool] = True
-    """Whether those outputs begin with label 0. Otherwise they begin with label 1, and others may follow the last."""
+    """True if those outputs begin with label 0. Otherwise they begin with label 1, and extra rows may end them."""
     most_objects: int | None = None
     """How many of an image's objects it can learn from, if that is limited."""
     optimizer_settings: Mapping[str, Any] = {}
-    """Keys of a config's `optimizer` section that `train` chooses for this model, when it is passed."""
+    """Defaults for a config's `optimizer` section, which `train` uses when it is passed this model."""
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
-        """Scalars, whose sum is minimised. Slots of `targets` that are not `valid` must not count."""
+        """Return scalar losses, whose sum is minimised. Slots of `targets` that are not `valid` must not count."""
         raise NotImplementedError(f"{type(self).__name__} needs a method losses(images, targets).")
 
     def detect(self, images: ImageBatch) -> Instances:
-        """Boxes in canvas pixels, with labels and scores, best first, in `outputs.max_detections` slots."""
+        """Return boxes in canvas pixels, with labels and scores, best first, in `outputs.max_detections` slots."""
         raise NotImplementedError(f"{type(self).__name__} needs a method detect(images).")
 
     def backbone_parameters(self) -> Iterable[nn.Parameter]:
-        """The weights that `optimizer.backbone_lr_scale` applies to: those of `backbone`, without its FPN."""
+        """Return the weights that `optimizer.backbone_lr_scale` applies to: those of `backbone`, without its FPN."""
         backbone = getattr(self, "backbone", nn.Identity())
         return getattr(backbone, "body", backbone).parameters()
 
     def rate_scale(self, name: str) -> float:
-        """A further factor on the learning rate of the parameter with that name."""
+        """Return an extra factor on the learning rate of the parameter with that name."""
         return 1
 
     def forward(self, images: Any, targets: Any = None) -> Any:
-        """Losses in training mode, detections otherwise.
+        """Return the losses in training mode, and the detections otherwise.
 
         With lists of images and targets this behaves as torchvision's detectors do. With an `ImageBatch` and
         `Instances` it is `forward_padded`.
@@ -97,27 +97,27 @@ class Detector(nn.Module):
         return pad_inputs(self, images, targets)
 
     def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:
-        """`losses` or `detect`, with a TPU's kernels. It neither resizes nor checks values."""
+        """Call `losses` or `detect` with a TPU's kernels. This neither resizes the images nor checks their values."""
         if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot tell whose method a part has.
             self.check_changes()
         with tpu_rewrites(images.pixels.device):
             return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle may be passed on, so it holds no URL's password or token."""
+        """Leave any URL's password or token out of a pickle, which may be passed on."""
         place = self.trained_checkpoint
         return super().__getstate__() | ({"trained_checkpoint": without_secrets(place)} if place else {})
 
     def check_changes(self) -> None:
-        """Refuse what the user has changed in the model and it cannot honour."""
+        """Raise InputError if the user has changed the model in a way that it cannot honour."""
 
     def normalize(self, images: ImageBatch) -> Tensor:
-        """Pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""
+        """Return the pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""
         pixels, spec = images.pixels.float() / 255 if images.pixels.dtype == torch.uint8 else images.pixels, self.inputs
         if spec.channels not in (1, pixels.shape[1]) and pixels.shape[1] != 1:
             raise InputError(
                 f"The images have {pixels.shape[1]} channels, but image_mean has {spec.channels}. Convert them to "
-                "RGB, or pass image_mean and image_std with a value a channel and replace the first convolution."
+                "RGB, or pass image_mean and image_std with one value per channel and replace the first convolution."
             )
         mean, std = (pixels.new_tensor(each)[:, None, None] for each in (spec.mean, spec.std))
         height, width = images.sizes[:, None, None, None].unbind(-1)

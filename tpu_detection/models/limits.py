@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def make_room(model: object, objects: int) -> None:
-    """Raise the limits of inference in a model that is built. A DETR's queries are part of its weights, and stay."""
+    """Raise a built model's inference limits to fit `objects`. A DETR's queries are weights, so they stay."""
     places, queries = _places(model), getattr(model, "most_objects", None) or objects
     limits = raised({key: holder[name] for key, (holder, name) in places.items()}, objects)
     if limits and queries >= objects:
@@ -22,7 +22,7 @@ def make_room(model: object, objects: int) -> None:
 
 @contextmanager
 def keeping_limits(model: object) -> Iterator[None]:
-    """Undoes any `make_room` in the block."""
+    """Restore the model's limits after the block, undoing any `make_room` in it."""
     before = [(holder, name, holder[name]) for holder, name in _places(model).values()]
     try:
         yield
@@ -32,7 +32,7 @@ def keeping_limits(model: object) -> Iterator[None]:
 
 
 def _places(model: object) -> dict[str, tuple[dict[str, int], str]]:
-    """For each option, the dict and the key under which torchvision's classes, and so ours, keep it."""
+    """Return the dict and the key under which torchvision's classes, and so ours, keep each limit."""
     own, rpn, heads = getattr(model, "__dict__", {}), getattr(model, "rpn", None), getattr(model, "roi_heads", None)
     places = {
         "detections_per_img": (own, "detections_per_img"),

@@ -45,7 +45,7 @@ def run_on_lists(
 
 
 def _require_host_work(device: torch.device) -> None:
-    """Lists are checked, resized and padded on the host, which no single graph can hold."""
+    """Refuse to be traced as one graph, since lists are checked, resized and padded on the host."""
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise InputError(
             "A call on lists cannot be traced or exported. Pass tpu_detection.to_torchvision(model) to "
@@ -164,7 +164,7 @@ def _make_room(model: "Detector", objects: int) -> None:
 
 
 def _to_lists(detections: Instances, batch: ImageBatch, original_sizes: list[Size]) -> list[dict[str, Tensor]]:
-    """On a TPU the results stay on the host: their sizes vary, so any use of them on the device would compile."""
+    """Return torchvision's list of dicts. From a TPU they go to the host, since each new size would compile."""
     sizes = [(height, width) for height, width in batch.sizes.tolist()]
     results = unpad(detections.to(host_of(detections.boxes.device)), sizes, original_sizes)
     for result, size in zip(results, original_sizes, strict=True):

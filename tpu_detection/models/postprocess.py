@@ -1,4 +1,4 @@
-"""From padded detections to torchvision's list of dicts, on the host."""
+"""Turn padded detections into torchvision's list of dicts, on the host."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from tpu_detection.core.structures import Instances
 
 
 def unpad(detections: Instances, sizes: Sequence[Size], original_sizes: Sequence[Size]) -> list[dict[str, Tensor]]:
-    """Each image's real detections, in its original pixels. Masks stay [n, 1, M, M], relative to their boxes."""
+    """Return each image's real detections in its original pixels. Masks stay [n, 1, M, M], relative to boxes."""
     assert detections.labels is not None and detections.scores is not None
     results = []
     for row, (size, original_size) in enumerate(zip(sizes, original_sizes, strict=True)):

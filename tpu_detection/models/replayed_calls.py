@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 _replayers: weakref.WeakKeyDictionary[nn.Module, tuple[Hashable, dict[Hashable, Replayer]]]
 _replayers = weakref.WeakKeyDictionary()
-"""For each model, which tensors it has, and a replayer for each mode. On the model they could not be pickled."""
+"""Each model's tensors and its replayer for each mode. They are kept here so that the model can be pickled."""
 
 
 def call_padded(model: "Detector", images: ImageBatch, targets: Instances | None) -> Any:
-    """`model.forward_padded`. It runs op by op where a replay would skip a hook or a gradient of the images."""
+    """Call `model.forward_padded`, replayed unless that would skip a hook or a gradient of the images."""
     device = images.pixels.device
     front_end = front_end_of(device)
     if not front_end.runs_op_by_op or torch.compiler.is_compiling() or images.pixels.requires_grad or _has_hooks(model):
@@ -36,13 +36,13 @@ def call_padded(model: "Detector", images: ImageBatch, targets: Instances | None
     mode = *(each.training for each in model.modules()), *map(id, weights), autocast, front_end.current_precision()
     by_mode = _replayers[model][1]
     if mode not in by_mode:
-        own: Any = weakref.proxy(model)  # Or the replayer would keep the model alive.
+        own: Any = weakref.proxy(model)  # Otherwise the replayer would keep the model alive.
         by_mode[mode] = Replayer(lambda *batch: own.forward_padded(*batch), state, device, own, weights)
     return by_mode[mode](images, targets)
 
 
 def _has_hooks(model: nn.Module) -> bool:
-    """transformers' own hooks only collect a layer's outputs for the same call."""
+    """True if a layer has a hook. transformers' own do not count: they only collect outputs within one call."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     tables = (getattr(module, kind) for module in list(model.modules())[1:] for kind in kinds)
     hooks = itertools.chain.from_iterable(table.values() for table in tables)

@@ -15,7 +15,7 @@ class Segmenter(nn.Module):
     """The label of pixels that the loss leaves out."""
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
-        """torchvision's dict of logits or, given labels [B, H, W], each one's cross-entropy as `loss_<key>`."""
+        """Return torchvision's dict of logits or, given labels [B, H, W], each cross-entropy as `loss_<key>`."""
         with tpu_rewrites(images.device):
             outputs = super().forward(images)
         if labels is None:
@@ -34,7 +34,7 @@ class Segmenter(nn.Module):
         if not is_static(labels.device) and not torch.compiler.is_compiling() and unknown.any():
             raise InputError(
                 f"Image {int(unknown.nonzero()[0, 0])} has the label {int(labels[unknown][0])}, but the model has "
-                f"{classes} classes and ignores only {self.ignore_index}. Mend the label, or set model.ignore_index."
+                f"{classes} classes and ignores only {self.ignore_index}. Fix the label, or set model.ignore_index."
             )
         labels, counted, unknown = (each.to(logits.device) for each in (labels, counted, unknown))
         # Labels that are already on XLA cannot be read without ending the graph, so a wrong one shows as NaN.

@@ -45,7 +45,7 @@ def transfer(
     if other_model:
         way_out = f"They were trained in a {other_model}. Name that model instead, or use other weights."
     try:
-        # This, and no comparison of keys, since torchvision's layers also know their older names.
+        # Comparing keys would not do, since torchvision's layers also accept their older names.
         missing, unused = model.load_state_dict({**state, **{key: own[key] for key in reshaped}}, strict=False)
     except RuntimeError as error:
         fault = str(error).splitlines()[1].strip()[:200]
@@ -66,7 +66,7 @@ def transfer(
 
 
 def for_first_convolution(module: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Weights for RGB are adapted to a first convolution with other channels."""
+    """Return `state`, with an RGB first convolution adapted to the module's number of channels."""
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Conv2d):
             given = state.get(key := f"{name}.weight")
@@ -77,7 +77,7 @@ def for_first_convolution(module: nn.Module, state: Mapping[str, Tensor]) -> dic
 
 
 def _query_rows(model: Detector, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The trained queries in tables of the model's size. Further ones are drawn with their mean and spread."""
+    """Resize the trained query tables to the model's. New queries are drawn with the old mean and spread."""
     own, queries, tables = model.state_dict(), model.most_objects, {}
     for key in _LEARNED_QUERIES:
         if queries and key in own and key in state and len(state[key]) != len(own[key]):
@@ -94,7 +94,7 @@ def _query_rows(model: Detector, state: Mapping[str, Tensor]) -> dict[str, Tenso
 def _with_class_rows(
     model: Detector, state: dict[str, Tensor], source: str, theirs: Sequence[str] | None, ours: Sequence[str]
 ) -> dict[str, Tensor]:
-    """`state`, with predictors for the model's classes, in which each known class has its trained rows."""
+    """Return `state` with predictors for the model's classes, in which each known class keeps its trained rows."""
     own, count = model.state_dict(), model.outputs.num_classes
     widths = {
         key: width
@@ -136,7 +136,7 @@ def _rows_from_label_one(
     theirs: Sequence[str] | None,
     ours: Sequence[str],
 ) -> dict[str, Tensor]:
-    """layers: our tensor and theirs. Rows after the last class, such as DETR's "no object", stay the last."""
+    """Merge `layers`, pairs of our tensor and theirs, by class. Rows such as DETR's "no object" stay last."""
     pairs = matching_labels(ours, theirs or ())
     if not pairs and all(own.shape == given.shape for own, given in layers.values()):
         _log_same_count(source, ours)

@@ -13,7 +13,7 @@ from tpu_detection.backend import is_static_bf16
 
 
 def with_bias(layer: Callable[[Tensor | None], Tensor], bias: Tensor | None, axis: int) -> Tensor:
-    """`layer(bias)`. axis: that of the output's channels."""
+    """Return `layer(bias)`, with a float32 gradient for the bias. `axis` is the output's channel axis."""
     if bias is None or not (bias.requires_grad and is_static_bf16(bias.device)):
         return layer(bias)
     return _AddBias.apply(layer(None), bias, axis)

@@ -1,4 +1,4 @@
-"""Box geometry. All of it is elementwise: a TPU would round a matrix product's operands to bf16."""
+"""Box geometry. All of it is elementwise: a TPU would round a matmul's operands to bf16."""
 
 from collections.abc import Sequence
 
@@ -26,12 +26,12 @@ def iou(a: Corners, b: Corners) -> Tensor:
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
-    """a: [B, G, 4]. b: [B, N, 4]. Returns [B, G, N]."""
+    """Return the IoU [B, G, N] of each of a [B, G, 4] with each of b [B, N, 4]."""
     return iou(a[:, :, None].unbind(-1), b[:, None].unbind(-1))
 
 
 def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
-    """boxes: [B, N, 4]. sizes: [B, 2] of height and width."""
+    """Clip boxes [B, N, 4] to their images, whose heights and widths are sizes [B, 2]."""
     height, width = sizes.to(boxes.dtype).unbind(-1)
     return torch.minimum(boxes.clamp(min=0), torch.stack([width, height, width, height], -1)[:, None])
 

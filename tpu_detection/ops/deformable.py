@@ -15,7 +15,7 @@ from tpu_detection.ops.select import positions
 def deformable_attention(
     values: Tensor, sizes: Sequence[Size], locations: Tensor, weights: Tensor, points: Sequence[int]
 ) -> Tensor:
-    """The weighted sum of bilinear samples, with zeros outside the maps. Returns [B, Q, heads x C].
+    """Return the weighted sum of bilinear samples, [B, Q, heads x C]. Samples outside the maps are zero.
 
     values: [B, cells, heads, C], the maps' cells one after another, row by row.
     sizes: each map's height and width.
@@ -29,14 +29,14 @@ def deformable_attention(
             f"values {list(values.shape)} and locations {list(locations.shape)} do not fit the sizes {list(sizes)} and "
             f"the points {list(points)}. Pass [B, cells, heads, C] and [B, Q, heads, points, 2]."
         )
-    mix = _by_products if is_static(values.device) else _by_sampling
+    mix = _by_matmul if is_static(values.device) else _by_sampling
     maps = values.transpose(1, 2).split(cells, 2)
     by_map = (each.float().transpose(1, 2).split(list(points), 3) for each in (locations, weights))
     mixed = [mix(*each) for each in zip(maps, sizes, *by_map, strict=True)]
     return sum(mixed[1:], mixed[0]).transpose(1, 2).flatten(2)
 
 
-def _by_products(values: Tensor, size: Size, locations: Tensor, weights: Tensor) -> Tensor:
+def _by_matmul(values: Tensor, size: Size, locations: Tensor, weights: Tensor) -> Tensor:
     """Spread each query's points into a weight for every cell, and multiply. A TPU gathers and scatters slowly."""
     rows = _axis_weights(locations[..., 1], size[0]) * weights[..., None]
     columns = _axis_weights(locations[..., 0], size[1])
@@ -47,7 +47,7 @@ def _by_products(values: Tensor, size: Size, locations: Tensor, weights: Tensor)
 
 
 def _axis_weights(fractions: Tensor, length: int) -> Tensor:
-    """Bilinear weights [..., length]. At a cell's centre the slope is that to its right, as in `grid_sample`."""
+    """Return bilinear weights [..., length]. At a cell's centre the right-hand slope counts, as in `grid_sample`."""
     apart = (fractions * length - 0.5)[..., None] - positions(length, fractions).float()
     zero, one = constant(0, apart), constant(1, apart)
     return torch.where((apart >= -one) & (apart < one), 1 - torch.where(apart >= zero, apart, -apart), zero)

@@ -8,14 +8,22 @@ from tpu_detection.backend.kernels.quotient import SPLIT, corrected_quotient
 
 
 def divide(numerator: Tensor, divisor: Tensor) -> Tensor:
-    """`numerator / divisor`. On XLA a divisor of 0 gives NaN, not infinity."""
+    """Return `numerator / divisor`, rounded on a TPU as it is on a CPU.
+
+    A TPU multiplies by an approximate reciprocal, so 82 / 41 can fall just short of 2. Both arguments are tensors that
+    broadcast together. Only float32 is corrected, and on a TPU or XLA a divisor of 0 then gives NaN, not infinity.
+    """
     if not is_static(numerator.device) or numerator.dtype != torch.float32:
         return numerator / divisor
     return corrected_quotient(numerator, divisor, divisor.reciprocal(), SPLIT)
 
 
 def floor_divide(numerator: Tensor, divisor: int) -> Tensor:
-    """`numerator // divisor` for whole numbers, while that is below 2**22. torch_xla's own divides in floats."""
+    """Return `numerator // divisor` exactly. A TPU's own `//` divides in floats, and can be off by one.
+
+    `numerator` is a tensor of whole numbers, whose type the result keeps, and `divisor` is a positive Python integer.
+    The quotient must be below 2**22.
+    """
     estimate = (numerator.float() * (1 / divisor)).floor().to(numerator.dtype)
     remainder = numerator - estimate * constant(divisor, estimate)
     too_low, too_high = remainder >= constant(divisor, remainder), remainder < constant(0, remainder)

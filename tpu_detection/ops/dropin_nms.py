@@ -13,11 +13,11 @@ from tpu_detection.ops.top_k import top_k
 
 
 class BadShape(InputError, RuntimeError):
-    """Also the class that torchvision raises, which callers may catch."""
+    """A wrong shape. It is also a RuntimeError, which is what torchvision raises and callers may catch."""
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The int64 indices of the boxes [N, 4] that survive, best first, as `torchvision.ops.nms` gives them.
+    """Return the int64 indices of the boxes [N, 4] that survive, best first, as `torchvision.ops.nms` does.
 
     Their number depends on the data, so on XLA this ends the graph. `padded_nms` does not.
     """
@@ -28,7 +28,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` within each category of `idxs`, as `torchvision.ops.batched_nms`."""
+    """Run `nms` within each category of `idxs`, as `torchvision.ops.batched_nms` does."""
     if torch.jit.is_scripting():
         return torchvision.ops.batched_nms(boxes, scores, idxs, iou_threshold)
     else:
@@ -60,7 +60,7 @@ def padded_nms(
     valid: Tensor | None = None,
     idxs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Exact NMS on a batch, with a result of fixed shape.
+    """Run exact NMS on a batch, with a result of fixed shape.
 
     boxes: [B, N, 4]. scores, valid (bool) and idxs (categories): [B, N].
     Returns the indices of the `max_output` best survivors, best first, and which of them are real:
@@ -82,7 +82,7 @@ def padded_nms(
 
 
 def _survivors(boxes: Tensor, scores: Tensor, valid: Tensor, idxs: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """The boxes in order of score, and which of them are kept."""
+    """Return the boxes in order of score, and which of them are kept."""
     boxes = boxes.detach().to(torch.promote_types(boxes.dtype, torch.float32))
     # XLA's sort would rank -0.0 below 0.0.
     scores = scores.detach()
@@ -95,4 +95,4 @@ def _check_shapes(boxes: Tensor, axes: str, **per_box: Tensor) -> None:
         raise BadShape(f"boxes has shape {list(boxes.shape)}, but must be [{axes}, 4], of x1, y1, x2, y2.")
     for name, values in per_box.items():
         if values.shape != boxes.shape[:-1]:
-            raise BadShape(f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one a box.")
+            raise BadShape(f"{name} has shape {list(values.shape)}, but must be {list(boxes.shape[:-1])}: one per box.")

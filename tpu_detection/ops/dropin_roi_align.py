@@ -21,7 +21,7 @@ Boxes = Tensor | Sequence[Tensor]
 
 
 class BadBoxShape(InputError, AssertionError):
-    """Also the class that torchvision raises, which callers may catch."""
+    """A wrong shape. It is also an AssertionError, which is what torchvision raises and callers may catch."""
 
 
 def roi_align(
@@ -32,7 +32,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """`torchvision.ops.roi_align` on any device. input: [N, C, H, W]. Returns [K, C, *output_size] of input's type."""
+    """Run torchvision's `roi_align` on any device. input: [N, C, H, W]. Returns [K, C, *output_size] of its type."""
     if torch.jit.is_scripting():
         return torchvision.ops.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
     else:
@@ -103,7 +103,7 @@ def quantized_roi_align(
     scale: float,
     zero_point: int,
 ) -> Tensor:
-    """`roi_align` on int8 or uint8 features that stand for `(input - zero_point) * scale`. Boxes are floats.
+    """Run `roi_align` on int8 or uint8 features that stand for `(input - zero_point) * scale`. Boxes are floats.
 
     The result has the same type, scale and zero point.
     """
@@ -192,12 +192,12 @@ def _to_integers(steps: Tensor, zero_point: int, dtype: torch.dtype) -> Tensor:
 
 
 def _at_least_float32(features: Tensor) -> Tensor:
-    """torchvision also pools in float32 under autocast, and casts the result back."""
+    """Upcast the features. torchvision also pools in float32 under autocast, and casts the result back."""
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
 def _no_rois(input: Tensor, size: Size) -> Tensor:
-    """An empty result that autograd still ties to `input`."""
+    """Return an empty result that autograd still ties to `input`."""
     return input[:0, :, :1, :1].expand(-1, -1, *size)
 
 
@@ -232,4 +232,4 @@ def _check_boxes(input: Tensor, boxes: Boxes) -> None:
         if each.device != input.device:
             raise InputError(f"boxes are on {each.device} and input is on {input.device}. Move the boxes there.")
     if columns == 4 and len(tensors) > len(input):
-        raise InputError(f"boxes is a list for {len(tensors)} images, but input has {len(input)}. Pass one an image.")
+        raise InputError(f"boxes is a list for {len(tensors)} images, but input has {len(input)}. Pass one per image.")

@@ -13,7 +13,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.ops.select import positions
 
 _LARGEST_COST = 1e25
-"""Sums of larger ones could overflow float32."""
+"""Sums of larger costs could overflow float32."""
 
 
 class Matches(NamedTuple):
@@ -50,7 +50,7 @@ def hungarian_match(costs: Tensor, valid: Tensor | None = None) -> Matches:
 
 
 def _finite_table(costs: Tensor, valid: Tensor) -> Tensor:
-    """[M, G, N], with at least as many columns as rows. Each object beyond the queries opens a spare column."""
+    """Return finite costs [M, G, N], with N >= G. Each object beyond the queries opens a spare column."""
     slots, queries = costs.shape[1:]
     usable = (costs.abs() <= constant(_LARGEST_COST, costs)) & valid[:, :, None]
     largest = torch.where(usable, costs.abs(), constant(0, costs)).amax((1, 2), keepdim=True)
@@ -64,7 +64,7 @@ def _finite_table(costs: Tensor, valid: Tensor) -> Tensor:
 
 
 def _first_claims(costs: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row claims its cheapest column, and the first claim wins. In a trained model that settles most rows."""
+    """Let each row claim its cheapest column. The first claim wins, which settles most rows of a trained model."""
     slots, count = costs.shape[1:]
     rows, columns = positions(slots, costs)[:, None], positions(count, costs)
     none = constant(count, columns)

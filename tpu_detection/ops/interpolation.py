@@ -24,10 +24,10 @@ class Bins(NamedTuple):
     """The feature map's extent. A sample outside [-1, size] counts as zero."""
     bins: int
     samples: int
-    """Samples a bin. 0 or less means ceil(length / bins), which differs from RoI to RoI."""
+    """The samples per bin. 0 or less means ceil(length / bins), which differs from RoI to RoI."""
 
     def weights(self, cells: Tensor) -> Tensor:
-        """How much each of cells [..., L] adds to each bin: [..., bins, L]."""
+        """Return how much each of cells [..., L] adds to each bin, as [..., bins, L]."""
         cells = cells[..., None, :]
         width = self._bin_width()
         if self.samples > 0:
@@ -47,7 +47,7 @@ class Bins(NamedTuple):
         return sum(map(weight, numbers[1:]), weight(numbers[0]))
 
     def taps(self) -> tuple[Tensor, Tensor]:
-        """The cells that each bin reads, and their weights: [..., bins, 2 * samples] each. Needs samples > 0."""
+        """Return the cells that each bin reads and their weights, [..., bins, 2 * samples]. Needs samples > 0."""
         numbers = torch.arange(self.samples, dtype=self.start.dtype, device=self.start.device)
         position, share = self._sample(numbers, constant(self.samples, numbers))
         low = position.floor()
@@ -63,7 +63,7 @@ class Bins(NamedTuple):
         return self.start[..., None, None] + _rounded(numbers[:, None] * self._bin_width())
 
     def _sample(self, number: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-        """Where a bin's sample reads the map, and its share of the bin's mean."""
+        """Return where a bin's sample reads the map, and its share of the bin's mean."""
         size = self.size[..., None, None]
         divisor = count.clamp(min=1)
         position = self._bin_starts() + _rounded(divide(_rounded((number + 0.5) * self._bin_width()), divisor))
@@ -75,7 +75,7 @@ class Bins(NamedTuple):
 def box_bins(
     boxes: Tensor, height: Tensor, width: Tensor, output_size: tuple[int, int], samples: int, aligned: bool
 ) -> tuple[Bins, Bins]:
-    """The row and column bins of boxes [..., 4], given in cells of a feature map of that height and width."""
+    """Return the row and column bins of boxes [..., 4], given in cells of a feature map of that height and width."""
     x1, y1, x2, y2 = (_rounded(boxes) - 0.5 if aligned else _rounded(boxes)).unbind(-1)
 
     def bins(start: Tensor, end: Tensor, size: Tensor, count: int) -> Bins:

@@ -20,7 +20,7 @@ def patch_torchvision() -> None:
 
 @cache
 def _kernels() -> torch.library.Library:
-    """The kernels stay registered for as long as the cache holds this library."""
+    """Register the kernels. They stay registered for as long as the cache holds the returned library."""
     library = torch.library.Library("torchvision", "IMPL")
     # Ours is made of differentiable ops, so it takes the place of torchvision's autograd rule too.
     for key in dispatch_keys():

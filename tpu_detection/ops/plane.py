@@ -1,6 +1,6 @@
 """Feature maps laid out side by side on one channels-last plane.
 
-A RoI is then pooled once rather than once a level, and every reader adds its gradient to the same buffer.
+A RoI is then pooled once rather than once per level, and every reader adds its gradient to the same buffer.
 """
 
 from collections.abc import Sequence
@@ -31,24 +31,24 @@ class Plane:
     width: int
     places: tuple[Place, ...]
     transposed: bool
-    """Whether the maps lie on their side. Portrait maps do, so that the plane's rows are always its long side."""
+    """True if the maps are transposed. Portrait maps are, so that the plane's rows are always its long side."""
 
     @property
     def values(self) -> Tensor:
-        """[B, H, W, C]."""
+        """Return the cells as [B, H, W, C]."""
         return self.cells.unflatten(1, (-1, self.width))
 
     def at(self, y: Tensor, x: Tensor) -> Tensor:
-        """y, x: [B, N]. Returns [B, N, C]."""
+        """Return the cells [B, N, C] at rows `y` and columns `x`, both [B, N]."""
         return take(self.cells, y * self.width + x)
 
     def places_of(self, level: Tensor) -> list[Tensor]:
-        """The top, left, height and width of the map that each of `level` names, as int32."""
+        """Return the top, left, height and width of the map that each of `level` names, as int32."""
         return [pick(field, level) for field in level.new_tensor(self.places).unbind(1)]
 
 
 def pack(maps: Sequence[Tensor]) -> Plane:
-    """maps: [B, C, H, W] each."""
+    """Lay out the maps, [B, C, H, W] each, on one plane."""
     transposed = maps[0].shape[2] > maps[0].shape[3]
     values, places = _pack_rightwards([each.permute((0, 3, 2, 1) if transposed else (0, 2, 3, 1)) for each in maps])
     # Otherwise XLA makes and transposes a copy for each reader.
@@ -56,7 +56,7 @@ def pack(maps: Sequence[Tensor]) -> Plane:
 
 
 def _pack_rightwards(maps: Sequence[Tensor]) -> tuple[Tensor, tuple[Place, ...]]:
-    """Maps share a column while they fit below one another: an FPN's upper levels all fit in the second."""
+    """Place the maps in columns from the left. They share a column while they fit, as an FPN's upper levels do."""
     plane_height = max(each.shape[1] for each in maps)
     columns: list[list[Tensor]] = []
     places: list[Place] = []

@@ -35,7 +35,7 @@ class Axis(NamedTuple):
     offset: Tensor
 
     def chunks(self, most: int) -> list["Axis"]:
-        """Equal parts of at most `most` RoIs."""
+        """Split the RoIs into equal parts of at most `most`."""
         count = self.offset.shape[1]
         size = -(-count // -(-count // max(most, 1)))
         if size == count:
@@ -47,7 +47,7 @@ class Axis(NamedTuple):
         ]
 
     def weights(self, cells: int, dtype: torch.dtype) -> Tensor:
-        """[B, R, bins, cells]."""
+        """Return the dense weights, [B, R, bins, cells]."""
         return computed_once(self.bins.weights(positions(cells, self.offset) - self.offset[..., None]).to(dtype))
 
     def taps(self) -> tuple[Tensor, Tensor]:
@@ -102,12 +102,12 @@ def pool_by_taps(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
 
 
 def pool_by_products(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
-    """Sums along the plane's long side first, which leaves the smaller intermediate."""
+    """Pool by two matmuls. The first sums along the plane's long side, which leaves the smaller intermediate."""
     return _Products.apply(values, rows, columns)
 
 
 class _Products(torch.autograd.Function):
-    """In the equations: b images, r RoIs, y and x cells, p and q bins, c channels.
+    """Pools by matmuls. The equations have b images, r RoIs, y and x cells, p and q bins, and c channels.
 
     The backward pass computes the weights again, so nothing large is kept for it.
     """
@@ -150,7 +150,7 @@ def _is_static_bf16(values: Tensor) -> bool:
 
 
 def _pool_in_tiles(values: Tensor, rows: Axis, columns: Axis) -> Tensor:
-    """The forward pass, in tiles whose plane and lines both stay in a TPU's on-chip memory. That halves its cycles."""
+    """Run the forward pass in tiles whose plane and lines fit a TPU's on-chip memory. That halves its cycles."""
     front_end, (batch, height, width, channels) = front_end_of(values.device), values.shape
     down, across = rows.weights(height, values.dtype), columns.weights(width, values.dtype)
     roi_bytes = values.dtype.itemsize * columns.bins.bins * height * channels
@@ -171,7 +171,7 @@ def _chunks(shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis) ->
 def _weights(
     shape: torch.Size, dtype: torch.dtype, rows: Axis, columns: Axis, after: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """after: the last chunk's result. Unless they seem to need it, XLA's CPU backend holds all chunks at once."""
+    """Return a chunk's weights, made to depend on `after`, or XLA's CPU backend would hold all chunks at once."""
     if after is not None and after.numel():
         zero = (after.abs().flatten(1).amin(1, keepdim=True) < constant(0, after)).int()
         rows, columns = (axis._replace(offset=axis.offset + zero) for axis in (rows, columns))
@@ -179,7 +179,7 @@ def _weights(
 
 
 def _contract(equation: str, weights: Tensor, values: Tensor) -> Tensor:
-    """On a TPU through `bmm`, since torch_xla's einsum ignores the setting that keeps fp32 products exact."""
+    """Compute an einsum. A TPU uses `bmm`, since torch_xla's einsum ignores the setting for exact fp32 matmuls."""
     if not is_static(values.device):
         return torch.einsum(equation, weights, values)
     left, right, result = re.split(",|->", equation)

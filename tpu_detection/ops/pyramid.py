@@ -43,7 +43,7 @@ class Pyramid(NamedTuple):
 
     @staticmethod
     def for_heads(maps: Mapping[str, Tensor]) -> "Pyramid":
-        """Under autocast the heads round to bf16 anyway, and on a TPU float32 takes three times the cycles to pool."""
+        """Pack the maps for the heads, in bf16 under autocast. On a TPU float32 takes three times the cycles."""
         return Pyramid.of(
             {name: each.bfloat16() if is_static_bf16(each.device) else each for name, each in maps.items()}
         )
@@ -52,7 +52,7 @@ class Pyramid(NamedTuple):
 def pool_pyramid(pooler: Pooler, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
     """Pool boxes [B, R, 4] with `pooler`'s settings. Returns [B, R, C, h, w].
 
-    height: that of the image that the features came from, which gives each level's scale.
+    height: the height of the image that the features came from, which gives each level's scale.
     """
     wanted = pyramid_levels(pooler, pyramid.maps)
     places = tuple(place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted)
@@ -74,7 +74,7 @@ def pyramid_levels(pooler: Pooler, maps: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def level_areas(pooler: Pooler, depths: Sequence[int]) -> list[float]:
-    """The areas at which a box moves up a level. depths: log2 of each level's stride."""
+    """Return the areas at which a box moves up a level. depths: log2 of each level's stride."""
     upper = range(depths[0] + 1, depths[-1] + 1)
     return [(pooler.canonical_scale * 2 ** (depth - pooler.canonical_level - _LEVEL_EPSILON)) ** 2 for depth in upper]
 

@@ -11,16 +11,17 @@ from tpu_detection.backend.peers import own_rows, process_count
 from tpu_detection.ops.select import positions
 
 _BITS = 23
-"""The fraction of a float32."""
+"""The number of bits in a float32's mantissa."""
 # Any odd numbers with well-mixed bits serve. These are the leading bits of the roots of 2 and 3.
 _MULTIPLIERS = (0x6A09E667, 0x5DB3D743)
 
 
 def uniform(rows: int, count: int, device: torch.device) -> Tensor:
-    """[rows, count] in [0, 1). A row gets the same numbers however many chips share the batch.
+    """Return random numbers [rows, count] in [0, 1) on `device`, where `rows` is the number of images in the batch.
 
-    XLA cannot shard its generator, so every chip would draw the numbers of the whole slice. There each row draws
-    two seeds, and hashes them with its positions.
+    Use it in place of `torch.rand`. A row gets the same numbers however many chips share the batch, and
+    `torch.manual_seed` seeds it. XLA cannot shard its generator, so every chip would draw the numbers of the whole
+    slice. On a TPU each row therefore draws two seeds, and hashes them with its positions.
     """
     drawn = own_rows(torch.rand(rows * process_count(), 2 if is_static(device) else count, device=device))
     if not is_static(device):
@@ -31,7 +32,7 @@ def uniform(rows: int, count: int, device: torch.device) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`F.dropout` with `uniform`'s numbers."""
+    """Do what `F.dropout` does, with `uniform`'s numbers."""
     if not training or not 0 < p < 1 or input.dim() < 2:
         return F.dropout(input, p, training, inplace)
     drawn = uniform(len(input), input[0].numel(), input.device).view(input.shape)
@@ -40,7 +41,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 
 def fill_by_chance(input: Tensor, p: float | Tensor = 0.5, **options: Any) -> Tensor:
-    """`Tensor.bernoulli_` with `uniform`'s numbers, as stochastic depth calls it."""
+    """Do what `Tensor.bernoulli_` does for stochastic depth, with `uniform`'s numbers."""
     if options or isinstance(p, Tensor) or input.dim() < 2:
         return input.bernoulli_(p, **options)
     drawn = uniform(len(input), input[0].numel(), input.device).view(input.shape)

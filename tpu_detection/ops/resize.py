@@ -1,4 +1,4 @@
-"""`F.interpolate` as matrix products."""
+"""`F.interpolate` as matmuls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def interpolate(
     mode: str = "nearest",
     **options: Any,
 ) -> Tensor:
-    """torch_xla's own resize leaves the CPU backend for its gradient, and is an opaque call on a TPU."""
+    """Do what `F.interpolate` does. torch_xla's own is opaque on a TPU, and its gradient leaves the CPU backend."""
     if input.dim() != 4 or not input.is_floating_point():
         return F.interpolate(input, size, scale_factor, mode, **options)
 
@@ -50,14 +50,14 @@ def _along(value: Any, axis: int) -> Any:
 
 
 def _matrix(length: int, size: int | None, factor: float | None, mode: str, options: Any) -> Tensor:
-    """Resizing is linear and separable, so resizing the identity gives one axis's exact weights: [old, new]."""
+    """Return one axis's weights, [old, new]. Resizing is linear and separable, so resizing the identity gives them."""
     identity = torch.eye(length)[None, None]
     return F.interpolate(identity, size and (length, size), factor and (1.0, factor), mode, **dict(options))[0, 0]
 
 
 @torch.compiler.assume_constant_result
 def _repeats(*side: Any) -> int:
-    """How often resizing repeats each cell, or 0 if it does anything else."""
+    """Return how often resizing repeats each cell, or 0 if it does anything else."""
     with _disable_current_modes():  # A tracer would hide the matrix's values.
         matrix = _matrix(*side)
         times = matrix.shape[1] // len(matrix)

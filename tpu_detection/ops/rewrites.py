@@ -25,11 +25,11 @@ from tpu_detection.ops.resize import interpolate
 
 _RESNET_POOL = ((3, 3), (2, 2), (1, 1), (1, 1), False, False)
 _MASK_ROI = (14, 14)
-_LOOKS = ("__get__", "dim", "size", "numel")
+_METADATA_CALLS = ("__get__", "dim", "size", "numel")
 """Calls that neither change a tensor nor use its values."""
 
 applied: Counter[str] = Counter()
-"""How often each rewrite has matched. Tests hold these counts, so that one cannot stop matching unnoticed."""
+"""How often each rewrite has matched. Tests check these counts, so that one cannot stop matching unnoticed."""
 
 
 def tpu_rewrites(device: torch.device) -> AbstractContextManager[object]:
@@ -50,7 +50,7 @@ class _Convolution(NamedTuple):
 
 
 class _Rewrites(TorchFunctionMode):
-    """A rewrite of several layers returns a new result for the last one. XLA drops the old, which nothing uses."""
+    """Swaps in the rewrites. One that spans several layers recomputes the last, and XLA drops the unused result."""
 
     def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]], max_pools: Sequence[Any]) -> None:
         super().__init__()
@@ -70,12 +70,12 @@ class _Rewrites(TorchFunctionMode):
         return self._replacements.get(func, func)(*args, **kwargs)
 
     def _continue(self, source: _Convolution, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """The result of a call on the latest convolution's output, if a rewrite covers both."""
+        """Return the result of a call on the latest convolution's output, if a rewrite covers both."""
         if func in self._max_pools:
             # Inside an autograd function, as TorchTPU's pool is, the gradient would still go through the old form.
             is_hidden = source.output.requires_grad and not torch.is_grad_enabled()
             return _pooled_stem(source, *args[1:], **kwargs) if source.rectified and not is_hidden else None
-        if getattr(func, "__name__", "") in _LOOKS:
+        if getattr(func, "__name__", "") in _METADATA_CALLS:
             return None
         self._latest = None  # Any other call may change the output in place.
         if source.rectified or not args or args[0] is not source.output:
@@ -93,7 +93,7 @@ class _Rewrites(TorchFunctionMode):
         return None
 
     def _fold_norm(self, arguments: Sequence[Any], scale: Tensor, shift: Tensor) -> Tensor:
-        """Replace a convolution and its frozen norm, which is a product and a sum, with one convolution.
+        """Replace a convolution and its frozen norm, which scales and shifts, with one convolution.
 
         The norm would also turn bf16 into float32, and double the traffic of a ResNet's shortcuts.
         """
@@ -172,7 +172,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class _ReluWithoutMask(torch.autograd.Function):
-    """The TPU compiler packs a ReLU's mask into bits. In the RoI heads that costs a pass and saves nothing."""
+    """A ReLU that saves no mask. The TPU compiler packs masks into bits, which only costs time in the RoI heads."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, inplace: bool) -> Tensor:

@@ -13,7 +13,7 @@ from tpu_detection.ops.select import positions
 
 
 def is_stem(images: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
-    """Whether a convolution halves a few channels in bf16. settings: its stride, padding, dilation and groups."""
+    """True if a convolution halves a few channels in bf16. settings: its stride, padding, dilation and groups."""
     half = weight.shape[2] // 2
     is_narrow = weight.shape[1] <= 4 and weight.shape[2:] == (2 * half + 1,) * 2
     halves = tuple(settings) == ((2, 2), (half, half), (1, 1), 1) and [side % 2 for side in images.shape[2:]] == [0, 0]
@@ -21,7 +21,7 @@ def is_stem(images: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
 
 
 def convolve_blocks(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The convolution, on 2x2 blocks."""
+    """Run the convolution on 2x2 blocks of pixels."""
     half = weight.shape[2] // 2
     odd, before = half % 2, (half + 1) // 2
     weight = _blocks_of_weight(F.pad(weight, (odd, 1 - odd) * 2), 2)
@@ -33,7 +33,7 @@ def can_pool(images: Tensor, weight: Tensor) -> bool:
 
 
 def convolve_and_pool(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A ResNet's 7x7 convolution, ReLU and 3x3 max pool, on 4x4 blocks.
+    """Run a ResNet's 7x7 convolution, ReLU and 3x3 max pool on 4x4 blocks of pixels.
 
     A block holds 2x2 outputs of the convolution. They are made as channels, so its large map never exists.
     """
@@ -43,7 +43,7 @@ def convolve_and_pool(images: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     upper_left, upper_right, lower_left, lower_right = computed_once(corners).chunk(4, 1)
 
     def neighbour(values: Tensor, down: int, across: int) -> Tensor:
-        """Padding with 0 does no harm before a ReLU."""
+        """Shift the values. Padding with 0 does no harm before a ReLU."""
         return F.pad(values, (across, -across, down, -down))
 
     window = [upper_left, upper_right, lower_left, lower_right, neighbour(lower_right, 1, 1)]
@@ -53,7 +53,7 @@ def convolve_and_pool(images: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 
 def _blocks(images: Tensor, side: int) -> Tensor:
-    """A product with a one-hot matrix separates the columns, exactly and faster than a transposition."""
+    """Move blocks of pixels into channels. A one-hot matmul separates columns exactly, faster than a transpose."""
     column = positions(images.shape[3], images)
     separate = (column[:, None, None] == column.view(-1, side)).bfloat16()
     return torch.einsum("bcyix,xvj->bcijyv", images.bfloat16().unflatten(2, (-1, side)), separate).flatten(1, 3)

@@ -14,7 +14,7 @@ from tpu_detection.backend.kernels.nms import nms_keep_mask, nms_top_indices
 
 @torch.library.custom_op("tpu_detection::nms_keep", mutates_args=())
 def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """Which boxes survive. boxes: [M, N, 4], best first. valid, groups: [M, N]. Returns [M, N] bool.
+    """Return which boxes survive, [M, N] bool. boxes: [M, N, 4], best first. valid, groups: [M, N].
 
     Boxes suppress one another only within a group.
     """
@@ -29,7 +29,7 @@ def nms_keep(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> 
 
 @torch.library.custom_op("tpu_detection::nms_top", mutates_args=())
 def nms_top(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    """The `limit` best survivors, in `limit` rounds however many boxes there are.
+    """Return the `limit` best survivors, in `limit` rounds however many boxes there are.
 
     boxes: [M, N, 4], in any order. Returns [M, limit] int32 indices, best first, and N after the last survivor.
     Group ids must lie below 2**24.
@@ -67,7 +67,7 @@ def _(boxes: Tensor, scores: Tensor, valid: Tensor, groups: Tensor, threshold: f
 
 
 def _round_down(threshold: float, dtype: torch.dtype) -> float:
-    """torchvision compares a float32 IoU with a double. This is the float32 that gives the same answers."""
+    """Return the float32 threshold that acts as the double does, with which torchvision compares a float32 IoU."""
     if dtype == torch.float64:
         return threshold
     rounded = np.float32(threshold)

@@ -18,11 +18,11 @@ _MOST_RANKED = 2560
 """Up to this many values are ordered by comparing every pair."""
 _BLOCK = 128
 _MOST_COUNTED = _MOST_RANKED * _BLOCK
-"""Up to this many are selected in one go, at a cost that grows with the square of their blocks."""
+"""Up to this many are selected at once, at a cost that grows with the square of their blocks."""
 
 
 def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The min(k, N) largest of values [B, N], best first, and their int32 indices. Ties go to the lower index."""
+    """Return the min(k, N) largest of values [B, N], best first, and int32 indices. Ties go to the lower index."""
     k = min(k, values.shape[1])
     if is_static(values.device) and values.dtype == torch.float32 and 0 < k <= _MOST_RANKED:
         return top_k_by_counting(values, k)
@@ -30,7 +30,7 @@ def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def top_k_by_counting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """NaN counts, and comes back, as infinity."""
+    """Select without sorting. NaN counts as infinity, and is returned as infinity."""
     values = torch.where(values == values, values, math.inf)
     if values.shape[1] <= _MOST_RANKED:
         return _ordered(values, positions(values.shape[1], values)[None], k)
@@ -41,7 +41,7 @@ def top_k_by_counting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _from_best_blocks(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest values lie in the k blocks with the largest maxima."""
+    """Select from the k blocks with the largest maxima, which must hold the k largest values."""
     blocks = F.pad(values, (0, -values.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
     best = top_k_by_counting(blocks.amax(2), k)[1]
     best = _ordered(-best.float(), best, k)[1]  # In their first order again, which decides ties.
@@ -56,7 +56,7 @@ def _top_k_by_sorting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _ordered(values: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """A value's rank is the number of values that beat it."""
+    """Return the k largest values, best first, and their `index`. A value's rank is the number that beat it."""
     place = positions(values.shape[1], values)
     rival, own = values[:, :, None], values[:, None]
     rank = ((rival > own) | ((rival == own) & (place[:, None] < place))).sum(1, dtype=torch.int32)
@@ -65,7 +65,7 @@ def _ordered(values: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _compacted(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k values of each row that are not NaN, and their indices: first each one's block, then its place there."""
+    """Return each row's k values that are not NaN, and their indices. It finds each one's block, then its place."""
     blocks = F.pad(values, (0, -values.shape[1] % _BLOCK), value=math.nan).unflatten(1, (-1, _BLOCK))
     totals = _running_totals((blocks == blocks).sum(2, dtype=torch.int32))
     slot = positions(k, values)

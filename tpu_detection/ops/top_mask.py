@@ -10,7 +10,7 @@ from tpu_detection.ops.select import positions
 
 @torch.library.custom_op("tpu_detection::top_mask", mutates_args=())
 def top_mask(values: Tensor, counts: Tensor) -> Tensor:
-    """values: [B, N] float32. counts: [B] int32, from 0 to N. Returns [B, N] bool. Ties go to the lower index."""
+    """Mark the `counts` [B] (int32, 0 to N) largest of float32 values [B, N]. Ties go to the lower index."""
     if is_static(values.device):
         return front_end_of(values.device).run(selection.top_mask, values, counts)
     order = values.argsort(dim=1, descending=True, stable=True)

@@ -141,7 +141,7 @@ def test_other_models_are_refused_by_name():
     for model in (transformers.YolosForObjectDetection(config), stock_detr("detr").model, nn.Linear(1, 1)):
         with pytest.raises(InputError, match=f"{type(model).__name__} cannot be converted.*D-FINE"):
             tpu_detection.from_transformers(model)
-    with pytest.raises(InputError, match="MaskRCNN has no twin"):
+    with pytest.raises(InputError, match="MaskRCNN has no counterpart"):
         tpu_detection.to_transformers(tiny_model())
     with pytest.raises(InputError, match="position_embedding_type='learned' is not supported"):
         tpu_detection.from_transformers(stock_detr("detr", position_embedding_type="learned"))

@@ -1,4 +1,4 @@
-"""How a config records a model that was passed to `train` in Python. It describes the model, and names no code."""
+"""Record in a config a model that was passed to `train` in Python. The record describes it, and names no code."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ class CustomOptions(ResizeOptions):
     fixed_size: tuple[Count, Count] | None = None
     multiple: Count | None = None
     layers: str | None = None
-    """A digest of the weights' names and shapes and of which ones train, by which a rerun notices another model."""
+    """A digest of the weights' names, shapes and `requires_grad`. A rerun compares it to notice another model."""
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
         shaped = replace(default, fixed_size=self.fixed_size, multiple=self.multiple or default.multiple)

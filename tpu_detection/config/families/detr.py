@@ -63,16 +63,16 @@ class DetrOptions(ResizeOptions):
         return limits
 
     def queries(self) -> int:
-        """transformers refuses a value that is no whole number, when the model is built."""
+        """Return the number of queries. transformers refuses a non-integer later, when the model is built."""
         given = (self.architecture or {}).get("num_queries")
         return given if isinstance(given, int) else self.usual_queries
 
     def strides(self) -> list[int]:
-        """Of the feature maps among whose cells the model picks its queries, if it does."""
+        """Return the strides of the feature maps from whose cells the model picks its queries, if it does."""
         return []
 
     def multiple(self) -> int:
-        """What the sides of an image must divide by. DETR masks its padding, so it takes any."""
+        """Return the number that an image's sides must be a multiple of. DETR masks its padding, so any do."""
         return 1
 
     def canvas_multiple(self) -> int:
@@ -84,7 +84,7 @@ class RtDetrOptions(DetrOptions):
     usual_queries = 300
     resize: Literal["stretch", "square"] | None = None
     training_queries: Slots | None = None
-    """How many queries a training step has, unless it has more object slots than that. Then it has them all."""
+    """The number of queries in a training step. A step with more object slots than that uses all queries."""
 
     def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
         limits = super().reaching(defaults, inputs, most, usual)

@@ -19,7 +19,7 @@ class Options(Section):
     image_std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
-        """The model's `default`, changed by these options, for images of that many channels."""
+        """Return the model's `default` inputs, overridden by these options, for images with that many channels."""
         count = channels or default.channels
         mean, std = self.image_mean or _extended(default.mean, count), self.image_std or _extended(default.std, count)
         if not len(mean) == len(std) == count:
@@ -27,21 +27,21 @@ class Options(Section):
         return replace(default, mean=mean, std=std)
 
     def fixed_task(self) -> Task | None:
-        """The task, for a model whose name does not settle it."""
+        """Return the task, for a model whose name does not determine it."""
         return None
 
     def has_one_size(self) -> bool:
-        """Whether min_size and max_size name the sides of all images, whatever their aspect ratio."""
+        """True if min_size and max_size are the height and width of every image, whatever its aspect ratio."""
         return False
 
     def check_levels(self, levels: int) -> None:
         """Raise ValueError unless the options suit a pyramid of that many feature maps."""
 
     def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
-        """The limits that images with up to `most` objects need, if those of the model fall short.
+        """Return the raised limits that an image with `most` objects needs, or nothing if the current ones suffice.
 
-        Training's own follow `usual`, the most of an ordinary image, or one crowded image would slow every step. That
-        loses nothing, since each object is added to the proposals there.
+        The training limits follow `usual`, the most objects in an ordinary image, so that one crowded image does not
+        slow every step. That loses nothing, since training adds every object to the proposals.
         """
         limits = {key: getattr(self, key) or default for key, default in defaults.items()}
         training = {key: limits.pop(key) for key in defaults if key.endswith("_train")}
@@ -75,7 +75,7 @@ class AnchorOptions(ResizeOptions):
 
 
 def _extended(values: tuple[float, ...], count: int) -> tuple[float, ...]:
-    """A grey channel, and each beyond the known ones, gets their mean."""
+    """Adapt per-channel values to `count` channels. A grey or extra channel gets the mean of the values."""
     if count == len(values):
         return values
     known = values if count > len(values) else ()
@@ -96,14 +96,14 @@ class OptimizerRecipe(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ModelType:
-    """One value of a config's `model.name`.
+    """Describes one value of a config's `model.name`.
 
     backbone: the torchvision classifier that it is built on. With `takes_backbone`, the config names one.
-    levels: the feature maps that its heads read.
-    backbone_stages, trainable_stages: how many there are, and how many of the last train from pretrained weights.
+    levels: the number of feature maps that its heads read.
+    backbone_stages, trainable_stages: the backbone's stages, and how many of the last ones are fine-tuned by default.
     frozen_norm: whether a pretrained backbone's batch norm is frozen.
     weights_without_eps: the weights that came from Detectron, which had folded epsilon into the variance.
-    optimizer: the keys of that section in the model's own recipe, for `train` to choose.
+    optimizer: the settings of the model's own recipe, which `train` uses as defaults.
     hub_weights: what `--model` starts from, where torchvision has no weights.
     limits: the default of each option that limits how many objects it finds in an image.
     """
@@ -126,10 +126,10 @@ class ModelType:
 
 class LabelSpace(NamedTuple):
     num_classes: int
-    """With the background."""
+    """Includes the background."""
     num_keypoints: int | None = None
     class_names: Sequence[str] = ()
-    """Of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
+    """The names of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
 
 
 @dataclass(frozen=True, eq=False)

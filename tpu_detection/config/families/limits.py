@@ -1,11 +1,11 @@
-"""Work out how many detections, proposals and candidates a model needs for the objects in an image."""
+"""Compute how many detections, proposals and candidates a model needs for the objects in an image."""
 
 from collections.abc import Mapping
 
 from tpu_detection.core.canvas import round_up
 
 _MOST_SLOTS = 100_000
-"""What a config allows."""
+"""The largest limit that a config allows."""
 _SLOTS_A_DETECTION = {
     "detections_per_img": 1,
     "box_detections_per_img": 1,
@@ -19,12 +19,12 @@ _SLOTS_A_DETECTION = {
 
 
 def detections_for(objects: int) -> int:
-    """With room for some false alarms that outscore an object."""
+    """Return how many detections that many objects need, with room for false positives that outscore them."""
     return round_up(objects + objects // 4, 20)
 
 
 def raised(limits: Mapping[str, int], objects: int) -> dict[str, int]:
-    """Nothing if every limit reaches that many objects, and otherwise all of them, with room to spare."""
+    """Return all limits, raised with room to spare, if any is below `objects`. Otherwise return nothing."""
     if all(limit >= objects for limit in limits.values()):
         return {}
     room = detections_for(objects)

@@ -41,7 +41,7 @@ class RcnnOptions(AnchorOptions):
 
 
 def cpu_options(objects: int) -> dict[str, int]:
-    """Enough proposals and detections for the objects, and no more than that."""
+    """Return options with just enough proposals and detections for that many objects."""
     detections = detections_for(objects)
     proposals = max(100, 3 * detections)
     return {

@@ -9,7 +9,7 @@ from tpu_detection.extras import require_extra
 def other_backbone(
     settings: ModelConfig, width: int, first_stage: int, top: nn.Module, load_weights: bool
 ) -> nn.Module:
-    """A backbone of timm or transformers, under a feature pyramid with `width` channels.
+    """Build a backbone of timm or transformers, topped by a feature pyramid with `width` channels.
 
     first_stage: 1 for a pyramid from stride 4, and 2 from stride 8. top: makes the levels above stride 32.
     """
@@ -25,7 +25,7 @@ def other_backbone(
 
 
 def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
-    """The settings, with what would otherwise need a download at every load."""
+    """Return the settings with the ViT's sizes filled in, so that later loads need no download."""
     if settings.backbone_library != "transformers" or settings.vit:
         return settings
     _require_library(settings)

@@ -38,7 +38,7 @@ def freeze_backbone(backbone: nn.Module, settings: ModelConfig) -> None:
 
 
 def _own_keys(backbone: nn.Module, settings: ModelConfig) -> dict[str, str]:
-    """The backbone's key for each of the classifier's. Its layers come first there, in the same order."""
+    """Map each of the classifier's keys to the backbone's. Its layers come first there, in the same order."""
     with torch.device("meta"):
         classifier = torchvision.models.get_model(settings.backbone_name)
     keys = [key for key in classifier.state_dict() if not (key.startswith(_unused(settings)) or _COUNTER in key)]

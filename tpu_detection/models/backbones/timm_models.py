@@ -19,7 +19,7 @@ _FOR_ANY_SIZE: dict[tuple[str, ...], dict[str, Any]] = {
     ("swin_transformer", "swin_transformer_v2"): {"strict_img_size": False, "always_partition": True},
     ("vision_transformer", "deit", "eva"): {"dynamic_img_size": True},
 }
-"""What frees the models of these timm modules from the image size that they were trained at."""
+"""The arguments that let the models of these timm modules take any image size."""
 
 
 def timm_backbone(settings: ModelConfig, width: int, strides: Sequence[int], top: nn.Module, load: bool) -> nn.Module:
@@ -47,8 +47,8 @@ def _create(settings: ModelConfig, pretrained: bool) -> Any:
         hint = "".join(f", or try timm/{each}" for each in difflib.get_close_matches(name, timm.list_models(), n=1))
         raise InputError(f"timm has no model {name!r}. See timm.list_models(){hint}.")
     options: dict[str, Any] = {"features_only": True, "pretrained": pretrained, "in_chans": settings.inputs.channels}
-    for modules, freeing in _FOR_ANY_SIZE.items():
-        options |= freeing if timm.models.is_model_in_modules(name, modules) else {}
+    for modules, any_size in _FOR_ANY_SIZE.items():
+        options |= any_size if timm.models.is_model_in_modules(name, modules) else {}
     if pretrained and source and source.endswith(".safetensors"):
         options["pretrained_cfg_overlay"] = {"file": str(Path(source).expanduser()), "hf_hub_id": None, "url": None}
     elif pretrained and source and source != "DEFAULT":

@@ -61,10 +61,10 @@ def read_shape(settings: ModelConfig) -> VitShape:
 def _pretrained(settings: ModelConfig, **options: Any) -> Any:
     if settings.weights_backbone not in (None, "DEFAULT"):
         raise InputError(
-            f"{settings.backbone} brings its own weights. Remove model.weights_backbone, or set it to random."
+            f"{settings.backbone} comes with its own weights. Remove model.weights_backbone, or set it to random."
         )
     try:
-        # Its kernels are code from the Hub, and refuse XLA.
+        # transformers' optional kernels are code from the Hub, and do not run on XLA.
         return transformers.AutoModel.from_pretrained(
             settings.backbone_name, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options
         )

@@ -34,25 +34,25 @@ class AnchorGrid:
         return len(self.shapes) * self.height * self.width
 
     def corners(self) -> Corners:
-        """Every anchor, as corners that broadcast to [1, 1, A, H, W]."""
+        """Return every anchor, as corners that broadcast to [1, 1, A, H, W]."""
         x1, y1, x2, y2 = self.shapes[None, None, :, None, None].unbind(-1)
         y = positions(self.height, x1)[:, None] * self.stride[0]
         x = positions(self.width, x1) * self.stride[1]
         return x1 + x, y1 + y, x2 + x, y2 + y
 
     def table(self) -> Tensor:
-        """Every anchor, as [H * W * A, 4], in the order of a one-stage head's output."""
+        """Return every anchor, as [H * W * A, 4], in the order of a one-stage head's output."""
         corners = torch.broadcast_tensors(*(each[0, 0].permute(1, 2, 0) for each in self.corners()))
         return torch.stack(corners, -1).flatten(0, 2)
 
     def locate(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The shape, row and column of the anchors at `index`."""
+        """Return the shape, row and column of the anchors at `index`."""
         line = floor_divide(index, self.width)
         shape = floor_divide(line, self.height)
         return shape, line - shape * self.height, index - line * self.width
 
     def boxes(self, index: Tensor) -> Tensor:
-        """index: [B, R]. Returns [B, R, 4]."""
+        """Return the anchors at index [B, R], as [B, R, 4]."""
         shape, row, column = self.locate(index)
         x, y = column * self.stride[1], row * self.stride[0]
         return pick(self.shapes.T, shape[..., None]) + torch.stack([x, y, x, y], -1)
@@ -79,7 +79,7 @@ def _as_floats(shapes: Tensor, _: object) -> Tensor:
 
 
 def on_own_level(grids: Sequence[AnchorGrid], index: Tensor, lookup: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """For index [B, R] over all levels, `lookup(level, index within it)` of each anchor's own level: [B, R, V]."""
+    """Return `lookup(level, index within it)` for each anchor, as [B, R, V]. `index` [B, R] spans all levels."""
     found, start = lookup(0, index.clamp(max=grids[0].total - 1)), 0
     for level in range(1, len(grids)):
         start += grids[level - 1].total

@@ -1,4 +1,4 @@
-"""Build one of torchvision's detectors from a config, make it static, and load its first weights."""
+"""Build one of torchvision's detectors from a config, make it static, and load its initial weights."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
 
 
 def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]:
-    """The arguments of the standalone module's `build`, as a `torchvision` export stores them."""
+    """Return the arguments of the standalone module's `build`, as a `torchvision` export stores them."""
     inputs = settings.inputs
     return {
         "name": settings.name,
@@ -47,7 +47,7 @@ def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]
 
 
 def _frozen_norm_eps(settings: ModelConfig) -> float | None:
-    """torchvision's builders freeze the norms only when they also download weights."""
+    """Return the frozen norms' epsilon, or None. As in torchvision, only pretrained norms are frozen."""
     if not (settings.pretrained and settings.type.frozen_norm):
         return None
     name = settings.named_weights and pretrained.detector_weights(settings).name

@@ -1,4 +1,4 @@
-"""From scored candidates to final detections."""
+"""Turn scored candidates into final detections."""
 
 import torch
 
@@ -13,7 +13,7 @@ from tpu_detection.ops.top_k import top_k
 
 
 def best_detections(candidates: Instances, iou_threshold: float, limit: int) -> Instances:
-    """NMS within each class. Returns the `limit` best survivors, best first."""
+    """Run NMS within each class, and return the `limit` best survivors, best first."""
     boxes, valid, labels, scores = candidates[:4]
     assert labels is not None and scores is not None
     index = nms_top(boxes.detach(), scores.detach(), valid, labels, iou_threshold, limit)
@@ -31,7 +31,7 @@ def checked_detections(model: Detector, images: ImageBatch) -> Instances:
 
 
 def detect_objects(model: Detector, images: ImageBatch) -> Instances:
-    """The detections of a run's model, without those of label 0, which it has learnt as no class."""
+    """Return the model's detections without those of label 0, which no run trains as a class."""
     found = checked_detections(model, images)
     assert found.labels is not None and found.scores is not None
     if not model.outputs.predicts_label_zero:

@@ -50,7 +50,7 @@ class DropInDetector(Detector):
         require_stock("transform", self.transform, GeneralizedRCNNTransform, _TRANSFORM_STEPS)
 
     def ignored_changes(self) -> Iterator[str]:
-        """The user's patches and hooks on those parts of torchvision that this model does not run."""
+        """Yield the user's patches and hooks on those parts of torchvision that this model does not run."""
         yield from skipped_code(
             "transform", self.transform, GeneralizedRCNNTransform, _TRANSFORM_STEPS, is_called=False
         )
@@ -59,10 +59,10 @@ class DropInDetector(Detector):
         yield from patched_functions(boxes, "box_iou", "batched_nms", "clip_boxes_to_image", "remove_small_boxes")
 
     def convert_parts(self) -> None:
-        """Called when torchvision's model has just been given this class."""
+        """Convert the parts of a torchvision model that has just been given this class."""
 
     def restore_parts(self, stock: nn.Module) -> None:
-        """The reverse of `convert_parts`, on a copy that has torchvision's class again."""
+        """Undo `convert_parts` on a copy that has torchvision's class again."""
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise InputError("TorchScript cannot compile this model. Script tpu_detection.to_torchvision(model) instead.")

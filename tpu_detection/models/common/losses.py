@@ -16,18 +16,21 @@ _EPSILON = 1e-7
 
 
 def binary_loss(logits: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
-    """logits, targets: [B, R, ...]. valid: [B, R]."""
+    """Return the mean binary cross-entropy. logits, targets: [B, R, ...]. valid: [B, R]."""
     losses = F.binary_cross_entropy_with_logits(logits.float(), targets.float(), reduction="none")
     return _total(losses.view(*valid.shape, -1).mean(2), valid) / batch_count(valid)
 
 
 def class_loss(logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
-    """logits: [..., classes]. labels, valid: [...]. On XLA `cross_entropy` has NaN gradients if all are ignored."""
+    """Return the mean cross-entropy. logits: [..., classes]. labels, valid: [...].
+
+    torch's `cross_entropy` has NaN gradients on XLA if all samples are ignored.
+    """
     return _total(-pick(logits.float().log_softmax(-1), labels), valid) / batch_count(valid)
 
 
 def box_loss(deltas: Tensor, targets: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
-    """Smooth L1, summed over the positives and divided by all samples. deltas, targets: [B, R, 4]."""
+    """Return smooth L1, summed over the positives and divided by all samples. deltas, targets: [B, R, 4]."""
     losses = smooth_l1(deltas.float() - torch.where(positive[..., None], targets, 0), _SMOOTH_L1_BETA)
     return _total(losses.sum(-1), positive) / batch_count(valid)
 
@@ -38,7 +41,7 @@ def smooth_l1(difference: Tensor, beta: float) -> Tensor:
 
 
 def focal_loss(logits: Tensor, labels: Tensor, positive: Tensor) -> Tensor:
-    """Each anchor's sigmoid focal loss, summed over the classes. logits: [B, N, classes]. labels, positive: [B, N]."""
+    """Return each anchor's focal loss, summed over classes. logits: [B, N, classes]. labels, positive: [B, N]."""
     is_target = positions(logits.shape[2], labels) == torch.where(positive, labels, -1)[..., None]
     logits = logits.float()
     wrong = torch.where(is_target, -logits, logits)  # The logit of the wrong answer.
@@ -50,7 +53,7 @@ def focal_loss(logits: Tensor, labels: Tensor, positive: Tensor) -> Tensor:
 
 
 def iou_loss(boxes: Tensor, targets: Tensor, kind: str) -> Tensor:
-    """boxes, targets: [..., 4]. kind: giou, diou or ciou. Returns [...]."""
+    """Return the loss [...] of boxes [..., 4] against targets [..., 4]. `kind` is giou, diou or ciou."""
     (low, high), (target_low, target_high) = boxes.split(2, -1), targets.split(2, -1)
     size, target_size = high - low, target_high - target_low
     shared = _area((torch.minimum(high, target_high) - torch.maximum(low, target_low)).relu())

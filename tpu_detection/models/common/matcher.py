@@ -20,7 +20,7 @@ class Matcher:
     """Also count as positive each object's best boxes, however little they overlap it."""
 
     def __call__(self, gt: Instances, box_sets: Sequence[Corners]) -> tuple[Tensor, Tensor]:
-        """Which boxes are positive and which negative, as [B, N] over all sets in turn. The rest are ignored.
+        """Return which boxes are positive and which negative, as [B, N] over all sets. The rest are ignored.
 
         box_sets: corners that broadcast to [B or 1, 1, ...]. A grid of anchors stays unexpanded that way.
         """
@@ -36,18 +36,18 @@ class Matcher:
 
 
 def closest_object(gt: Instances, boxes: Tensor) -> Tensor:
-    """The slot of the object that each of boxes [B, N, 4] overlaps most: [B, N] int32."""
+    """Return the slot of the object that each of boxes [B, N, 4] overlaps most: [B, N] int32."""
     return torch.where(gt.valid[:, :, None], pairwise_iou(gt.boxes, boxes), -1.0).argmax(1).int()
 
 
 def matched_objects(gt: Instances, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """The boxes [B, N, 4] and labels [B, N] of the objects in `slots` [B, N]."""
+    """Return the boxes [B, N, 4] and labels [B, N] of the objects in `slots` [B, N]."""
     assert gt.labels is not None
     return torch.stack([look_up(edge, slots) for edge in gt.boxes.unbind(-1)], -1), look_up(gt.labels, slots)
 
 
 def _peak(gt: Instances, corners: Corners) -> Tensor:
-    """Each object's largest overlap: [B, G]. On a grid that is at the best column and the best row of some shape."""
+    """Return each object's largest overlap, [B, G]. On a grid it is at some shape's best column and best row."""
     x1, y1, x2, y2 = corners
     if x1.shape != y1.shape:
         left, top, right, bottom = (_per_object(edge, x1) for edge in gt.boxes.unbind(-1))
@@ -57,7 +57,7 @@ def _peak(gt: Instances, corners: Corners) -> Tensor:
 
 
 def _best_span(starts: Tensor, ends: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the spans along the last axis, the one that shares the most with low to high."""
+    """Return the span along the last axis that overlaps most with the interval from `low` to `high`."""
     best = (torch.minimum(ends, high) - torch.maximum(starts, low)).argmax(-1).int()
     return pick(starts, best)[..., None], pick(ends, best)[..., None]
 

@@ -9,9 +9,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def with_class(module: nn.Module, cls: type[Module]) -> Module:
-    """A module of another class with the same attributes and children."""
-    twin = cls.__new__(cls)
-    vars(twin).update(
+    """Return a module of another class with the same attributes and children."""
+    converted = cls.__new__(cls)
+    vars(converted).update(
         {key: copy.copy(value) if isinstance(value, dict) else value for key, value in vars(module).items()}
     )
-    return twin
+    return converted

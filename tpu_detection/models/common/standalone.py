@@ -1,6 +1,6 @@
 """Build a detector from torchvision's own classes. This file needs only torch and torchvision.
 
-A `torchvision` export holds it as model.py, joined with its family's: `load(folder)` returns that export's model.
+A `torchvision` export joins it with its family's module as model.py, whose `load(folder)` returns the export's model.
 """
 
 import json
@@ -82,7 +82,7 @@ def from_builder(name: str, **arguments: Any) -> Any:
 
 
 def resnet_fpn(name: str, width: int, stages: range, top: nn.Module) -> BackboneWithFPN:
-    """stages: those that the pyramid reads, from 1 to 4. top: makes the levels above them."""
+    """Build a ResNet with an FPN over its `stages`, which count from 1 to 4. `top` makes the levels above them."""
     resnet = torchvision.models.get_model(name)
     levels = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
     return BackboneWithFPN(resnet, levels, [resnet.fc.in_features // 16 * 2**stage for stage in stages], width, top)
@@ -108,7 +108,7 @@ def set_input_channels(backbone: nn.Module, channels: int) -> None:
 
 
 def for_channels(weight: Tensor, channels: int) -> Tensor:
-    """A first convolution's weight for other channels. It answers a grey image about as before."""
+    """Adapt a first convolution's weight to other channels, so that a grey image gives about the same output."""
     if channels == 1:
         return weight.sum(1, keepdim=True)
     return weight[:, torch.arange(channels) % weight.shape[1]] * (weight.shape[1] / channels)

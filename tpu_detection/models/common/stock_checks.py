@@ -11,7 +11,7 @@ from tpu_detection.errors import InputError
 
 _LIBRARIES = ("torch", "torchvision", "tpu_detection")
 _ONLY_IN_TRAINING = re.compile(r"loss|Matcher|[Ss]ampl|encode|assign_|add_gt_|project_masks|to_heatmap|box_similarity")
-"""Finds the names of torchvision's code that has no part in detecting."""
+"""Matches the names of the torchvision code that only training runs."""
 
 
 def require_stock(name: str, part: object, stock: type, methods: tuple[str, ...]) -> None:
@@ -37,7 +37,7 @@ def _is_custom(part: object, stock: type, method: str) -> bool:
 def skipped_code(
     name: str, part: object, stock: type, methods: Iterable[str], *, is_called: bool = True
 ) -> Iterator[str]:
-    """The `methods` that were replaced, on `part` or on torchvision's class `stock`.
+    """Yield a description of each of `methods` that was replaced, on `part` or on torchvision's class `stock`.
 
     is_called: whether the model calls the part, so that its hooks and a subclass's `forward` do run.
     """
@@ -57,7 +57,7 @@ def patched_functions(module: ModuleType, *names: str) -> Iterator[str]:
 
 
 def refuse(changes: Iterable[str], *, training: bool = True) -> None:
-    """training: False lets pass the changes that could not alter a detection."""
+    """Raise InputError if there are changes. Without `training`, allow those that cannot alter a detection."""
     if lost := [each for each in changes if training or not _ONLY_IN_TRAINING.search(each)]:
         raise InputError(
             f"tpu_detection runs its own static code in place of {' and '.join(lost)}, which would have no effect. "
@@ -66,7 +66,7 @@ def refuse(changes: Iterable[str], *, training: bool = True) -> None:
 
 
 def own_methods(model: object, kept: type) -> list[str]:
-    """The methods of the class `kept` that the model's further classes override, each as Class.method."""
+    """Return the methods of the class `kept` that the model's other classes override, each as Class.method."""
     return [
         f"{cls.__name__}.{name}"
         for cls in type(model).__mro__
@@ -81,7 +81,7 @@ def has_hooks(layer: nn.Module) -> bool:
 
 
 def is_untouched(part: nn.Module) -> bool:
-    """Whether none of its layers has a hook or a patched `forward`, so that a shortcut may stand in for them."""
+    """True if none of the part's layers has a hook or a patched `forward`, so that a shortcut may replace them."""
     if any(map(has_hooks, part.modules())):
         return False
     # Dynamo cannot tell whose method a layer has.

@@ -57,7 +57,7 @@ class DenseDetector(OneStageDetector):
         )
 
     def _candidates(self, level: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The boxes, labels and scores of a level's best pairs of anchor and class.
+        """Return the boxes, labels and scores of a level's best pairs of anchor and class.
 
         The k best pairs belong to the k anchors with the best top class, so the other anchors' millions of scores
         are never ranked.
@@ -76,7 +76,7 @@ class DenseDetector(OneStageDetector):
         return torch.cat([grid.table() for grid in grids]), [grid.total for grid in grids]
 
     def _scores(self, logits: Tensor, outputs: Mapping[str, Tensor]) -> Tensor:
-        """Scores in float32 that rise with `logits`."""
+        """Return float32 scores that rise with `logits`."""
         raise NotImplementedError
 
     def _decode(self, deltas: Tensor, anchors: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _REACH = (4, 8)
 """A level takes the objects whose farthest edge is this many of its anchor sizes away."""
 _NORM_GROUPS = 32
 _LARGEST_AREA = 1e8
-"""torchvision ranks objects by this less their area, in float32, so areas within 8 square pixels can tie."""
+"""torchvision ranks objects by this number minus their area, in float32, so areas within 8 square pixels can tie."""
 
 
 class FCOS(DenseDetector, fcos.FCOS):
@@ -37,7 +37,7 @@ class FCOS(DenseDetector, fcos.FCOS):
         with step_part("matching"):
             positive, slots = self._match(targets, anchors, level_sizes)
             boxes, labels = matched_objects(targets, slots)
-            boxes = torch.where(positive[..., None], boxes, anchors)  # Or a point outside its box would give NaN.
+            boxes = torch.where(positive[..., None], boxes, anchors)  # A point outside its box would give NaN.
         with step_part("losses"):
             count = batch_count(positive)
             predicted = _decode(self.head.box_coder, outputs["bbox_regression"].float(), anchors)
@@ -68,7 +68,7 @@ class FCOS(DenseDetector, fcos.FCOS):
         return {name: both[:1] for name, both in self.head([torch.cat([each, each]) for each in maps]).items()}
 
     def _match(self, gt: Instances, anchors: Tensor, level_sizes: list[int]) -> tuple[Tensor, Tensor]:
-        """Which points are positive, and the slot of the smallest object that each one suits: [B, N] both."""
+        """Return which points are positive, and the slot of the smallest object that each suits: [B, N] both."""
         (x, y), size = _centers(anchors).unbind(-1), anchors[:, 2] - anchors[:, 0]
         place = positions(len(anchors), anchors)
         least = torch.where(place < constant(level_sizes[0], place), 0, _REACH[0] * size)
@@ -91,7 +91,7 @@ class FCOS(DenseDetector, fcos.FCOS):
 
 
 def _decode(coder: _utils.BoxLinearCoder, distances: Tensor, anchors: Tensor) -> Tensor:
-    """distances: from each anchor's centre to its box's left, top, right and bottom edge."""
+    """Return the boxes whose left, top, right and bottom edges lie at `distances` from the anchors' centres."""
     scale = anchors[..., 2:] - anchors[..., :2] if coder.normalize_by_size else 1
     before, after = distances.split(2, -1)
     return torch.cat([_centers(anchors) - before * scale, _centers(anchors) + after * scale], -1)

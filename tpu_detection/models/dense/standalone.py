@@ -1,4 +1,4 @@
-"""torchvision's own RetinaNet and FCOS, from the settings that a run or an export stores."""
+"""Build torchvision's own RetinaNet and FCOS from the settings that a run or an export stores."""
 
 from functools import partial
 from typing import Any
@@ -36,7 +36,7 @@ def build(
     in_channels: int = 3,
     **_: Any,
 ) -> Any:
-    """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
+    """Build the model with random weights. With `frozen_norm_eps` None, the backbone's batch norm trains."""
     options, width, levels = dict(options), channels or 256, range((stages or 4) + 1)
     anchors = options.pop("anchor_sizes", None), options.pop("aspect_ratios", None)
     if isinstance(backbone, str):

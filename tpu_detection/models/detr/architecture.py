@@ -1,4 +1,4 @@
-"""A transformers config as plain data, and back. Only keys that describe layers pass, so none can name code."""
+"""Convert a transformers config to plain data and back. Only keys that describe layers pass, so none names code."""
 
 import dataclasses
 import json
@@ -22,11 +22,11 @@ _ONLY_VALUES = {
     "layer_scale": 1,
     "tie_word_embeddings": True,
 }
-"""Settings of which we implement one value."""
+"""The settings that support only one value here."""
 
 
 def describe(config: Any) -> dict[str, Any]:
-    """Defaults are included, since another release of transformers may have others."""
+    """Return the config as plain data. Defaults are included, since another release may have different ones."""
     values = {key: getattr(config, key, None) for key in _keys(type(config))}
     if backbone := values.get("backbone_config"):
         values["backbone_config"] = {"model_type": backbone.model_type} | describe(backbone)
@@ -34,7 +34,7 @@ def describe(config: Any) -> dict[str, Any]:
 
 
 def stock_config(name: str, architecture: Mapping[str, Any], classes: Sequence[str], channels: int = 3) -> Any:
-    """What `architecture` leaves out has transformers' default."""
+    """Return the transformers config for `architecture`. Keys that it leaves out get transformers' defaults."""
     if name not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no {name}. Run: pip install -U transformers")
     values = dict(architecture)
@@ -74,7 +74,7 @@ def _config(kind: str, values: Mapping[str, Any], **others: Any) -> Any:
 
 
 def _keys(cls: Any) -> list[str]:
-    """Those that every config has say how to run a model, and can name kernels on the Hub."""
+    """Return a config class's own keys. The keys of the base class are left out, as they can name Hub kernels."""
     shared = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)} | {"_out_features"}
     keys = [field.name.removeprefix("_") for field in dataclasses.fields(cls) if field.name not in shared]
     if hasattr(cls, "out_indices") and "out_indices" not in keys:  # It is no field of ResNet's.

@@ -26,14 +26,14 @@ from tpu_detection.ops.top_k import top_k
 
 
 class SetDetector(Detector):
-    """It takes over the layers of `stock`, a transformers model. transformers' class 0 is our label 1."""
+    """A detector that takes over the layers of `stock`, a transformers model. Its class 0 is our label 1."""
 
     stock_heads: ClassVar[tuple[str, ...]] = ()
     """The layers that transformers keeps outside its inner `model`."""
     background_has_a_row = False
     score_threshold = 0.0
     training_queries: int | None = None
-    """For a model that picks its queries: those of a step without a crowded image."""
+    """The number of queries in a step without a crowded image, if the model picks its queries."""
     backbone: Any
     decoder: Any
 
@@ -75,21 +75,21 @@ class SetDetector(Detector):
             refuse(patched_losses(self.config.model_type))
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
-        """Each of transformers' kinds of loss, weighted, and summed over the layers."""
+        """Return each of transformers' kinds of loss, weighted and summed over the layers."""
         raise NotImplementedError
 
     def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
-        """The last layer's logits [B, Q, K] and boxes [B, Q, 4]."""
+        """Return the last layer's logits [B, Q, K] and boxes [B, Q, 4]."""
         raise NotImplementedError
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The scores, queries and classes of the best pairs of query and class."""
+        """Return the scores, queries and classes of the best pairs of query and class."""
         found, pairs = top_k(logits.flatten(1), count)
         queries = floor_divide(pairs, logits.shape[2])
         return found.sigmoid(), queries, pairs - queries * logits.shape[2]
 
     def best_cells(self, scores: Tensor) -> Tensor:
-        """The cells that become queries. scores: [rows, cells]."""
+        """Return the cells that become queries. scores: [rows, cells]."""
         if (cells := scores.shape[1]) < (queries := self.config.num_queries):
             raise InputError(f"These images give {cells} cells, and the model has {queries} queries. Use larger ones.")
         return top_k(scores.detach().float(), queries)[1]
@@ -109,7 +109,7 @@ class SetDetector(Detector):
             )
 
     def _frame(self, images: ImageBatch) -> Tensor:
-        """[B, 1, 4]: what the model's boxes are fractions of.
+        """Return the width and height, as [B, 1, 4], that the model's boxes are fractions of.
 
         That is the canvas, however little of it the image fills: anchors and sampling points span the feature maps.
         """

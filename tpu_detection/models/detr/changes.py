@@ -14,11 +14,11 @@ _LIBRARIES = {"torch", "torchvision", "transformers", "timm", "accelerate", "sci
 _LIBRARIES |= sys.stdlib_module_names
 _LOSSES = {"detr": [], "rt_detr_v2": ["rt_detr"], "d_fine": ["rt_detr", "d_fine"], "rf_detr": ["lw_detr"]}
 """The modules of transformers.loss that each model uses, besides the one that they share."""
-_STOOD_IN_FOR = ("ForObjectDetection", "ConvEncoder", "MultiscaleDeformableAttention", "FrozenBatchNorm2d")
+_REPLACED_CLASSES = ("ForObjectDetection", "ConvEncoder", "MultiscaleDeformableAttention", "FrozenBatchNorm2d")
 
 
 def require_plain_layers(model: nn.Module) -> None:
-    """A copy is built from the config, and takes only the weights."""
+    """Refuse a model with hooks or patches. A copy is built from the config, so it would lack them."""
     for name, layer in model.named_modules():
         tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
         hooks = [hook for table in tables for hook in table.values()]
@@ -30,15 +30,15 @@ def require_plain_layers(model: nn.Module) -> None:
 
 
 def patched_model(stock: Any) -> Iterator[str]:
-    """The patches on the classes whose `forward` our own pass stands in for."""
-    classes = {type(each) for each in stock.modules() if type(each).__name__.endswith(_STOOD_IN_FOR)}
+    """Yield the patches on the classes whose `forward` our own pass replaces."""
+    classes = {type(each) for each in stock.modules() if type(each).__name__.endswith(_REPLACED_CLASSES)}
     for cls in sorted({type(stock.model), *classes}, key=str):
         if _is_foreign(cls.forward):
             yield f"the patched {cls.__name__}.forward"
 
 
 def patched_losses(model_type: str) -> Iterator[str]:
-    """A module that has not been imported cannot have been patched."""
+    """Yield the patches on transformers' losses. A module that is not imported cannot have been patched."""
     for suffix in ["for_object_detection", *_LOSSES[model_type]]:
         if module := sys.modules.get(f"transformers.loss.loss_{suffix}"):
             for name, value in vars(module).items():
@@ -49,7 +49,7 @@ def patched_losses(model_type: str) -> Iterator[str]:
 
 
 def _is_foreign(code: Any) -> bool:
-    """Whether it is a function, a class or another callable from outside the libraries and Python itself."""
+    """True if `code` is a callable from outside the known libraries and Python itself."""
     code = code.func if isinstance(code, partial) else getattr(code, "__func__", code)
     if not callable(code):
         return False

@@ -27,7 +27,7 @@ _COPIED_HEADS = ("class_embed", "bbox_embed")
 
 
 def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
-    """A static copy of a DETR, RT-DETRv2, D-FINE or RF-DETR, on the CPU in float32. Its class 0 becomes label 1.
+    """Return a static float32 CPU copy of a DETR, RT-DETRv2, D-FINE or RF-DETR. Its class 0 becomes label 1.
 
     processor: its image processor, which says how images are resized and normalised. Without one, the copy does what
         that kind of model usually does.
@@ -51,9 +51,9 @@ def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
 
 
 def to_transformers(model: nn.Module) -> Any:
-    """A copy of a model of `from_transformers` or of a run as transformers' own class, with its class names."""
+    """Return a copy of one of our DETRs as transformers' own class, with its class names."""
     if not isinstance(model, SetDetector):
-        raise InputError(f"A {type(model).__name__} has no twin in transformers. {SUPPORTED}")
+        raise InputError(f"A {type(model).__name__} has no counterpart in transformers. {SUPPORTED}")
     from tpu_detection.models.detr import architecture
 
     name = model.config.model_type
@@ -90,7 +90,7 @@ def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weig
 
 
 def settings_of(config: Any, processor: Any) -> ModelConfig:
-    """The `model` section for a transformers config and its image processor, if there is one."""
+    """Return the `model` section for a transformers config and its image processor, if there is one."""
     from tpu_detection.models.detr.architecture import describe
     from tpu_detection.models.detr.processor import options_of
 
@@ -154,7 +154,7 @@ def _is_a_detector(model: object) -> bool:
 
 
 def _require_same_layers(given: nn.Module, stock: nn.Module) -> None:
-    """The copy is built from the config, so it would lack whatever was changed afterwards."""
+    """Refuse a model whose layers differ from its config's, since the copy is built from the config."""
 
     def outline(model: nn.Module) -> list[tuple[str, object]]:
         layers = [(name or "the model", type(each)) for name, each in model.named_modules(remove_duplicate=False)]
@@ -174,7 +174,7 @@ def _parts(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _copy_modes(source: nn.Module, target: nn.Module, names: dict[str, str]) -> None:
-    """Which weights train, and which layers are in training mode. names: each part's in `source`."""
+    """Copy `requires_grad` and `training` flags. `names` maps each of the target's parts to its name in `source`."""
     parts = dict(_parts(source))
     for name, part in _parts(target):
         if (other := parts.get(names[name])) is not None:

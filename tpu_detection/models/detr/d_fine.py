@@ -18,7 +18,7 @@ _TEMPERATURE = 5
 
 
 class _Expectation(nn.Module):
-    """Each side's mean offset. transformers takes a matrix product, which would round it."""
+    """Computes each side's mean offset. transformers uses a matmul, which a TPU would round."""
 
     def forward(self, logits: Tensor, offsets: Tensor) -> Tensor:
         return (logits.unflatten(2, (4, -1)).softmax(3) * offsets).sum(3)
@@ -39,9 +39,10 @@ class DFine(RtDetr):
     def _side_losses(
         self, decoded: Any, queries: slice, layers: int, matched: Objects, used: Tensor, count: Tensor
     ) -> dict[str, Tensor]:
-        """The decoder lists a first guess before its layers' boxes, and none before their distributions.
+        """Return D-FINE's localisation and distillation losses.
 
-        As in transformers, a layer's distribution therefore goes with the boxes and matches of the layer before it.
+        The decoder lists a first guess before its layers' boxes, and none before their distributions. As in
+        transformers, a layer's distribution therefore goes with the boxes and matches of the layer before it.
         """
         bins = decoded.intermediate_predicted_corners[:, :, queries].unflatten(3, (4, -1))
         students, teacher = bins[:, :layers], bins[:, -1:].detach()
@@ -60,7 +61,7 @@ class DFine(RtDetr):
         return {"loss_fgl": config.weight_loss_fgl * localisation, "loss_ddf": config.weight_loss_ddf * distillation}
 
     def _two_hot(self, references: Tensor, boxes: Tensor) -> Tensor:
-        """[..., 4, bins]: the weights of the two bins whose mean moves each side of a reference onto its box."""
+        """Return the weights [..., 4, bins] of the two bins whose mean moves each side of a reference onto its box."""
         scale = abs(self.config.reg_scale)
         x, y, width, height = references.unbind(-1)
         x1, y1, x2, y2 = corners(boxes)
@@ -79,7 +80,7 @@ def _bins(count: int, up: float, scale: float) -> Tensor:
 
 
 def _balanced_mean(values: Tensor, matched: Tensor, others: Tensor) -> Tensor:
-    """For each layer, the means of the two kinds of query, weighted by the roots of their numbers."""
+    """Average each layer's matched and other queries, weighting the two means by the roots of their counts."""
     roots = [batch_sum(each.float().sum((0, 2))).sqrt() for each in (matched, others)]
     first, second = (
         batch_sum(total(values, each, (0, 2))) / root.clamp(min=1)

@@ -18,7 +18,7 @@ from tpu_detection.models.detr.sets import Objects, centres, corners
 from tpu_detection.ops.select import positions, running_count
 
 DRAWS = 10
-"""Random numbers a slot: whether its class changes, the new class, and each side's direction and distance."""
+"""The random numbers of a slot: whether its class changes, the new class, and each side's direction and distance."""
 
 
 class Denoising(NamedTuple):
@@ -39,7 +39,7 @@ def slot_count(config: Any, objects: Objects) -> int:
 
 
 def denoising_queries(config: Any, embedding: nn.Embedding, objects: Objects, noise: Tensor, queries: int) -> Denoising:
-    """noise: [B, slots, DRAWS] in [0, 1)."""
+    """Make the noisy copies of the objects. noise: [B, slots, DRAWS] in [0, 1)."""
     slot = positions(noise.shape[1], noise)
     most = batch_max(objects.valid.sum(1, dtype=torch.int32).amax(0))
     # Counting multiples divides exactly, which a TPU's division does not.
@@ -82,7 +82,7 @@ def _noisy_boxes(copies: Objects, noise: Tensor, is_far: Tensor, scale: float) -
 
 
 def _attention_mask(group: Tensor, queries: int) -> Tensor:
-    """Every query sees the model's own, and a slot also sees its group."""
+    """Return a mask by which every query sees the model's own queries, and a denoising slot also sees its group."""
     own = constant(-2, group)
     group = torch.cat([group, own.expand(queries)])
     visible = (group[:, None] == group) | (group == own)

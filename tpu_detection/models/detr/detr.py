@@ -22,7 +22,7 @@ _TEMPERATURE = 10_000
 
 
 class Detr(SetDetector):
-    """Padding is masked out of attention. The last class output means "no object"."""
+    """DETR, with padding masked out of attention. The last class output means "no object"."""
 
     stock_heads = ("class_labels_classifier", "bbox_predictor")
     class_layers: ClassVar = {"class_labels_classifier": 1}
@@ -54,7 +54,7 @@ class Detr(SetDetector):
             return {"loss_ce": by_layer.sum()} | box_losses(boxes, matched, l1, giou)
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each query stands for its best class alone."""
+        """Return the best queries, each with its best class only."""
         of_objects = logits[:, :, :-1]
         top, classes = of_objects.amax(2), positions(of_objects.shape[2], logits)
         first = torch.where(of_objects == top[:, :, None], classes, constant(len(classes) - 1, classes)).amin(2)
@@ -62,7 +62,7 @@ class Detr(SetDetector):
         return log_scores.exp(), queries, take(first, queries)
 
     def _frame(self, images: ImageBatch) -> Tensor:
-        """The image, which the position embedding spans. With `square`, transformers counts in the square round it."""
+        """Return the image's size, which the position embedding spans, or with `square` the square around it."""
         height, width = images.sizes.unbind(1)
         if self.resize_rule == "square":
             longer, full = torch.maximum(height, width), constant(self.inputs.max_size, height)
@@ -102,7 +102,7 @@ class Detr(SetDetector):
             return Predictions(self.class_labels_classifier(states).float(), self.bbox_predictor(states).sigmoid())
 
     def _waves(self, inside: Tensor) -> Tensor:
-        """The sine embedding of one axis, [B, cells, d_model / 2]. The image, not the canvas, spans a full turn."""
+        """Return the sine embedding of one axis, [B, cells, d_model / 2]. The image, not the canvas, spans a turn."""
         turns = (positions(inside.shape[1], inside) + 1).float() / (inside.float().sum(1, keepdim=True) + 1e-6)
         pairs = self.config.d_model // 4
         angles = turns[:, :, None] * turns.new_tensor([math.tau / _TEMPERATURE ** (i / pairs) for i in range(pairs)])
@@ -110,5 +110,5 @@ class Detr(SetDetector):
 
 
 def _inside(image: Tensor, canvas: int, cells: int) -> Tensor:
-    """[B, cells]: whether a cell's first pixel belongs to the image, along one axis."""
+    """Return whether each cell's first pixel lies inside the image along one axis, as [B, cells]."""
     return positions(cells, image) * canvas < image[:, None] * cells

@@ -1,4 +1,4 @@
-"""Stand-ins for those of transformers' layers that leave the device or round coordinates. State dicts stay the same."""
+"""Replacements for the transformers layers that leave the device or round coordinates. State dicts stay the same."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,14 +20,14 @@ from tpu_detection.ops.top_k import top_k
 
 
 def replace_layers(model: nn.Module, class_suffix: str, make: Callable[[Any], nn.Module]) -> None:
-    """transformers gives each model its own copy of a class, so they have only the end of their names in common."""
+    """Replace each layer whose class name has that suffix. transformers gives each model its own copy of a class."""
     for name, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("transformers.") and type(layer).__name__.endswith(class_suffix):
             model.set_submodule(name, make(layer))
 
 
 def frozen_norm(stock: Any) -> nn.Module:
-    """torchvision's, which is folded into its convolution on a TPU."""
+    """Return the same norm as torchvision's class, which is folded into its convolution on a TPU."""
     norm = FrozenBatchNorm2d(len(stock.weight))
     norm.load_state_dict(stock.state_dict(), assign=True)
     return norm
@@ -51,7 +51,7 @@ def keep_float32(*heads: Any) -> None:
 
 
 class DeformableAttention(nn.Module):
-    """Each query samples around its box. points: how many on each map. reach: an offset's unit, in box sizes."""
+    """Samples around each query's box. points: how many on each map. reach: an offset's unit, in box sizes."""
 
     def __init__(self, stock: Any, points: Sequence[int], reach: float) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class DeformableAttention(nn.Module):
         position_embeddings: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, Tensor]:
-        """reference_points: [B, Q, 1, 4] of centres and sizes."""
+        """Attend around `reference_points`, which are [B, Q, 1, 4] of centres and sizes."""
         queries = hidden_states if position_embeddings is None else hidden_states + position_embeddings
         weights = self.attention_weights(queries).unflatten(2, (self.heads, -1)).float().softmax(3)
         offsets = self.sampling_offsets(queries).unflatten(2, (self.heads, -1, 2)).float()
@@ -101,7 +101,7 @@ def _positions(embedding: nn.Module, width: int, height: int) -> Tensor:
 
 
 def static_calls(device: torch.device) -> AbstractContextManager[object]:
-    """For the calls in transformers' layers that would stop the device, sort, or round a quotient."""
+    """Return a context that replaces transformers' calls that would stop the device, sort, or round a quotient."""
     replacements: dict[Any, Any] = {torch.isfinite: _TakenAsFinite, Tensor.topk: _largest, torch.div: _quotient}
     if is_static(device):
         return Replacing(replacements)
@@ -109,16 +109,16 @@ def static_calls(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _quotient(dividend: Tensor, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
-    """A TPU's quotient can fall just short of a whole number."""
+    """Do what `torch.div` does, with an exact floor. A TPU's quotient can fall just short of a whole number."""
     if rounding_mode == "floor":
         return floor_divide(dividend, divisor)
     return torch.div(dividend, divisor, rounding_mode=rounding_mode)
 
 
 class _TakenAsFinite:
-    """Each encoder layer reads `isfinite(...).all()` on the host, to mend float16's overflows.
+    """Answers True to the `isfinite(...).all()` that each encoder layer would read on the host.
 
-    The trainer skips such a step instead.
+    The layer does that to fix float16's overflows. The trainer skips such a step instead.
     """
 
     def __init__(self, _: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""transformers' image processors, as the options that resize and normalise alike."""
+"""Convert between transformers' image processors and the options that resize and normalise in the same way."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ def processor_class(name: str) -> Any:
 
 
 def options_of(processor: Any, default: InputSpec) -> dict[str, Any]:
-    """A default mean is left open, so that it can follow the images' channels."""
+    """Return the processor's settings as options. A default mean is omitted, so that it can follow the channels."""
     size, padded = _sides(processor.size), _sides(processor.pad_size) if processor.do_pad else {}
     square = dict.fromkeys(("height", "width"), max(size.values(), default=0))
     if processor.do_resize and size.keys() == {"height", "width"} and padded in ({}, size):

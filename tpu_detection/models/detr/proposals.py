@@ -14,7 +14,7 @@ _OFF_THE_EDGE = 1e4
 
 
 def cell_boxes(sizes: Sequence[Size], device: torch.device, *, as_logits: bool = False) -> tuple[Tensor, Tensor]:
-    """Boxes [cells, 4], and whether each is clear of the edge, [cells, 1]. The host divides exactly."""
+    """Return boxes [cells, 4], and whether each is clear of the edge, [cells, 1]. The host divides exactly."""
     table = made_on_host(device, _table, as_logits, *sizes)
     return table[:, :4], table[:, 4:].bool()
 

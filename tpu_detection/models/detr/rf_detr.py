@@ -24,12 +24,12 @@ from tpu_detection.models.detr.sets import Objects, Predictions
 from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.select import take
 
-# Of the learning rate, in RF-DETR's recipe: for each layer of the ViT, and for each part further from the heads.
+# RF-DETR's recipe scales the learning rate by these, for each ViT layer and each part further from the heads.
 _LAYER_DECAY, _PART_DECAY = 0.8, 0.7
 
 
 class _WithinGroups(RfDetrAttention):
-    """transformers stacks the groups in front of the images, which would move them between chips."""
+    """Attends within each group. transformers stacks groups before images, which would move data between chips."""
 
     def __init__(self, stock: Any) -> None:
         config: Any = copy.copy(stock.config)
@@ -46,7 +46,7 @@ class _WithinGroups(RfDetrAttention):
 
 
 def _for_each_window(class_tokens: Tensor, windows: int, *_: int) -> Tensor:
-    """All images start with the same token. transformers tiles the batch, which would move it between chips."""
+    """Repeat the class token for each window. transformers tiles the batch, which would move it between chips."""
     return class_tokens.expand(-1, windows, -1).flatten(0, 1)[:, None]
 
 
@@ -106,7 +106,7 @@ class RfDetr(SetDetector):
             return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou)
 
     def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Predictions, Predictions]:
-        """Those of the decoder and of the encoder, with the groups' queries one after another."""
+        """Return the decoder's and the encoder's predictions, with the groups' queries one after another."""
         with step_part("backbone"):
             maps = self._vit_maps(self.normalize(images))
         with step_part("encoder"):
@@ -144,7 +144,7 @@ class RfDetr(SetDetector):
         return [each.reshape(len(pixels), *grid, -1).permute(0, 3, 1, 2) for each in patches]
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Predictions:
-        """Each group has heads of its own. They run again on the chosen cells, so the backward pass skips the rest."""
+        """Return each group's proposals. The heads rerun on the chosen cells, so the backward pass skips the rest."""
         anchors, is_clear = cell_boxes(sizes, memory.device)
         memory = torch.where(is_clear, memory, constant(0, memory))
 

@@ -90,7 +90,7 @@ class RtDetr(SetDetector):
     def _side_losses(
         self, decoded: Any, queries: slice, layers: int, matched: Objects, used: Tensor, count: Tensor
     ) -> dict[str, Tensor]:
-        """D-FINE's further losses, on those queries of the first layers."""
+        """Return D-FINE's extra losses for those queries of the first `layers` layers. RT-DETR has none."""
         return {}
 
     def _match(self, found: Predictions, objects: Objects) -> Objects:
@@ -103,7 +103,7 @@ class RtDetr(SetDetector):
         return sets.match(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
 
     def _losses(self, found: Predictions, matched: Objects, used: Tensor, count: Tensor) -> dict[str, Tensor]:
-        """In the varifocal loss, a matched query's target for its class is its box's IoU."""
+        """Return the box losses and the varifocal loss, whose target for a matched query is its box's IoU."""
         config, (logits, boxes) = self.config, found
         is_own, zero = matched.one_hot(logits.shape[3]), constant(0, logits)
         target = torch.where(is_own, sets.overlaps(boxes.detach(), matched.boxes)[0][..., None], zero)
@@ -115,7 +115,7 @@ class RtDetr(SetDetector):
         return {"loss_vfl": config.weight_loss_vfl / count * varifocal} | box_losses
 
     def _decode(self, images: ImageBatch, noised: Denoising | None, count: int) -> tuple[Any, Predictions]:
-        """transformers' record of the decoder's layers, and the encoder's proposals."""
+        """Return the output of transformers' decoder, and the encoder's proposals."""
         with step_part("backbone"):
             maps = self.backbone.model(self.normalize(images)).feature_maps
         with step_part("encoder"):
@@ -142,7 +142,7 @@ class RtDetr(SetDetector):
         return decoded, Predictions(logits[:, None], box_logits.sigmoid()[:, None])
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The heads run again on the chosen cells, so that the backward pass leaves the others alone."""
+        """Return the best cells' proposals. The heads rerun on those cells, so the backward pass skips the rest."""
         anchors, is_clear = cell_boxes(sizes, memory.device, as_logits=True)
         memory = torch.where(is_clear, memory, constant(0, memory))
         cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))[:, :count]

@@ -23,15 +23,15 @@ CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 
 
 def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, SetDetector]:
-    """Code that the folder or repository holds is never run.
+    """Return the settings and the model that `save_pretrained` wrote. Code that comes with them is never run.
 
     source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
     """
-    stated = _read_json(folder / CONFIG)
-    name, kinds = str(stated.get("model_type")), stated.get("architectures")
+    declared = _read_json(folder / CONFIG)
+    name, kinds = str(declared.get("model_type")), declared.get("architectures")
     if name not in FAMILY.models or (kinds and "ForObjectDetection" not in str(kinds)):
         raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {name!r}'}. {SUPPORTED}")
-    if "auto_map" in stated:
+    if "auto_map" in declared:
         raise InputError(f"{source} needs code of its own (auto_map in {CONFIG}), which is never run. {SUPPORTED}")
     require_extra("transformers", source, "transformers")
     import transformers
@@ -40,7 +40,7 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     from tpu_detection.models.detr.processor import processor_class
 
     with _loading(source):
-        config, processor = transformers.CONFIG_MAPPING[name].from_dict(stated), None
+        config, processor = transformers.CONFIG_MAPPING[name].from_dict(declared), None
         if (folder / PROCESSOR).is_file():
             processor = processor_class(config.model_type).from_dict(_read_json(folder / PROCESSOR))
         settings = settings_of(config, processor)
@@ -73,7 +73,7 @@ def require_processor(folder: Path, source: str) -> None:
 
 
 def write_saved(model: Detector, folder: Path) -> None:
-    """The model and its image processor."""
+    """Save the model and its image processor in transformers' format."""
     from tpu_detection.models.detr.processor import processor_for
 
     assert isinstance(model, SetDetector)
@@ -103,7 +103,7 @@ def _loading(source: str) -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers prints a bar, and a table of the keys that we check ourselves."""
+    """Hide transformers' progress bar, and its table of the keys that we check ourselves."""
     from transformers.utils import logging as their_logging
 
     level, has_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()

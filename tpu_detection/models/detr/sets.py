@@ -1,7 +1,7 @@
 """Match predicted sets of boxes to the objects, and the losses that all DETRs share.
 
 Boxes here are a centre and a size, as fractions of the model's frame, and classes count from 0. S is the number of
-sets that are matched apart, such as decoder layers, Q that of the queries in a set, and K that of the class outputs.
+separately matched sets, such as decoder layers, Q the number of queries in a set, and K that of class outputs.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Objects(NamedTuple):
     valid: Tensor
 
     def at(self, index: Tensor, valid: Tensor) -> "Objects":
-        """index, valid: [B, ...]."""
+        """Return the objects in the slots `index`. index, valid: [B, ...]."""
         *sides, classes = (
             look_up(each, index.flatten(1)).view(index.shape) for each in (*self.boxes.unbind(2), self.classes)
         )
@@ -58,7 +58,7 @@ def centres(boxes: Corners) -> Tensor:
 
 
 def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU."""
+    """Return the IoU and the generalised IoU. As in transformers, and unlike `iou_loss`, there is no epsilon."""
     a, b = corners(first), corners(second)
     shared = _area([*map(torch.maximum, a[:2], b[:2]), *map(torch.minimum, a[2:], b[2:])])
     hull = _area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
@@ -73,7 +73,7 @@ def _area(boxes: Corners) -> Tensor:
 def match(
     scores: Tensor, boxes: Tensor, objects: Objects, class_cost: Callable[[Tensor], Tensor], weights: Sequence[float]
 ) -> Objects:
-    """Each query's object. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
+    """Return each query's object. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
     with step_part("matching"):
         own_scores = take(scores.detach().movedim(3, 1), objects.classes).transpose(1, 2)
         ours, theirs = boxes.detach()[:, :, None], objects.boxes[:, None, :, None]
@@ -83,7 +83,7 @@ def match(
 
 
 def focal_cost(scores: Tensor, alpha: float = 0.25, gamma: float = 2) -> Tensor:
-    """How much the focal loss would rise if the query were that class, and not the background."""
+    """Return how much the focal loss would rise if the query's target were that class, and not the background."""
     as_object = -alpha * (1 - scores) ** gamma * (scores + 1e-8).log()
     return as_object + (1 - alpha) * scores**gamma * (1 - scores + 1e-8).log()
 
@@ -96,7 +96,7 @@ def box_losses(boxes: Tensor, matched: Objects, l1_weight: Tensor, giou_weight: 
 
 
 def cross_entropy(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """Of sigmoids, with a weight on each of its two terms."""
+    """Return the sigmoid cross-entropy, with a weight on each of its two terms."""
     return -positive * F.logsigmoid(logits) - negative * F.logsigmoid(-logits)
 
 

@@ -8,7 +8,7 @@ from tpu_detection.backend.peers import batch_sum
 
 
 def run_head(head: nn.Module, rois: Tensor, valid: Tensor) -> Tensor:
-    """rois: [N, C, ...]. valid: [N]. Batch norm must sit in plain Sequentials, which `check_parts` ensures."""
+    """Run `head` on rois [N, C, ...] with valid [N]. `check_parts` ensures that its norms sit in Sequentials."""
     if not uses_batch_statistics(head):
         return head(rois)
     if isinstance(head, _BatchNorm):

@@ -19,7 +19,7 @@ _STOCK_LAYERS = [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
 
 
 def class_mask_logits(predictor: nn.Module, features: Tensor, rois: Instances) -> Tensor:
-    """features: [B * R, C, h, w]. Returns [B, R, M, M]: each RoI's logits for its own label."""
+    """Return each RoI's logits for its own label, [B, R, M, M]. features: [B * R, C, h, w]."""
     assert rois.labels is not None
     labels = rois.labels.flatten()
     if _is_stock(predictor):
@@ -39,7 +39,7 @@ def _is_stock(predictor: Any) -> bool:
 
 
 def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tensor) -> Tensor:
-    """torchvision's predictor for one class a RoI, not all of them.
+    """Run torchvision's predictor for each RoI's own class only.
 
     Its upsampling is four 1x1 convolutions, one for each corner of a cell. Each is reduced to the RoI's class as it
     is made, so only one channel is ever interleaved.
@@ -57,7 +57,7 @@ def _own_class_only(predictor: MaskRCNNPredictor, features: Tensor, labels: Tens
 
 
 def mask_targets(images: ImageBatch, gt: Instances, matches: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    """RoIAlign of each box [B, R, 4] on the mask of the object in slot `matches`. Returns [B, R, *size] in 0..1."""
+    """Pool each box [B, R, 4] from the mask of the object in slot `matches`. Returns [B, R, *size] in 0..1."""
     assert gt.masks is not None
     height, width = gt.masks.shape[2:]
     extent = images.sizes.flip(1).float()[:, None]  # [B, 1, 2] of x and y

@@ -56,7 +56,7 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
         self.roi_heads.score_thresh = value
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
-        """As in torchvision, a stage that is in eval mode gives none."""
+        """Return the losses of the RPN and the RoI heads. As in torchvision, a part in eval mode gives none."""
         features = self._features(images)
         proposals, rpn_losses = self.rpn(images, features, targets if self.rpn.training else None)
         return (self.roi_heads(images, features, proposals, targets) if self.roi_heads.training else {}) | rpn_losses

@@ -1,4 +1,4 @@
-"""What the detector needs to know about parts that users may swap: whether they can be static, and their sizes."""
+"""Check whether the parts that users may swap can be made static, and read their sizes."""
 
 from collections.abc import Iterator, Mapping
 
@@ -94,7 +94,7 @@ def _check_batch_norm(name: str, module: nn.Module) -> None:
 
 
 def output_count(predictor: nn.Module, layer: str) -> int | None:
-    """The outputs of a stock predictor's last layer. None for a predictor of the user's own."""
+    """Return the number of outputs of a stock predictor's last layer, or None for the user's own predictor."""
     last = getattr(predictor, layer, None)
     return getattr(last, "out_features", None) or getattr(last, "out_channels", None)
 

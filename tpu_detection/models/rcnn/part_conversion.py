@@ -29,7 +29,7 @@ _HELPERS: dict[str, tuple[type, type]] = {
 
 
 def make_static(name: str, module: Any) -> nn.Module:
-    """Our version of a model's `rpn` or `roi_heads`. It shares the layers of `module`, which stays as it is."""
+    """Return our version of an `rpn` or `roi_heads`. It shares the layers of `module`, which stays as it is."""
     stock, ours = _MODULES[name]
     if isinstance(module, ours):
         return module  # type: ignore[return-value]
@@ -50,7 +50,7 @@ def convert_helpers(name: str, part: nn.Module) -> None:
 
 
 def make_stock(name: str, module: nn.Module) -> nn.Module:
-    """The reverse of `make_static`."""
+    """Undo `make_static`."""
     stock, ours = _MODULES[name]
     require_stock(name, module, ours, _methods(ours))
     restored: nn.Module = with_class(module, stock)

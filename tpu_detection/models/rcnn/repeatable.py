@@ -20,12 +20,12 @@ def make_repeatable(model: nn.Module) -> None:
 
 
 def _fixed_keys(like: Tensor) -> Tensor:
-    """Devices draw different random numbers."""
+    """Return the same keys on every device, in place of random ones."""
     return (positions(like.shape[1], like).float() * (1 / like.shape[1])).expand(like.shape)
 
 
 def _fixed_proposals(_: Any, inputs: tuple[Any, ...], outputs: tuple[Instances, Mapping[str, Tensor]]) -> Any:
-    """In training, boxes around the object. bf16 would rank the RPN's own differently."""
+    """Replace the proposals in training with boxes around the object, since bf16 would rank them differently."""
     if (gt := inputs[2]) is None:
         return outputs
     boxes = gt.boxes[:, :1] + positions(8, gt.boxes)[:, None] * 3.0

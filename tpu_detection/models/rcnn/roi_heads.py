@@ -53,7 +53,7 @@ class RoIHeads(roi_heads.RoIHeads):
         gt: Instances | None = None,
         **stock: object,
     ) -> dict[str, Tensor] | Instances:
-        """The losses if there is ground truth, and otherwise the detections."""
+        """Return the losses if there is ground truth, and otherwise the detections."""
         require_padded("roi_heads", images, stock)
         assert images is not None and features is not None and proposals is not None
         scene = _Scene(images, features)
@@ -69,7 +69,7 @@ class RoIHeads(roi_heads.RoIHeads):
         return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
 
     def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
-        """Every proposal is a candidate for every class but the background."""
+        """Return the detections. Every proposal is a candidate for every class but the background."""
         scores = logits.float().softmax(-1)[:, :, 1:].transpose(1, 2)  # [B, classes - 1, R]
         boxes = self.box_coder.decode(deltas[:, :, 1:].transpose(1, 2), proposals.boxes[:, None])
         boxes = clip_boxes(boxes.flatten(1, 2), sizes)
@@ -102,7 +102,7 @@ class RoIHeads(roi_heads.RoIHeads):
         return losses
 
     def _sample(self, proposals: Instances, gt: Instances) -> tuple[Instances, Tensor, Tensor]:
-        """The RoIs to train on, which of them are positive, and the slot of each one's object."""
+        """Return the RoIs to train on, which of them are positive, and the slot of each one's object."""
         assert gt.labels is not None
         boxes, valid = torch.cat([proposals.boxes, gt.boxes], 1), torch.cat([proposals.valid, gt.valid], 1)
         matched, negative = self.proposal_matcher(gt, [boxes[:, None].unbind(-1)])
@@ -134,7 +134,7 @@ class RoIHeads(roi_heads.RoIHeads):
             return class_loss(heatmaps.flatten(3), cells, visible & objects.valid[..., None])
 
     def _box_predictions(self, scene: _Scene, rois: Instances) -> tuple[Tensor, Tensor]:
-        """Logits [B, R, classes] and deltas [B, R, classes, 4]."""
+        """Return logits [B, R, classes] and deltas [B, R, classes, 4]."""
         features = scene.describe(rois, self.box_roi_pool, self.box_head)
         with step_part("heads"):
             logits, deltas = self.box_predictor(features)

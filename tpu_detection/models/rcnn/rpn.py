@@ -102,6 +102,6 @@ def _check_head(grids: Sequence[AnchorGrid], logits: Sequence[Tensor]) -> None:
     for grid, level in zip(grids, logits, strict=True):
         if level.shape[1] != len(grid.shapes):
             raise InputError(
-                f"rpn.head predicts {level.shape[1]} anchors a cell, but rpn.anchor_generator makes "
+                f"rpn.head predicts {level.shape[1]} anchors per cell, but rpn.anchor_generator makes "
                 f"{len(grid.shapes)}. Set rpn.head = RPNHead(channels, {len(grid.shapes)})."
             )

@@ -20,9 +20,9 @@ from tpu_detection.ops.select import pick, positions, take
 
 
 def predictions_at(predictions: Tensor, grid: AnchorGrid, index: Tensor, values: int) -> Tensor:
-    """predictions: [B, C, H, W], whose last channels hold that many values for each anchor. index: [B, R].
+    """Return the predictions [B, R, values] of the anchors at index [B, R].
 
-    Returns [B, R, values].
+    predictions: [B, C, H, W], whose last channels hold that many values for each anchor.
     """
     shape, row, column = grid.locate(index)
     cells = take(predictions.flatten(2).transpose(1, 2), row * grid.width + column)
@@ -32,18 +32,18 @@ def predictions_at(predictions: Tensor, grid: AnchorGrid, index: Tensor, values:
 def gather_predictions(
     predictions: Sequence[Tensor], grids: Sequence[AnchorGrid], index: Tensor, values: int
 ) -> Tensor:
-    """`predictions_at` for an index that counts over all levels."""
+    """Return `predictions_at` for an index that counts over all levels."""
     return on_own_level(grids, index, lambda level, at: predictions_at(predictions[level], grids[level], at, values))
 
 
 def patches_pay(head: Any, grids: Sequence[AnchorGrid], samples: int) -> bool:
-    """Whether `recompute_predictions` can stand in for this head, and reads fewer cells than there are."""
+    """True if `recompute_predictions` can stand in for this head, and reads fewer cells than there are."""
     cells = sum(grid.height * grid.width for grid in grids)
     return _is_stock(head) and samples * (2 * len(head.conv) + 1) ** 2 < cells
 
 
 def dense_predictions(head: Any, maps: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """`head(maps)`. A stock head's two last layers run as one, which reads their input once.
+    """Return `head(maps)`. A stock head's two last layers run as one, which reads their input once.
 
     Its deltas then keep the logits as their first channels, since cutting those off would be a copy.
     """
@@ -58,7 +58,7 @@ def dense_predictions(head: Any, maps: Sequence[Tensor]) -> tuple[Sequence[Tenso
 def recompute_predictions(
     head: RPNHead, plane: Plane, grids: Sequence[AnchorGrid], index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The logits [B, R, 1] and deltas [B, R, 4] of the anchors at `index`, which counts over all levels."""
+    """Return the logits [B, R, 1] and deltas [B, R, 4] of the anchors at `index`, which counts over all levels."""
 
     def locate(level: int, at: Tensor) -> Tensor:
         return torch.stack([torch.full_like(at, level), *grids[level].locate(at)], -1)
@@ -84,12 +84,12 @@ def recompute_predictions(
 
 
 def _of_shape(cells: Tensor, shape: Tensor, shapes: int) -> Tensor:
-    """cells: [B, R, A * V]. shape: [B, R]. Returns [B, R, V]."""
+    """Pick the values [B, R, V] of one anchor shape in each cell. cells: [B, R, A * V]. shape: [B, R]."""
     return pick(cells.unflatten(2, (shapes, -1)).transpose(2, 3), shape[..., None])
 
 
 def _is_stock(head: Any) -> bool:
-    """A head with hooks or patches counts as the user's own, so that they run."""
+    """True if this is torchvision's head, with no hooks or patches that would have to run."""
     if type(head) is not RPNHead or not is_untouched(head):
         return False
     return all(map(_is_conv_and_relu, head.conv)) and _is_conv(head.cls_logits, 1) and _is_conv(head.bbox_pred, 1)

@@ -13,7 +13,7 @@ from tpu_detection.ops.top_k import top_k
 
 
 class Samples(NamedTuple):
-    """[B, R] each. Positives come first, then negatives, then padding."""
+    """The sampled boxes, [B, R] in each field. Positives come first, then negatives, then padding."""
 
     index: Tensor  # type: ignore[assignment]
     positive: Tensor
@@ -30,11 +30,11 @@ class Sampler:
         return int(self.batch_size_per_image * self.positive_fraction)
 
     def draw_keys(self, like: Tensor) -> Tensor:
-        """A key in [0, 1) for each box. The largest are sampled. Replace this method to fix the sample."""
+        """Return a key in [0, 1) for each box. The largest are sampled. Replace this method to pin the sample."""
         return uniform(like.shape[0], like.shape[1], like.device)
 
     def __call__(self, positive: Tensor, negative: Tensor) -> Samples:
-        """positive, negative: [B, N] bool."""
+        """Sample from the boxes that are flagged in `positive` and `negative`, both [B, N] bool."""
         keys = self.draw_keys(positive)
         # Positive keys move to [2, 3], so that one more sort puts the chosen positives before the negatives.
         positive_keys, positives = top_k(torch.where(positive, keys + 2, -1.0), self.most_positives)

@@ -32,7 +32,7 @@ class StagedRcnn:
         }
 
     def host_settings(self, depths: Sequence[int]) -> dict[str, Any]:
-        """What the runner needs between the networks. depths: log2 of each pooled map's stride."""
+        """Return what the runner needs between the networks. depths: log2 of each pooled map's stride."""
         rpn, heads = self._rpn, self._heads
 
         def boxes(part: Any, least_side: float, limit: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""torchvision's own R-CNNs, from the settings that a run or an export stores."""
+"""Build torchvision's own R-CNNs from the settings that a run or an export stores."""
 
 from functools import partial
 from typing import Any
@@ -42,7 +42,7 @@ def build(
     in_channels: int = 3,
     **_: Any,
 ) -> Any:
-    """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
+    """Build the model with random weights. With `frozen_norm_eps` None, the backbone's batch norm trains."""
     options, width = dict(options), channels or 256
     anchors = options.pop("anchor_sizes", None), options.pop("aspect_ratios", None)
     if isinstance(backbone, str):
@@ -73,7 +73,7 @@ def set_score_threshold(model: detection.FasterRCNN, threshold: float) -> None:
 def _fpn_detector(
     name: str, backbone: BackboneWithFPN, maps: int, num_classes: int, num_keypoints: int, given: dict[str, Any]
 ) -> Any:
-    """torchvision's detector, with every width in proportion to the FPN's."""
+    """Build torchvision's detector, with every width in proportion to the FPN's."""
     width, options = backbone.out_channels, dict(given)
     sizes = tuple((32 * 2**level,) for level in range(maps))
     options["rpn_anchor_generator"] = AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * maps)

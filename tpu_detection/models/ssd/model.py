@@ -82,7 +82,7 @@ class SSD(OneStageDetector, ssd.SSD):
         yield from skipped_code("proposal_matcher", None, _utils.SSDMatcher, ("__call__",))
 
     def _match(self, gt: Instances, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """Which anchors are positive, and the slot of each one's object: [B, N] both.
+        """Return which anchors are positive, and the slot of each one's object: [B, N] both.
 
         Every object also claims its best anchor, however little they overlap. Of several claims the last wins.
         """
@@ -94,12 +94,12 @@ class SSD(OneStageDetector, ssd.SSD):
         return claimed | overlapping, torch.where(claimed, claimant, overlaps.argmax(1).int())
 
     def _hard_negatives(self, losses: Tensor, foreground: Tensor) -> Tensor:
-        """The background anchors with the highest losses, `neg_to_pos_ratio` for each one in the foreground."""
+        """Mark the background anchors with the highest losses, `neg_to_pos_ratio` for each foreground anchor."""
         counts = (foreground.float().sum(1) * self.neg_to_pos_ratio).ceil().clamp(max=losses.shape[1])
         return top_mask(torch.where(foreground, -math.inf, losses), counts.int())
 
     def _anchors(self, images: ImageBatch, maps: list[Tensor]) -> tuple[Tensor, list[int]]:
-        """They depend only on shapes, so torchvision's generator makes them on the host, with its exact division."""
+        """Return the anchors and each level's count. They are made on the host, whose division is exact."""
         canvas, *sizes = (tuple(each.shape[2:]) for each in (images.pixels, *maps))
         generator = self.anchor_generator
         # The settings are passed so that torch.compile notices when they change.

@@ -1,4 +1,4 @@
-"""torchvision's own SSD and SSDlite, from the settings that a run or an export stores."""
+"""Build torchvision's own SSD and SSDlite from the settings that a run or an export stores."""
 
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ def build(
     imagenet_backbone: bool = False,
     **_: Any,
 ) -> Any:
-    """With random weights. imagenet_backbone: whether the backbone has to fit a classifier's weights."""
+    """Build the model with random weights. With `imagenet_backbone`, the backbone fits a classifier's weights."""
     model = from_builder(name, num_classes=num_classes, **options)
     if imagenet_backbone and isinstance(model.head, ssdlite.SSDLiteHead):
         # Without such weights the builder halves the last blocks' width.
