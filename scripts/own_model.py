@@ -14,7 +14,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 import tpu_detection
 from tpu_detection import Detector, ImageBatch, InputSpec, Instances, OutputSpec
-from tpu_detection.ops import batch_count, padded_nms
+from tpu_detection.ops import batch_count, constant, padded_nms, take
 
 STRIDE = 8
 
@@ -29,7 +29,7 @@ class CentreDetector(Detector):
         nn.init.constant_(self.head.bias[:-4], -4)
 
     def cells(self, images: ImageBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """Each cell's class logits [B, N, classes] and box [B, N, 4], and the cells' centres [N, 2]."""
+        """Return each cell's class logits [B, N, classes] and box [B, N, 4], and the cells' centres [N, 2]."""
         maps = self.head(self.backbone(self.normalize(images))).float()
         rows, columns = (torch.arange(side, device=maps.device) for side in maps.shape[2:])
         centres = (torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).flatten(0, 1) + 0.5) * STRIDE
@@ -40,7 +40,7 @@ class CentreDetector(Detector):
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         logits, boxes, centres = self.cells(images)
         offsets = (targets.boxes[..., :2] + targets.boxes[..., 2:])[:, :, None] / 2 - centres
-        owns = targets.valid[..., None] & (offsets.abs().amax(3) < STRIDE)  # [B, objects, N]
+        owns = targets.valid[..., None] & (offsets.abs().amax(3) < constant(STRIDE, offsets))  # [B, objects, N]
         is_class = targets.labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=logits.device)
         wanted = (owns[..., None] & is_class[:, :, None]).any(1)
         errors = (boxes[:, None] - targets.boxes[:, :, None]).abs().mean(3) / STRIDE
@@ -53,9 +53,9 @@ class CentreDetector(Detector):
     def detect(self, images: ImageBatch) -> Instances:
         logits, boxes, _ = self.cells(images)
         scores, classes = logits.sigmoid().max(2)
-        best, valid = padded_nms(boxes, scores, 0.4, self.outputs.max_detections, valid=scores > self.score_threshold)
-        boxes = boxes.gather(1, best[..., None].expand(-1, -1, 4))
-        return Instances(boxes, valid, classes.gather(1, best).int() + 1, scores.gather(1, best))
+        likely = scores > constant(self.score_threshold, scores)
+        best, valid = padded_nms(boxes, scores, 0.4, self.outputs.max_detections, valid=likely)
+        return Instances(take(boxes, best), valid, take(classes.int(), best) + 1, take(scores, best))
 
 
 if __name__ == "__main__":

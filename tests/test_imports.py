@@ -70,6 +70,22 @@ def test_inside_knowledge_stays_in_its_place(pattern, home):
             assert not re.search(pattern, "\n".join(lines)), file
 
 
+def test_the_helpers_in_the_rules_for_model_code_are_public_and_documented():
+    docs = Path(__file__).parents[1] / "docs"
+    rules = (docs / "architecture.md").read_text().partition("## Rules for model code")[2].partition("\n## ")[0]
+    names = {name for rule in re.findall(r"^\|([^|]*)", rules, re.M) for name in re.findall(r"`([\w.]+)", rule)}
+    assert "take" in names and names <= set(tpu_detection.ops.__all__)
+    manual = (docs / "add-a-detector.md").read_text()
+    assert [name for name in names if f"`{name}(" not in manual or not getattr(tpu_detection.ops, name).__doc__] == []
+
+
+def test_the_example_of_a_detector_imports_only_public_names():
+    public = {f"tpu_detection.{name}" for name in tpu_detection.__all__}
+    public |= {"tpu_detection", *(f"tpu_detection.ops.{name}" for name in tpu_detection.ops.__all__)}
+    imported = map(".".join, imports_of(Path(__file__).parents[1] / "scripts/own_model.py"))
+    assert {name for name in imported if name.startswith("tpu_detection")} <= public
+
+
 def test_the_package_loads_lazily_and_works_without_torch_xla():
     script = """
 import sys
