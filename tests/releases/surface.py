@@ -27,21 +27,21 @@ def arguments(name, function):
             yield f"{name}({each.name}) defaults to {each.default!r}"
 
 
-def members(cls):
-    """The public attributes and methods that a class does not get from torch, or from another public class."""
-    bases = [each for each in cls.__mro__[1:] if each.__name__ not in tpu_detection.__all__]
+def members(cls, inherited):
+    """Return our public attributes and methods of a class. Only with `inherited` do other public classes' count."""
+    bases = [each for each in cls.__mro__[1:] if inherited or each.__name__ not in tpu_detection.__all__]
     ours = [each for each in (cls, *bases) if each.__module__.startswith("tpu_detection")]
     return {name for each in ours for name in (*vars(each), *inspect.get_annotations(each)) if name[0] != "_"}
 
 
-def names(is_shown):
+def names(is_shown, inherited):
     for module in (tpu_detection, ops):
         for name in filter(lambda name: is_shown(rf"\b{name}\b"), module.__all__):
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
             yield full_name
             if callable(value) and name != "InputError":
                 yield from arguments(full_name, value)
-            for member in members(value) if isinstance(value, type) else ():
+            for member in members(value, inherited) if isinstance(value, type) else ():
                 if is_shown(rf"(`|def |\.){member}\b"):
                     yield f"{full_name}.{member}"
                     if inspect.isfunction(method := getattr(value, member, None)):
@@ -60,11 +60,11 @@ def flags(is_shown):
                     yield f"tpu-detection {command} {flag} is required"
 
 
-def surface(is_shown=lambda pattern: True):
+def surface(is_shown=lambda pattern: True, inherited=True):
     """Every config key is listed, shown or not, because stored configs hold them."""
-    return {*names(is_shown), *flags(is_shown), *(f"config {key}" for key in KEYS)}
+    return {*names(is_shown, inherited), *flags(is_shown), *(f"config {key}" for key in KEYS)}
 
 
 if __name__ == "__main__":
     manual = "\n".join(file.read_text() for pattern in MANUAL for file in Path().glob(pattern))
-    print(*sorted(surface(lambda pattern: re.search(pattern, manual))), sep="\n")
+    print(*sorted(surface(lambda pattern: re.search(pattern, manual), inherited=False)), sep="\n")
