@@ -26,9 +26,7 @@ def unpad(detections: Instances, sizes: Sequence[Size], original_sizes: Sequence
             result["masks"] = detections.masks[row, real][:, None]
         if detections.keypoints is not None:
             keypoints, scores = heatmaps_to_keypoints(detections.keypoints[row, real], boxes)
-            result |= {
-                "keypoints": resize_keypoints(keypoints, size, original_size),
-                "keypoints_scores": scores,
-            }
+            result["keypoints"] = resize_keypoints(keypoints, size, original_size)
+            result["keypoints_scores"] = scores
         results.append(result)
     return results

@@ -1,6 +1,5 @@
 """In users' own loops, run the forward and the backward pass as one program each, on a front end that needs that."""
 
-import itertools
 import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from torch import nn
 from tpu_detection.backend import front_end_of
 from tpu_detection.backend.replaying import Replayer
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.models.common.stock_checks import hooks_of
 
 if TYPE_CHECKING:
     from tpu_detection.models.detector import Detector
@@ -43,7 +43,5 @@ def call_padded(model: "Detector", images: ImageBatch, targets: Instances | None
 
 def _has_hooks(model: nn.Module) -> bool:
     """True if a layer has a hook. transformers' own do not count: they only collect outputs within one call."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    tables = (getattr(module, kind) for module in list(model.modules())[1:] for kind in kinds)
-    hooks = itertools.chain.from_iterable(table.values() for table in tables)
+    hooks = (hook for layer in list(model.modules())[1:] for hook in hooks_of(layer))
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

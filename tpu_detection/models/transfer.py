@@ -106,54 +106,29 @@ def _with_class_rows(
     }
     if not widths or not count:
         return state
-    if not model.background_has_a_row:
-        return state | _rows_from_label_one(
-            {key: (own[key], state[key]) for key in widths}, count, source, theirs, ours
-        )
     first = next(iter(widths))
     their_count = len(theirs) + 1 if theirs else len(state[first]) * count // len(own[first])
-    theirs = theirs or (_COCO_CLASSES if their_count == len(_COCO_CLASSES) + 1 else ())
-    widths = {key: each for key, each in widths.items() if len(state[key]) * count == len(own[key]) * their_count}
-    pairs = matching_labels(ours, theirs)
-    if not widths or (not pairs and their_count == count):
-        if widths:
-            _log_same_count(source, ours)
+    if model.background_has_a_row:
+        theirs = theirs or (_COCO_CLASSES if their_count == len(_COCO_CLASSES) + 1 else ())
+        widths = {key: each for key, each in widths.items() if len(state[key]) * count == len(own[key]) * their_count}
+    pairs = matching_labels(ours, theirs or ())
+    if not widths or (not pairs and all(own[key].shape == state[key].shape for key in widths)):
+        if widths and ours:
+            logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
         return state
-
-    rows = {0: 0, **pairs} if pairs else {}
     for key, width in widths.items():
-        new, old = own[key].clone().unflatten(0, (-1, count, width)), state[key].unflatten(0, (-1, their_count, width))
-        new[:, list(rows)] = old[:, list(rows.values())].to(new.dtype)
-        state[key] = new.flatten(0, 2)
+        new, old = own[key].clone(), state[key].to(own[key].dtype)
+        if model.background_has_a_row:
+            rows, by_class = {0: 0, **pairs} if pairs else {}, old.unflatten(0, (-1, their_count, width))
+            new.unflatten(0, (-1, count, width))[:, list(rows)] = by_class[:, list(rows.values())]
+        else:
+            rows = {label - 1: other - 1 for label, other in pairs.items()}
+            # The rows after the last class, such as DETR's "no object", stay last.
+            rows |= {row: row + len(old) - len(new) for row in range(count - 1, len(new)) if pairs}
+            new[list(rows)] = old[list(rows.values())]
+        state[key] = new
     _log_classes(pairs, source, ours)
     return state
-
-
-def _rows_from_label_one(
-    layers: Mapping[str, tuple[Tensor, Tensor]],
-    count: int,
-    source: str,
-    theirs: Sequence[str] | None,
-    ours: Sequence[str],
-) -> dict[str, Tensor]:
-    """Merge `layers`, pairs of our tensor and theirs, by class. Rows such as DETR's "no object" stay last."""
-    pairs = matching_labels(ours, theirs or ())
-    if not pairs and all(own.shape == given.shape for own, given in layers.values()):
-        _log_same_count(source, ours)
-        return {}
-    rows = {}
-    for key, (own, given) in layers.items():
-        kept = {label - 1: other - 1 for label, other in pairs.items()}
-        kept |= {row: row + len(given) - len(own) for row in range(count - 1, len(own)) if pairs}
-        rows[key] = own.clone()
-        rows[key][list(kept)] = given[list(kept.values())].to(own.dtype)
-    _log_classes(pairs, source, ours)
-    return rows
-
-
-def _log_same_count(source: str, ours: Sequence[str]) -> None:
-    if ours:
-        logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
 
 
 def _log_classes(pairs: Mapping[int, int], source: str, ours: Sequence[str]) -> None:

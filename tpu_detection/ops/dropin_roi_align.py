@@ -165,20 +165,13 @@ def _multiscale_roi_align(
     return _unpadded(pooled, boxes).to(finest.dtype).contiguous()
 
 
-def _roi_align_qtensor(
-    input: Tensor,
-    boxes: Boxes,
-    output_size: int | Sequence[int],
-    spatial_scale: float,
-    ratio: int,
-    aligned: bool,
-) -> Tensor:
+def _roi_align_qtensor(input: Tensor, boxes: Boxes, *settings: Any) -> Tensor:
     if input.qscheme() != torch.per_tensor_affine:
         raise InputError("input is quantized per channel. Quantize it with torch.quantize_per_tensor.")
     boxes = _dequantized(boxes) if isinstance(boxes, Tensor) else [_dequantized(each) for each in boxes]
     integers, zero_point = input.int_repr(), input.q_zero_point()
     exact = torch.float64 if input.dtype == torch.qint32 else torch.float32
-    steps = _roi_align(integers.to(exact) - zero_point, boxes, output_size, spatial_scale, ratio, aligned)
+    steps = _roi_align(integers.to(exact) - zero_point, boxes, *settings)
     pooled = _to_integers(steps, zero_point, integers.dtype)
     return torch._make_per_tensor_quantized_tensor(pooled, input.q_scale(), zero_point)
 

@@ -72,10 +72,8 @@ def pool(
     top, left, height, width = plane.places_of(level)
     boxes = boxes.detach() * pick(boxes.new_tensor(scales), level)[..., None]
     if plane.transposed:
-        boxes, output_size = (
-            boxes.unflatten(-1, (2, 2)).flip(-1).flatten(-2),
-            (output_size[1], output_size[0]),
-        )
+        boxes = boxes.unflatten(-1, (2, 2)).flip(-1).flatten(-2)
+        output_size = output_size[::-1]
     rows, columns = box_bins(boxes, height.to(boxes.dtype), width.to(boxes.dtype), output_size, samples, aligned)
     kernel = pool_by_products if is_static(boxes.device) or samples <= 0 else pool_by_taps
     with without_autocast(boxes.device):

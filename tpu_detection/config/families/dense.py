@@ -4,31 +4,21 @@ from dataclasses import replace
 
 from pydantic import model_validator
 
-from tpu_detection.config.families.family import AnchorOptions, Family, ModelType, ResizeOptions
-from tpu_detection.config.section import Fraction, Positive, Slots
+from tpu_detection.config.families.family import AnchorOptions, Family, ModelType, OneStageOptions, ResizeOptions
+from tpu_detection.config.section import Fraction, Positive
 
 
-class _DenseOptions(ResizeOptions):
-    score_thresh: Fraction | None = None
-    nms_thresh: Fraction | None = None
-    detections_per_img: Slots | None = None
-    topk_candidates: Slots | None = None
-
-
-class RetinaNetOptions(_DenseOptions, AnchorOptions):
+class RetinaNetOptions(OneStageOptions, AnchorOptions):
     fg_iou_thresh: Fraction | None = None
     bg_iou_thresh: Fraction | None = None
 
     @model_validator(mode="after")
     def _check_thresholds(self) -> "RetinaNetOptions":
-        low = 0.4 if self.bg_iou_thresh is None else self.bg_iou_thresh
-        high = 0.5 if self.fg_iou_thresh is None else self.fg_iou_thresh
-        if low > high:
-            raise ValueError(f"bg_iou_thresh ({low}) is above fg_iou_thresh ({high})")
+        self.check_iou_thresholds("", 0.4, 0.5)
         return self
 
 
-class FcosOptions(_DenseOptions):
+class FcosOptions(OneStageOptions, ResizeOptions):
     center_sampling_radius: Positive | None = None
 
 

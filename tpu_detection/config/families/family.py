@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 from pydantic import BeforeValidator, Field
 
 from tpu_detection.config.families.limits import raised
-from tpu_detection.config.section import Count, Number, Positive, Section
+from tpu_detection.config.section import Count, Fraction, Number, Positive, Section, Slots
 from tpu_detection.core.specs import InputSpec, Task
 
 
@@ -57,6 +57,13 @@ class ResizeOptions(Options):
         return super().inputs(sized, channels)
 
 
+class OneStageOptions(Options):
+    score_thresh: Fraction | None = None
+    nms_thresh: Fraction | None = None
+    detections_per_img: Slots | None = None
+    topk_candidates: Slots | None = None
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -72,6 +79,13 @@ class AnchorOptions(ResizeOptions):
             raise ValueError(f"anchor_sizes needs a size, or a list of sizes, for each of the {levels} feature maps")
         if len(set(map(len, self.anchor_sizes or ()))) > 1:
             raise ValueError("anchor_sizes needs equally many sizes for each feature map, since they share one head")
+
+    def check_iou_thresholds(self, prefix: str, background: float, foreground: float) -> None:
+        """Raise ValueError if a matcher's thresholds are in the wrong order. The numbers are torchvision's defaults."""
+        given = self.model_dump(exclude_none=True)
+        low, high = given.get(f"{prefix}bg_iou_thresh", background), given.get(f"{prefix}fg_iou_thresh", foreground)
+        if low > high:
+            raise ValueError(f"{prefix}bg_iou_thresh ({low}) is above {prefix}fg_iou_thresh ({high})")
 
 
 def _extended(values: tuple[float, ...], count: int) -> tuple[float, ...]:

@@ -32,11 +32,8 @@ class RcnnOptions(AnchorOptions):
 
     @model_validator(mode="after")
     def _check_thresholds(self) -> "RcnnOptions":
-        for head, defaults in (("rpn", (0.3, 0.7)), ("box", (0.5, 0.5))):
-            given = getattr(self, f"{head}_bg_iou_thresh"), getattr(self, f"{head}_fg_iou_thresh")
-            low, high = (d if g is None else g for g, d in zip(given, defaults, strict=True))
-            if low > high:
-                raise ValueError(f"{head}_bg_iou_thresh ({low}) is above {head}_fg_iou_thresh ({high})")
+        self.check_iou_thresholds("rpn_", 0.3, 0.7)
+        self.check_iou_thresholds("box_", 0.5, 0.5)
         return self
 
 

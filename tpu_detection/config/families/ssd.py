@@ -4,16 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tpu_detection.config.families.family import Family, ModelType, Options
-from tpu_detection.config.section import Fraction, Slots
+from tpu_detection.config.families.family import Family, ModelType, OneStageOptions
+from tpu_detection.config.section import Fraction
 from tpu_detection.core.specs import InputSpec
 
 
-class SsdOptions(Options):
-    score_thresh: Fraction | None = None
-    nms_thresh: Fraction | None = None
-    detections_per_img: Slots | None = None
-    topk_candidates: Slots | None = None
+class SsdOptions(OneStageOptions):
     iou_thresh: Fraction | None = None
     positive_fraction: Annotated[Fraction, Field(gt=0)] | None = None
 

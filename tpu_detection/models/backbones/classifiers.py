@@ -9,6 +9,7 @@ from torch import nn
 from tpu_detection.config import ModelConfig
 from tpu_detection.models import pretrained
 from tpu_detection.models.backbones.freezing import freeze_stages
+from tpu_detection.models.transfer import COUNTER
 
 _HEADS = ("fc.", "classifier.")
 _RESNET_STAGES = ("conv1.", "layer1.", "layer2.", "layer3.", "layer4.")
@@ -17,13 +18,12 @@ _STAGES = {
     "vgg16": tuple(f"features.{layer}." for layer in (0, 5, 10, 17, 24)),
 }
 """Each stage's first layer, as `trainable_backbone_layers` counts them."""
-_COUNTER = "num_batches_tracked"
 
 
 def load_backbone(backbone: nn.Module, settings: ModelConfig) -> None:
     source, own_keys = str(settings.weights_backbone), _own_keys(backbone, settings)
     state = pretrained.classifier_state(source, settings.backbone_name)
-    used = {key: value for key, value in state.items() if not (key.startswith(_unused(settings)) or _COUNTER in key)}
+    used = {key: value for key, value in state.items() if not (key.startswith(_unused(settings)) or COUNTER in key)}
     others = {key: value for key, value in backbone.state_dict().items() if key not in own_keys.values()}
     renamed = {own_keys.get(key) or own_keys.get(f"features.{key}", key): value for key, value in used.items()}
     pretrained.load_state(backbone, others | renamed, source, settings.backbone_name)
@@ -41,8 +41,8 @@ def _own_keys(backbone: nn.Module, settings: ModelConfig) -> dict[str, str]:
     """Map each of the classifier's keys to the backbone's. Its layers come first there, in the same order."""
     with torch.device("meta"):
         classifier = torchvision.models.get_model(settings.backbone_name)
-    keys = [key for key in classifier.state_dict() if not (key.startswith(_unused(settings)) or _COUNTER in key)]
-    layers = [key for key in backbone.state_dict() if "." in key and _COUNTER not in key]
+    keys = [key for key in classifier.state_dict() if not (key.startswith(_unused(settings)) or COUNTER in key)]
+    layers = [key for key in backbone.state_dict() if "." in key and COUNTER not in key]
     return dict(zip(keys, layers, strict=False))
 
 

@@ -45,10 +45,8 @@ def focal_loss(logits: Tensor, labels: Tensor, positive: Tensor) -> Tensor:
     is_target = positions(logits.shape[2], labels) == torch.where(positive, labels, -1)[..., None]
     logits = logits.float()
     wrong = torch.where(is_target, -logits, logits)  # The logit of the wrong answer.
-    weight, chance = (
-        torch.where(is_target, constant(_FOCAL_ALPHA, wrong), constant(1 - _FOCAL_ALPHA, wrong)),
-        wrong.sigmoid(),
-    )
+    weight = torch.where(is_target, constant(_FOCAL_ALPHA, wrong), constant(1 - _FOCAL_ALPHA, wrong))
+    chance = wrong.sigmoid()
     return (weight * chance * chance * F.softplus(wrong)).sum(2)
 
 

@@ -101,6 +101,12 @@ def resize_layer(layer: nn.Conv2d, outputs: int) -> None:
     layer.bias = nn.Parameter(layer.bias.detach()[:1].repeat(outputs))
 
 
+def adapt_backbone(backbone: Any, channels: int, frozen_norm_eps: float | None) -> None:
+    set_input_channels(backbone, channels)
+    if frozen_norm_eps is not None:
+        _freeze_norms(backbone.body, frozen_norm_eps)
+
+
 def set_input_channels(backbone: nn.Module, channels: int) -> None:
     first = next(each for each in backbone.modules() if isinstance(each, nn.Conv2d))
     if first.in_channels != channels:
@@ -114,9 +120,9 @@ def for_channels(weight: Tensor, channels: int) -> Tensor:
     return weight[:, torch.arange(channels) % weight.shape[1]] * (weight.shape[1] / channels)
 
 
-def freeze_norms(module: nn.Module, eps: float) -> None:
+def _freeze_norms(module: nn.Module, eps: float) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
             setattr(module, name, FrozenBatchNorm2d(child.num_features, eps))
         else:
-            freeze_norms(child, eps)
+            _freeze_norms(child, eps)

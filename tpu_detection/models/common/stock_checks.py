@@ -1,7 +1,7 @@
 """Notice a user's code in a place where torchvision or transformers would run it and the static model would not."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import torch
@@ -46,7 +46,7 @@ def skipped_code(
             yield f"the patched {stock.__name__}.{method}"
         elif not (is_called and method == "forward") and _is_replaced(getattr(part, method, None), method):
             yield f"the replaced {name}.{method}"
-    if not is_called and isinstance(part, nn.Module) and has_hooks(part):
+    if not is_called and isinstance(part, nn.Module) and hooks_of(part):
         yield f"the hook on {name}"
 
 
@@ -76,13 +76,14 @@ def own_methods(model: object, kept: type) -> list[str]:
     ]
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+def hooks_of(layer: nn.Module) -> list[Callable[..., object]]:
+    tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 def is_untouched(part: nn.Module) -> bool:
     """True if none of the part's layers has a hook or a patched `forward`, so that a shortcut may replace them."""
-    if any(map(has_hooks, part.modules())):
+    if any(map(hooks_of, part.modules())):
         return False
     # Dynamo cannot tell whose method a layer has.
     return torch.compiler.is_dynamo_compiling() or not any(_is_replaced(x.forward, "forward") for x in part.modules())

@@ -9,13 +9,12 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from tpu_detection.models.common.standalone import (
+    adapt_backbone,
     changed_anchors,
-    freeze_norms,
     from_builder,
     load_export,
     resize_layer,
     resnet_fpn,
-    set_input_channels,
 )
 
 FIRST_STAGE = 2
@@ -55,9 +54,7 @@ def build(
         shapes = model.head.classification_head.num_anchors = model.anchor_generator.num_anchors_per_location()[0]
         resize_layer(model.head.classification_head.cls_logits, shapes * num_classes)
         resize_layer(model.head.regression_head.bbox_reg, shapes * 4)
-    set_input_channels(model.backbone, in_channels)
-    if frozen_norm_eps is not None:
-        freeze_norms(model.backbone.body, frozen_norm_eps)
+    adapt_backbone(model.backbone, in_channels, frozen_norm_eps)
     return model
 
 

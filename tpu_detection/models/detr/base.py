@@ -14,7 +14,7 @@ from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.stock_checks import has_hooks, refuse
+from tpu_detection.models.common.stock_checks import hooks_of, refuse
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.changes import patched_losses, patched_model
 from tpu_detection.models.detr.layers import frozen_norm, replace_layers, static_calls
@@ -70,7 +70,7 @@ class SetDetector(Detector):
             return Instances(fill_padding(boxes, valid), valid, classes + 1, torch.where(valid, scores, 0))
 
     def check_changes(self) -> None:
-        refuse(["the hook on backbone"] if has_hooks(self.backbone) else [])
+        refuse(["the hook on backbone"] if hooks_of(self.backbone) else [])
         if self.training:
             refuse(patched_losses(self.config.model_type))
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from tpu_detection.errors import InputError
+from tpu_detection.models.common.stock_checks import hooks_of
 
 _LIBRARIES = {"torch", "torchvision", "transformers", "timm", "accelerate", "scipy", "numpy", "tpu_detection"}
 _LIBRARIES |= sys.stdlib_module_names
@@ -20,9 +21,7 @@ _REPLACED_CLASSES = ("ForObjectDetection", "ConvEncoder", "MultiscaleDeformableA
 def require_plain_layers(model: nn.Module) -> None:
     """Refuse a model with hooks or patches. A copy is built from the config, so it would lack them."""
     for name, layer in model.named_modules():
-        tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-        hooks = [hook for table in tables for hook in table.values()]
-        if any(map(_is_foreign, [*hooks, *map(vars(layer).get, ("forward", "_loss_function"))])):
+        if any(map(_is_foreign, [*hooks_of(layer), *map(vars(layer).get, ("forward", "_loss_function"))])):
             raise InputError(
                 f"The copy would lack your hook or patch on {name or 'the model'}. Remove it, and make the change to "
                 "the converted model. For another loss, subclass ours and override `losses`."

@@ -85,7 +85,7 @@ def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weig
 
     names = [str(label) for label in range(1, labels.num_classes)]
     model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
-    _freeze_backbone(model, settings)
+    _freeze_stages(model, settings)
     return model.train()
 
 
@@ -138,7 +138,7 @@ def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
     return model
 
 
-def _freeze_backbone(model: SetDetector, settings: ModelConfig) -> None:
+def _freeze_stages(model: SetDetector, settings: ModelConfig) -> None:
     """Freeze the early stages. The stem counts as the first stage, and a ViT is a single one."""
     kind, trainable = settings.type, settings.trainable_backbone_layers
     if trainable is None:

@@ -117,17 +117,14 @@ class RfDetr(SetDetector):
         with step_part("decoder"):
             count = groups * self.config.num_queries
             references = refine_bboxes(proposals.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
-            states = (
-                self.decoder(
-                    inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
-                    reference_points=references,
-                    valid_ratios=references.new_ones(1, 1, 2),
-                    encoder_hidden_states=memory,
-                    spatial_shapes_list=sizes,
-                )
-                .intermediate_hidden_states[0 if every_layer else -1 :]
-                .transpose(0, 1)
+            decoded = self.decoder(
+                inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
+                reference_points=references,
+                valid_ratios=references.new_ones(1, 1, 2),
+                encoder_hidden_states=memory,
+                spatial_shapes_list=sizes,
             )
+            states = decoded.intermediate_hidden_states[0 if every_layer else -1 :].transpose(0, 1)
         with step_part("heads"):
             boxes = refine_bboxes(references[:, None], self.bbox_embed(states))
             return Predictions(self.class_embed(states), boxes), proposals

@@ -51,9 +51,8 @@ class RtDetr(SetDetector):
         if config.num_denoising > 0:
             with step_part("denoising"):
                 slots = slot_count(config, objects)
-                noise = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device).unflatten(
-                    1, (-1, DRAWS)
-                )
+                draws = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device)
+                noise = draws.unflatten(1, (-1, DRAWS))
                 noised = denoising_queries(config, self.denoising_class_embed, objects, noise, queries)
         decoded, proposals = self._decode(images, noised, queries)
         logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
@@ -61,11 +60,8 @@ class RtDetr(SetDetector):
 
         supervised = [Predictions(logits[:, -1:, own], boxes[:, -1:, own])]
         if config.auxiliary_loss:
-            supervised = [
-                Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own]),
-                *supervised,
-                proposals,
-            ]
+            earlier = Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own])
+            supervised = [earlier, *supervised, proposals]
         found = self._bounded(sets.joined(supervised))
         matched = self._match(found, objects)
         with step_part("losses"):

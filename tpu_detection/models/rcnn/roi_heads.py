@@ -113,11 +113,8 @@ class RoIHeads(roi_heads.RoIHeads):
 
         matches, labels = take(torch.stack([matches, labels], -1), samples.index).unbind(-1)
         boxes = fill_padding(take(boxes, samples.index), samples.valid)
-        return (
-            Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0)),
-            samples.positive,
-            matches,
-        )
+        rois = Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0))
+        return rois, samples.positive, matches
 
     def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         logits = self._mask_logits(scene, objects)

@@ -101,16 +101,6 @@ def _is_conv_and_relu(block: nn.Module) -> bool:
 
 def _is_conv(layer: nn.Module, side: int) -> bool:
     plain = ((side, side), (1, 1), (side // 2, side // 2), (1, 1), 1, "zeros")
-    return (
-        type(layer) is nn.Conv2d
-        and layer.bias is not None
-        and plain
-        == (
-            layer.kernel_size,
-            layer.stride,
-            layer.padding,
-            layer.dilation,
-            layer.groups,
-            layer.padding_mode,
-        )
-    )
+    if type(layer) is not nn.Conv2d or layer.bias is None:
+        return False
+    return (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode) == plain

@@ -48,12 +48,11 @@ class StagedRcnn:
             },
             "detections": boxes(heads, LEAST_DETECTION_SIDE, heads.detections_per_img),
         }
-        for task in ("box", "mask", "keypoint"):
-            if pooler := getattr(heads, f"{task}_roi_pool"):
-                settings[f"{task}_head"] = {
-                    "side": pooler.output_size[0],
-                    "samples": pooler.sampling_ratio,
-                    "scales": [2.0**-depth for depth in depths],
-                    "level_areas": level_areas(pooler, depths)[: len(depths) - 1],
-                }
+        for task, (pooler, _, _) in self.branches.items():
+            settings[f"{task}_head"] = {
+                "side": pooler.output_size[0],
+                "samples": pooler.sampling_ratio,
+                "scales": [2.0**-depth for depth in depths],
+                "level_areas": level_areas(pooler, depths)[: len(depths) - 1],
+            }
         return settings

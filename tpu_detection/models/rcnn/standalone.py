@@ -13,13 +13,12 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from tpu_detection.models.common.standalone import (
+    adapt_backbone,
     changed_anchors,
-    freeze_norms,
     from_builder,
     load_export,
     resize_layer,
     resnet_fpn,
-    set_input_channels,
 )
 
 FIRST_STAGE = 1
@@ -57,9 +56,7 @@ def build(
         shapes = model.rpn.anchor_generator.num_anchors_per_location()[0]
         resize_layer(model.rpn.head.cls_logits, shapes)
         resize_layer(model.rpn.head.bbox_pred, 4 * shapes)
-    set_input_channels(model.backbone, in_channels)
-    if frozen_norm_eps is not None:
-        freeze_norms(model.backbone.body, frozen_norm_eps)
+    adapt_backbone(model.backbone, in_channels, frozen_norm_eps)
     return model
 
 
