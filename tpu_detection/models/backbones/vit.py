@@ -1,6 +1,7 @@
 """A plain ViT from transformers, such as DINOv2, under a simple feature pyramid."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pydantic
@@ -12,6 +13,9 @@ from tpu_detection.config.model import ModelConfig, VitShape
 from tpu_detection.errors import InputError
 from tpu_detection.models.backbones.pyramids import SimplePyramid
 from tpu_detection.models.common.standalone import set_input_channels
+from tpu_detection.models.downloads import download
+
+_WAY_OUT = "Check the name and the connection. Offline, name a `save_pretrained` folder, as hf://path/to/folder."
 
 
 class _Body(nn.Module):
@@ -45,10 +49,7 @@ def vit_backbone(settings: ModelConfig, width: int, strides: Sequence[int], top:
 
 
 def read_shape(settings: ModelConfig) -> VitShape:
-    try:
-        found = transformers.AutoConfig.from_pretrained(settings.backbone_name, trust_remote_code=False).to_dict()
-    except Exception as error:  # The Hub's client has classes of its own.
-        raise _out_of_reach(settings, error) from error
+    found = _from_pretrained(transformers.AutoConfig, settings).to_dict()
     try:
         return VitShape.model_validate({key: found[key] for key in VitShape.model_fields if key in found})
     except pydantic.ValidationError:
@@ -63,17 +64,10 @@ def _pretrained(settings: ModelConfig, **options: Any) -> Any:
         raise InputError(
             f"{settings.backbone} comes with its own weights. Remove model.weights_backbone, or set it to random."
         )
-    try:
-        # transformers' optional kernels are code from the Hub, and do not run on XLA.
-        return transformers.AutoModel.from_pretrained(
-            settings.backbone_name, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options
-        )
-    except Exception as error:  # The Hub's client and safetensors have classes of their own.
-        raise _out_of_reach(settings, error) from error
+    # transformers' optional kernels are code from the Hub, and do not run on XLA.
+    return _from_pretrained(transformers.AutoModel, settings, use_safetensors=True, use_kernels=False, **options)
 
 
-def _out_of_reach(settings: ModelConfig, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot load {settings.backbone}: {error}\nCheck the name and the connection. Offline, name a folder that "
-        "`save_pretrained` wrote, as hf://path/to/folder."
-    )
+def _from_pretrained(cls: Any, settings: ModelConfig, **options: Any) -> Any:
+    request = partial(cls.from_pretrained, settings.backbone_name, trust_remote_code=False, **options)
+    return download(str(settings.backbone), request, _WAY_OUT)
