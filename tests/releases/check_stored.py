@@ -64,9 +64,9 @@ def test_a_pickled_model_trains_on_a_pickled_batch():
 
 @pytest.mark.skipif(not (STORED / "others.pickle").exists(), reason="The first release had none of these.")
 def test_pickled_predictions_options_and_configs_open():
-    found, options, configs = torch.load(STORED / "others.pickle", weights_only=False)
-    again = tpu_detection.predict(STORED / "finished", DATA / "shapes_0001.png", device="cpu")
-    assert found.names == again.names and found.boxes == pytest.approx(again.boxes, abs=0.01)
+    (found,), options, configs = torch.load(STORED / "others.pickle", weights_only=False)
+    (again,) = tpu_detection.predict(STORED / "finished", DATA / "shapes_0001.png", device="cpu")
+    assert list(found.names) == list(again.names) and found.boxes == pytest.approx(again.boxes, abs=0.01)
     assert options == tpu_detection.ReadOptions(format="coco")
     for config in configs.values():
         assert type(config.updated().model.options) is type(config.model.options)
