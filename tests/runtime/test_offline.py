@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tpu_detection.backend import computed_once
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.ops.select import take
 from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.runtime.offline import costs
@@ -37,11 +37,11 @@ def test_gathers_scatters_sorts_and_loops_are_charged_to_their_stages(xla):
     boxes, valid, keys = torch.zeros(2, 1000, 4).to(xla), torch.ones(2, 1000, dtype=torch.bool).to(xla), index + 1
 
     def function():
-        with stage("rows"):
+        with step_part("rows"):
             total = take(table, index).square().sum()
-        with stage("order"):
+        with step_part("order"):
             order = keys[:, :128].sort(1).values
-        with stage("nms"):
+        with step_part("nms"):
             keep = nms_keep(boxes, valid, valid, 0.5)
         return torch.autograd.grad(total, table), order, keep
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.ops import hungarian_match
 from tpu_detection.runtime.offline import costs
 from tpu_detection.runtime.offline.chips import CHIPS
@@ -23,7 +23,7 @@ def matching(xla):
     inputs = torch.zeros(8, 3, 6, 10).to(xla), torch.ones(8, 1, 6, dtype=torch.bool).to(xla)
 
     def function():
-        with stage("matching"):
+        with step_part("matching"):
             return hungarian_match(*inputs)
 
     traced, client = trace(function, [], {}, inputs), xla_client.make_cpu_client(num_devices=4)

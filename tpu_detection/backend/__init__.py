@@ -95,5 +95,8 @@ def computed_once(tensor: Tensor) -> Tensor:
 
 
 def constant(value: float, like: Tensor) -> Tensor:
-    """A scalar of `like`'s type and device. XLA compares with a Python number in 64 bits, which a TPU emulates."""
+    """Return `value` as a scalar tensor of `like`'s type and device, as in `scores > constant(0.5, scores)`.
+
+    Compare with it in place of a Python number, with which XLA compares in 64 bits, which a TPU emulates.
+    """
     return like.new_full((), value)

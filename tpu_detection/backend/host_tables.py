@@ -12,9 +12,9 @@ _tables: dict[str, np.ndarray] = {}
 
 
 def made_on_host(device: torch.device, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`function(*arguments)` on the device. The arguments must be all that it depends on.
+    """Call `function(*arguments)` on the CPU, and return its tensor on `device`. It must depend on nothing else.
 
-    Under torch.compile it becomes a constant, since TorchTPU cannot run a graph that holds a CPU tensor.
+    Under torch.compile the result becomes a constant, since TorchTPU cannot run a graph that holds a CPU tensor.
     """
     if torch.compiler.is_dynamo_compiling():
         return _table(_kept(function, *arguments), device)

@@ -73,7 +73,10 @@ def process_count() -> int:
 
 
 def batch_sum(tensor: Tensor) -> Tensor:
-    """The sum over all processes, with its gradient."""
+    """Add up a tensor over the processes that share the batch, with its gradient. The shape stays the same.
+
+    Sum over your own images first, as in `batch_sum(losses.sum())`. In a single process this returns `tensor`.
+    """
     return tensor if _current[-1] is None else _Sum.apply(tensor, _current[-1])
 
 

@@ -5,7 +5,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO
@@ -14,6 +14,7 @@ from pycocotools import mask as coco_mask
 from tpu_detection.core import rle
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
+from tpu_detection.core.specs import Task
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.crowded import crowded_curves, is_crowded
 from tpu_detection.evaluation.evaluator import Evaluator
@@ -21,7 +22,6 @@ from tpu_detection.process.garbage import collector_paused
 
 logger = logging.getLogger(__name__)
 
-Task = Literal["box", "mask", "keypoint"]
 Detections = Mapping[Any, Sequence[Detection]]
 """By image id. An image that is left out has no detections."""
 

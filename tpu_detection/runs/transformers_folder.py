@@ -9,15 +9,19 @@ from torch import Tensor
 from tpu_detection.config import Config, DataConfig
 from tpu_detection.config.model import IMAGENET
 from tpu_detection.data.reading.remote import local_copy
-from tpu_detection.errors import InputError
 from tpu_detection.export import manifest as export
 from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved
+from tpu_detection.models.downloads import download
 from tpu_detection.runs.checkpoint import Manifest
 from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 
 _REPOSITORY = re.compile(r"(?:hf://|https://huggingface\.co/)([\w.-]+(?:/[\w.-]+)?)")
+_WAY_OUT = (
+    "Check the name, the connection and, for a private model, `hf auth login`. Offline, give a folder that "
+    "`save_pretrained` wrote."
+)
 _FILES = (CONFIG, export.MANIFEST, "model.safetensors", "pytorch_model.bin")
 
 
@@ -54,29 +58,19 @@ def read_transformers_folder(place: Location, folder: Path) -> tuple[Location, M
 def _from_hub(repository: str, place: Location) -> Path | None:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-    try:
-        folder = Path(hf_hub_download(repository, CONFIG)).parent
-    except errors.LocalEntryNotFoundError as error:
-        raise _out_of_reach(place, error) from error
-    except errors.EntryNotFoundError:
+    def fetch(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except errors.LocalEntryNotFoundError:
+            # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
+            if name == CONFIG or (not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, name) is None):
+                raise
+        except errors.EntryNotFoundError:
+            pass
+        return None
+
+    source = f"{place} from the Hugging Face Hub"
+    if (config := download(source, lambda: fetch(CONFIG), _WAY_OUT)) is None:
         return None  # The repository may hold a run.
-    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
-        raise _out_of_reach(place, error) from error
-    try:
-        hf_hub_download(repository, PROCESSOR)
-    except errors.LocalEntryNotFoundError as error:
-        # A lost connection must not pass for a model without that file. The cache remembers a file's absence.
-        if not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, PROCESSOR) is None:
-            raise _out_of_reach(place, error) from error
-    except errors.EntryNotFoundError:
-        pass
-    except Exception as error:
-        raise _out_of_reach(place, error) from error
-    return folder
-
-
-def _out_of_reach(place: Location, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot download {place} from the Hugging Face Hub: {error}\nCheck the name, the connection and, for a "
-        "private model, `hf auth login`. Offline, give a folder that `save_pretrained` wrote."
-    )
+    download(source, lambda: fetch(PROCESSOR), _WAY_OUT)
+    return config.parent

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tpu_detection.backend import constant
 from tpu_detection.config import OptimizerConfig
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
@@ -98,7 +98,7 @@ class TrainStep:
         values = torch.stack(list(losses.values()))
         found = torch.autograd.grad(values.sum(), list(self._weights.values()), allow_unused=True)
         gradients = {name: each for name, each in zip(self._weights, found, strict=True) if each is not None}
-        with stage("optimizer"), torch.no_grad():
+        with step_part("optimizer"), torch.no_grad():
             lr, last = controls[0], controls[1].bool()
             if peers := self._device.peers:
                 joined = not self._device.front_end.compiles

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from tpu_detection.backend.tracing import tensors_in
 from tpu_detection.backend.xla import private
 from tpu_detection.backend.xla.tracer import changed_by_trace
-from tpu_detection.core.step_parts import observe_stages, stage
+from tpu_detection.core.step_parts import observe_parts, step_part
 
 SCOPE_PREFIX = "stage_"
 
@@ -54,7 +54,7 @@ def trace(
     with ExitStack() as stack:
         private.set_ir_debug(True)
         stack.callback(private.set_ir_debug, False)
-        stack.enter_context(observe_stages(scopes.forward))
+        stack.enter_context(observe_parts(scopes.forward))
         for module, name in module_stages.items():
             _mark_module(module, name, stack)
         with scopes:
@@ -72,7 +72,7 @@ def _mark_module(module: nn.Module, name: str, stack: ExitStack) -> None:
     inside = ExitStack()
 
     def enter(*_: Any) -> None:
-        inside.enter_context(stage(name))
+        inside.enter_context(step_part(name))
 
     stack.enter_context(module.register_forward_pre_hook(enter))
     stack.enter_context(module.register_forward_hook(lambda *_: inside.close()))

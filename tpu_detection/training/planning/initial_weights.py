@@ -1,17 +1,13 @@
 """Read the weights that `--weights` names, and what they tell of their model. Nothing in them is run."""
 
 import argparse
-import base64
-import http.client
 import io
 import json
 import logging
 import pickle
-import urllib.request
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import safetensors.torch
 import torch
@@ -28,6 +24,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST as EXPORT_MANIFEST
 from tpu_detection.export.manifest import ExportManifest
 from tpu_detection.models.build import build_model
+from tpu_detection.models.downloads import download, read_url
 from tpu_detection.models.transfer import COUNTER
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.load import read_weights
@@ -43,6 +40,7 @@ _WRAPPERS = ("model", "state_dict", "model_state_dict", "model_state")
 """The keys under which training scripts keep the state dict."""
 _EXPORTED = "weights.pth"
 _LEAST_LIKENESS = 0.75
+_CHECK_THE_URL = "Check the address and the connection, then try again."
 _SAVE_IT = "Save it with torch.save(model.state_dict(), path)."
 
 
@@ -140,27 +138,13 @@ def _from_export(folder: Location) -> FirstWeights:
     return FirstWeights(str(folder), state, manifest.classes, section, data, history_in(folder))
 
 
-def _download(url: str) -> bytes:
-    """urllib would take user:password@ for a part of the host's name."""
-    parts = urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    request = urllib.request.Request(parts._replace(netloc=host).geturl())
-    if login:
-        pair = unquote(login if ":" in login else f"{login}:")
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
-    with urllib.request.urlopen(request, timeout=60) as response:
-        return response.read()
-
-
 def _read_state(file: Location, is_web: bool) -> tuple[dict[str, Tensor], History]:
     try:
-        content = _download(file.text) if is_web else file.read()
+        content = download(file.text, lambda: read_url(file.text), _CHECK_THE_URL) if is_web else file.read()
     except InputError:
         raise
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = (
-            "the download broke off" if isinstance(error, http.client.IncompleteRead) else cause_of(error, file.text)
-        )
+    except (OSError, ValueError) as error:
+        cause = cause_of(error, file.text)
         way_out = "Check your login or token" if lacks_rights(error) else "Check the path and the connection"
         raise InputError(f"Cannot read the weights {file}: {cause}. {way_out}, then try again.") from None
     found: Any
