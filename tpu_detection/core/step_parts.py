@@ -1,4 +1,4 @@
-"""Names for the parts of a step, by which `tpu-detection compile` reports where the cycles go."""
+"""Name the parts of a step, so that `tpu-detection compile` can report where the cycles go."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,12 +8,13 @@ Observer = Callable[[str], AbstractContextManager[object]]
 _observers: list[Observer] = []
 
 
-def stage(name: str) -> AbstractContextManager[object]:
+def step_part(name: str) -> AbstractContextManager[object]:
+    """Charge the ops in the `with` block to the part of that name. This does nothing outside `observe_parts`."""
     return _observers[-1](name) if _observers else nullcontext()
 
 
 @contextmanager
-def observe_stages(observer: Observer) -> Iterator[None]:
+def observe_parts(observer: Observer) -> Iterator[None]:
     _observers.append(observer)
     try:
         yield

@@ -23,7 +23,8 @@ from tpu_detection.data.pixels.bands import Pixels, to_array
 from tpu_detection.export.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
 from tpu_detection.models.build import COCO_KEYPOINTS
 from tpu_detection.models.common import standalone
-from tpu_detection.models.common.building import architecture_of, standalone_module
+from tpu_detection.models.common.building import architecture_of
+from tpu_detection.models.families import standalone_module
 
 STATE_DICT = "weights.pth"
 

@@ -4,15 +4,19 @@ import re
 from pathlib import Path
 
 from tpu_detection.config.model import IMAGENET, ModelConfig
-from tpu_detection.errors import InputError
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.convert import take_over
 from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved, require_processor, write_saved
+from tpu_detection.models.downloads import download
 from tpu_detection.storage.location import Location
 
 __all__ = ["require_processor", "write_saved"]
 
 _REPOSITORY = re.compile(r"(?:hf://|https://huggingface\.co/)([\w.-]+(?:/[\w.-]+)?)")
+_WAY_OUT = (
+    "Check the name, the connection and, for a private model, `hf auth login`. Offline, give a folder that "
+    "`save_pretrained` wrote."
+)
 
 
 def is_transformers_folder(names: list[str]) -> bool:
@@ -34,23 +38,19 @@ def download_hub_config(place: Location) -> Path | None:
         return None
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-    folder = None
-    try:
-        folder = Path(hf_hub_download(named[1], CONFIG)).parent
-        hf_hub_download(named[1], PROCESSOR)
-    except errors.LocalEntryNotFoundError as error:
-        # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
-        if folder is None or not (constants.HF_HUB_OFFLINE or try_to_load_from_cache(named[1], PROCESSOR)):
-            raise _unreachable(place, error) from error
-    except errors.EntryNotFoundError:
-        pass  # The processor is optional, and a repository without config.json may hold a run.
-    except Exception as error:  # Their classes depend on which HTTP library this release of the client uses.
-        raise _unreachable(place, error) from error
-    return folder
+    def fetch(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except errors.LocalEntryNotFoundError:
+            # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
+            if name == CONFIG or (not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, name) is None):
+                raise
+        except errors.EntryNotFoundError:
+            pass
+        return None
 
-
-def _unreachable(place: Location, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot download {place} from the Hugging Face Hub: {error}\nCheck the name, the connection and, for a "
-        "private model, `hf auth login`. Offline, give a folder that `save_pretrained` wrote."
-    )
+    repository, source = named[1], f"{place} from the Hugging Face Hub"
+    if (config := download(source, lambda: fetch(CONFIG), _WAY_OUT)) is None:
+        return None  # The repository may hold a run.
+    download(source, lambda: fetch(PROCESSOR), _WAY_OUT)
+    return config.parent

@@ -1,15 +1,11 @@
 """Read a state dict from a file or a web address, without running any code in it."""
 
 import argparse
-import base64
-import http.client
 import io
 import json
 import pickle
-import urllib.request
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import safetensors.torch
 import torch
@@ -18,35 +14,23 @@ from torch import Tensor
 from tpu_detection.credentials import cause_of
 from tpu_detection.data.identity.history import METADATA_KEY, History
 from tpu_detection.errors import InputError
+from tpu_detection.models.downloads import download, read_url
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.refusals import lacks_rights
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "model_state")
 """The keys under which training scripts keep the state dict."""
+_CHECK_THE_URL = "Check the address and the connection, then try again."
 _SAVE_IT = "Save it with torch.save(model.state_dict(), path)."
-
-
-def _download(url: str) -> bytes:
-    """Send any login in a header, since urllib would take user:password@ for a part of the host's name."""
-    parts = urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    request = urllib.request.Request(parts._replace(netloc=host).geturl())
-    if login:
-        pair = unquote(login if ":" in login else f"{login}:")
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
-    with urllib.request.urlopen(request, timeout=60) as response:
-        return response.read()
 
 
 def read_weights_file(file: Location) -> tuple[dict[str, Tensor], History]:
     try:
-        content = _download(file.text) if file.is_web else file.read()
+        content = download(file.text, lambda: read_url(file.text), _CHECK_THE_URL) if file.is_web else file.read()
     except InputError:
         raise
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = (
-            "the download broke off" if isinstance(error, http.client.IncompleteRead) else cause_of(error, file.text)
-        )
+    except (OSError, ValueError) as error:
+        cause = cause_of(error, file.text)
         way_out = "Check your login or token" if lacks_rights(error) else "Check the path and the connection"
         raise InputError(f"Cannot read the weights {file}: {cause}. {way_out}, then try again.") from None
     found: Any

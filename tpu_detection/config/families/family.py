@@ -3,17 +3,13 @@
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 from pydantic import BeforeValidator, Field
 
-from tpu_detection.config.section import Count, Number, Positive, Section
+from tpu_detection.config.families.limits import raised
+from tpu_detection.config.section import Count, Fraction, Number, Positive, Section, Slots
 from tpu_detection.core.specs import InputSpec, Task
-from tpu_detection.models.limits import raised
-
-if TYPE_CHECKING:
-    from tpu_detection.config import ModelConfig
-    from tpu_detection.models.detector import Detector
 
 
 class Options(Section):
@@ -23,7 +19,7 @@ class Options(Section):
     image_std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
 
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
-        """The model's `default`, changed by these options, for images of that many channels."""
+        """Return the model's `default` inputs, overridden by these options, for images with that many channels."""
         count = channels or default.channels
         mean, std = self.image_mean or _extended(default.mean, count), self.image_std or _extended(default.std, count)
         if not len(mean) == len(std) == count:
@@ -31,21 +27,21 @@ class Options(Section):
         return replace(default, mean=mean, std=std)
 
     def fixed_task(self) -> Task | None:
-        """The task, for a model whose name does not settle it."""
+        """Return the task, for a model whose name does not determine it."""
         return None
 
     def has_one_size(self) -> bool:
-        """Whether min_size and max_size name the sides of all images, whatever their aspect ratio."""
+        """True if min_size and max_size are the height and width of every image, whatever its aspect ratio."""
         return False
 
     def check_levels(self, levels: int) -> None:
         """Raise ValueError unless the options suit a pyramid of that many feature maps."""
 
     def reaching(self, defaults: Mapping[str, int], inputs: InputSpec, most: int, usual: int) -> dict[str, int]:
-        """The limits that images with up to `most` objects need, if those of the model fall short.
+        """Return the raised limits that an image with `most` objects needs, or nothing if the current ones suffice.
 
-        Training's own follow `usual`, the most of an ordinary image, or one crowded image would slow every step. That
-        loses nothing, since each object is added to the proposals there.
+        The training limits follow `usual`, the most objects in an ordinary image, so that one crowded image does not
+        slow every step. That loses nothing, since training adds every object to the proposals.
         """
         limits = {key: getattr(self, key) or default for key, default in defaults.items()}
         training = {key: limits.pop(key) for key in defaults if key.endswith("_train")}
@@ -59,6 +55,13 @@ class ResizeOptions(Options):
     def inputs(self, default: InputSpec, channels: int | None) -> InputSpec:
         sized = replace(default, min_size=self.min_size or default.min_size, max_size=self.max_size or default.max_size)
         return super().inputs(sized, channels)
+
+
+class OneStageOptions(Options):
+    score_thresh: Fraction | None = None
+    nms_thresh: Fraction | None = None
+    detections_per_img: Slots | None = None
+    topk_candidates: Slots | None = None
 
 
 def _as_list(value: Any) -> Any:
@@ -77,25 +80,44 @@ class AnchorOptions(ResizeOptions):
         if len(set(map(len, self.anchor_sizes or ()))) > 1:
             raise ValueError("anchor_sizes needs equally many sizes for each feature map, since they share one head")
 
+    def check_iou_thresholds(self, prefix: str, background: float, foreground: float) -> None:
+        """Raise ValueError if a matcher's thresholds are in the wrong order. The numbers are torchvision's defaults."""
+        given = self.model_dump(exclude_none=True)
+        low, high = given.get(f"{prefix}bg_iou_thresh", background), given.get(f"{prefix}fg_iou_thresh", foreground)
+        if low > high:
+            raise ValueError(f"{prefix}bg_iou_thresh ({low}) is above {prefix}fg_iou_thresh ({high})")
+
 
 def _extended(values: tuple[float, ...], count: int) -> tuple[float, ...]:
-    """A grey channel, and each beyond the known ones, gets their mean."""
+    """Adapt per-channel values to `count` channels. A grey or extra channel gets the mean of the values."""
     if count == len(values):
         return values
     known = values if count > len(values) else ()
     return known + (round(statistics.fmean(values), 6),) * (count - len(known))
 
 
+class OptimizerRecipe(TypedDict, total=False):
+    """The keys of a config's `optimizer` section that a model's published recipe sets."""
+
+    name: Literal["sgd", "adamw"]
+    lr: float
+    weight_decay: float
+    norm_weight_decay: float
+    backbone_lr_scale: float
+    clip_norm: float
+    ema: float
+
+
 @dataclass(frozen=True)
 class ModelType:
-    """One value of a config's `model.name`.
+    """Describes one value of a config's `model.name`.
 
     backbone: the torchvision classifier that it is built on. With `takes_backbone`, the config names one.
-    levels: the feature maps that its heads read.
-    backbone_stages, trainable_stages: how many there are, and how many of the last train from pretrained weights.
+    levels: the number of feature maps that its heads read.
+    backbone_stages, trainable_stages: the backbone's stages, and how many of the last ones are fine-tuned by default.
     frozen_norm: whether a pretrained backbone's batch norm is frozen.
     weights_without_eps: the weights that came from Detectron, which had folded epsilon into the variance.
-    optimizer: the keys of that section in the model's own recipe, for `train` to choose.
+    optimizer: the settings of the model's own recipe, which `train` uses as defaults.
     hub_weights: what `--model` starts from, where torchvision has no weights.
     limits: the default of each option that limits how many objects it finds in an image.
     """
@@ -111,41 +133,29 @@ class ModelType:
     frozen_norm: bool = True
     weights_without_eps: str | None = None
     channel_multiple: int = 1
-    optimizer: Mapping[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerRecipe = field(default_factory=OptimizerRecipe)
     hub_weights: str | None = None
     limits: Mapping[str, int] = field(default_factory=dict)
 
 
 class LabelSpace(NamedTuple):
     num_classes: int
-    """With the background."""
+    """Includes the background."""
     num_keypoints: int | None = None
     class_names: Sequence[str] = ()
-    """Of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
+    """The names of labels 1, 2 and so on. Pretrained weights keep their rows for a class of the same name."""
 
 
-def _build_with_torchvision(settings: "ModelConfig", labels: LabelSpace, load_weights: bool) -> "Detector":
-    from tpu_detection.models.common.building import build_with_torchvision
-
-    return build_with_torchvision(settings, labels, load_weights)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
-    """Detectors that share their code. docs/add-a-detector.md shows how to add one.
+    """Describes detectors that share their code. docs/add-a-detector.md shows how to add a family.
 
     exports: the formats that its models can be written in.
-    build: makes a model from a config. Its last argument says whether to load pretrained weights.
-    twins: imports and returns pairs of torchvision's class and ours, the most specific first.
-    standalone: the module that builds torchvision's own model, which the default `build` converts.
-    optimizer: what `train` chooses.
-    cpu_options: the `model.options` that keep a new model quick on a CPU, for images with that many objects.
+    optimizer: the optimiser that `train` chooses.
+    cpu_options: returns the `model.options` that keep a new model quick on a CPU, given the most objects in an image.
     """
 
     models: Mapping[str, ModelType]
     exports: Collection[str] = ("torchvision", "pt2", "onnx", "stablehlo")
-    build: Callable[["ModelConfig", LabelSpace, bool], "Detector"] = _build_with_torchvision
-    twins: Callable[[], Sequence[tuple[type, type]]] = list
-    standalone: str = ""
     optimizer: str = "adamw"
     cpu_options: Callable[[int], dict[str, int]] | None = None

@@ -1,17 +1,15 @@
 """The backbones that a config can name: torchvision's classifiers, timm's models and transformers' ViTs."""
 
-import importlib.util
-
 from torch import nn
 
 from tpu_detection.config import ModelConfig
-from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
 
 
 def other_backbone(
     settings: ModelConfig, width: int, first_stage: int, top: nn.Module, load_weights: bool
 ) -> nn.Module:
-    """A backbone of timm or transformers, under a feature pyramid with `width` channels.
+    """Build a backbone of timm or transformers, topped by a feature pyramid with `width` channels.
 
     first_stage: 1 for a pyramid from stride 4, and 2 from stride 8. top: makes the levels above stride 32.
     """
@@ -27,7 +25,7 @@ def other_backbone(
 
 
 def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
-    """The settings, with what would otherwise need a download at every load."""
+    """Return the settings with the ViT's sizes filled in, so that later loads need no download."""
     if settings.backbone_library != "transformers" or settings.vit:
         return settings
     _require_library(settings)
@@ -37,8 +35,4 @@ def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
 
 
 def _require_library(settings: ModelConfig) -> None:
-    library = settings.backbone_library
-    if importlib.util.find_spec(library) is None:
-        raise InputError(
-            f'The backbone {settings.backbone} needs {library}. In the checkout: pip install -e ".[{library}]"'
-        )
+    require_extra(settings.backbone_library, f"The backbone {settings.backbone}", settings.backbone_library)

@@ -1,16 +1,14 @@
-"""Build one of torchvision's detectors from a config, make it static, and load its first weights."""
+"""Build one of torchvision's detectors from a config, make it static, and load its initial weights."""
 
-import importlib
-from types import ModuleType
 from typing import Any
 
 from tpu_detection.config import ModelConfig
 from tpu_detection.config.families.family import LabelSpace
-from tpu_detection.config.families.registry import family_of
 from tpu_detection.models import pretrained
 from tpu_detection.models.backbones import classifiers, other_backbone
 from tpu_detection.models.convert import adopt
 from tpu_detection.models.detector import Detector
+from tpu_detection.models.families import standalone_module
 
 
 def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> Detector:
@@ -22,7 +20,7 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
 
     model = adopt(code.build(**arguments))
     if settings.pretrained or settings.trainable_backbone_layers is not None:
-        classifiers.freeze_stages(model.backbone, settings)
+        classifiers.freeze_backbone(model.backbone, settings)
     if load_weights and settings.weights:
         pretrained.load_detector(model, settings, labels.class_names)
     elif load_weights and settings.pretrained:
@@ -30,12 +28,8 @@ def build_with_torchvision(settings: ModelConfig, labels: LabelSpace, load_weigh
     return model
 
 
-def standalone_module(name: str) -> ModuleType:
-    return importlib.import_module(family_of(name).standalone)
-
-
 def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]:
-    """The arguments of the standalone module's `build`, as a `torchvision` export stores them."""
+    """Return the arguments of the standalone module's `build`, as a `torchvision` export stores them."""
     inputs = settings.inputs
     return {
         "name": settings.name,
@@ -53,7 +47,7 @@ def architecture_of(settings: ModelConfig, labels: LabelSpace) -> dict[str, Any]
 
 
 def _frozen_norm_eps(settings: ModelConfig) -> float | None:
-    """torchvision's builders freeze the norms only when they also download weights."""
+    """Return the frozen norms' epsilon, or None. As in torchvision, only pretrained norms are frozen."""
     if not (settings.pretrained and settings.type.frozen_norm):
         return None
     name = settings.named_weights and pretrained.detector_weights(settings).name

@@ -1,6 +1,6 @@
 """Build a detector from torchvision's own classes. This file needs only torch and torchvision.
 
-A `torchvision` export holds it as model.py, joined with its family's: `load(folder)` returns that export's model.
+A `torchvision` export joins it with its family's module as model.py, whose `load(folder)` returns the export's model.
 """
 
 import json
@@ -15,17 +15,34 @@ from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 
-def restore(build: Callable[..., Any], folder: str | os.PathLike[str], pad_as_trained: bool) -> Any:
+def load_export(
+    build: Callable[..., Any], folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True
+) -> Any:
+    """Return the model of a `torchvision` export, in evaluation mode. `load` is this function with `build` filled in.
+
+    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
+    """
     manifest = json.loads(Path(folder, "export.json").read_bytes())
     model = build(**manifest["architecture"]).eval()
     model.load_state_dict(torch.load(Path(folder, "weights.pth"), weights_only=True))
     canvases = manifest["canvases"] if pad_as_trained and model.transform.fixed_size is None else []
     if (tile := manifest["data"].get("tile")) or canvases:
         model.transform = CanvasTransform(model.transform, canvases, tile)
+    if canvases:
+        _settle_scales(model, *model.transform.canvases[0])
     return model
+
+
+def _settle_scales(detector: Any, height: int, width: int) -> None:
+    """Show each RoI pooler a full canvas. It infers its scales from its first image, and a small one misleads it."""
+    if poolers := [each for each in detector.modules() if isinstance(each, MultiScaleRoIAlign)]:
+        with torch.no_grad():
+            maps = detector.backbone(torch.zeros(1, len(detector.transform.image_mean), height, width))
+            for pooler in poolers:
+                pooler(maps, [torch.zeros(0, 4)], [(height, width)])
 
 
 class CanvasTransform(GeneralizedRCNNTransform):
@@ -65,7 +82,7 @@ def from_builder(name: str, **arguments: Any) -> Any:
 
 
 def resnet_fpn(name: str, width: int, stages: range, top: nn.Module) -> BackboneWithFPN:
-    """stages: those that the pyramid reads, from 1 to 4. top: makes the levels above them."""
+    """Build a ResNet with an FPN over its `stages`, which count from 1 to 4. `top` makes the levels above them."""
     resnet = torchvision.models.get_model(name)
     levels = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
     return BackboneWithFPN(resnet, levels, [resnet.fc.in_features // 16 * 2**stage for stage in stages], width, top)
@@ -84,6 +101,12 @@ def resize_layer(layer: nn.Conv2d, outputs: int) -> None:
     layer.bias = nn.Parameter(layer.bias.detach()[:1].repeat(outputs))
 
 
+def adapt_backbone(backbone: Any, channels: int, frozen_norm_eps: float | None) -> None:
+    set_input_channels(backbone, channels)
+    if frozen_norm_eps is not None:
+        _freeze_norms(backbone.body, frozen_norm_eps)
+
+
 def set_input_channels(backbone: nn.Module, channels: int) -> None:
     first = next(each for each in backbone.modules() if isinstance(each, nn.Conv2d))
     if first.in_channels != channels:
@@ -91,15 +114,15 @@ def set_input_channels(backbone: nn.Module, channels: int) -> None:
 
 
 def for_channels(weight: Tensor, channels: int) -> Tensor:
-    """A first convolution's weight for other channels. It answers a grey image about as before."""
+    """Adapt a first convolution's weight to other channels, so that a grey image gives about the same output."""
     if channels == 1:
         return weight.sum(1, keepdim=True)
     return weight[:, torch.arange(channels) % weight.shape[1]] * (weight.shape[1] / channels)
 
 
-def freeze_norms(module: nn.Module, eps: float) -> None:
+def _freeze_norms(module: nn.Module, eps: float) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
             setattr(module, name, FrozenBatchNorm2d(child.num_features, eps))
         else:
-            freeze_norms(child, eps)
+            _freeze_norms(child, eps)

@@ -1,7 +1,7 @@
 """Notice a user's code in a place where torchvision or transformers would run it and the static model would not."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import torch
@@ -11,7 +11,7 @@ from tpu_detection.errors import InputError
 
 _LIBRARIES = ("torch", "torchvision", "tpu_detection")
 _ONLY_IN_TRAINING = re.compile(r"loss|Matcher|[Ss]ampl|encode|assign_|add_gt_|project_masks|to_heatmap|box_similarity")
-"""Finds the names of torchvision's code that has no part in detecting."""
+"""Matches the names of the torchvision code that only training runs."""
 
 
 def require_stock(name: str, part: object, stock: type, methods: tuple[str, ...]) -> None:
@@ -37,7 +37,7 @@ def _is_custom(part: object, stock: type, method: str) -> bool:
 def skipped_code(
     name: str, part: object, stock: type, methods: Iterable[str], *, is_called: bool = True
 ) -> Iterator[str]:
-    """The `methods` that were replaced, on `part` or on torchvision's class `stock`.
+    """Yield a description of each of `methods` that was replaced, on `part` or on torchvision's class `stock`.
 
     is_called: whether the model calls the part, so that its hooks and a subclass's `forward` do run.
     """
@@ -46,7 +46,7 @@ def skipped_code(
             yield f"the patched {stock.__name__}.{method}"
         elif not (is_called and method == "forward") and _is_replaced(getattr(part, method, None), method):
             yield f"the replaced {name}.{method}"
-    if not is_called and isinstance(part, nn.Module) and has_hooks(part):
+    if not is_called and isinstance(part, nn.Module) and hooks_of(part):
         yield f"the hook on {name}"
 
 
@@ -57,7 +57,7 @@ def patched_functions(module: ModuleType, *names: str) -> Iterator[str]:
 
 
 def refuse(changes: Iterable[str], *, training: bool = True) -> None:
-    """training: False lets pass the changes that could not alter a detection."""
+    """Raise InputError if there are changes. Without `training`, allow those that cannot alter a detection."""
     if lost := [each for each in changes if training or not _ONLY_IN_TRAINING.search(each)]:
         raise InputError(
             f"tpu_detection runs its own static code in place of {' and '.join(lost)}, which would have no effect. "
@@ -66,7 +66,7 @@ def refuse(changes: Iterable[str], *, training: bool = True) -> None:
 
 
 def own_methods(model: object, kept: type) -> list[str]:
-    """The methods of the class `kept` that the model's further classes override, each as Class.method."""
+    """Return the methods of the class `kept` that the model's other classes override, each as Class.method."""
     return [
         f"{cls.__name__}.{name}"
         for cls in type(model).__mro__
@@ -76,13 +76,14 @@ def own_methods(model: object, kept: type) -> list[str]:
     ]
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+def hooks_of(layer: nn.Module) -> list[Callable[..., object]]:
+    tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 def is_untouched(part: nn.Module) -> bool:
-    """Whether none of its layers has a hook or a patched `forward`, so that a shortcut may stand in for them."""
-    if any(map(has_hooks, part.modules())):
+    """True if none of the part's layers has a hook or a patched `forward`, so that a shortcut may replace them."""
+    if any(map(hooks_of, part.modules())):
         return False
     # Dynamo cannot tell whose method a layer has.
     return torch.compiler.is_dynamo_compiling() or not any(_is_replaced(x.forward, "forward") for x in part.modules())

@@ -9,7 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from tpu_detection.backend import constant
 from tpu_detection.core.specs import OutputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.anchors import anchor_grids
 from tpu_detection.models.common.detections import best_detections
@@ -36,12 +36,12 @@ class DenseDetector(OneStageDetector):
 
     def detect(self, images: ImageBatch) -> Instances:
         outputs, anchors, level_sizes = self.predictions(images)
-        with stage("proposals"):
+        with step_part("proposals"):
             outputs = outputs | {"anchors": anchors.expand(len(images.sizes), -1, -1)}
             levels = zip(*(each.split(level_sizes, 1) for each in outputs.values()), strict=True)
             candidates = [self._candidates(dict(zip(outputs, level, strict=True))) for level in levels]
             boxes, labels, scores = (torch.cat(each, 1) for each in zip(*candidates, strict=True))
-        with stage("nms"):
+        with step_part("nms"):
             valid = scores > constant(self.score_thresh, scores)
             found = Instances(clip_boxes(boxes, images.sizes), valid, labels, scores)
             return best_detections(found, self.nms_thresh, self.detections_per_img)
@@ -57,7 +57,7 @@ class DenseDetector(OneStageDetector):
         )
 
     def _candidates(self, level: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The boxes, labels and scores of a level's best pairs of anchor and class.
+        """Return the boxes, labels and scores of a level's best pairs of anchor and class.
 
         The k best pairs belong to the k anchors with the best top class, so the other anchors' millions of scores
         are never ranked.
@@ -76,7 +76,7 @@ class DenseDetector(OneStageDetector):
         return torch.cat([grid.table() for grid in grids]), [grid.total for grid in grids]
 
     def _scores(self, logits: Tensor, outputs: Mapping[str, Tensor]) -> Tensor:
-        """Scores in float32 that rise with `logits`."""
+        """Return float32 scores that rise with `logits`."""
         raise NotImplementedError
 
     def _decode(self, deltas: Tensor, anchors: Tensor) -> Tensor:

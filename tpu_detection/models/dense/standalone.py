@@ -1,7 +1,6 @@
-"""torchvision's own RetinaNet and FCOS, from the settings that a run or an export stores."""
+"""Build torchvision's own RetinaNet and FCOS from the settings that a run or an export stores."""
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,13 +9,12 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from tpu_detection.models.common.standalone import (
+    adapt_backbone,
     changed_anchors,
-    freeze_norms,
     from_builder,
+    load_export,
     resize_layer,
     resnet_fpn,
-    restore,
-    set_input_channels,
 )
 
 FIRST_STAGE = 2
@@ -37,7 +35,7 @@ def build(
     in_channels: int = 3,
     **_: Any,
 ) -> Any:
-    """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
+    """Build the model with random weights. With `frozen_norm_eps` None, the backbone's batch norm trains."""
     options, width, levels = dict(options), channels or 256, range((stages or 4) + 1)
     anchors = options.pop("anchor_sizes", None), options.pop("aspect_ratios", None)
     if isinstance(backbone, str):
@@ -56,18 +54,11 @@ def build(
         shapes = model.head.classification_head.num_anchors = model.anchor_generator.num_anchors_per_location()[0]
         resize_layer(model.head.classification_head.cls_logits, shapes * num_classes)
         resize_layer(model.head.regression_head.bbox_reg, shapes * 4)
-    set_input_channels(model.backbone, in_channels)
-    if frozen_norm_eps is not None:
-        freeze_norms(model.backbone.body, frozen_norm_eps)
+    adapt_backbone(model.backbone, in_channels, frozen_norm_eps)
     return model
 
 
-def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
-    """The model of a `torchvision` export, in evaluation mode.
-
-    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
-    """
-    return restore(build, folder, pad_as_trained)
+load = partial(load_export, build)
 
 
 def set_score_threshold(model: detection.RetinaNet | detection.FCOS, threshold: float) -> None:

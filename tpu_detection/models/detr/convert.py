@@ -1,19 +1,19 @@
 """Build these detectors from a config, and convert them from and to transformers' own."""
 
 import importlib
-import importlib.util
 import itertools
-import re
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
-from tpu_detection.config.families.detr import DetrOptions
+from tpu_detection.config.families.detr import FAMILY, DetrOptions
+from tpu_detection.config.families.family import LabelSpace
 from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
+from tpu_detection.models.backbones.freezing import freeze_stages
 from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
-from tpu_detection.models.detr import FAMILY
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import require_plain_layers
 
@@ -26,13 +26,8 @@ _COPIED_HEADS = ("class_embed", "bbox_embed")
 """RT-DETR and D-FINE list their decoder's heads once more at the top."""
 
 
-def require_transformers(subject: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(f'{subject} needs transformers. In the checkout: pip install -e ".[transformers]"')
-
-
 def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
-    """A static copy of a DETR, RT-DETRv2, D-FINE or RF-DETR, on the CPU in float32. Its class 0 becomes label 1.
+    """Return a static float32 CPU copy of a DETR, RT-DETRv2, D-FINE or RF-DETR. Its class 0 becomes label 1.
 
     processor: its image processor, which says how images are resized and normalised. Without one, the copy does what
         that kind of model usually does.
@@ -56,9 +51,9 @@ def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
 
 
 def to_transformers(model: nn.Module) -> Any:
-    """A copy of a model of `from_transformers` or of a run as transformers' own class, with its class names."""
+    """Return a copy of one of our DETRs as transformers' own class, with its class names."""
     if not isinstance(model, SetDetector):
-        raise InputError(f"A {type(model).__name__} has no twin in transformers. {SUPPORTED}")
+        raise InputError(f"A {type(model).__name__} has no counterpart in transformers. {SUPPORTED}")
     from tpu_detection.models.detr import architecture
 
     name = model.config.model_type
@@ -83,19 +78,19 @@ def to_transformers(model: nn.Module) -> Any:
     return stock
 
 
-def build(settings: ModelConfig, num_classes: int) -> SetDetector:
-    """With random weights. num_classes counts the background."""
-    require_transformers(settings.name)
+def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weights: bool) -> SetDetector:
+    """Build a DETR with random weights. Pretrained ones are always at `weights_place`, which the trainer loads."""
+    require_extra("transformers", settings.name, "transformers")
     from tpu_detection.models.detr import architecture
 
-    names = [str(label) for label in range(1, num_classes)]
+    names = [str(label) for label in range(1, labels.num_classes)]
     model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
     _freeze_stages(model, settings)
     return model.train()
 
 
 def settings_of(config: Any, processor: Any) -> ModelConfig:
-    """The `model` section for a transformers config and its image processor, if there is one."""
+    """Return the `model` section for a transformers config and its image processor, if there is one."""
     from tpu_detection.models.detr.architecture import describe
     from tpu_detection.models.detr.processor import options_of
 
@@ -152,15 +147,14 @@ def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
 
 
 def _freeze_stages(model: SetDetector, settings: ModelConfig) -> None:
-    """The stem is stage 0, and so is a whole ViT."""
+    """Freeze the early stages. The stem counts as the first stage, and a ViT is a single one."""
     kind, trainable = settings.type, settings.trainable_backbone_layers
     if trainable is None:
         trainable = kind.trainable_stages if settings.pretrained else kind.backbone_stages
-    backbone = set(model.backbone_parameters())
-    for name, weight in model.backbone.named_parameters():
-        found = re.search(r"\blayer(\d)\b|\bstages[._](\d)\b", name)
-        number = 0 if found is None else int(found[1]) if found[1] else int(found[2]) + 1
-        weight.requires_grad_(weight not in backbone or number >= kind.backbone_stages - trainable)
+    body = set(model.backbone_parameters())
+    weights = [pair for pair in model.backbone.requires_grad_().named_parameters() if pair[1] in body]
+    stages = [rf"\b(layer{number}|stages[._]{number - 1})\b" for number in range(1, kind.backbone_stages)]
+    freeze_stages(weights, ["^", *stages], trainable)
 
 
 def _is_a_detector(model: object) -> bool:
@@ -168,7 +162,7 @@ def _is_a_detector(model: object) -> bool:
 
 
 def _require_same_layers(given: nn.Module, stock: nn.Module) -> None:
-    """The copy is built from the config, so it would lack whatever was changed afterwards."""
+    """Refuse a model whose layers differ from its config's, since the copy is built from the config."""
 
     def outline(model: nn.Module) -> list[tuple[str, object]]:
         layers = [(name or "the model", type(each)) for name, each in model.named_modules(remove_duplicate=False)]
@@ -188,7 +182,7 @@ def _parts(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _copy_modes(source: nn.Module, target: nn.Module, names: dict[str, str]) -> None:
-    """Which weights train, and which layers are in training mode. names: each part's in `source`."""
+    """Copy `requires_grad` and `training` flags. `names` maps each of the target's parts to its name in `source`."""
     parts = dict(_parts(source))
     for name, part in _parts(target):
         if (other := parts.get(names[name])) is not None:

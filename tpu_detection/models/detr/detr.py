@@ -10,7 +10,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count, batch_sum
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.layers import keep_float32
@@ -22,7 +22,7 @@ _TEMPERATURE = 10_000
 
 
 class Detr(SetDetector):
-    """Padding is masked out of attention. The last class output means "no object"."""
+    """DETR, with padding masked out of attention. The last class output means "no object"."""
 
     stock_heads = ("class_labels_classifier", "bbox_predictor")
     class_layers: ClassVar = {"class_labels_classifier": 1}
@@ -45,7 +45,7 @@ class Detr(SetDetector):
         logits, boxes = self._layers(images, config.auxiliary_loss)
         costs = config.class_cost, config.bbox_cost, config.giou_cost
         matched = match(logits.softmax(3), boxes, objects, torch.neg, costs)
-        with stage("losses"):
+        with step_part("losses"):
             classes = torch.where(matched.valid, matched.classes, constant(config.num_labels, matched.classes))
             weights = torch.where(matched.valid, constant(1, logits), constant(config.eos_coefficient, logits))
             sums = (weights * -pick(logits.log_softmax(3), classes)).sum((0, 2))
@@ -54,7 +54,7 @@ class Detr(SetDetector):
             return {"loss_ce": by_layer.sum()} | box_losses(boxes, matched, l1, giou)
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each query stands for its best class alone."""
+        """Return the best queries, each with its best class only."""
         of_objects = logits[:, :, :-1]
         top, classes = of_objects.amax(2), positions(of_objects.shape[2], logits)
         first = torch.where(of_objects == top[:, :, None], classes, constant(len(classes) - 1, classes)).amin(2)
@@ -62,7 +62,7 @@ class Detr(SetDetector):
         return log_scores.exp(), queries, take(first, queries)
 
     def _frame(self, images: ImageBatch) -> Tensor:
-        """The image, which the position embedding spans. With `square`, transformers counts in the square round it."""
+        """Return the image's size, which the position embedding spans, or with `square` the square around it."""
         height, width = images.sizes.unbind(1)
         if self.resize_rule == "square":
             longer, full = torch.maximum(height, width), constant(self.inputs.max_size, height)
@@ -71,10 +71,10 @@ class Detr(SetDetector):
         return torch.stack([width, height, width, height], 1)[:, None].float()
 
     def _layers(self, images: ImageBatch, every_layer: bool) -> Predictions:
-        with stage("backbone"):
+        with step_part("backbone"):
             maps = self.backbone.model(self.normalize(images))
             features = self.input_projection(getattr(maps, "feature_maps", maps)[-1])
-        with stage("encoder"):
+        with step_part("encoder"):
             sides = zip(images.sizes.unbind(1), images.pixels.shape[2:], features.shape[2:], strict=True)
             rows, columns = (_inside(*each) for each in sides)
             inside = (rows[:, :, None] & columns[:, None]).flatten(1)[:, None, None]
@@ -86,7 +86,7 @@ class Detr(SetDetector):
                 attention_mask=mask,
                 spatial_position_embeddings=places,
             ).last_hidden_state
-        with stage("decoder"):
+        with step_part("decoder"):
             queries = self.query_position_embeddings.weight.expand(len(memory), -1, -1)
             decoded = self.decoder(
                 inputs_embeds=torch.zeros_like(queries),
@@ -98,11 +98,11 @@ class Detr(SetDetector):
             states = decoded.last_hidden_state[:, None]
             if every_layer:
                 states = torch.cat([decoded.intermediate_hidden_states[:-1].transpose(0, 1), states], 1)
-        with stage("heads"):
+        with step_part("heads"):
             return Predictions(self.class_labels_classifier(states).float(), self.bbox_predictor(states).sigmoid())
 
     def _waves(self, inside: Tensor) -> Tensor:
-        """The sine embedding of one axis, [B, cells, d_model / 2]. The image, not the canvas, spans a full turn."""
+        """Return the sine embedding of one axis, [B, cells, d_model / 2]. The image, not the canvas, spans a turn."""
         turns = (positions(inside.shape[1], inside) + 1).float() / (inside.float().sum(1, keepdim=True) + 1e-6)
         pairs = self.config.d_model // 4
         angles = turns[:, :, None] * turns.new_tensor([math.tau / _TEMPERATURE ** (i / pairs) for i in range(pairs)])
@@ -110,5 +110,5 @@ class Detr(SetDetector):
 
 
 def _inside(image: Tensor, canvas: int, cells: int) -> Tensor:
-    """[B, cells]: whether a cell's first pixel belongs to the image, along one axis."""
+    """Return whether each cell's first pixel lies inside the image along one axis, as [B, cells]."""
     return positions(cells, image) * canvas < image[:, None] * cells

@@ -14,7 +14,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector
@@ -24,12 +24,12 @@ from tpu_detection.models.detr.sets import Objects, Predictions
 from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.select import take
 
-# Of the learning rate, in RF-DETR's recipe: for each layer of the ViT, and for each part further from the heads.
+# RF-DETR's recipe scales the learning rate by these, for each ViT layer and each part further from the heads.
 _LAYER_DECAY, _PART_DECAY = 0.8, 0.7
 
 
 class _WithinGroups(RfDetrAttention):
-    """transformers stacks the groups in front of the images, which would move them between chips."""
+    """Attends within each group. transformers stacks groups before images, which would move data between chips."""
 
     def __init__(self, stock: Any) -> None:
         config: Any = copy.copy(stock.config)
@@ -46,7 +46,7 @@ class _WithinGroups(RfDetrAttention):
 
 
 def _for_each_window(class_tokens: Tensor, windows: int, *_: int) -> Tensor:
-    """All images start with the same token. transformers tiles the batch, which would move it between chips."""
+    """Repeat the class token for each window. transformers tiles the batch, which would move it between chips."""
     return class_tokens.expand(-1, windows, -1).flatten(0, 1)[:, None]
 
 
@@ -94,7 +94,7 @@ class RfDetr(SetDetector):
         logits, boxes = (each.reshape(len(each), -1, config.num_queries, each.shape[3]) for each in found)
         scores, costs = logits.sigmoid(), (config.class_cost, config.bbox_cost, config.giou_cost)
         matched = sets.match(scores, boxes, objects, sets.focal_cost, costs)
-        with stage("losses"):
+        with step_part("losses"):
             # A matched query's target for its class lies between its own score and its box's IoU.
             iou = sets.overlaps(boxes.detach(), matched.boxes)[0][..., None]
             target = (scores.detach() ** config.focal_alpha * iou ** (1 - config.focal_alpha)).clamp(min=0.01)
@@ -106,29 +106,26 @@ class RfDetr(SetDetector):
             return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou)
 
     def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Predictions, Predictions]:
-        """Those of the decoder and of the encoder, with the groups' queries one after another."""
-        with stage("backbone"):
+        """Return the decoder's and the encoder's predictions, with the groups' queries one after another."""
+        with step_part("backbone"):
             maps = self._vit_maps(self.normalize(images))
-        with stage("encoder"):
+        with step_part("encoder"):
             features = self.backbone.projector(maps)
             sizes, memory = [(features.shape[2], features.shape[3])], features.flatten(2).transpose(1, 2)
-        with stage("proposals"):
+        with step_part("proposals"):
             proposals = self._propose(memory, sizes, groups)
-        with stage("decoder"):
+        with step_part("decoder"):
             count = groups * self.config.num_queries
             references = refine_bboxes(proposals.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
-            states = (
-                self.decoder(
-                    inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
-                    reference_points=references,
-                    valid_ratios=references.new_ones(1, 1, 2),
-                    encoder_hidden_states=memory,
-                    spatial_shapes_list=sizes,
-                )
-                .intermediate_hidden_states[0 if every_layer else -1 :]
-                .transpose(0, 1)
+            decoded = self.decoder(
+                inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
+                reference_points=references,
+                valid_ratios=references.new_ones(1, 1, 2),
+                encoder_hidden_states=memory,
+                spatial_shapes_list=sizes,
             )
-        with stage("heads"):
+            states = decoded.intermediate_hidden_states[0 if every_layer else -1 :].transpose(0, 1)
+        with step_part("heads"):
             boxes = refine_bboxes(references[:, None], self.bbox_embed(states))
             return Predictions(self.class_embed(states), boxes), proposals
 
@@ -144,7 +141,7 @@ class RfDetr(SetDetector):
         return [each.reshape(len(pixels), *grid, -1).permute(0, 3, 1, 2) for each in patches]
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Predictions:
-        """Each group has heads of its own. They run again on the chosen cells, so the backward pass skips the rest."""
+        """Return each group's proposals. The heads rerun on the chosen cells, so the backward pass skips the rest."""
         anchors, is_clear = cell_boxes(sizes, memory.device)
         memory = torch.where(is_clear, memory, constant(0, memory))
 

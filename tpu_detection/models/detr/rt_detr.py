@@ -9,7 +9,7 @@ from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.base import SetDetector
@@ -49,11 +49,10 @@ class RtDetr(SetDetector):
         few = self.training_queries or 0
         queries = min(few, config.num_queries) if objects.valid.shape[1] <= few else config.num_queries
         if config.num_denoising > 0:
-            with stage("denoising"):
+            with step_part("denoising"):
                 slots = slot_count(config, objects)
-                noise = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device).unflatten(
-                    1, (-1, DRAWS)
-                )
+                draws = self.draw_noise(len(objects.valid), slots * DRAWS, objects.valid.device)
+                noise = draws.unflatten(1, (-1, DRAWS))
                 noised = denoising_queries(config, self.denoising_class_embed, objects, noise, queries)
         decoded, proposals = self._decode(images, noised, queries)
         logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
@@ -61,14 +60,11 @@ class RtDetr(SetDetector):
 
         supervised = [Predictions(logits[:, -1:, own], boxes[:, -1:, own])]
         if config.auxiliary_loss:
-            supervised = [
-                Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own]),
-                *supervised,
-                proposals,
-            ]
+            earlier = Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own])
+            supervised = [earlier, *supervised, proposals]
         found = self._bounded(sets.joined(supervised))
         matched = self._match(found, objects)
-        with stage("losses"):
+        with step_part("losses"):
             everywhere, count = torch.ones_like(matched.valid), batch_count(objects.valid)
             parts = [self._losses(found, matched, everywhere, count)]
             if config.auxiliary_loss:
@@ -90,7 +86,7 @@ class RtDetr(SetDetector):
     def _side_losses(
         self, decoded: Any, queries: slice, layers: int, matched: Objects, used: Tensor, count: Tensor
     ) -> dict[str, Tensor]:
-        """D-FINE's further losses, on those queries of the first layers."""
+        """Return D-FINE's extra losses for those queries of the first `layers` layers. RT-DETR has none."""
         return {}
 
     def _match(self, found: Predictions, objects: Objects) -> Objects:
@@ -103,7 +99,7 @@ class RtDetr(SetDetector):
         return sets.match(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
 
     def _losses(self, found: Predictions, matched: Objects, used: Tensor, count: Tensor) -> dict[str, Tensor]:
-        """In the varifocal loss, a matched query's target for its class is its box's IoU."""
+        """Return the box losses and the varifocal loss, whose target for a matched query is its box's IoU."""
         config, (logits, boxes) = self.config, found
         is_own, zero = matched.one_hot(logits.shape[3]), constant(0, logits)
         target = torch.where(is_own, sets.overlaps(boxes.detach(), matched.boxes)[0][..., None], zero)
@@ -115,22 +111,22 @@ class RtDetr(SetDetector):
         return {"loss_vfl": config.weight_loss_vfl / count * varifocal} | box_losses
 
     def _decode(self, images: ImageBatch, noised: Denoising | None, count: int) -> tuple[Any, Predictions]:
-        """transformers' record of the decoder's layers, and the encoder's proposals."""
-        with stage("backbone"):
+        """Return the output of transformers' decoder, and the encoder's proposals."""
+        with step_part("backbone"):
             maps = self.backbone.model(self.normalize(images)).feature_maps
-        with stage("encoder"):
+        with step_part("encoder"):
             maps = [layer(each) for layer, each in zip(self.encoder_input_proj, maps, strict=True)]
             maps = self.encoder(maps).last_hidden_state
             # A level beyond the encoder's is made from its last.
             maps = [layer(maps[min(level, len(maps) - 1)]) for level, layer in enumerate(self.decoder_input_proj)]
             sizes = [(each.shape[2], each.shape[3]) for each in maps]
             memory = torch.cat([each.flatten(2).transpose(1, 2) for each in maps], 1)
-        with stage("proposals"):
+        with step_part("proposals"):
             features, logits, box_logits = self._propose(memory, sizes, count)
             queries = [features.detach().float(), box_logits.detach()]
             if noised:
                 queries = [torch.cat(pair, 1) for pair in zip(noised[:2], queries, strict=True)]
-        with stage("decoder"):
+        with step_part("decoder"):
             decoded = self.decoder(
                 inputs_embeds=queries[0],
                 reference_points=queries[1],
@@ -142,7 +138,7 @@ class RtDetr(SetDetector):
         return decoded, Predictions(logits[:, None], box_logits.sigmoid()[:, None])
 
     def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The heads run again on the chosen cells, so that the backward pass leaves the others alone."""
+        """Return the best cells' proposals. The heads rerun on those cells, so the backward pass skips the rest."""
         anchors, is_clear = cell_boxes(sizes, memory.device, as_logits=True)
         memory = torch.where(is_clear, memory, constant(0, memory))
         cells = self.best_cells(self.enc_score_head(self.enc_output(memory.detach())).amax(2))[:, :count]

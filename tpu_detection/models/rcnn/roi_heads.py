@@ -8,7 +8,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.backend import constant
-from tpu_detection.core.step_parts import stage
+from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.detections import best_detections
@@ -32,9 +32,9 @@ class _Scene(NamedTuple):
 
     def describe(self, rois: Instances, pooler: MultiScaleRoIAlign, head: nn.Module) -> Tensor:
         """Pool the RoIs and run a head on them: [B * R, ...]."""
-        with stage("pooling"):
+        with step_part("pooling"):
             pooled = pool_pyramid(pooler, self.features, rois.boxes, self.images.pixels.shape[2])
-        with stage("heads"):
+        with step_part("heads"):
             return run_head(head, pooled.flatten(0, 1), rois.valid.flatten())
 
 
@@ -53,7 +53,7 @@ class RoIHeads(roi_heads.RoIHeads):
         gt: Instances | None = None,
         **stock: object,
     ) -> dict[str, Tensor] | Instances:
-        """The losses if there is ground truth, and otherwise the detections."""
+        """Return the losses if there is ground truth, and otherwise the detections."""
         require_padded("roi_heads", images, stock)
         assert images is not None and features is not None and proposals is not None
         scene = _Scene(images, features)
@@ -62,14 +62,14 @@ class RoIHeads(roi_heads.RoIHeads):
 
     def _detect(self, scene: _Scene, proposals: Instances) -> Instances:
         logits, deltas = self._box_predictions(scene, proposals)
-        with stage("nms"):
+        with step_part("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
         masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
         heatmaps = self._heatmaps(scene, found).float() if self.has_keypoint() else None
         return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
 
     def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
-        """Every proposal is a candidate for every class but the background."""
+        """Return the detections. Every proposal is a candidate for every class but the background."""
         scores = logits.float().softmax(-1)[:, :, 1:].transpose(1, 2)  # [B, classes - 1, R]
         boxes = self.box_coder.decode(deltas[:, :, 1:].transpose(1, 2), proposals.boxes[:, None])
         boxes = clip_boxes(boxes.flatten(1, 2), sizes)
@@ -80,11 +80,11 @@ class RoIHeads(roi_heads.RoIHeads):
         return best_detections(candidates, self.nms_thresh, self.detections_per_img)
 
     def _losses(self, scene: _Scene, proposals: Instances, gt: Instances) -> dict[str, Tensor]:
-        with stage("matching"):
+        with step_part("matching"):
             rois, positive, matches = self._sample(proposals, gt)
         assert rois.labels is not None
         logits, deltas = self._box_predictions(scene, rois)
-        with stage("losses"):
+        with step_part("losses"):
             targets = self.box_coder.encode(take(gt.boxes, matches), rois.boxes)
             own_deltas = pick(deltas.transpose(2, 3), rois.labels[..., None])
             losses = {
@@ -102,7 +102,7 @@ class RoIHeads(roi_heads.RoIHeads):
         return losses
 
     def _sample(self, proposals: Instances, gt: Instances) -> tuple[Instances, Tensor, Tensor]:
-        """The RoIs to train on, which of them are positive, and the slot of each one's object."""
+        """Return the RoIs to train on, which of them are positive, and the slot of each one's object."""
         assert gt.labels is not None
         boxes, valid = torch.cat([proposals.boxes, gt.boxes], 1), torch.cat([proposals.valid, gt.valid], 1)
         matched, negative = self.proposal_matcher(gt, [boxes[:, None].unbind(-1)])
@@ -113,39 +113,36 @@ class RoIHeads(roi_heads.RoIHeads):
 
         matches, labels = take(torch.stack([matches, labels], -1), samples.index).unbind(-1)
         boxes = fill_padding(take(boxes, samples.index), samples.valid)
-        return (
-            Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0)),
-            samples.positive,
-            matches,
-        )
+        rois = Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0))
+        return rois, samples.positive, matches
 
     def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         logits = self._mask_logits(scene, objects)
-        with stage("losses"):
+        with step_part("losses"):
             targets = mask_targets(scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3]))
             return binary_loss(logits, torch.where(objects.valid[..., None, None], targets, 0), objects.valid)
 
     def _keypoint_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
         assert gt.keypoints is not None
         heatmaps = self._heatmaps(scene, objects)
-        with stage("losses"):
+        with step_part("losses"):
             size = (heatmaps.shape[3], heatmaps.shape[4])
             cells, visible = keypoint_targets(take(gt.keypoints, matches), objects.boxes, size)
             return class_loss(heatmaps.flatten(3), cells, visible & objects.valid[..., None])
 
     def _box_predictions(self, scene: _Scene, rois: Instances) -> tuple[Tensor, Tensor]:
-        """Logits [B, R, classes] and deltas [B, R, classes, 4]."""
+        """Return logits [B, R, classes] and deltas [B, R, classes, 4]."""
         features = scene.describe(rois, self.box_roi_pool, self.box_head)
-        with stage("heads"):
+        with step_part("heads"):
             logits, deltas = self.box_predictor(features)
         return logits.reshape(*rois.valid.shape, -1), deltas.reshape(*rois.valid.shape, -1, 4)
 
     def _mask_logits(self, scene: _Scene, rois: Instances) -> Tensor:
         features = scene.describe(rois, self.mask_roi_pool, self.mask_head)
-        with stage("heads"):
+        with step_part("heads"):
             return class_mask_logits(self.mask_predictor, features, rois)
 
     def _heatmaps(self, scene: _Scene, rois: Instances) -> Tensor:
         features = scene.describe(rois, self.keypoint_roi_pool, self.keypoint_head)
-        with stage("heads"):
+        with step_part("heads"):
             return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(0, rois.valid.shape)

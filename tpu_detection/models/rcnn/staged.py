@@ -32,7 +32,7 @@ class StagedRcnn:
         }
 
     def host_settings(self, depths: Sequence[int]) -> dict[str, Any]:
-        """What the runner needs between the networks. depths: log2 of each pooled map's stride."""
+        """Return what the runner needs between the networks. depths: log2 of each pooled map's stride."""
         rpn, heads = self._rpn, self._heads
 
         def boxes(part: Any, least_side: float, limit: int) -> dict[str, Any]:
@@ -48,12 +48,11 @@ class StagedRcnn:
             },
             "detections": boxes(heads, LEAST_DETECTION_SIDE, heads.detections_per_img),
         }
-        for task in ("box", "mask", "keypoint"):
-            if pooler := getattr(heads, f"{task}_roi_pool"):
-                settings[f"{task}_head"] = {
-                    "side": pooler.output_size[0],
-                    "samples": pooler.sampling_ratio,
-                    "scales": [2.0**-depth for depth in depths],
-                    "level_areas": level_areas(pooler, depths)[: len(depths) - 1],
-                }
+        for task, (pooler, _, _) in self.branches.items():
+            settings[f"{task}_head"] = {
+                "side": pooler.output_size[0],
+                "samples": pooler.sampling_ratio,
+                "scales": [2.0**-depth for depth in depths],
+                "level_areas": level_areas(pooler, depths)[: len(depths) - 1],
+            }
         return settings

@@ -1,11 +1,8 @@
-"""torchvision's own R-CNNs, from the settings that a run or an export stores."""
+"""Build torchvision's own R-CNNs from the settings that a run or an export stores."""
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import torch
-import torchvision
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -16,14 +13,12 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from tpu_detection.models.common.standalone import (
-    CanvasTransform,
+    adapt_backbone,
     changed_anchors,
-    freeze_norms,
     from_builder,
+    load_export,
     resize_layer,
     resnet_fpn,
-    restore,
-    set_input_channels,
 )
 
 FIRST_STAGE = 1
@@ -46,7 +41,7 @@ def build(
     in_channels: int = 3,
     **_: Any,
 ) -> Any:
-    """With random weights. frozen_norm_eps: None leaves the backbone's batch norm trainable."""
+    """Build the model with random weights. With `frozen_norm_eps` None, the backbone's batch norm trains."""
     options, width = dict(options), channels or 256
     anchors = options.pop("anchor_sizes", None), options.pop("aspect_ratios", None)
     if isinstance(backbone, str):
@@ -61,40 +56,21 @@ def build(
         shapes = model.rpn.anchor_generator.num_anchors_per_location()[0]
         resize_layer(model.rpn.head.cls_logits, shapes)
         resize_layer(model.rpn.head.bbox_pred, 4 * shapes)
-    set_input_channels(model.backbone, in_channels)
-    if frozen_norm_eps is not None:
-        freeze_norms(model.backbone.body, frozen_norm_eps)
+    adapt_backbone(model.backbone, in_channels, frozen_norm_eps)
     return model
 
 
-def load(folder: str | os.PathLike[str] = Path(__file__).parent, *, pad_as_trained: bool = True) -> Any:
-    """The model of a `torchvision` export, in evaluation mode.
-
-    pad_as_trained: pad images to the canvases of training. torchvision pads less, which moves the results a little.
-    """
-    model = restore(build, folder, pad_as_trained)
-    if isinstance(model.transform, CanvasTransform) and model.transform.canvases:
-        _settle_scales(model, *model.transform.canvases[0])
-    return model
+load = partial(load_export, build)
 
 
 def set_score_threshold(model: detection.FasterRCNN, threshold: float) -> None:
     model.roi_heads.score_thresh = threshold
 
 
-def _settle_scales(model: detection.FasterRCNN, height: int, width: int) -> None:
-    """A pooler guesses its scales from its first image, and would guess wrong from one far smaller than the canvas."""
-    with torch.no_grad():
-        maps = model.backbone(torch.zeros(1, len(model.transform.image_mean), height, width))
-        for pooler in model.roi_heads.modules():
-            if isinstance(pooler, torchvision.ops.MultiScaleRoIAlign):
-                pooler(maps, [torch.zeros(0, 4)], [(height, width)])
-
-
 def _fpn_detector(
     name: str, backbone: BackboneWithFPN, maps: int, num_classes: int, num_keypoints: int, given: dict[str, Any]
 ) -> Any:
-    """torchvision's detector, with every width in proportion to the FPN's."""
+    """Build torchvision's detector, with every width in proportion to the FPN's."""
     width, options = backbone.out_channels, dict(given)
     sizes = tuple((32 * 2**level,) for level in range(maps))
     options["rpn_anchor_generator"] = AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * maps)
