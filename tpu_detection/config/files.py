@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from tpu_detection.config.schema import Config, parse_config
-from tpu_detection.config.yaml_dialect import Loader
 from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
+from tpu_detection.storage.yaml_dialect import Loader
 
 
 def shipped_configs() -> dict[str, Path]:

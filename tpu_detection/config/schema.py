@@ -23,8 +23,8 @@ from tpu_detection.config.sections import (
     TrainConfig,
     own_optimizer,
 )
-from tpu_detection.config.yaml_dialect import Dumper
 from tpu_detection.errors import InputError
+from tpu_detection.storage.yaml_dialect import Dumper
 
 
 class Config(Section):

@@ -40,7 +40,7 @@ from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks
 from tpu_detection.training.delegation import on_every_chip
 from tpu_detection.training.loop import Trainer
-from tpu_detection.training.planning import resuming
+from tpu_detection.training.planning import resume
 from tpu_detection.training.planning.corrections import fit_limits
 from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.inputs import Inputs, gather_inputs
@@ -255,9 +255,9 @@ def _prepare(
         folder.start(plan.record, data.saved_split, progress.history, is_new=plan.is_new)
         if source := plan.borrowed_from:
             # The earlier folder may not be there next time.
-            resuming.copy_checkpoint(source, checkpoint_at(folder.location, progress.step))
+            resume.copy_checkpoint(source, checkpoint_at(folder.location, progress.step))
             if (best := best_step(progress.history, data.task)) is not None:
-                resuming.copy_checkpoint(
+                resume.copy_checkpoint(
                     checkpoint_at(source.parent.parent, best), checkpoint_at(folder.location, best)
                 )
         logger.info("%s", describe(plan, data, device, folder.location))

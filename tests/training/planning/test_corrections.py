@@ -8,13 +8,13 @@ import torch
 
 from tests.detrs import ARCHITECTURES, stock_detr, stock_processor
 from tests.tiny_runs import tiny_config, tiny_shapes, untrained_run
-from tests.training.planning.test_autoconfig import data, on
+from tests.training.planning.test_derive import data, on
 from tpu_detection import InputError, evaluate, from_transformers, load, to_torchvision, train
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.models.build import build_model
 from tpu_detection.models.limits import _places
-from tpu_detection.training.planning.autoconfig import choose_config
+from tpu_detection.training.planning.derive import choose_config
 from tpu_detection.training.planning.request import Request
 
 RECIPE = "maskrcnn_r50_fpn_v5e"

@@ -7,7 +7,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.data.vanishing import tile_that_keeps, vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
-from tpu_detection.training.planning.autoconfig import planned_size
+from tpu_detection.training.planning.derive import planned_size
 from tpu_detection.training.planning.request import CANVASES, MIN_SIZE, Stated
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from tpu_detection.runs.checkpoint_store import CHECKPOINTS, saved_steps
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.runtime.device import Device
 from tpu_detection.storage.location import Location
-from tpu_detection.training.planning import autoconfig, resuming
+from tpu_detection.training.planning import derive, resume
 from tpu_detection.training.planning.auto_tiles import with_needed_tiles
 from tpu_detection.training.planning.initial_weights import FirstWeights, read_first_weights
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request, Stated
@@ -74,7 +74,7 @@ def gather_inputs(
     history = weights.history if weights else History()
     if request.model is not None and request.model.trained_images:
         history |= History.from_dict(request.model.trained_images)
-    needs = replace(autoconfig.needs_of(stated, device), history=history)
+    needs = replace(derive.needs_of(stated, device), history=history)
     read_for_runs: dict[str, tuple[TrainingData, TrainingData | None]] = {}
 
     def read_for(run: _Earlier, saved: SavedSplit) -> tuple[TrainingData, TrainingData | None]:
@@ -124,7 +124,7 @@ def _run_in(folder: Location, record: RunRecord | None) -> _Earlier | None:
 
 
 def _checkpoint_for(out: Location | None, source: Location | None) -> _Earlier | None:
-    if (found := resuming.earlier_run(out, source)) is None:
+    if (found := resume.earlier_run(out, source)) is None:
         return None
     folder, manifest = found
     config = manifest.config

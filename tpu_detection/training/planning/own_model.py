@@ -19,7 +19,7 @@ from tpu_detection.models.detector import BACKGROUND, Detector
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import patched_losses
 from tpu_detection.models.transfer import transfer
-from tpu_detection.training.planning.resuming import digest
+from tpu_detection.training.planning.resume import digest
 
 
 def working_copy(model: nn.Module) -> Detector:

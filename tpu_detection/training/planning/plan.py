@@ -27,7 +27,7 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import host_memory
 from tpu_detection.storage.location import Location
 from tpu_detection.training import schedule
-from tpu_detection.training.planning import autoconfig, resuming
+from tpu_detection.training.planning import derive, resume
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request, Stated
 
 _BATCHES_IN_MEMORY = 4
@@ -58,18 +58,18 @@ def make_plan(
     resume_from: Location | None,
 ) -> Plan:
     """earlier: the run that `out` holds. Its own checkpoints come before `resume_from`."""
-    snapshot = resuming.own_snapshot(out) if earlier else None
+    snapshot = resume.own_snapshot(out) if earlier else None
     source = None
     if snapshot is None and resume_from is not None:
-        source, snapshot = resuming.foreign_snapshot(resume_from)
+        source, snapshot = resume.foreign_snapshot(resume_from)
 
     # Settings that were chosen for a run stay with it, since other chips would get others.
     if earlier and request.began(earlier.request, earlier.config):
         skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
-        config = autoconfig.fit_to_data(earlier.config.updated(**nested(skipping)), data)
+        config = derive.fit_to_data(earlier.config.updated(**nested(skipping)), data)
     else:
         begun = earlier or (snapshot.manifest if snapshot else None)
-        config = autoconfig.choose_config(data, device, stated, begun.config if begun else None)
+        config = derive.choose_config(data, device, stated, begun.config if begun else None)
     config = config.without_secrets()
     canvases = training_canvases(config, data)
     _check_memory(config, data, device, max(canvases, key=math.prod))
@@ -84,9 +84,9 @@ def make_plan(
     plan = Plan(record, order, earlier is None, snapshot, source)
 
     if earlier:
-        resuming.check_same_run(out, earlier, config, data)
+        resume.check_same_run(out, earlier, config, data)
     if snapshot and source:
-        resuming.check_continuation(source, snapshot, config, data)
+        resume.check_continuation(source, snapshot, config, data)
         if snapshot.progress.step > plan.total_steps:
             raise InputError(
                 f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps}. "

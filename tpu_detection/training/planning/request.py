@@ -18,7 +18,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
 from tpu_detection.training.planning.initial_weights import FirstWeights, recognise
 from tpu_detection.training.planning.own_model import describe_model
-from tpu_detection.training.planning.resuming import digest
+from tpu_detection.training.planning.resume import digest
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from tpu_detection import InputError, train
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runtime.device import Device
-from tpu_detection.training.planning.autoconfig import choose_config
+from tpu_detection.training.planning.derive import choose_config
 
 
 def on(name):
