@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tpu_detection.config import KEYS, load_config
+from tpu_detection.config.files import read_value
 from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
 
@@ -63,6 +64,14 @@ def test_a_file_as_people_write_it(tmp_path, encoding):
 def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"(?s)run\.yaml.*{re.escape(message)}"):
         load_text(tmp_path, text)
+
+
+def test_class_names_stay_as_they_are_written(tmp_path):
+    config = load_text(tmp_path, MODEL + "data: {classes: [no, on, 1.10, 007, 3], skip_bad_images: on}")
+    assert config.data.classes == ("no", "on", "1.10", "007", "3") and config.data.skip_bad_images is True
+    assert load_text(tmp_path, config.to_yaml()) == config
+    # A plain number keeps its type, which is part of a stored run's digest.
+    assert read_value("data.classes", "[no, 1.10, 3]") == ["no", "1.10", 3]
 
 
 def test_a_config_is_read_from_a_url(tmp_path):

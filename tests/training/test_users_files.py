@@ -40,7 +40,7 @@ def test_overwrite_refuses_a_folder_that_is_no_run(shapes, tmp_path, name):
     theirs = put(tmp_path / name)
     with pytest.raises(InputError, match="never overwritten"):
         train(shapes, tmp_path, config=CONFIG, device="cpu", overwrite=True)
-    assert theirs.read_text() == '{"mine": 1}'
+    assert theirs.read_text() == '{"mine": 1}' and not (tmp_path / ".lock").exists()
 
 
 def test_overwrite_keeps_what_the_user_added_to_a_run(shapes, run):

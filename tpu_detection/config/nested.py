@@ -7,7 +7,7 @@ Settings = dict[str, Any]
 
 
 def merged(settings: Any, changes: Any) -> Any:
-    """`changes` laid over `settings`, at any depth."""
+    """Return `settings` with `changes` overriding them, at any depth."""
     if not (isinstance(settings, Mapping) and isinstance(changes, Mapping)):
         return changes
     return {**settings, **{key: merged(settings.get(key), value) for key, value in changes.items()}}
@@ -19,10 +19,15 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def nested(values: Mapping[str, Any]) -> Settings:
-    """The inverse of `flattened`."""
+    """Turn dotted keys back into nested dicts, which undoes `flattened`."""
     settings: Settings = {}
     for key, value in values.items():
         for name in reversed(key.split(".")):
             value = {name: value}
         settings = merged(settings, value)
     return settings
+
+
+def set_values(settings: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:
+    """Flatten `settings` and drop the nulls, which are unset keys or sections whose keys are all commented out."""
+    return {key: value for key, value in flattened(settings or {}, prefix) if value is not None}

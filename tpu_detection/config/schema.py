@@ -1,7 +1,7 @@
 """A whole config, and the messages for its faults."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import pydantic
@@ -21,7 +21,7 @@ from tpu_detection.config.sections import (
     OptimizerConfig,
     ScheduleConfig,
     TrainConfig,
-    own_optimizer,
+    recipe_for,
 )
 from tpu_detection.errors import InputError
 from tpu_detection.storage.yaml_dialect import Dumper
@@ -38,19 +38,19 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     derived: dict[str, JsonValue] = pydantic.Field(default={})
-    """The keys that `train` worked out from others, each with the value that it got."""
+    """The keys that `train` derived, with their values. They are recomputed unless the user has edited them."""
 
     @model_validator(mode="before")
     @classmethod
     def _default_to_the_models_optimizer(cls, settings: Any) -> Any:
-        """The section's own defaults are torchvision's, which would ruin a transformer."""
+        """Default to the model's recipe, since the section's own defaults would ruin a transformer."""
         if not (isinstance(settings, dict) and isinstance(model := settings.get("model"), dict)):
             return settings
-        kind, stated = MODELS.get(str(model.get("name"))), settings.get("optimizer", {})
-        if not (kind and kind.optimizer and isinstance(stated, dict)):
+        kind, given = MODELS.get(str(model.get("name"))), settings.get("optimizer", {})
+        if not (kind and kind.optimizer and isinstance(given, dict)):
             return settings
-        own = own_optimizer(kind.optimizer, stated.get("name"))
-        return settings | {"optimizer": stated | {key: own[key] for key in own if stated.get(key) is None}}
+        own = recipe_for(kind.optimizer, given.get("name"))
+        return settings | {"optimizer": given | {key: own[key] for key in own if given.get(key) is None}}
 
     @model_validator(mode="after")
     def _check_sections_together(self) -> "Config":
@@ -78,9 +78,9 @@ class Config(Section):
         return self
 
     def updated(self, **sections: Any) -> "Config":
-        """A checked copy with some keys replaced, at any depth: `config.updated(train={"epochs": 3})`.
+        """Return a validated copy with some keys replaced, at any depth: `config.updated(train={"epochs": 3})`.
 
-        Another optimiser gets its own default rate, unless one is given with it.
+        Another optimiser gets its own default learning rate, unless one is given with it.
         """
         settings = self.model_dump()
         settings["model"]["options"] = self.model.options.model_dump(exclude_none=True)
@@ -90,34 +90,49 @@ class Config(Section):
         return parse_config(merged(settings, sections), "The settings")
 
     def without_secrets(self) -> "Config":
-        """As a run stores it."""
+        """Return the config as a run stores it, without the tokens of URLs."""
         return self.model_copy(update={"model": self.model.without_secrets()})
 
     def shareable(self) -> "Config":
-        """As it stands in what is made to be passed on: also without this machine's paths."""
+        """Return the config as checkpoints and exports store it, without secrets or this machine's paths."""
         return self.model_copy(update={"model": self.model.shareable()})
 
     def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
-        """Each key that differs, such as `train.seed`, with its value here and in `other`."""
+        """Return each key that differs, such as `train.seed`, with its value here and in `other`."""
         own, others = (dict(flattened(each.model_dump(exclude={"derived"}))) for each in (self, other))
         return {key: (own.get(key), others.get(key)) for key in own | others if own.get(key) != others.get(key)}
 
     def to_yaml(self) -> str:
         settings = self.model_dump(mode="json", exclude_none=True, exclude=None if self.derived else {"derived"})
         text = yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        note = "# Worked out from the other settings. Each is worked out again, unless you change its value above."
+        note = "# These values were chosen automatically. They are recomputed unless you have edited them above."
         return text.replace("\nderived:\n", f"\n{note}\nderived:\n")
 
 
-def parse_config(settings: Any, source: str) -> Config:
-    if not isinstance(settings, dict):
-        raise InputError(f"{source} should hold sections such as `model:`. See docs/configuration.md.")
+def parse_config(settings: Mapping[str, Any], source: str) -> Config:
+    """Validate a dict of sections. `source` is what the error message calls it."""
     try:
         # A section whose keys are all commented out reads as null.
         return Config.model_validate({k: v for k, v in settings.items() if v is not None or k not in _SECTIONS})
     except pydantic.ValidationError as error:
-        faults = dict.fromkeys(f"\n  {_describe(fault)}" for fault in error.errors())
-        raise InputError(f"{source} cannot be used:{''.join(faults)}") from None
+        raise _refusal(source, error) from None
+
+
+def parse_sections(settings: Mapping[str, Any], names: Iterable[str], source: str) -> Config:
+    """Validate only the named sections, each on its own. The other sections of the result are None."""
+    sections: dict[str, Any] = dict.fromkeys(_SECTIONS)
+    for name in names:
+        kind: Any = Config.model_fields[name].annotation
+        try:
+            sections[name] = kind.model_validate(settings.get(name, {}))
+        except pydantic.ValidationError as error:
+            raise _refusal(source, error, name) from None
+    return Config.model_construct(**sections)
+
+
+def _refusal(source: str, error: pydantic.ValidationError, *section: str) -> InputError:
+    faults = dict.fromkeys(f"\n  {_describe({**fault, 'loc': (*section, *fault['loc'])})}" for fault in error.errors())
+    return InputError(f"{source} cannot be used:{''.join(faults)}")
 
 
 def _keys(section: type[Section], prefix: str = "") -> list[str]:
@@ -133,7 +148,7 @@ def _keys(section: type[Section], prefix: str = "") -> list[str]:
 
 KEYS = _keys(Config)
 _OTHER_NAMES = {"learning_rate": "lr", "accumulation_steps": "micro_batches", "gradient_accumulation": "micro_batches"}
-"""What other trainers call a key, for the hint."""
+"""Other trainers' names for our keys, used to suggest the right one."""
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 

@@ -21,7 +21,7 @@ def ordered(pair: tuple[float, float]) -> tuple[float, float]:
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 OffIsZero = BeforeValidator(lambda value: 0 if value is False else value)
-"""For a number whose 0 turns something off. YAML reads `off` as False."""
+"""Accepts `off`, which YAML reads as False, for a number whose 0 turns something off."""
 Count = Annotated[Integer, Field(gt=0)]
 Slots = Annotated[Count, Field(le=100_000)]
 """How many proposals, samples or detections an image has room for."""
@@ -35,6 +35,6 @@ class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle of an earlier release lacks the keys that came later."""
+        """Fill in the defaults of the keys that a pickle of an earlier release lacks."""
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
         super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})

@@ -118,13 +118,13 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _lower_adamws_rate(cls, settings: Any) -> Any:
+    def _lower_adamws_learning_rate(cls, settings: Any) -> Any:
         return {"lr": 1e-4} | settings if isinstance(settings, dict) and settings.get("name") == "adamw" else settings
 
 
-def own_optimizer(recipe: Mapping[str, Any], stated_name: str | None) -> Mapping[str, Any]:
-    """A model's own `optimizer` keys, unless the user names another optimiser, which they would not suit."""
-    return recipe if stated_name in (None, recipe.get("name")) else {}
+def recipe_for(recipe: Mapping[str, Any], name: str | None) -> Mapping[str, Any]:
+    """Return a model's `optimizer` recipe, or nothing if `name` is another optimiser, which it would not suit."""
+    return recipe if name in (None, recipe.get("name")) else {}
 
 
 class CheckpointConfig(Section):

@@ -8,7 +8,7 @@ from tpu_detection.data.loading.tiles import tiles_of
 
 
 def most_objects(records: Iterable[Record], tile: int | None) -> int:
-    """In one image, or in one of its tiles."""
+    """Return the most objects in one image, or in one tile if `tile` is given."""
     most = 0
     for record in records:
         if len(record.annotations) > most:

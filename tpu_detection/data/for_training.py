@@ -41,11 +41,11 @@ class Needs:
     channels: int | None = None
     num_classes: int | None = None
     keeps_ranges: bool = False
-    """Whether `settings.pixel_range` stands even if it is unset, as in a run that has begun."""
+    """True if `settings.pixel_range` is kept even when it is unset, as in a resumed run."""
     history: History = field(default_factory=History)
-    """That of the first weights, or of the run that goes on."""
+    """The history of the initial weights, or of the run that is being resumed."""
     stored: SavedSplit | None = None
-    """The split of the run that goes on."""
+    """The split of the run that is being resumed."""
 
     @property
     def has_early_rules(self) -> bool:
@@ -58,7 +58,7 @@ class Needs:
 
 
 def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | None = None) -> TrainingData:
-    """keypoints: as in `ReadOptions`. Each of several sets is split on its own, so adding one moves no image."""
+    """Read and merge data sets. Each is split on its own, so adding one moves no image. See `ReadOptions.keypoints`."""
     settings, places = needs.settings, as_places(data) or []
     if needs.task:
         if keypoints and needs.task != "keypoint":
@@ -80,7 +80,7 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
     pairs = train_val(datasets, needs.split_rule, needs.history)
     history = _with_unused(needs.history, datasets, pairs)
     if least := settings.min_visible_keypoints:
-        # Or `evaluate` would take the images with too few keypoints for new ones.
+        # Otherwise `evaluate` would take the images with too few keypoints for new ones.
         history = history.extended(record for train, _ in pairs for record in train.records)
         named = zip(pairs, datasets, strict=True)
         pairs = [(_with_visible_keypoints(train, least, dataset.path), val) for (train, val), dataset in named]
@@ -97,7 +97,7 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
 def from_datasets(
     data: Any, val_data: Any | None, needs: Needs, classes: Sequence[str] | None, scratch: Path
 ) -> TrainingData:
-    """Reads every item once, to check it and to size the slots. Validation images are saved in `scratch`."""
+    """Read every item once, to check it and to size the slots. Validation images are saved in `scratch`."""
     if needs.settings.tile or needs.settings.classes:
         raise InputError("data.tile and data.classes are for data sets in files. Crop or relabel in the Dataset.")
     target: Any = next(filter(lambda each: each.keys() - {"image_id"}, _targets(data)), {})
@@ -143,7 +143,7 @@ def from_datasets(
 
 
 def _one_image(items: DataSet) -> list[tuple[Split, Split]] | None:
-    """Passing one image as both `data` and `val_data` asks whether a model can learn it."""
+    """Allow one image as both `data` and `val_data`, which tests whether a model can learn it."""
     digests = {record.digests for split in items.splits.values() for record in split.records}
     if "val" not in items.splits or len(digests) > 1:
         return None
@@ -152,7 +152,7 @@ def _one_image(items: DataSet) -> list[tuple[Split, Split]] | None:
 
 
 def _as_stored(items: DataSet, stored: SavedSplit | None) -> list[tuple[Split, Split]] | None:
-    """A Dataset's random transforms change its digests, so a run finds its items again by their indices."""
+    """Restore a run's split by the items' indices, since a Dataset's random transforms change their digests."""
     by_name = {record.path.name: record for split in items.splits.values() for record in split.records}
     if stored is None or not by_name.keys() >= {*stored.train, *stored.val}:
         return None
@@ -161,9 +161,9 @@ def _as_stored(items: DataSet, stored: SavedSplit | None) -> list[tuple[Split, S
 
 
 def _reader(needs: Needs, samples: Iterable[Pixels], files: Sequence[Path] = ()) -> ImageReader:
-    """Takes from the samples what `needs` leaves open, and refuses at once a model with other channels.
+    """Choose the channels and pixel range that `needs` leaves open, and refuse images with other channels.
 
-    files: all that the run reads. Without them, only the samples are held to the range that is chosen.
+    files: all the images that the run reads. Without them, only the samples are checked against the chosen range.
     """
     bands: list[int] = []
 
@@ -172,8 +172,8 @@ def _reader(needs: Needs, samples: Iterable[Pixels], files: Sequence[Path] = ())
             bands.append(getattr(image, "shape", (0, 0, 3))[2])
             yield image
 
-    stated = needs.settings.pixel_range
-    is_open = not (stated or needs.keeps_ranges)
+    explicit = needs.settings.pixel_range
+    is_open = not (explicit or needs.keeps_ranges)
     found = choose_ranges(counted(), is_binding=is_open and not files) or None
     if is_open:
         check_depths(files, found)
@@ -183,7 +183,7 @@ def _reader(needs: Needs, samples: Iterable[Pixels], files: Sequence[Path] = ())
         raise InputError(
             f"Some images have {other[0]} bands, but the model takes {channels}. Set model.in_channels to {other[0]}."
         )
-    return ImageReader(channels, found if is_open else stated)
+    return ImageReader(channels, found if is_open else explicit)
 
 
 def _item_images(data: Any, images: ImageReader) -> Iterator[Pixels]:
@@ -198,7 +198,7 @@ def _richest_task(has_masks: bool, has_keypoints: bool) -> Task:
 
 
 def _with_unused(history: History, datasets: Sequence[DataSet], pairs: Sequence[tuple[Split, Split]]) -> History:
-    """The test split, and images that were left out of training, count as held out too."""
+    """Add the test split, and the images that were left out of training, to the history as held out."""
     used = {id(record) for pair in pairs for split in pair for record in split.records}
     records = (record for dataset in datasets for split in labelled_splits(dataset) for record in split.records)
     return history.extended(held_out=(record for record in records if id(record) not in used))

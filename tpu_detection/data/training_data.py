@@ -35,15 +35,15 @@ class TrainingData:
     read: Callable[[Record], Example]
     """Reads one of the training records. It is sent to the loader's workers."""
     datasets: Sequence[TorchDataset] = ()
-    """Where the data came from, unless from files. Their transforms may change sizes and boxes at every read."""
+    """The torch Datasets that the data came from, if any. Their transforms may change sizes and boxes at every read."""
     images: ImageReader = field(default_factory=ImageReader)
     tile: int | None = None
     names: SavedSplit | None = None
-    """None derives them from the paths."""
-    stands_for: tuple[str, str] | None = None
-    """The digests of the run whose data this is, but for images that were lost since."""
+    """The images' names in split.json. If None, they are derived from the paths."""
+    original_digests: tuple[str, str] | None = None
+    """Set when resuming with missing images: the original run's digests."""
     history: History = field(default_factory=History)
-    """That of the first weights, with the images of the data that are in neither `train` nor `val`."""
+    """The history of the initial weights, plus the data's images that are in neither `train` nor `val`."""
 
     @property
     def keypoints(self) -> KeypointSchema | None:
@@ -60,24 +60,26 @@ class TrainingData:
 
     @cached_property
     def examples(self) -> Sequence[Record]:
-        """What the batches are made of: the training images, or their tiles."""
+        """Return what the batches are made of: the training images, or their tiles."""
         records, side = self.train.records, self.tile
         return records if side is None else [tile for record in records for tile in tiles_of(record, side)]
 
     @property
     def blank(self) -> Example:
-        """A black image without objects."""
+        """Return a black image without objects."""
         image = torch.zeros(self.images.channels, 32, 32, dtype=torch.uint8)
         keypoints = torch.zeros(0, len(self.keypoints.names), 3) if self.keypoints else None
         return Example(image, torch.zeros(0, 4), torch.zeros(0).long(), () if self.task == "mask" else None, keypoints)
 
     @cached_property
     def digest(self) -> str:
-        """Of the image names, classes, sizes and boxes. It stays the same when the data set moves."""
-        return self.stands_for[0] if self.stands_for else self._digest(lambda box: box)
+        """Return a digest of the image names, classes, sizes and boxes. Moving the data set does not change it."""
+        return self.original_digests[0] if self.original_digests else self._digest(lambda box: box)
 
     def _digest(self, read_box: Callable[[Box], Box]) -> str:
-        digest = hashlib.sha256(ascii((self.saved_split, self.train.classes)).encode())
+        # Runs store the digest of exactly this text, whatever the classes here are called later.
+        text = f"(SavedSplit(train={self.saved_split.train!a}, val={self.saved_split.val!a}), {self.train.classes!a})"
+        digest = hashlib.sha256(text.encode())
         for record in () if self.datasets else self.train.records + self.val.records:
             rows = [(each.label, *read_box(each.box)) for each in record.annotations]
             digest.update(np.array([(record.height, record.width, 0, 0, 0), *rows], np.float32).tobytes())
@@ -85,16 +87,16 @@ class TrainingData:
 
     @cached_property
     def content_digest(self) -> str:
-        """Of what `digest` leaves out: masks, keypoints, crowds, and all that a Dataset holds."""
-        if self.stands_for:
-            return self.stands_for[1]
+        """Return a digest of what `digest` leaves out: masks, keypoints, crowds, and all that a Dataset holds."""
+        if self.original_digests:
+            return self.original_digests[1]
         heads = {"masks": self.task == "mask", "keypoints": self.task == "keypoint"}
         parts = [digest for dataset in self.datasets for digest in dataset.digests.values()]
         parts = parts or [digest_of_labels(split, **heads) for split in (self.train, self.val)]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def matches(self, digest: str, content_digest: str) -> bool:
-        """Whether a run with those digests had this data. The first release stored no `content_digest`."""
+        """True if a run with those digests had this data. The first release stored no `content_digest`."""
         if not content_digest:  # It also read CVAT's VOC boxes a pixel too large.
             return digest in (self.digest, self._digest(from_pixel_numbers))
         if digest != self.digest or content_digest == self.content_digest:
@@ -108,7 +110,7 @@ class TrainingData:
 
     @cached_property
     def object_counts(self) -> list[int]:
-        """The most objects of an ordinary example, then of any groups of far more crowded ones.
+        """Return the most objects in an ordinary example, then in each group of far more crowded ones.
 
         Each gets its own number of slots, and so its own program. One crowded image then slows only its own step.
         """

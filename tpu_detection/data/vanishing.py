@@ -20,7 +20,7 @@ _FAR_SMALLER, _FAR_SMALLER_THAN_TRAINED = 1 / 3, 1 / 2
 
 
 def vanishing(records: Sequence[Record], inputs: InputSpec, tile: int | None) -> str | None:
-    """A sentence on the labelled objects that resizing leaves too small, if they are more than a few."""
+    """Return a sentence on the labelled objects that resizing leaves too small, if they are more than a few."""
     factors = {size: resize_factor(tile_size(size, tile), inputs) for size in {(r.height, r.width) for r in records}}
     counts = [_vanished(record, factors[record.height, record.width]) for record in records]
     total = sum(len(record.annotations) for record in records)
@@ -34,13 +34,13 @@ def vanishing(records: Sequence[Record], inputs: InputSpec, tile: int | None) ->
 
 
 def tile_that_keeps(records: Sequence[Record], inputs: InputSpec) -> int:
-    """The largest tile in which nearly all objects keep twice the least size. None is enlarged for that."""
+    """Return the largest tile in which nearly all objects keep twice the smallest size, without enlarging any."""
     small = float(np.quantile([side for record in records for side in _sides(record)], _MOST_VANISHED))
     return round_up(tile_for(min(2 * SMALLEST_OBJECT / small, 1), inputs), 32)
 
 
 def tile_at_trained_scale(records: Sequence[Record], inputs: InputSpec, trained: Scale) -> int | None:
-    """The tile to score in, if objects vanish because these images are shrunk far more than the training images."""
+    """Return a tile to score in, if objects vanish because these images shrink far more than the training images."""
     least = min(resize_factor((record.height, record.width), inputs) for record in records)
     if least > _FAR_SMALLER_THAN_TRAINED * trained.least or not (cause := vanishing(records, inputs, None)):
         return None
@@ -62,7 +62,10 @@ def warn_of_vanishing(
 
 
 def shrinking_warning(name: str, size: Size, inputs: InputSpec, tile: int | None, trained: Scale | None) -> str | None:
-    """For an image without labels. It may show more than a training image, or the same with more pixels."""
+    """Return a warning if an unlabelled image is shrunk so far that its objects may vanish.
+
+    It can only be a warning: the image may show more than a training image, or the same with more pixels.
+    """
     factor = resize_factor(tile_size(size, tile), inputs)
     if factor > (_FAR_SMALLER_THAN_TRAINED * trained.least if trained else _FAR_SMALLER):
         return None

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from tpu_detection.config.families import custom
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.data.classes.choice import new_names
 from tpu_detection.data.for_training import Needs, from_datasets, from_files
+from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.hub_datasets import as_files
 from tpu_detection.data.reading.merging import as_places
@@ -28,7 +28,7 @@ from tpu_detection.models.limits import make_room
 from tpu_detection.models.transfer import transfer
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
-from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at
+from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, saved_steps
 from tpu_detection.runs.load import with_saved_weights
 from tpu_detection.runs.run_folder import RunFolder
 from tpu_detection.runtime.device import Device, open_device
@@ -41,12 +41,16 @@ from tpu_detection.training.callbacks import Callback, checked_callbacks
 from tpu_detection.training.delegation import on_every_chip
 from tpu_detection.training.loop import Trainer
 from tpu_detection.training.planning import resume
+from tpu_detection.training.planning.auto_tiles import with_needed_tiles
+from tpu_detection.training.planning.collect import collect, collect_for_rerun
 from tpu_detection.training.planning.corrections import fit_limits
-from tpu_detection.training.planning.initial_weights import read_first_weights
-from tpu_detection.training.planning.inputs import Inputs, gather_inputs
-from tpu_detection.training.planning.own_model import check_fit, working_copy
-from tpu_detection.training.planning.plan import Plan, describe, make_plan
+from tpu_detection.training.planning.derive import needs_of
+from tpu_detection.training.planning.initial_weights import FirstWeights, read_first_weights
+from tpu_detection.training.planning.own_model import check_fit, is_custom, working_copy
+from tpu_detection.training.planning.plan import Plan, make_plan
+from tpu_detection.training.planning.printed_plan import describe
 from tpu_detection.training.planning.request import ConfigSource, Request, as_flags
+from tpu_detection.training.planning.run_data import DataReader
 from tpu_detection.training.signals import Stop, StopRequest, stoppable
 from tpu_detection.training.step import TrainStep
 
@@ -85,20 +89,20 @@ def train(
 
     data: a path or URL, a list of them, a Hugging Face data set, or a torch Dataset of (image, target). Either of
         the last two may come with `val_data`, another one.
-    config: a file, a shipped config's name or a dict of sections. Unless it names a whole model, what it leaves out
-        is chosen from the data.
+    config: a file, a shipped config's name or a dict of sections. Unless it names a complete model, the keys that it
+        omits are derived from the data.
     model: a model's name, as in a config. Or a detector of ours or of torchvision, or a `Detector` of your own, which
         has the trained weights when the call returns.
     weights: a run, checkpoint, torchvision export or state dict's file to start from, or a name such as COCO_V1. Or a
         model of transformers, as hf://OWNER/NAME or a folder of `save_pretrained`.
-    classes: of a torch Dataset, the names of labels 1, 2 and so on. Otherwise those to keep, where "old=new" renames.
+    classes: the classes to keep, where "old=new" renames one. For a torch Dataset, the names of labels 1, 2 and so on.
     image_size: the short side, or both sides.
     tile: train and score on overlapping tiles of this side, for large images with small objects. By default it is
         chosen where resizing would make the objects vanish; 0 takes each image whole.
     patience: stop after this many evaluations without a higher AP.
-    overrides: any keys of the config, as in {"optimizer.ema": 0.99}. Like the other arguments, they lie over `config`.
+    overrides: any keys of the config, as in {"optimizer.ema": 0.99}. Like the other arguments, they override `config`.
     max_hours: save and return after that long. The result then has no AP, and `finished` is False.
-    resume_from: another run folder or checkpoint to go on from, unless `out` has a checkpoint of its own.
+    resume_from: another run folder or checkpoint to resume from, unless `out` has a checkpoint of its own.
     profile: save a trace of a few steady steps in the run's `profile` folder.
     dry_run: write nothing, and return the `plan` as text and the whole `config`.
 
@@ -107,16 +111,12 @@ def train(
     watch, callbacks = StopRequest(max_hours), checked_callbacks(callbacks)
     check_class_names(classes)
     if weights is not None and resume_from is not None:
-        raise InputError("--weights starts a new run, and --resume-from goes on with an earlier one. Give one of them.")
+        raise InputError("--weights starts a new run, and --resume-from resumes an earlier one. Give one of them.")
     passed = None if model is None or isinstance(model, str) else model
     own = None if passed is None else working_copy(passed)
-    named: dict[str, Any] = {
-        "model.name": None if passed is not None else model,
-        "model.weights": weights,
-        "optimizer.lr": lr,
-    }
+    named: dict[str, Any] = {"model.name": None if passed is not None else model, "model.weights": weights}
     named |= {"train.precision": precision, "train.max_steps": max_steps, "train.seed": seed, "train.epochs": epochs}
-    named |= {"train.batch_size": batch_size, "train.patience": patience, "data.tile": tile}
+    named |= {"train.batch_size": batch_size, "train.patience": patience, "data.tile": tile, "optimizer.lr": lr}
     named |= {f"data.{key}": value for key, value in (options or ReadOptions()).as_settings().items()}
     name = Location.of(places[0]).title if (places := as_places(data)) else type(data).__name__
     if places and val_data is not None:
@@ -126,8 +126,14 @@ def train(
     request = Request.of(config, as_flags(named, overrides, image_size), own)
     request = request if resume_from else request.with_hub_weights()
     location, source = (None if each is None else Location.of(each) for each in (out, resume_from))
-    reading = partial(_read_files, places, options) if places else partial(_read_datasets, data, val_data, classes)
-    run = _Run(request, reading, bool(places), location or name, source, watch, overwrite, profile, dry_run)
+    keypoints = options.keypoints if options else None
+    # Two functions, so that a Hub data set that has become files is not sent to each chip's process as well.
+    read: Callable[[Path, Needs], TrainingData] = (
+        (lambda _, needs: from_files(places, needs, keypoints))
+        if places
+        else (lambda scratch, needs: from_datasets(data, val_data, needs, classes, scratch))
+    )
+    run = _Run(request, read, bool(places), location or name, source, watch, overwrite, profile, dry_run)
     opened = open_device(device, precision, every_chip_for="train")
     stop, metrics, folder = on_every_chip(run, opened, callbacks, plans_only=dry_run)
     if passed is not None and not dry_run and stop in (Stop.NO, Stop.OUT_OF_TIME):
@@ -136,22 +142,12 @@ def train(
 
     if stop:
         cause = "The time of --max-hours is up. " if stop == Stop.OUT_OF_TIME else ""
-        logger.info("%sStopped at step %d, and saved. Run the same command again to go on.", cause, metrics["steps"])
+        logger.info("%sStopped at step %d, and saved. Run the same command again to resume.", cause, metrics["steps"])
     if stop == Stop.TERMINATED:
         raise SystemExit(128 + signal.SIGTERM)
     if stop == Stop.INTERRUPTED:
         raise KeyboardInterrupt
     return metrics
-
-
-def _read_files(places: Sequence[str], options: ReadOptions | None, _: Path, needs: Needs) -> TrainingData:
-    return from_files(places, needs, options.keypoints if options else None)
-
-
-def _read_datasets(
-    data: Any, val_data: Any, classes: Sequence[str] | None, scratch: Path, needs: Needs
-) -> TrainingData:
-    return from_datasets(data, val_data, needs, classes, scratch)
 
 
 @dataclass(frozen=True)
@@ -162,7 +158,7 @@ class _Run:
     read: Callable[[Path, Needs], TrainingData]
     reads_files: bool
     out: Location | str
-    """The run's folder, or else the name for a default one."""
+    """The output folder, or else the name for a default one."""
     source: Location | None
     watch: StopRequest
     overwrite: bool
@@ -170,42 +166,71 @@ class _Run:
     dry_run: bool
 
     def __call__(self, device: Device, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any], str]:
-        """Why the run is unfinished, if it is, its metrics, and its folder."""
+        """Return why the run stopped early, if it did, its metrics and its folder."""
         hosts, source, dry_run = device.hosts, self.source, self.dry_run
         with stoppable(), ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu-detection-")))
-            inputs = gather_inputs(self.request, partial(self.read, scratch), device, self.out, source, self.overwrite)
-            request, splits = inputs.request, inputs.data
-            if self.request.model is not None:
-                check_fit(self.request.model, splits)
-            if len(set(hosts.gather((request.digest, splits.digest, self.reads_files and splits.content_digest)))) > 1:
+            reader = DataReader(partial(self.read, scratch))
+
+            def has_same_data(run: resume.EarlierRun) -> bool:
+                needs = needs_of(collect_for_rerun(self.request, run.config), device)
+                return reader.read(needs, run).matches(*run.digests)
+
+            # Find the run, and collect the explicit settings.
+            request, out, run = resume.find_run(self.request, self.out, source, self.overwrite, hosts, has_same_data)
+            weights = hosts.on_first(partial(self._read_weights, request.weights_place, out, run))
+            settings = collect_for_rerun(request, run.config) if run and run.is_rerun else collect(request, weights)
+
+            # Read the data.
+            history = weights.history if weights else History()
+            if request.model is not None and request.model.trained_images:
+                history |= History.from_dict(request.model.trained_images)
+            data = reader.read(replace(needs_of(settings, device), history=history), run)
+            if run is None or run.config.data.tile:
+                data = with_needed_tiles(data, settings, device)
+            if request.model is not None:
+                check_fit(request.model, data)
+            if len(set(hosts.gather((request.digest, data.digest, self.reads_files and data.content_digest)))) > 1:
                 raise InputError(
                     "The hosts differ in their data, config or flags. Run the same command on all of them."
                 )
 
-            folder = RunFolder(inputs.out, scratch, self.overwrite)
+            # Derive the other settings, and plan.
+            folder = RunFolder(out, scratch, self.overwrite)
             stack.callback(folder.close)
             plan = hosts.on_first(
-                lambda: make_plan(request, inputs.stated, splits, device, inputs.out, folder.open(not dry_run), source)
+                lambda: make_plan(request, settings, run, data, device, out, folder.open(not dry_run), source)
             )
             device = device.at_precision(plan.record.config.train.precision or device.precision)
             if dry_run:
-                if inputs.weights:  # For the list of what does not fit.
-                    _first_model(plan, inputs, device)
-                text = describe(plan, splits, device, inputs.out, dry_run)
-                settings = plan.record.config.model_dump(mode="json", exclude_none=True)
-                return Stop.NO, {"finished": False, "plan": text, "config": settings}, folder.location.text
+                if weights:  # This logs the layers that the weights do not fit.
+                    _initial_model(plan, request.model, weights, data, device)
+                text = describe(plan, data, device, out, dry_run)
+                config = plan.record.config.model_dump(mode="json", exclude_none=True)
+                return Stop.NO, {"finished": False, "plan": text, "config": config}, out.text
+
+            # Train.
             stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
             if metrics is None:
                 with explaining_lack_of_memory(
                     f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
                     "train.batch_size or the image size, raise train.micro_batches, or use bf16."
                 ):
-                    trainer = _prepare(plan, _first_model(plan, inputs, device), splits, device, folder, self.profile)
-                    # Frees a second copy of the weights and the optimiser's state.
-                    plan, inputs = replace(plan, snapshot=None), replace(inputs, weights=None)
+                    model = _initial_model(plan, request.model, weights, data, device)
+                    trainer = _prepare(plan, model, data, device, folder, self.profile)
+                    # Free a second copy of the weights and the optimiser's state.
+                    plan, weights = replace(plan, snapshot=None), None
                     stop, metrics = trainer.train(self.watch, callbacks)
-            return stop, metrics, folder.location.text
+            return stop, metrics, out.text
+
+    def _read_weights(self, place: str | None, out: Location, run: resume.EarlierRun | None) -> FirstWeights | None:
+        """Read the initial weights, unless a checkpoint takes their place. They may be gone by then."""
+        if not place or self.source or (run and run.is_rerun and saved_steps(out)):
+            return None
+        weights = read_first_weights(place)
+        if self.overwrite:
+            resume.check_not_replaced(out, Location.of(weights.source))
+        return weights
 
 
 def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
@@ -216,12 +241,14 @@ def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     return metrics
 
 
-def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
-    """With the weights that the next step starts from."""
-    config, snapshot, data, hosts = plan.record.config, plan.snapshot, inputs.data, device.hosts
+def _initial_model(
+    plan: Plan, model: Detector | None, weights: FirstWeights | None, data: TrainingData, device: Device
+) -> Detector:
+    """Return the passed model, or build one, with the weights that the next step starts from."""
+    config, snapshot, hosts = plan.record.config, plan.snapshot, device.hosts
     device.seed(config.train.seed)
     classes, num_keypoints = data.train.classes, len(data.keypoints.names) if data.keypoints else None
-    if (model := inputs.request.model) is None:
+    if model is None:
         model = build_model(
             config, len(classes) + 1, num_keypoints=num_keypoints, load_weights=not snapshot, class_names=classes
         )
@@ -230,11 +257,11 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
     if snapshot:
         model.load_state_dict(snapshot.weights)
     elif place := config.model.weights_place:
-        weights = inputs.weights or hosts.on_first(lambda: read_first_weights(place))
+        weights = weights or hosts.on_first(lambda: read_first_weights(place))
         renamed = new_names(config.data.classes or (), weights.classes or ())
         theirs = weights.classes and [name if name in classes else renamed.get(name, name) for name in weights.classes]
         name = (weights.model or {}).get("name")
-        other_model = None if name in (config.model.name, custom.NAME) else name
+        other_model = None if name == config.model.name or is_custom(name) else name
         transfer(model, weights.state, weights.source, theirs, classes, other_model)
     fit_limits(model, data, has_begun=snapshot is not None)
     return model
@@ -243,7 +270,7 @@ def _first_model(plan: Plan, inputs: Inputs, device: Device) -> Detector:
 def _prepare(
     plan: Plan, model: Detector, data: TrainingData, device: Device, folder: RunFolder, profile: bool
 ) -> Trainer:
-    """The folder is first written to once the model stands."""
+    """Build the trainer. The folder is first written to here, once the model has been built."""
     config, snapshot = plan.record.config, plan.snapshot
     saved = snapshot.training if snapshot else None
     step = TrainStep(model, device, config.optimizer, config.train.micro_batches, saved)
@@ -257,9 +284,7 @@ def _prepare(
             # The earlier folder may not be there next time.
             resume.copy_checkpoint(source, checkpoint_at(folder.location, progress.step))
             if (best := best_step(progress.history, data.task)) is not None:
-                resume.copy_checkpoint(
-                    checkpoint_at(source.parent.parent, best), checkpoint_at(folder.location, best)
-                )
+                resume.copy_checkpoint(checkpoint_at(source.parent.parent, best), checkpoint_at(folder.location, best))
         logger.info("%s", describe(plan, data, device, folder.location))
 
     device.hosts.on_first(start)

@@ -179,7 +179,7 @@ def test_retraining_on_splits_that_were_drawn_anew(tmp_path):
 def test_retraining_needs_an_image_that_was_not_trained_on(tmp_path):
     first = write(tmp_path / "a", numbered(range(20)))
     trained, held_out = (write(tmp_path / str(n), numbered(map(int, each))) for n, each in enumerate(sides(first)))
-    with pytest.raises(InputError, match="first weights were trained on every image"):
+    with pytest.raises(InputError, match="initial weights were trained on every image"):
         sides(trained, history=history_of(first))
     assert [len(each) for each in sides(held_out, history=history_of(first))] == [3, 1]
 

@@ -1,4 +1,4 @@
-"""Limits, flips and the warm-up follow the data, whatever a config or first weights say."""
+"""Limits, flips and the warm-up follow the data, whatever a config or initial weights say."""
 
 import json
 from dataclasses import replace
@@ -8,20 +8,14 @@ import torch
 
 from tests.detrs import ARCHITECTURES, stock_detr, stock_processor
 from tests.tiny_runs import tiny_config, tiny_shapes, untrained_run
-from tests.training.planning.test_derive import data, on
+from tests.training.planning.test_derive import chosen, data
 from tpu_detection import InputError, evaluate, from_transformers, load, to_torchvision, train
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.models.build import build_model
 from tpu_detection.models.limits import _places
-from tpu_detection.training.planning.derive import choose_config
-from tpu_detection.training.planning.request import Request
 
 RECIPE = "maskrcnn_r50_fpn_v5e"
-
-
-def chosen(given, config=None, flags=None, earlier=None):
-    return choose_config(given, on("cpu"), Request.of(config, flags or {}, None).stated(None), earlier)
 
 
 def one_crowded_image(side, objects=1500):

@@ -1,4 +1,7 @@
-"""Flags over a config, over the automatic choices."""
+"""Flags override a config, which overrides the derived values."""
+
+import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -6,8 +9,10 @@ import yaml
 from tests.tiny_runs import tiny_config
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
+from tpu_detection.config import KEYS
 from tpu_detection.config.nested import flattened
 from tpu_detection.storage.location import Location
+from tpu_detection.training import api
 
 SMALL = {"model": {"channels": 8, "weights_backbone": "random"}}
 
@@ -26,7 +31,7 @@ def changes(before, after):
     return {key: after.get(key) for key in before | after if before.get(key) != after.get(key) and "derived" not in key}
 
 
-def test_one_key_lies_over_the_choices_and_what_follows_is_worked_out(plan):
+def test_one_key_overrides_its_derived_value_and_the_others_follow(plan):
     chosen = plan()
     assert (chosen["model.name"], chosen["model.weights_backbone"]) == ("maskrcnn", "timm/resnet18.a1_in1k")
     shorter = {"train.epochs": 6, "train.eval_every": 2, "schedule.warmup_steps": 4}
@@ -52,7 +57,7 @@ def test_a_models_name_is_enough(plan, name, expected):
     assert plan(model=name).items() >= (expected | {"model.name": name}).items()
 
 
-def test_a_whole_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
+def test_a_complete_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
     config = tiny_config(train={"epochs": 26}, schedule={"decay": "step", "milestones": [16, 22]})
     config = config.updated(data={"canvases": [(64, 96)]})
     plain = plan(config=config)
@@ -64,13 +69,13 @@ def test_a_whole_config_keeps_its_defaults_and_follows_the_flags(plan, caplog):
         "schedule.warmup_steps": 7,
     }
     assert plan(config=config, image_size=128)["data.canvases"][0] == [128, 192]
-    assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The rate stays 0.01" in caplog.text
+    assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The learning rate stays 0.01" in caplog.text
     assert plan(config=config, batch_size=4, overrides={"optimizer.lr": None})["optimizer.lr"] == 0.02
     other = plan(config=config, model="retinanet")
     assert (other["model.channels"], other["model.options.min_size"], other["train.epochs"]) == (8, 64, 26)
 
 
-def test_an_edited_config_yaml_is_worked_out_again(plan, shapes, tmp_path):
+def test_an_edited_config_yaml_is_recomputed(plan, shapes, tmp_path):
     train(shapes, tmp_path / "run", config=SMALL, image_size=64, max_steps=1, device="cpu")
     saved = tmp_path / "run" / "config.yaml"
     before = plan(config=saved)
@@ -115,7 +120,7 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
     flags = "--epochs 9 --epochs 3 --set optimizer.lr=2e-3 --set augment.scale_jitter=[0.5,1] --classes circle=\x1b[31m"
     assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split(" ")]) == 0
     printed = capsys.readouterr()
-    assert "(3 epochs) of sgd at rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
+    assert "(3 epochs) of sgd at learning rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
     assert "--epochs is given twice. Using 3, and not 9" in printed.err
     assert not list(tmp_path.iterdir()) and "config.yaml" not in printed.out
 
@@ -128,7 +133,7 @@ def test_the_plan_shows_the_ema_and_clipping(shapes, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     flags = f"--set optimizer.ema={ema} --set optimizer.clip_norm={clip_norm} --set optimizer.backbone_lr_scale=0.5"
     assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split()]) == 0
-    assert f"backbone at 0.5 times the rate, {shown}" in capsys.readouterr().out
+    assert f"backbone at 0.5 times the learning rate, {shown}" in capsys.readouterr().out
 
 
 def test_epochs_lift_a_configs_max_steps(plan):
@@ -141,3 +146,25 @@ def test_the_command_takes_a_config_from_a_store(shapes, tmp_path, capsys):
     config.write(b"optimizer: {lr: 0.0123}")
     assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", "--config", config.text]) == 0
     assert "0.0123" in capsys.readouterr().out
+
+
+def test_the_plan_says_where_each_value_came_from(shapes, tmp_path):
+    def origins(out=None, **arguments):
+        text = train(shapes, out, device="cpu", dry_run=True, **arguments)["plan"].partition("Origins")[2]
+        rows = (row.strip().split(": ") for row in re.split(r"\n {10}(?! )", text))
+        return {name: title for title, names in rows for name in re.split(r", ", " ".join(names.split()))}
+
+    found = origins(config={"train": {"epochs": 40}, "schedule": {"warmup_steps": 999}}, lr=0.1)
+    assert (found["learning rate"], found["epochs"], found["weight decay"]) == ("flags", "the config", "defaults")
+    assert (found["batch size"], found["optimiser"]) == ("derived from the data and device", "the model's recipe")
+    assert found["warm-up"] == "corrected to suit this run"
+    config = tiny_config(model={"stages": 3}, train={"max_steps": 1})
+    train(shapes, tmp_path, config=config, device="cpu")
+    assert origins(tmp_path, config=config)["learning rate"] == "the earlier run"
+    assert origins(weights=tmp_path)["image size"] == "the weights"
+
+
+def test_every_key_that_the_trainer_spells_out_exists():
+    literal = re.compile(r'"((?:model|data|augment|train|optimizer|schedule|checkpoint)\.[\w.]*\w)"')
+    keys = {key for file in Path(api.__file__).parent.rglob("*.py") for key in literal.findall(file.read_text("utf-8"))}
+    assert "optimizer.lr" in keys and keys - set(KEYS) == set()

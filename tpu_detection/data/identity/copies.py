@@ -17,7 +17,7 @@ from tpu_detection.process.prefetch import prefetch
 Pair = tuple[int, int]
 
 _ALIKE, _ALIKE_AS_NEIGHBOURS = 0.98, 0.9
-"""Correlations of thumbnails. Less is asked of two images whose names follow one another."""
+"""The least correlation of alike thumbnails. It is lower for two images whose names follow one another."""
 _MOST_COMPARED, _SAMPLED_PAIRS = 5000, 200
 _SAME_PLACE = 0.02
 """How far a box may move between two frames, as a share of the image's long side."""
@@ -26,24 +26,24 @@ _NUMBER = re.compile(r"\d+")
 
 
 def copy_finder(records: Sequence[Record]) -> Callable[[Record], bool]:
-    """A function that tells whether an image of the same data is a copy of one of these."""
+    """Return a function that tells whether an image of the same data is a copy of one of these."""
     keys, history = {key for record in records for key in _copy_keys(record)}, History().extended(records)
     return lambda record: not keys.isdisjoint(_copy_keys(record)) or history.side(record) is not None
 
 
 def _copy_keys(record: Record) -> tuple[str, ...]:
-    """Two images of one set are the same photo if they share a key."""
+    """Return the image's keys. Two images of one set are the same photo if they share one."""
     copy = _ROBOFLOW_COPY.fullmatch(record.path.name)
     return (*record.digests, f"roboflow {copy[1]}") if copy else record.digests
 
 
 def copy_groups(records: Sequence[Record]) -> list[list[int]]:
-    """The indices of each photo's copies."""
+    """Return the indices of each photo's copies."""
     return _connected(len(records), _copies(records))
 
 
 def alike_groups(records: Sequence[Record], own: int | None = None) -> list[list[int]]:
-    """The indices of images that are copies or nearly equal, directly or through others.
+    """Group the indices of images that are copies or nearly equal, directly or through others.
 
     own: how many of them are of one set, if the rest are of others. Roboflow's names count only among those.
     """
@@ -55,7 +55,7 @@ def alike_groups(records: Sequence[Record], own: int | None = None) -> list[list
 
 
 def frame_order(records: Sequence[Record]) -> list[int]:
-    """The indices in order of path, with frame_9 before frame_10."""
+    """Return the indices in order of path, with frame_9 before frame_10."""
     keys = [_NUMBER.sub(lambda number: number[0].zfill(20), str(record.path)) for record in records]
     return sorted(range(len(records)), key=keys.__getitem__)
 
@@ -76,9 +76,9 @@ def _all_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Iterato
 
 
 def _sampled_alike(records: Sequence[Record], neighbours: Sequence[Pair]) -> Iterator[Pair]:
-    """Decoding all of a large set would take too long. So neighbours count as alike if their boxes agree, or if they
-    are numbered in one series and a sample just before or after them is alike.
+    """Yield the alike neighbours of a set that is too large to decode whole.
 
+    They count as alike if their boxes agree, or if they are numbered in one series and a sample next to them is alike.
     Taking unlike images for alike costs little, since they only stay on one side of the split.
     """
 
@@ -112,23 +112,17 @@ def _same_boxes(one: Record, other: Record) -> bool:
 
 
 def _series(record: Record) -> tuple[object, str]:
-    """The folder, and the name without its last number."""
+    """Return the folder, and the name without its last number."""
     return record.path.parent, re.sub(r"\d+\D*$", "", record.path.stem.partition(".rf.")[0])
 
 
 def _connected(count: int, pairs: Iterable[Pair]) -> list[list[int]]:
-    """Each group is in rising order, and so are the groups' first members."""
-    parents = list(range(count))
+    """Return the connected groups. Each is sorted, as are their first members: a stored split depends on that."""
+    from scipy.sparse import coo_array, csgraph  # It is slow to import.
 
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    for first, second in pairs:
-        parents[root(second)] = root(first)
+    ends = np.fromiter(itertools.chain.from_iterable(pairs), np.int32).reshape(-1, 2).T
+    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(count, count))
     groups = defaultdict(list)
-    for index in range(count):
-        groups[root(index)].append(index)
+    for index, label in enumerate(csgraph.connected_components(graph, directed=False)[1].tolist()):
+        groups[label].append(index)
     return list(groups.values())

@@ -17,14 +17,14 @@ METADATA_KEY = "tpu_detection.history"
 
 @dataclass(frozen=True)
 class History:
-    """It holds digests and looks but no names, and covers every run that the weights have been through."""
+    """Holds digests and looks (see looks.py), but no names, for every run that the weights have been through."""
 
     trained: frozenset[str] = frozenset()
     held_out: frozenset[str] = frozenset()
     trained_looks: frozenset[str] = frozenset()
     held_out_looks: frozenset[str] = frozenset()
     name_lengths: frozenset[int] = frozenset()
-    """Where some digests are those of names: how many parts those names have, as 2 for train/a.jpg."""
+    """The numbers of parts in the names, such as 2 for train/a.jpg, if some digests are those of names."""
 
     @classmethod
     def of_names(cls, trained: Sequence[str], held_out: Sequence[str]) -> "History":
@@ -58,7 +58,7 @@ class History:
         return replace(self, held_out=frozenset(), held_out_looks=frozenset())
 
     def side(self, record: Record) -> Side | None:
-        """None for an image that is new to these weights. The surest way to know it comes first."""
+        """Return the image's side, or None if it is new to these weights. The most reliable test comes first."""
         if side := self._side_of(record.digests):
             return side
         for length in sorted(self.name_lengths, reverse=True):

@@ -21,7 +21,7 @@ _VARIED_BYTES = 200
 
 
 def file_digest(file: IO[bytes], size: Size, is_compressed: bool) -> str:
-    """A digest of the file from its current position, which is past the metadata of a JPEG or PNG.
+    """Return a digest of the file from its current position, which is past the metadata of a JPEG or PNG.
 
     A change to a compressed image shifts all that follows it, so its length and two samples stand for the whole.
     That keeps a large set from being read in full before it trains.
@@ -42,7 +42,7 @@ def file_digest(file: IO[bytes], size: Size, is_compressed: bool) -> str:
 
 
 def pixel_digest(pixels: Pixels) -> str:
-    """The same for an image in any lossless format, and for the item that a torch Dataset makes of it."""
+    """Return a digest that is the same in any lossless format, and for a torch Dataset's item of the image."""
     values = np.ascontiguousarray(pixels)
     digest = hashlib.sha256(f"{values.dtype} {values.shape}".encode())
     digest.update(values.data)
@@ -50,7 +50,7 @@ def pixel_digest(pixels: Pixels) -> str:
 
 
 def name_digest(name: str) -> str:
-    """For the runs of earlier releases, which stored only their images' names."""
+    """Return a digest of a name, for the runs of earlier releases, which stored only their images' names."""
     return _shortened(hashlib.sha256(b"name " + name.encode(errors="replace")).hexdigest())
 
 
@@ -67,5 +67,5 @@ def thumbnail(pixels: Pixels) -> Thumbnail:
 
 
 def _shortened(digest: str) -> str:
-    """With 64 bits, two of a million images share a digest by chance in one set of thirty million."""
+    """Keep 64 bits. Among sets of a million images, one in thirty million then has a collision."""
     return digest[:16]

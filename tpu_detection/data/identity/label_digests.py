@@ -18,8 +18,12 @@ def digest_of_arrays(arrays: Iterable[object]) -> bytes:
 
 
 def digest_of_labels(split: Split, *, masks: bool, keypoints: bool) -> bytes:
-    """Of what a model with those heads reads besides boxes and classes."""
-    digest = hashlib.sha256(ascii(split.keypoints if keypoints else None).encode())
+    """Return a digest of what a model with those heads reads besides boxes and classes."""
+    text = "None"
+    if keypoints and (schema := split.keypoints):  # Runs store the digest of exactly this text.
+        fields = (f"{name}={getattr(schema, name)!a}" for name in ("names", "flip_order", "sigmas", "skeleton"))
+        text = f"KeypointSchema({', '.join(fields)})"
+    digest = hashlib.sha256(text.encode())
     for each in (each for record in split.records for each in record.annotations):
         digest.update(np.array([each.crowd, each.area], np.float32).tobytes())
         if masks and isinstance(each.segmentation, dict):
@@ -32,7 +36,7 @@ def digest_of_labels(split: Split, *, masks: bool, keypoints: bool) -> bytes:
 
 
 def fingerprint(record: Record, split: Split, task: str) -> str:
-    """One image's height, width and a short digest of the labels that the task reads."""
+    """Return one image's height, width and a short digest of the labels that the task reads."""
     own = replace(split, records=(record,))
     rows = ascii([(split.classes[each.label - 1], *each.box) for each in record.annotations]).encode()
     digest = hashlib.sha256(rows + digest_of_labels(own, masks=task == "mask", keypoints=task == "keypoint"))

@@ -15,14 +15,14 @@ from tpu_detection.data.identity.image_digests import THUMBNAIL_SIDE
 _BITS, _MOST_OTHER_BITS = 256, 8
 _COLOUR, _COUNT, _CENTRE = slice(32, 35), 35, slice(36, 38)
 _MOST_DRIFT = 3
-"""Of 255, in the mean colour and in the objects' centre."""
+"""How far the mean colour and the objects' centre may differ, out of 255."""
 
 
 def look_of(record: Record) -> str | None:
-    """38 bytes, from which no picture can be made. None if the image is plain, or has not been decoded.
+    """Return a perceptual hash of 38 bytes, or None if the image is plain or has not been decoded.
 
     The first 32 say on which side of 256 fixed planes the thumbnail lies. Then come the mean colour, the number of
-    objects and their mean centre.
+    objects and their mean centre. No picture can be made from them.
     """
     if record.thumbnail is None or not record.thumbnail.shape.any():
         return None
@@ -38,7 +38,7 @@ class Looks:
         self._signs = _signs(self._rows)
 
     def shows(self, record: Record) -> bool:
-        """Whether one of them is that image. Where several look like it, as a fixed camera's do, its objects decide."""
+        """True if one of the looks is that image's. If several match, as a fixed camera's do, its objects decide."""
         if not len(self._rows) or (look := look_of(record)) is None:
             return False
         own = np.frombuffer(bytes.fromhex(look), np.uint8)
@@ -53,6 +53,6 @@ def _signs(rows: np.ndarray) -> np.ndarray:
 
 @cache
 def _planes() -> np.ndarray:
-    """From a hash, since NumPy's generators may change between its releases."""
+    """Draw the planes from a hash, since NumPy's generators may change between its releases."""
     stream = hashlib.shake_256(b"tpu_detection looks").digest(_BITS * THUMBNAIL_SIDE**2)
     return np.frombuffer(stream, np.uint8).reshape(_BITS, -1).astype(np.float32) - 127.5

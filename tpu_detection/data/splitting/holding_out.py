@@ -25,7 +25,7 @@ class SplitRule:
     fraction: float = 0.2
     seed: int = 0
     ignores_copies: bool = False
-    """For a run that an earlier release began, which keeps the split that it had."""
+    """True for a run that an earlier release began, which keeps the split that it had."""
 
     def __post_init__(self) -> None:
         if self.every is not None and self.every < 2:
@@ -35,13 +35,13 @@ class SplitRule:
 
 
 def hold_out(records: Sequence[Record], rule: SplitRule, history: History, others: Sequence[Record]) -> set[int]:
-    """The indices to validate on. Images that `history` knows keep their side, and alike images share one.
+    """Return the indices to validate on. Images that `history` knows keep their side, and alike images share one.
 
     others: the images of other sets, whose sides `history` knows.
     """
     both, count = [*records, *others], len(records)
     groups = [[index] for index in range(count)] if rule.ignores_copies else alike_groups(both, own=count)
-    sides = sides_of(both, groups, history)[:count]
+    sides = shared_in_groups([history.side(record) for record in both], groups)[:count]
     groups = [own for group in groups if (own := [index for index in group if index < count])]
     kept = {index for index, side in enumerate(sides) if side == "held out"}
     new = [group for group in groups if sides[group[0]] is None]
@@ -56,7 +56,7 @@ def hold_out(records: Sequence[Record], rule: SplitRule, history: History, other
         if len(new) == len(records) or (2 * len(chosen) <= len(records) and (chosen or kept)):
             return kept | chosen
 
-    # Apart, so that both sides have objects even where most images are background.
+    # These are shared out separately, so that both sides have objects even where most images are background.
     labelled = [group for group in new if any(records[index].annotations for index in group)]
     background = [group for group in new if not any(records[index].annotations for index in group)]
     chosen = _share(records, labelled, rule, least=int("held out" not in has), spare=int("trained" not in has))
@@ -64,9 +64,9 @@ def hold_out(records: Sequence[Record], rule: SplitRule, history: History, other
     return kept | chosen or set(background[0] if background and len(new) > 1 else ())
 
 
-def sides_of(records: Sequence[Record], groups: Sequence[Group], history: History) -> list[Side | None]:
-    """Each image's side in `history`. A new image has that of the known images in its group."""
-    sides = [history.side(record) for record in records]
+def shared_in_groups(sides: Sequence[Side | None], groups: Sequence[Group]) -> list[Side | None]:
+    """Give each image that has no side yet the side of the known images in its group."""
+    sides = list(sides)
     for group in groups:
         if known := {sides[index] for index in group} - {None}:
             for index in group:
@@ -75,10 +75,10 @@ def sides_of(records: Sequence[Record], groups: Sequence[Group], history: Histor
 
 
 def _share(records: Sequence[Record], groups: list[Group], rule: SplitRule, *, least: int, spare: int) -> set[int]:
-    """The rule's share of the groups' images: `least` or more, and not the last `spare`."""
+    """Choose the rule's share of the groups' images. Take at least `least`, and leave at least `spare`."""
 
     def rank(group: Group) -> bytes:
-        """A hash of the name, so that the choice survives another format, machine or added image."""
+        """Rank by a hash of the name, so that the choice survives another format, machine or added image."""
         return hashlib.sha256(f"{rule.seed}/{records[group[0]].path.stem}".encode(errors="replace")).digest()
 
     total, fraction = sum(map(len, groups)), 1 / rule.every if rule.every else rule.fraction
@@ -100,13 +100,14 @@ def _share(records: Sequence[Record], groups: list[Group], rule: SplitRule, *, l
 
 
 def _blocks(clip: Sequence[Record], wanted: int) -> set[int]:
-    """A few long stretches from all over one clip, so that few held-out frames have a neighbour in training."""
+    """Choose a few long stretches from all over one clip, so that few held-out frames have a neighbour in training."""
     places = {index: place for place, index in enumerate(frame_order(clip))}
     frames = sorted(copy_groups(clip), key=lambda copies: places[copies[0]])
     wanted = min(max(round(wanted * len(frames) / len(clip)), 1), len(frames) - 1)
     if not wanted:
         return set()
     count = min(max(wanted // _LEAST_BLOCK, 1), _MOST_BLOCKS)
-    logger.info("%d images are nearly equal, as in one clip, so they are held out in %d block(s).", len(clip), count)
+    blocks = "1 block" if count == 1 else f"{count} blocks"
+    logger.info("%d images are nearly equal, as in one clip, so they are held out in %s.", len(clip), blocks)
     ends = [len(frames) * (block + 1) // count for block in range(count)]
     return {index for end in ends for copies in frames[end - wanted // count : end] for index in copies}

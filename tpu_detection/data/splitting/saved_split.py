@@ -20,21 +20,20 @@ SPLIT_SIGNATURE = rb'\{\s*"version": \d+,\s*"train": \['
 
 @dataclass(frozen=True)
 class SavedSplit:
-    """Paths below the images' common folder, which stay the same when the data set moves."""
+    """Names each image by its path below the images' common folder, which stays the same when the data set moves."""
 
     train: Sequence[str]
     val: Sequence[str]
-    # The rest stays out of the repr, which is part of a run's digest.
-    sets: Sequence["SavedSplit"] = field(default=(), repr=False, compare=False)
-    """Of merged data sets, each one's own. Their names then stand above behind its place, as in 1/a.jpg."""
-    labels: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """By name: an image's height, its width and a digest of its labels."""
-    skipped: int = field(default=0, repr=False, compare=False)
+    sets: Sequence["SavedSplit"] = ()
+    """The split of each merged data set. `train` and `val` then prefix a name with its set's number, as in 1/a.jpg."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Maps each image's name to its height, its width and a digest of its labels."""
+    skipped: int = 0
     """How many bad images were left out."""
-    digests: History | None = field(default=None, repr=False, compare=False)
-    """Of this run's images, and of those of every run that its weights have been through."""
-    early_rules: bool = field(default=False, repr=False, compare=False)
-    """Whether one of the first two releases began the run. They ignored copies, and took class names as written."""
+    digests: History | None = None
+    """The digests of this run's images, and of those of every run that its weights have been through."""
+    early_rules: bool = False
+    """True if one of the first two releases began the run. They ignored copies, and took class names as written."""
 
     @classmethod
     def of(cls, train: Split, val: Split) -> "SavedSplit":
@@ -73,12 +72,12 @@ class SavedSplit:
         return json.dumps(content | {key: value for key, value in optional.items() if value}, indent=1)
 
     def digests_only(self) -> "SavedSplit":
-        """For an export, which must not tell the images' names."""
+        """Return the split without names, for an export, which must not reveal them."""
         return SavedSplit((), (), digests=self.history)
 
     @property
     def history(self) -> History:
-        """The first two releases stored no digests, so their images are known by name."""
+        """Return the images' history. The first two releases stored no digests, so their images are known by name."""
         return self.digests or self.history_by_name
 
     @property
@@ -87,12 +86,12 @@ class SavedSplit:
 
 
 def split_file_of(results: Path) -> str:
-    """The name of the file beside a results file that says which images it leaves out."""
+    """Return the name of the file that says which images a results file leaves out."""
     return f"{results.stem}.{SPLIT_FILE}"
 
 
 def history_in(folder: Location) -> History:
-    """That of a checkpoint or export. Weights from elsewhere have an empty one."""
+    """Return the history of a checkpoint or export. Weights from elsewhere have an empty one."""
     return SavedSplit.read(folder).history if SPLIT_FILE in folder.names() else History()
 
 

@@ -8,7 +8,7 @@ from tpu_detection.core.records import Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.identity.copies import alike_groups
 from tpu_detection.data.identity.history import History
-from tpu_detection.data.splitting.holding_out import sides_of
+from tpu_detection.data.splitting.holding_out import shared_in_groups
 from tpu_detection.data.splitting.splits import labelled_splits
 from tpu_detection.errors import InputError
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def scored_images(datasets: Sequence[DataSet], name: str | None, history: History) -> list[Split]:
-    """Of each set, the split of that name, or by default the images that the model was not trained on."""
+    """Return each set's split of that name, or by default the images that the model was not trained on."""
     if name is not None:
         return [_named_split(dataset, name, history) for dataset in datasets]
     parts = [_unseen(dataset, history) for dataset in datasets]
@@ -41,15 +41,15 @@ def _named_split(dataset: DataSet, name: str, history: History) -> Split:
 
 
 def _unseen(dataset: DataSet, history: History) -> Split:
-    """Of the set's own validation split, or else of all of it."""
+    """Return the images that were not trained on, from the set's validation split or else from all of it."""
     first, split = labelled_splits(dataset)[0], default_split(dataset)
     sides = [history.side(record) for record in split.records]
     if "trained" not in sides:
         return split
     if split is first:  # Images that were added since may be copies or further frames of trained ones.
-        sides = sides_of(split.records, alike_groups(split.records), history)
+        sides = shared_in_groups(sides, alike_groups(split.records))
     unseen = [record for record, side in zip(split.records, sides, strict=True) if side != "trained"]
-    if not unseen:  # A run that could not use the validation split held images out of the first.
+    if not unseen and split is not first:  # A run that could not use the validation split held images out of the first.
         split, unseen = first, [record for record in first.records if history.side(record) == "held out"]
     if unseen:
         logger.info(

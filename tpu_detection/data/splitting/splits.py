@@ -21,10 +21,10 @@ _NO_HISTORY = History()
 def train_val(
     datasets: Sequence[DataSet], rule: SplitRule, history: History = _NO_HISTORY
 ) -> list[tuple[Split, Split]]:
-    """Each set's training and validation images. No image is on both sides, even through another of the sets.
+    """Return each set's training and validation images. No image is on both sides, even through another set.
 
-    history: that of the first weights. What they were trained on is never validated on. What was held out from them
-        stays out of training, unless nothing else is left.
+    history: that of the initial weights. What they were trained on is never validated on. What was held out from
+        them stays out of training, unless nothing else is left.
     """
     pairs = _divided(datasets, rule, history)
     if history.held_out and not any(_has_objects(train) for train, _ in pairs):
@@ -34,7 +34,7 @@ def train_val(
         records = [record for train, _ in pairs for record in train.records]
         if any(history.side(record) == "trained" for record in records):
             raise InputError(
-                f"The first weights were trained on every image of {names}, or on a copy of it, so none is left to "
+                f"The initial weights were trained on every image of {names}, or on a copy of it, so none is left to "
                 "validate on. Add new images, or those that the earlier run held out."
             )
         copies = f", in {len(records)} copies" if len(records) > 1 else ""
@@ -45,7 +45,7 @@ def train_val(
 
 
 def labelled_splits(dataset: DataSet) -> list[Split]:
-    """In the order train, val, test."""
+    """Return the splits that have objects, in the order train, val, test."""
     return [split for split in dataset.splits.values() if _has_objects(split)]
 
 
@@ -68,7 +68,7 @@ def _divided(datasets: Sequence[DataSet], rule: SplitRule, history: History) -> 
 
 
 def _own_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Split, Split] | None:
-    """None if the set has no validation split, or one that cannot be used. The test split stands in for it."""
+    """Return the set's own training and validation (or else test) splits, or None if it has no usable pair."""
     train, *others = labelled_splits(dataset)
     if not others or rule.ignores_copies:
         return (train, others[0]) if others else None
@@ -77,7 +77,7 @@ def _own_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Spli
     if all(is_held_out(record) for record in train.records if record.annotations):
         logger.warning("%s validates on all its training images, so some of those are held out instead.", dataset.path)
         return None
-    cause = "were trained on by the first weights"
+    cause = "were trained on by the initial weights"
     val = _without(others[0], lambda record: history.side(record) == "trained", "validation", dataset, cause)
     if not _has_objects(val):
         return None
@@ -85,14 +85,14 @@ def _own_pair(dataset: DataSet, rule: SplitRule, history: History) -> tuple[Spli
         is_held_out = copy_finder([record for record in held_out if history.side(record) != "trained"])
     cause = "are also in its validation or test split, or are copies of images there"
     train = _without(train, is_held_out, "training", dataset, cause)
-    cause = "were held out from the first weights"
+    cause = "were held out from the initial weights"
     return _without(train, lambda record: history.side(record) == "held out", "training", dataset, cause), val
 
 
 def _automatic_pair(
     dataset: DataSet, rule: SplitRule, history: History, earlier: Sequence[tuple[Split, Split]]
 ) -> tuple[Split, Split]:
-    """earlier: the splits of the sets before it. An image that is like one of theirs goes to that one's side."""
+    """Split a set by the rule. An image that is like one in the `earlier` sets' splits goes to that image's side."""
     for train_part, val_part in earlier:
         history = history.extended(train_part.records, val_part.records)
     neighbours = [record for pair in earlier for split in pair for record in split.records]

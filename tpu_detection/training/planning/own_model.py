@@ -19,11 +19,11 @@ from tpu_detection.models.detector import BACKGROUND, Detector
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import patched_losses
 from tpu_detection.models.transfer import transfer
-from tpu_detection.training.planning.resume import digest
+from tpu_detection.training.planning.settings import digest
 
 
 def working_copy(model: nn.Module) -> Detector:
-    """The trainer moves and changes a copy, so that a failed run leaves the user's model as it was."""
+    """Check the model and return a copy to train, so that a failed run leaves the user's model as it was."""
     as_detector(model)
     detector = as_detector(copy.deepcopy(model)).cpu()
     if not any(each.requires_grad for each in detector.parameters()):
@@ -31,7 +31,7 @@ def working_copy(model: nn.Module) -> Detector:
     if detector.outputs.masks and detector.outputs.num_keypoints is not None:
         raise InputError("The model has a mask head and a keypoint head, but a run trains one task. Remove one.")
     if isinstance(detector, DropInDetector):
-        # Now, since a process for each chip would not see a patch. The loader resizes.
+        # Checked here, since the chips' processes would not see a patch. The loader does the resizing.
         refuse(
             [
                 *detector.ignored_changes(),
@@ -60,7 +60,7 @@ def check_fit(model: Detector, data: TrainingData) -> None:
 
 
 def _order_classes(model: Detector, classes: Sequence[str]) -> None:
-    """Each class that the model knows by name keeps what was learnt for it."""
+    """Reorder the model's class layers, so that each class that it knows by name keeps what was learnt for it."""
     known = model.class_names[1:]
     if len(known) != len(classes) or list(known) == list(classes):
         return
@@ -76,8 +76,13 @@ def _order_classes(model: Detector, classes: Sequence[str]) -> None:
     model.class_names = [BACKGROUND, *classes]
 
 
+def is_custom(name: object) -> bool:
+    """True if that `model.name` stands for a model that was built in Python, which no config can build."""
+    return name == custom.NAME
+
+
 def describe_model(model: Detector) -> dict[str, Any]:
-    """Its `model` section."""
+    """Return the `model` section that stands for a passed model in its run's config."""
     inputs, outputs = model.inputs, model.outputs
     options = {
         "task": outputs.task,
