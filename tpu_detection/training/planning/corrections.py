@@ -30,7 +30,7 @@ def correct(settings: Settings, data: TrainingData, earlier: Config | None) -> N
     """Apply the corrections to `settings`. A resumed run, whose config is `earlier`, keeps what it began with."""
     config, steps = settings.sections("model", "data", "augment", "schedule"), total_steps(settings, data)
     _correct_counts(settings, config, data)
-    now, before = (set_values(each and each.model_dump()) for each in (config, earlier))
+    now, before = (set_values(each.model_dump() if each else None) for each in (config, earlier))
     for key, value, cause in [*_limits(config, data), *_flips(config, data), *_warm_up(config, steps)]:
         if key.startswith("model."):  # A limit that is too low is raised even if a flag set it.
             value = before.get(key) if earlier else value
