@@ -20,7 +20,9 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import cli
 from tpu_detection.config import parse_config
 from tpu_detection.models.common.reclass import with_class
-from tpu_detection.training.planning import autoconfig
+from tpu_detection.training.planning import derive
+from tpu_detection.training.planning.collect import collect
+from tpu_detection.training.planning.request import Request
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -108,9 +110,11 @@ def test_python_samples_do_what_the_manual_says(block, home, xla, monkeypatch, c
     # Small stand-ins for what would be downloaded or take long.
     monkeypatch.setattr(tpu_detection, "maskrcnn_resnet50_fpn", lambda **_: tiny_model(), raising=False)
     monkeypatch.setattr(
-        autoconfig,
+        derive,
         "choose_config",
-        lambda data, *_: autoconfig.fit_to_data(tiny_config(autoconfig._DETECTORS[data.task]), data),
+        lambda data, device, *_, choose=derive.choose_config: choose(
+            data, device, collect(Request.of(tiny_config(derive._DETECTORS[data.task]), {}))
+        ),
     )
     images, targets = drawn([(64, 96)] * 4, [1] * 4)
     model = tiny_model()

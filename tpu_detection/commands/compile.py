@@ -12,8 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torchvision.ops import FeaturePyramidNetwork
 
-from tpu_detection.config import Config, parse_config
-from tpu_detection.config.nested import nested
+from tpu_detection.config import Config
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -29,6 +28,7 @@ from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.training import schedule
+from tpu_detection.training.planning.collect import collect
 from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.request import Request
 from tpu_detection.training.step import TrainStep
@@ -80,8 +80,7 @@ def with_layers_of_weights(config: Config) -> Config:
     model = config.model
     if not (model.type.hub_weights and model.weights_place) or model.base_weights:
         return config
-    stated = Request.of(config, {}, None).stated(read_first_weights(model.weights_place))
-    return parse_config(nested(stated.values), stated.source)
+    return collect(Request.of(config, {}), read_first_weights(model.weights_place)).config()
 
 
 def images_seen(config: Config, mode: str, images: int) -> int:

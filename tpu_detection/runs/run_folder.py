@@ -88,9 +88,11 @@ class RunFolder:
             raise InputError(f"--out {self.location} is a file. Give a folder.")
         if not self._outputs():
             return None
+        self._check_is_a_run()  # First, so that no lock file is left in a folder that is not ours.
+        if self._overwrite:
+            check_replaceable(self.location / RECORD, _SIGNATURES[RECORD], "Move it away, or choose another --out.")
         if lock:
             self._lock.acquire()
-        self._check_is_a_run()
         if self._overwrite:
             return None
         record = _read_record(self.location)

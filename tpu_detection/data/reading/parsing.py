@@ -22,6 +22,7 @@ from tpu_detection.core.class_names import told_apart
 from tpu_detection.data.reading import limits
 from tpu_detection.data.reading.problems import Fault, show
 from tpu_detection.errors import InputError
+from tpu_detection.storage.yaml_dialect import RepeatedKey, load_text
 
 EXPORT_AGAIN = "Mend it, or export the labels again"
 NUMBER_LIMIT = 1e15
@@ -111,33 +112,13 @@ def read_json(path: Path, object_hook: Callable[[dict], Any] | None = None) -> A
         raise Fault("The file is not valid JSON", EXPORT_AGAIN, str(error) if text else "it is empty") from None
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Builds only strings, lists and dicts, so that classes named `no` or `1.10` keep their names."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > limits.NESTING:
-            raise _too_deep()
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping = super().construct_mapping(node, deep)
-        for key, value in node.value:
-            if isinstance(value, yaml.ScalarNode) and mapping[key.value] != value.value:
-                where = f"line {key.start_mark.line + 1}: {show(key.value)}"
-                raise Fault("A key has two different values", "Remove one", where)
-        return mapping
-
-
 def read_yaml(path: Path) -> Any:
     # Tabs and the no-break spaces of a pasted web page look like spaces, and YAML refuses both.
     text = read_text(path, limits.YAML_BYTES).replace("\xa0", " ").expandtabs(4)
     try:
-        return yaml.load(text, _TextLoader)
+        return load_text(text, limits.NESTING)
+    except RepeatedKey as error:
+        raise Fault("A key has two different values", "Remove one", f"line {error.line}: {show(error.key)}") from None
     except RecursionError:
         raise _too_deep() from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
