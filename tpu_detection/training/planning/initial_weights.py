@@ -19,8 +19,6 @@ from tpu_detection.runs.saved_model import SavedModel, open_saved
 logger = logging.getLogger(__name__)
 
 _LEAST_LIKENESS = 0.75
-FirstWeights = SavedModel
-read_first_weights = partial(open_saved, to_train=True)
 
 
 def recognise(weights: SavedModel, explicit: Settings) -> Settings:

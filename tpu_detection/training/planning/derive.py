@@ -1,0 +1,235 @@
+"""Derive the settings that are still open, from the data, the device and one another.
+
+To add a rule, write a function that returns values by key, and list it in `RULES` after the rules that it reads from.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tpu_detection.config import Config, ModelConfig, Task
+from tpu_detection.config.families.registry import MODELS, family_of
+from tpu_detection.config.model import RESNETS
+from tpu_detection.config.nested import set_values
+from tpu_detection.config.sections import recipe_for
+from tpu_detection.core.canvas import round_up, smallest_canvas
+from tpu_detection.core.tiling import tile_size
+from tpu_detection.data.for_training import Needs
+from tpu_detection.data.loading.examples import training_objects
+from tpu_detection.data.training_data import TrainingData
+from tpu_detection.evaluation.metrics import require_objects
+from tpu_detection.models.backbones import with_backbone_shape
+from tpu_detection.models.build import model_canvases
+from tpu_detection.runtime.device import Device
+from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
+from tpu_detection.training.planning.own_model import is_custom
+from tpu_detection.training.planning.settings import CANVASES, MAX_SIZE, MIN_SIZE, RECOMPUTED, Origin, Settings
+
+Values = Mapping[str, Any]
+Rule = Callable[[Settings, TrainingData, Device], Values]
+
+_DETECTORS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn"}
+_SMALL_OBJECT = 32
+"""The side of the smallest anchor, in pixels."""
+_LEAST_STEPS_PER_EPOCH = 16
+_SHORT_RUN = 2000
+"""In a run of fewer steps, compiling a second canvas for a TPU is not expected to pay."""
+
+
+def choose_config(data: TrainingData, device: Device, settings: Settings, earlier: Config | None = None) -> Config:
+    """Complete `settings` in place and return the config. `earlier` is that of the run that is being resumed."""
+    if earlier is None:
+        require_objects(data.val, "Label some of them, or hold out others with data.val_fraction or a val split.")
+    open_keys = [key for key in RECOMPUTED if settings.is_open(key)]
+    for origin, rule in RULES:
+        settings.put(origin, rule(settings, data, device))
+
+    # List under `derived` what a later run from this config should choose again.
+    listed = {key for key in open_keys if settings.origin(key) is Origin.DERIVED and (key != MIN_SIZE or data.tile)}
+    listed |= {key for key in settings.previous if key in open_keys or key not in settings}
+    default_flips = [key for key in FLIPS if key not in settings]
+    correct(settings, data, earlier)
+    listed |= {key for key in default_flips if key in settings}
+    config = settings.config()
+    final = set_values(config.model_dump(mode="json")).items()
+    return config.model_copy(update={"derived": {k: v for k, v in final if {k, k.rpartition(".")[0]} & listed}})
+
+
+def needs_of(settings: Settings, device: Device) -> Needs:
+    """Return what the explicit settings ask of the data. This also validates them, before any data is read."""
+    trial = settings.copy()
+    trial.put(Origin.DERIVED, _model_for("box", trial, device))
+    trial.put(Origin.DERIVED, _pretrained_weights(trial))
+    config = trial.config()
+    task = config.model.task if "model.name" in settings else None
+    channels = None if settings.is_open("model.in_channels") else config.model.inputs.channels
+    return Needs(config.data, task, channels, config.model.num_classes)
+
+
+def untiled_model(settings: Settings, data: TrainingData, device: Device) -> ModelConfig:
+    """Return the model with the image size that it would get for whole images."""
+    trial = settings.copy()
+    for rule in (_model, _pretrained_weights, _min_size, _max_size):
+        trial.put(Origin.DERIVED, rule(trial, data, device))
+    return trial.sections("model").model
+
+
+def is_resizable(name: str) -> bool:
+    return "min_size" in MODELS[name].options.model_fields and not is_custom(name)
+
+
+def _model(settings: Settings, data: TrainingData, device: Device) -> Values:
+    channels = {} if data.images.channels == 3 else {"model.in_channels": data.images.channels}
+    return _model_for(data.task, settings, device) | channels
+
+
+def _model_for(task: Task, settings: Settings, device: Device) -> dict[str, Any]:
+    """Choose a detector with a ResNet-18 on a CPU, and otherwise torchvision's ResNet-50 detector."""
+    is_shaped = any(key in settings for key in ("model.backbone", "model.channels", "model.stages"))
+    is_assembled = is_shaped or not (device.is_accelerator or "model.weights" in settings)
+    name = settings.get("model.name", _DETECTORS[task] if is_assembled else f"{_DETECTORS[task]}_resnet50_fpn")
+    if (kind := MODELS.get(str(name))) and kind.takes_backbone:
+        return {"model.name": name, "model.backbone": "resnet50" if device.is_accelerator else "resnet18"}
+    return {"model.name": name}
+
+
+def _small_heads_on_a_cpu(settings: Settings, data: TrainingData, device: Device) -> Values:
+    name = settings.get("model.name")
+    if device.is_accelerator or "model.weights" in settings or not MODELS[name].takes_backbone:
+        return {}
+    options = family_of(name).cpu_options
+    # At full width the keypoint head costs seven times as much as the mask head.
+    channels = 96 if data.task == "keypoint" else None
+    return set_values({"model": {"channels": channels, "options": options and options(data.object_counts[0])}})
+
+
+def _pretrained_weights(settings: Settings, *_: object) -> Values:
+    kind, backbone = MODELS.get(str(settings.get("model.name"))), settings.get("model.backbone")
+    if "model.weights" in settings or "model.weights_backbone" in settings or (kind and kind.hub_weights):
+        return {}
+    if backbone is None:
+        return {"model.weights": "COCO_V1"}
+    return {"model.weights_backbone": f"timm/{backbone}.a1_in1k"} if backbone in RESNETS else {}
+
+
+def _min_size(settings: Settings, data: TrainingData, device: Device) -> Values:
+    model = settings.sections("model").model
+    if not (settings.is_open(MIN_SIZE) and is_resizable(model.name)):
+        return {}
+    if model.options.has_one_size():
+        return {MIN_SIZE: round_up(data.tile, model.inputs.multiple)} if data.tile else {}
+    sides, largest = (800,) if device.is_accelerator else (256, 384, 512), model.type.inputs.min_sizes[-1]
+    return {MIN_SIZE: data.tile or _short_side(data, [min(side, largest) for side in sides])}
+
+
+def _short_side(data: TrainingData, candidates: list[int]) -> int:
+    """Return the first candidate at which most objects are not small, without enlarging the typical image."""
+    relative_sides = [
+        math.sqrt((each.box[2] - each.box[0]) * (each.box[3] - each.box[1])) / min(record.height, record.width)
+        for record in data.examples
+        for each in training_objects(record)
+    ]
+    wanted = _SMALL_OBJECT / float(np.quantile(relative_sides, 0.25))
+    stored = float(np.median([min(record.height, record.width) for record in data.examples]))
+    side = next((size for size in candidates if size >= wanted), candidates[-1])
+    return min(side, round_up(math.ceil(max(stored, wanted, 128)), 32))
+
+
+def _max_size(settings: Settings, data: TrainingData, device: Device) -> Values:
+    model = settings.sections("model").model
+    if model.options.has_one_size() or not is_resizable(model.name):
+        return {}
+    short = max(model.inputs.min_sizes)
+    aspect = float(np.median([max(r.height, r.width) / min(r.height, r.width) for r in data.examples]))
+    return {MAX_SIZE: short if data.tile else round_up(round(short * min(aspect, 5 / 3)), 32)}
+
+
+def _batch_size(settings: Settings, data: TrainingData, device: Device) -> Values:
+    chips, parts = device.chips, int(settings.get("train.micro_batches", 1))
+    # More images on each chip would leave a small set only a few steps in an epoch.
+    fitting = [each for each in (2, 4) if len(data.examples) >= _LEAST_STEPS_PER_EPOCH * each * chips]
+    per_chip = max(fitting, default=1) if device.is_accelerator else 1
+    return {"train.batch_size": round_up(max(per_chip * chips, 2), chips * parts)}
+
+
+def _epochs(settings: Settings, data: TrainingData, device: Device) -> Values:
+    steps_per_epoch = math.ceil(len(data.examples) / settings.sections("train").train.batch_size)
+    epochs, least_steps, most_steps = (12, 500, 90_000) if device.is_accelerator else (6, 300, 3000)
+    steps = min(max(epochs * steps_per_epoch, least_steps), most_steps)
+    return {"train.epochs": max(round(steps / steps_per_epoch), 1)}
+
+
+def _optimizer(settings: Settings, *_: object) -> Values:
+    """Follow the model's own recipe, and else its family's. A backbone other than a ResNet trains with AdamW."""
+    name, is_resnet = settings.get("model.name"), settings.get("model.backbone", RESNETS[0]) in RESNETS
+    usual = {"name": family_of(name).optimizer if is_resnet else "adamw", "clip_norm": 10}
+    recipe = recipe_for(settings.recipe or MODELS[name].optimizer, settings.get("optimizer.name"))
+    return {k: v for k, v in set_values({"optimizer": {**usual, **recipe}}).items() if k not in settings.previous}
+
+
+def _learning_rate(settings: Settings, *_: object) -> Values:
+    config = settings.sections("train", "optimizer")
+    batch, is_small = config.train.batch_size, settings.get("model.backbone") == "resnet18"
+    if config.optimizer.name == "adamw":
+        rate = 4e-4 * math.sqrt(batch / 2) if is_small else 1e-4 * math.sqrt(batch / 4)
+    else:  # It grows with the batch up to 4 images, and with its root beyond: 16 images get torchvision's 0.02.
+        rate = min(0.0025 * batch, 0.005 * math.sqrt(batch)) * (2 if is_small else 1)
+    return {"optimizer.lr": float(f"{rate:.3g}")}
+
+
+def _warm_up_and_evaluation(settings: Settings, data: TrainingData, device: Device) -> Values:
+    steps, train = total_steps(settings, data), settings.sections("train").train
+    return {
+        "schedule.warmup_steps": min(max(steps // 20, min(steps // 5, 50)), 1000),
+        "train.eval_every": 1 if train.patience else math.ceil(train.epochs / 3),
+    }
+
+
+def _canvases(settings: Settings, data: TrainingData, device: Device) -> Values:
+    if not settings.is_open(CANVASES):
+        return {}
+    config = settings.sections("model", "data")
+    if CANVASES in settings.previous:  # A complete config has the same number of canvases on every device.
+        wants_one = len(settings.previous[CANVASES] or ()) == 1
+    else:
+        wants_one = device.is_tpu and total_steps(settings, data) < _SHORT_RUN
+    if not (wants_one or data.tile):
+        return {CANVASES: model_canvases(config)}
+    inputs, records = config.model.inputs, data.train.records + data.val.records
+    sizes = [inputs.resized(tile_size((r.height, r.width), data.tile), max(inputs.min_sizes)) for r in records]
+    if data.tile:
+        return {CANVASES: [[round_up(max(sides), inputs.multiple) for sides in zip(*sizes, strict=True)]]}
+    return {CANVASES: [smallest_canvas(sizes, inputs.default_canvases())]}
+
+
+def _backbone_shape(settings: Settings, *_: object) -> Values:
+    return set_values(with_backbone_shape(settings.sections("model").model).model_dump(include={"vit"}), "model.")
+
+
+def _counts_and_pixel_range(settings: Settings, data: TrainingData, device: Device) -> Values:
+    return {
+        "model.num_classes": len(data.train.classes) + 1,
+        "data.object_slots": round_up(data.object_counts[-1], 8),
+        "data.pixel_range": data.images.ranges,
+    }
+
+
+RULES: list[tuple[Origin, Rule]] = [
+    (Origin.DERIVED, _model),
+    (Origin.DERIVED, _small_heads_on_a_cpu),
+    (Origin.DERIVED, _pretrained_weights),
+    (Origin.DERIVED, _min_size),
+    (Origin.DERIVED, _max_size),
+    (Origin.DERIVED, _batch_size),
+    (Origin.DERIVED, _epochs),
+    (Origin.RECIPE, _optimizer),
+    (Origin.DERIVED, _learning_rate),
+    (Origin.DERIVED, _warm_up_and_evaluation),
+    (Origin.DERIVED, _canvases),
+    (Origin.DERIVED, _backbone_shape),
+    (Origin.DERIVED, _counts_and_pixel_range),
+]
+"""No rule overrides an explicit key. One whose key is in RECOMPUTED should not depend on the device, so that a run's
+config.yaml gives the same run anywhere."""
