@@ -31,9 +31,9 @@ from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.transfer import transfer
+from tpu_detection.runs.saved_model import open_saved
 from tpu_detection.training import schedule
 from tpu_detection.training.optimizer import parameter_groups
-from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.plan import training_canvases
 
 
@@ -67,7 +67,7 @@ def first_model(config: Config, data: TrainingData) -> Detector:
     torch.manual_seed(config.train.seed)
     model = build_model(config, len(data.train.classes) + 1)
     if place := config.model.weights_place:
-        weights = read_first_weights(place)
+        weights = open_saved(place, to_train=True)
         transfer(model, weights.state, weights.source, weights.classes, data.train.classes)
     return model
 

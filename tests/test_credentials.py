@@ -21,9 +21,9 @@ from tpu_detection.credentials import without_secrets
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.models.build import build_model
 from tpu_detection.runs import run_lock
+from tpu_detection.runs.saved_model import open_saved
 from tpu_detection.storage import location as storage
 from tpu_detection.storage.location import Location
-from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.request import Request
 
 CONFIG = tiny_config("fasterrcnn", model={"stages": 3})
@@ -156,7 +156,7 @@ def test_data_config_and_run_behind_a_password(vault, shapes, capsys):
     assert_nothing_leaked(*capsys.readouterr())
 
 
-@pytest.mark.parametrize("read", [local_copy, load_config, read_first_weights])
+@pytest.mark.parametrize("read", [local_copy, load_config, lambda url: open_saved(url, to_train=True)])
 @pytest.mark.parametrize(
     "url", ["vault://ann:WRONG_SECRET@a/b", "simplecache::memory://ann:SECRET@a/b", "memory://a/b.pth?sig=SECRET"]
 )

@@ -23,6 +23,7 @@ from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.errors import InputError
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import COCO_KEYPOINTS, build_model, canvases_in_use
+from tpu_detection.runs.saved_model import open_saved
 from tpu_detection.runtime.batch_layout import images_per_chip, inference_batch
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
@@ -34,7 +35,6 @@ from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import check_replaceable
 from tpu_detection.training import schedule
 from tpu_detection.training.planning.collect import collect
-from tpu_detection.training.planning.initial_weights import read_first_weights
 from tpu_detection.training.planning.request import Request
 from tpu_detection.training.step import TrainStep
 
@@ -95,7 +95,7 @@ def with_layers_of_weights(config: Config) -> Config:
     model = config.model
     if not (model.type.hub_weights and model.weights_place) or model.base_weights:
         return config
-    return collect(Request.of(config, {}), read_first_weights(model.weights_place)).config()
+    return collect(Request.of(config, {}), open_saved(model.weights_place, to_train=True)).config()
 
 
 def images_seen(config: Config, mode: str, images: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-Settings = dict[str, Any]
+Sections = dict[str, Any]
 
 
 def merged(settings: Any, changes: Any) -> Any:
@@ -18,9 +18,9 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         yield from flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(f"{prefix}{name}", value)]
 
 
-def nested(values: Mapping[str, Any]) -> Settings:
+def nested(values: Mapping[str, Any]) -> Sections:
     """Turn dotted keys back into nested dicts, which undoes `flattened`."""
-    settings: Settings = {}
+    settings: Sections = {}
     for key, value in values.items():
         for name in reversed(key.split(".")):
             value = {name: value}

@@ -111,6 +111,9 @@ class Detector(nn.Module):
     def check_changes(self) -> None:
         """Raise InputError if the user has changed the model in a way that it cannot honour."""
 
+    def check_for_trainer(self) -> None:
+        """Raise InputError for a change that `train` would lose, since other processes load the images and train."""
+
     def normalize(self, images: ImageBatch) -> Tensor:
         """Return the pixels [B, C, H, W], normalised as `inputs` says, with zeros in the padding."""
         pixels, spec = images.pixels.float() / 255 if images.pixels.dtype == torch.uint8 else images.pixels, self.inputs

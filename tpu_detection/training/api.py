@@ -34,6 +34,7 @@ from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, saved_steps
 from tpu_detection.runs.load import with_saved_weights
 from tpu_detection.runs.run_folder import RunFolder
+from tpu_detection.runs.saved_model import SavedModel, open_saved
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.runtime.profiler import Profiler
@@ -48,7 +49,6 @@ from tpu_detection.training.planning.auto_tiles import with_needed_tiles
 from tpu_detection.training.planning.collect import collect, collect_for_rerun
 from tpu_detection.training.planning.corrections import fit_limits
 from tpu_detection.training.planning.derive import needs_of
-from tpu_detection.training.planning.initial_weights import FirstWeights, read_first_weights
 from tpu_detection.training.planning.own_model import check_fit, is_custom, working_copy
 from tpu_detection.training.planning.plan import Plan, make_plan
 from tpu_detection.training.planning.printed_plan import describe
@@ -231,11 +231,11 @@ class _Run:
                     stop, metrics = trainer.train(self.watch, callbacks)
             return stop, metrics, out.text
 
-    def _read_weights(self, place: str | None, out: Location, run: resume.EarlierRun | None) -> FirstWeights | None:
+    def _read_weights(self, place: str | None, out: Location, run: resume.EarlierRun | None) -> SavedModel | None:
         """Read the initial weights, unless a checkpoint takes their place. They may be gone by then."""
         if not place or self.source or (run and run.is_rerun and saved_steps(out)):
             return None
-        weights = read_first_weights(place)
+        weights = open_saved(place, to_train=True)
         if self.overwrite:
             resume.check_not_replaced(out, Location.of(weights.source))
         return weights
@@ -250,7 +250,7 @@ def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
 
 
 def _initial_model(
-    plan: Plan, model: Detector | None, weights: FirstWeights | None, data: TrainingData, device: Device
+    plan: Plan, model: Detector | None, weights: SavedModel | None, data: TrainingData, device: Device
 ) -> Detector:
     """Return the passed model, or build one, with the weights that the next step starts from."""
     config, snapshot, hosts = plan.record.config, plan.snapshot, device.hosts
@@ -265,7 +265,7 @@ def _initial_model(
     if snapshot:
         model.load_state_dict(snapshot.weights)
     elif place := config.model.weights_place:
-        weights = weights or hosts.on_first(lambda: read_first_weights(place))
+        weights = weights or hosts.on_first(lambda: open_saved(place, to_train=True))
         renamed = new_names(config.data.classes or (), weights.classes)
         theirs = [name if name in classes else renamed.get(name, name) for name in weights.classes] or None
         name = (weights.model or {}).get("name")

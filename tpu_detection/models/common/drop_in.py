@@ -45,6 +45,10 @@ class DropInDetector(Detector):
         self.check_parts()
         refuse(self.ignored_changes(), training=self.training)
 
+    def check_for_trainer(self) -> None:
+        resizing = skipped_code("transform", self.transform, GeneralizedRCNNTransform, ["resize"])
+        refuse([*self.ignored_changes(), *resizing])
+
     def check_parts(self) -> None:
         """Refuse, by name, a swapped part that cannot be made static."""
         require_stock("transform", self.transform, GeneralizedRCNNTransform, _TRANSFORM_STEPS)

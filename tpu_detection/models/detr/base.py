@@ -72,7 +72,10 @@ class SetDetector(Detector):
     def check_changes(self) -> None:
         refuse(["the hook on backbone"] if hooks_of(self.backbone) else [])
         if self.training:
-            refuse(patched_losses(self.config.model_type))
+            self.check_for_trainer()
+
+    def check_for_trainer(self) -> None:
+        refuse(patched_losses(self.config.model_type))
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
         """Return each of transformers' kinds of loss, weighted and summed over the layers."""

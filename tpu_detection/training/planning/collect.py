@@ -10,7 +10,8 @@ from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET, is_weights_place
 from tpu_detection.config.nested import nested, set_values
 from tpu_detection.errors import InputError
-from tpu_detection.training.planning.initial_weights import FirstWeights, recognise
+from tpu_detection.runs.saved_model import SavedModel
+from tpu_detection.training.planning.initial_weights import recognise
 from tpu_detection.training.planning.own_model import describe_model, is_custom
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request
 from tpu_detection.training.planning.settings import (
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 _NEVER_PINNED = (*FROM_THE_DATA, "data.tile", "model.name", "model.backbone", "model.vit")
 
 
-def collect(request: Request, weights: FirstWeights | None = None) -> Settings:
+def collect(request: Request, weights: SavedModel | None = None) -> Settings:
     """Stack the layers of a request. The keys that stay open are left to derive.py."""
     settings, flags, model = Settings(request.source), request.flags, request.model
     cleared = [key for key, value in flags.items() if value is None]
@@ -102,7 +103,7 @@ def _follow_flags(settings: Settings, config: dict[str, Any], flags: Mapping[str
         )
 
 
-def _from_weights(weights: FirstWeights, settings: Settings) -> dict[str, Any]:
+def _from_weights(weights: SavedModel, settings: Settings) -> dict[str, Any]:
     """Return the settings that the weights were trained with, as far as they suit the explicit ones."""
     if weights.model is None:
         section = recognise(weights, nested(settings.values).get("model", {}))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,23 +9,23 @@ from torch import Tensor
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET, RESNETS
-from tpu_detection.config.nested import Settings
+from tpu_detection.config.nested import Sections
 from tpu_detection.errors import InputError
 from tpu_detection.models.build import build_model
 from tpu_detection.models.transfer import COUNTER
-from tpu_detection.runs.saved_model import SavedModel, open_saved
+from tpu_detection.runs.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 
 _LEAST_LIKENESS = 0.75
 
 
-def recognise(weights: SavedModel, explicit: Settings) -> Settings:
+def recognise(weights: SavedModel, explicit: Sections) -> Sections:
     """Return the `model` section whose layers best match the weights, among those that agree with `explicit`."""
     shapes = _shapes(weights.state)
     is_frozen = not any(key.startswith("backbone.") and COUNTER in key for key in weights.state)
 
-    def likeness(section: Settings) -> float:
+    def likeness(section: Sections) -> float:
         with torch.device("meta"):
             own = _shapes(build_model(parse_config({"model": section}, "The model"), 2).state_dict())
         return (len(own & shapes) + len(dict(own).keys() & dict(shapes).keys())) / 2 / max(len(own), len(shapes))
@@ -45,7 +44,7 @@ def recognise(weights: SavedModel, explicit: Settings) -> Settings:
     return best or {"base_weights": IMAGENET if is_frozen else None}
 
 
-def _candidates(explicit: Settings, is_frozen: bool) -> Iterator[Settings]:
+def _candidates(explicit: Sections, is_frozen: bool) -> Iterator[Sections]:
     """Yield the possible `model` sections. torchvision's own builders come first, and so win a tie."""
     for name, kind in sorted(MODELS.items(), key=lambda item: item[1].takes_backbone):
         if explicit.get("name", name) == name and not explicit.get("backbone"):

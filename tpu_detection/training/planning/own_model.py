@@ -6,18 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tpu_detection.config.families import custom
 from tpu_detection.core.class_names import matching_labels
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.models.common.drop_in import DropInDetector
-from tpu_detection.models.common.stock_checks import refuse, skipped_code
 from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import BACKGROUND, Detector
-from tpu_detection.models.detr.base import SetDetector
-from tpu_detection.models.detr.changes import patched_losses
 from tpu_detection.models.transfer import transfer
 from tpu_detection.training.planning.settings import digest
 
@@ -30,16 +25,7 @@ def working_copy(model: nn.Module) -> Detector:
         raise InputError("The model has no weight to train. Call requires_grad_(True) on some of them.")
     if detector.outputs.masks and detector.outputs.num_keypoints is not None:
         raise InputError("The model has a mask head and a keypoint head, but a run trains one task. Remove one.")
-    if isinstance(detector, DropInDetector):
-        # Checked here, since the chips' processes would not see a patch. The loader does the resizing.
-        refuse(
-            [
-                *detector.ignored_changes(),
-                *skipped_code("transform", detector.transform, GeneralizedRCNNTransform, ["resize"]),
-            ]
-        )
-    elif isinstance(detector, SetDetector):
-        refuse(patched_losses(detector.config.model_type))
+    detector.check_for_trainer()
     return detector
 
 
