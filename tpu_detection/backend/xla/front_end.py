@@ -16,7 +16,7 @@ from tpu_detection.backend.front_end import Counters, FrontEnd, Module, Started
 from tpu_detection.backend.job import Job
 from tpu_detection.backend.kernels.graph import Kernel
 from tpu_detection.backend.tracing import Tracer, new_program_folder
-from tpu_detection.backend.xla import autograd, corrections, cpu_products, private, sharding, startup
+from tpu_detection.backend.xla import autograd, corrections, cpu_matmuls, private, sharding, startup
 from tpu_detection.backend.xla.tracer import LazyTracer
 
 # A user's own .item() raises this counter. It is a read, not an op without a lowering.
@@ -71,7 +71,7 @@ class TorchXla(FrontEnd):
         return copies
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return cpu_products.linear(input, weight, bias)
+        return cpu_matmuls.linear(input, weight, bias)
 
     def corrections(self) -> Mapping[Any, Callable[..., Tensor]]:
         return {F.avg_pool2d: corrections.average_pool, F.batch_norm: corrections.batch_norm}

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from tpu_detection.backend.front_end import Started
-from tpu_detection.backend.xla import cpu_products, private, sharding
+from tpu_detection.backend.xla import cpu_matmuls, private, sharding
 from tpu_detection.errors import InputError
 from tpu_detection.machine.environment import (
     CPU_BACKEND,
@@ -57,11 +57,11 @@ def running_backend() -> str | None:
 
 @contextmanager
 def _starting_on_cpu() -> Iterator[None]:
-    flags = " ".join([_OLDER_EMITTERS, os.environ.get("XLA_FLAGS", ""), cpu_products.FLAG])
+    flags = " ".join([_OLDER_EMITTERS, os.environ.get("XLA_FLAGS", ""), cpu_matmuls.FLAG])
     with restoring_variables():
         os.environ.update(CPU_BACKEND | dict(os.environ) | {"XLA_FLAGS": flags})
         yield
-        cpu_products.is_cured = True
+        cpu_matmuls.is_cured = True
 
 
 @contextmanager
