@@ -10,12 +10,12 @@ _LOGIN = re.compile(rf"(\bhttps?:/{{1,2}})({_PASSWORD}|[^\s/?]+)@|(\b\w{{2,}}:/{
 _QUERY = re.compile(r"(\b\w{2,}:/[^\s?]*)\?(\S*?)(?=::\w+:|[.,:;)'\"]*\s|$)")
 _NAMING_KEYS = {"id", "file", "filename", "name", "path", "download", "dl", "raw", "export", "alt", "format"}
 _NAMING_KEYS |= {"ref", "rev", "revision", "version", "versionid", "generation"}
-"""The keys of a query that say which file is meant. Any other may be a token."""
+"""The query keys that identify a file. Any other key may hold a token."""
 _SHORTEST_TOKEN = 6
 
 
 def without_secrets(text: str) -> str:
-    """The text, with the login and the tokens taken out of each URL in it."""
+    """Return the text with the login and the tokens removed from each URL in it."""
 
     def public(query: re.Match[str]) -> str:
         kept = "&".join(filter(_names_the_file, query[2].split("&")))
@@ -25,7 +25,7 @@ def without_secrets(text: str) -> str:
 
 
 def cause_of(error: Exception, url: str) -> str:
-    """A library's message about `url`. It may quote any part of that on its own."""
+    """Return a library's error message about `url` without the URL's secrets, even those that it quotes alone."""
     secrets = [(login[2] or login[4]).split(":", 1)[-1] for login in _LOGIN.finditer(url)]
     for query in _QUERY.finditer(url):
         pairs = [pair for pair in query[2].split("&") if not _names_the_file(pair)]

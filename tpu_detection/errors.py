@@ -1,10 +1,10 @@
-"""The error for faults that the user can mend."""
+"""The error for problems that the user can fix."""
 
 from tpu_detection.credentials import without_secrets
 
 
 class InputError(ValueError):
-    """A bad file, argument or setting. The message names it, the cause and the way out.
+    """A file, argument or setting is wrong. The message names it, and gives the cause and the fix.
 
     The command line prints the message without a traceback. A URL in it loses its password and tokens.
     """

@@ -17,7 +17,7 @@ pytest.importorskip("torch_xla")
 
 
 def repeat_steps(starter):
-    """Three sets of weights take turns. The box head is wide enough for XLA to hand its products to XNNPACK."""
+    """Three sets of weights take turns. The box head is wide enough for XLA to hand its matmuls to XNNPACK."""
     if starter == "user":
         import torch_xla
 

@@ -16,7 +16,7 @@ def test_each_kind_of_mistake_is_counted_once():
     right, twice, wrong_class, in_crowd = found(1, 0, 0), found(1, 1, 0), found(2, 20, 0), found(1, 5, 35)
     (image,) = find_mistakes(split_of({1: objects}), {1: [right, twice, wrong_class, in_crowd]}).images
     assert image.pairs == {(1, 1): 1, (0, 1): 1, (1, 2): 1, (2, 0): 1}
-    assert (image.missed, image.false_alarms, image.total) == (1, 1, 3)
+    assert (image.missed, image.false_positives, image.total) == (1, 1, 3)
 
 
 def test_the_right_class_takes_an_object_before_a_surer_wrong_one():

@@ -6,18 +6,19 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
+from tpu_detection.core.log_rows import EvaluationRow, TrainingRow
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.charts import line_chart, loss_lines
-from tpu_detection.evaluation.metrics import score
+from tpu_detection.evaluation.charts import line_chart
+from tpu_detection.evaluation.metrics import Scores, score
 from tpu_detection.evaluation.mistakes import find_mistakes
-from tpu_detection.evaluation.report import _marks, write_report
+from tpu_detection.evaluation.report import _marks, _training_charts, write_report
 
 OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
 DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}
 HISTORY = [
-    {"step": 1, "lr": 0.01, "loss": 2.0, "loss_mask": 1.0},
-    {"step": 2, "lr": 0.01, "loss": math.nan, "loss_mask": math.inf},
-    {"step": 2, "box_ap": 40.0, "box_ap50": 60.0},
+    TrainingRow(1, 0.01, 2.0, {"loss_mask": 1.0}, 1, 1, 0),
+    TrainingRow(2, 0.01, math.nan, {"loss_mask": math.inf}, 1, 1, 0),
+    EvaluationRow(2, {"box_ap": 40.0, "box_ap50": 60.0}),
 ]
 
 
@@ -51,15 +52,15 @@ def report(tmp_path):
 
 
 def test_every_loss_has_a_line_whatever_its_name():
-    row = {"step": 1, "lr": 0.1, "loss": 1, "gradient_norm": 1, "images_per_second": 1, "waiting_share": 0, "time": 1}
-    losses = ["classification", "loss_mask", "loss_box", "box", "total"]
-    lines = loss_lines([row | dict.fromkeys(losses, 0.2), {"step": 1, "box_ap": 1}])
-    assert list(lines.values()) == ["loss", *losses]
+    losses = {"classification": 1, "loss_mask": 2, "loss_box": 3, "box": 4, "total": 5}
+    history = [HISTORY[0]._replace(loss=15, losses=losses), HISTORY[2]]
+    lines = (chart := _training_charts(history, Scores({}, {}), None)[0]).lines
+    assert [y * chart.y.end for ((_, y),) in lines.values()] == pytest.approx([15, *losses.values()])
     assert list(lines) == ["total", "classification", "mask", "loss_box", "box", "total (part)"]
 
 
 def test_a_loss_below_zero_stays_in_its_chart():
-    chart = line_chart("Loss", "step", {"total": ([1, 2], [2, -1])})
+    chart = line_chart("Loss", "step", {"total": [(1, 2), (2, -1)]})
     assert [y for _, y in chart.lines["total"]] == [1, 0] and chart.y.ticks[2] == (pytest.approx(1 / 3), "0")
 
 
@@ -86,7 +87,7 @@ def test_users_text_stays_text(report, text):
 @pytest.mark.parametrize("objects", [OBJECTS, {1: []}])
 def test_a_run_that_found_nothing_still_has_a_report(report, objects):
     page = report(split_of(objects), {}, history=[])
-    assert "none to suggest" in page.source and "Training" not in page.texts["h2"]
+    assert "no threshold can be suggested" in page.source and "Training" not in page.texts["h2"]
 
 
 def test_a_vanished_image_is_named_in_place_of_its_picture(report):
@@ -105,7 +106,7 @@ def test_many_classes_share_a_row_of_the_matrix_and_none_is_lost(report):
 
 
 def test_a_long_curve_is_averaged_onto_round_axes():
-    chart = line_chart("Loss", "step", {"total": (range(90_000), [0.0, 2.6] * 45_000)})
+    chart = line_chart("Loss", "step", {"total": enumerate([0.0, 2.6] * 45_000)})
     assert [label for _, label in chart.x.ticks] == ["0", "20,000", "40,000", "60,000", "80,000", "100,000"]
     assert [y * chart.y.end for _, y in chart.lines["total"]] == pytest.approx([1.3] * 250)
 

@@ -88,8 +88,8 @@ def test_encodings_and_a_coco_wrapper_read_the_same(read, encoding):
         ({"score": float("nan")}, 'detection 2: "score" is nan'),
         ({"bbox": [1, 2, 3]}, r'detection 2: "bbox" is \[1, 2, 3\]'),
         ({"bbox": [9, 9, -3, 3]}, "detection 2 of image 42: .* negative size"),
-        ({"image_id": 7}, r"1 of its 2 images .* image_id 7\. .*\[42, 0\]"),
-        ({"segmentation": []}, 'detection 1 has "segmentation" and detection 2 has not'),
+        ({"image_id": 7}, r"lack 1 of its 2 images, such as image_id 7\. .*\[42, 0\]"),
+        ({"segmentation": []}, 'detection 1 has "segmentation" and detection 2 does not'),
         ({"segmentation": {"size": [28, 28], "counts": "0"}}, r"\[28, 28\], but the image's are \[60, 80\]"),
         ({"segmentation": DOG.mask | {"counts": DOG.mask["counts"][:-4]}}, "add up to 60x80"),
         ({"segmentation": DOG.mask | {"counts": RUNS[:-1]}}, "add up to 60x80"),
@@ -134,7 +134,7 @@ def test_class_indices_in_place_of_category_ids_are_refused(read):
 
 def test_classes_that_the_data_set_lacks_are_counted_and_left_out(read, caplog):
     assert read([ENTRY, ENTRY | {"category_id": 55}])[42] == [DOG]
-    assert "Those 1 detections are not scored" in caplog.text
+    assert "Scoring leaves out 1 such detection." in caplog.text
 
 
 JSON = st.recursive(

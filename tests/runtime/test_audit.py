@@ -10,7 +10,7 @@ def here():
     return f"{__file__}:{sys._getframe(1).f_lineno}"
 
 
-def test_a_recompile_is_pinned_on_the_input_that_changed(xla):
+def test_a_recompile_is_attributed_to_the_input_that_changed(xla):
     mark_step(xla)
     with tpu_detection.audit() as report:
         for length in (1237, 1237, 1238):
@@ -22,10 +22,10 @@ def test_a_recompile_is_pinned_on_the_input_that_changed(xla):
     assert (report.compiles, report.fallback_count) == (2, 0)
     (change,) = report.steps[2].changed_inputs
     assert line in change and "from float32[1237] to float32[1238]" in change
-    assert change in str(report)
+    assert change in str(report) and "step 1: 1 compile, 1 execution\nstep 2: 0 compiles" in str(report)
 
 
-def test_a_fallback_is_pinned_on_the_users_line(xla):
+def test_a_fallback_is_attributed_to_the_users_line(xla):
     values = torch.rand(1, 1, 4, 4).to(xla).requires_grad_()
     with tpu_detection.audit() as report:
         _, forward_line = values[values > 0.5], here()

@@ -37,7 +37,7 @@ def test_the_device_tpu_insists_on_one(pci, monkeypatch):
 
 def test_a_missing_torch_xla_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
-    with pytest.raises(InputError, match=r"pip install \"\.\[xla\]\""):
+    with pytest.raises(InputError, match=r'pip install "tpu-detection\[xla\]"'):
         open_device("xla")
     assert "LD_LIBRARY_PATH" in startup._import_advice(ImportError("libpython3.11.so.1.0: no such file"), "xla")
 
@@ -52,12 +52,12 @@ def test_a_busy_tpu_is_explained(xla, monkeypatch):
 
 
 @pytest.mark.parametrize(("precision", "level"), [("bf16", "DEFAULT"), ("fp32", "HIGHEST")])
-def test_fp32_asks_for_exact_products(xla, precision, level):
+def test_fp32_asks_for_exact_matmuls(xla, precision, level):
     from torch_xla import backends
     from torch_xla.core import xla_model
 
     matrix, before = torch.ones(2, 3, 3).to(xla), backends.get_mat_mul_precision()
-    with open_device("xla", precision).products():
+    with open_device("xla", precision).matmul_precision():
         assert f"[{level}, {level}]" in xla_model.get_stablehlo([matrix @ matrix])
     assert backends.get_mat_mul_precision() == before
 

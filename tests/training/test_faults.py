@@ -21,7 +21,7 @@ from tpu_detection.storage import location as storage
 from tpu_detection.training import callbacks, loop, schedule
 from tpu_detection.training.step import TrainStep
 
-CONFIG = tiny_config(model={"stages": 3}, train={"epochs": 4, "max_steps": None, "eval_every": 2})
+CONFIG = tiny_config("fasterrcnn", model={"stages": 3}, train={"epochs": 4, "max_steps": None, "eval_every": 2})
 SKIP = ReadOptions(skip_bad_images=True)
 
 
@@ -48,7 +48,7 @@ def spoil_at_step(monkeypatch, *images):
     monkeypatch.setattr(schedule, "learning_rate", signal_at_step(1, spoil))
 
 
-def test_a_run_saves_first_and_ends_as_a_clean_one_once_the_image_is_mended(data, shapes, clean, tmp_path, monkeypatch):
+def test_a_run_saves_first_and_ends_as_a_clean_one_once_the_image_is_fixed(data, shapes, clean, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"shapes_0002.*--skip-bad-images"):
         spoil_at_step(patch, data / "shapes_0002.png")
         run(data, tmp_path / "run")
@@ -79,7 +79,7 @@ def test_a_run_resumes_after_an_image_was_removed(data, tmp_path, monkeypatch, c
     assert "goes on without them: ['shapes_0002.png']" in caplog.text
 
 
-def test_a_run_resumes_after_a_skipped_image_was_mended(data, shapes, tmp_path, caplog):
+def test_a_run_resumes_after_a_skipped_image_was_fixed(data, shapes, tmp_path, caplog):
     (data / "shapes_0002.png").write_bytes(b"")
     run(data, tmp_path / "run", options=SKIP, max_hours=1e-9)
     shutil.copy(shapes / "shapes_0002.png", data)
@@ -196,44 +196,31 @@ def test_sigterm_saves_while_something_hangs(store, shapes, monkeypatch, caplog,
             run(shapes, "memory://bucket/run", max_steps=2, callbacks=[Hanging()])
     finally:
         released.set()
-    assert f"waits no longer for {what}" in caplog.text and signal.getsignal(signal.SIGALRM) == alarm
+    assert f"no longer waiting for {what}" in caplog.text and signal.getsignal(signal.SIGALRM) == alarm
     assert run(shapes, "memory://bucket/run", max_steps=2)["resumed_from_step"] == (1 if what == "the loader" else 2)
 
 
-def test_nothing_is_unsaved_while_a_step_compiles_so_sigterm_need_not_wait(tmp_path, monkeypatch):
+def test_a_crowded_image_has_its_own_slots_and_nothing_is_unsaved_while_they_compile(tmp_path, monkeypatch):
     def crowd(document):
-        document["annotations"] += [{"image_id": 2, "category_id": 1, "bbox": [x, 9, 8, 8]} for x in range(80)]
+        boxes = ([x, y, 8, 8] for x in range(0, 80, 4) for y in range(0, 50, 5))
+        document["annotations"] += [{"image_id": 2, "category_id": 1, "bbox": box} for box in boxes]
 
     seen, usual, device = [], signal.getsignal(signal.SIGTERM), open_device("cpu", None)
 
     def spy(self, images, targets, *rest, call=TrainStep.__call__, **options):
-        saved = saved_steps(storage.Location.of(tmp_path / "run"))
-        seen.append((targets.valid.shape[1], max(saved, default=0), signal.getsignal(signal.SIGTERM) == usual))
+        saved = max(saved_steps(storage.Location.of(tmp_path / "run")), default=0)
+        exits_at_once = signal.getsignal(signal.SIGTERM) == usual
+        seen.append((targets.valid.shape[1], int(targets.valid.sum(1).max()), saved, exits_at_once))
         return call(self, images, targets, *rest, **options)
 
     monkeypatch.setattr(TrainStep, "__call__", spy)
     monkeypatch.setattr(type(device.front_end), "compiles", True)
     data = tiny_shapes(tmp_path / "data", edit=crowd)
-    train(data, tmp_path / "run", config=tiny_config("fasterrcnn"), max_steps=3, device="cpu")
-    firsts = {[each[0] for each in seen].index(slots) for slots, _, _ in seen}
-    assert len(firsts) == 2 and all(seen[step][1] == step for step in firsts)
-    assert {step for step, (_, _, ends) in enumerate(seen) if ends} == firsts
-
-
-def test_a_crowded_image_has_slots_of_its_own(tmp_path, monkeypatch):
-    def crowd(document):
-        boxes = ([x, y, 8, 8] for x in range(0, 80, 4) for y in range(0, 50, 5))
-        document["annotations"] += [{"image_id": 2, "category_id": 1, "bbox": box} for box in boxes]
-
-    seen = []
-
-    def spy(self, images, targets, *rest, call=TrainStep.__call__, **options):
-        seen.append((targets.valid.shape[1], int(targets.valid.sum(1).max())))
-        return call(self, images, targets, *rest, **options)
-
-    monkeypatch.setattr(TrainStep, "__call__", spy)
-    data = tiny_shapes(tmp_path / "data", edit=crowd)
-    train(data, tmp_path / "run", config=tiny_config("fasterrcnn"), max_steps=3, device="cpu")
-    assert sorted(slots for slots, _ in seen) == [8, 8, 208] and max(count for _, count in seen) > 200
+    train(data, tmp_path / "run", config=tiny_config("fasterrcnn", model={"stages": 3}), max_steps=3, device="cpu")
+    slots, objects, saved, exits_at_once = zip(*seen, strict=True)
+    assert sorted(slots) == [8, 8, 208] and max(objects) > 200
+    compiling = {slots.index(each) for each in slots}
+    assert all(saved[step] == step for step in compiling)
+    assert {step for step, exits in enumerate(exits_at_once) if exits} == compiling
     chosen = train(data, overrides={"data.val_every": 3}, device="cpu", dry_run=True)["config"]
     assert chosen["model"]["options"]["rpn_post_nms_top_n_train"] == 300

@@ -7,7 +7,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runtime.audit import Fallback, StepRecord
 from tpu_detection.training.callbacks import RunView, StepResult
-from tpu_detection.training.monitors import Pace, StepMonitor, count_step
+from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
 from tpu_detection.training.standard_callbacks import RunLog, SpeedReport
 
 
@@ -33,14 +33,14 @@ def test_a_steady_compile_and_a_fallback_each_warn_once(caplog):
     assert "Step 2 compiled again" in compiled
 
 
-def test_two_reads_in_a_row_give_the_same_pace(monkeypatch):
+def test_two_reads_in_a_row_give_the_same_time(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    pace = Pace()
+    timer = StepTimer()
     for _ in range(30):
-        pace.count_step()
+        timer.count_step()
         now[0] += 2
-        assert pace.seconds() == pace.seconds() == 2
+        assert timer.seconds() == timer.seconds() == 2
 
 
 def result(step, loss=1.0, norm=1.0, waiting=0.0):
@@ -57,7 +57,7 @@ def test_a_lone_bad_step_is_counted_and_kept_out_of_the_log():
     for each in (result(1, 2.0, waiting=0.25), result(2, math.nan), result(3, norm=math.inf), result(4)):
         count_step(progress, each, 4)
         log.on_step(view(4), each)
-    logged = [(row["step"], row["loss"], row["images_per_second"], row["waiting_share"]) for row in rows]
+    logged = [(row.step, row.loss, row.images_per_second, row.waiting_share) for row in rows]
     assert logged == [(1, 3.0, 16, 0.5), (4, 2.0, 16, 0)]
     assert progress.nonfinite_steps == 2
 
@@ -73,20 +73,11 @@ def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
             count_step(progress, result(step, loss, norm), 100)
 
 
-@pytest.mark.parametrize(("waiting", "warnings"), [(0.01, 0), (0.3, 1)])
-def test_waiting_for_input_warns_once(caplog, waiting, warnings):
+@pytest.mark.parametrize(("waiting", "warnings", "steps", "hours"), [(0.01, 0, 36_000, 5), (0.3, 1, 200, 0.028)])
+def test_throughput_and_waiting_for_input_are_each_reported_once(caplog, waiting, warnings, steps, hours):
     caplog.set_level("INFO", "tpu_detection")
-    report, run = SpeedReport(), view(200)
+    report, run = SpeedReport(), view(steps)
     for step in range(200):
         report.on_step(run, result(step, waiting=waiting))
     assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) - 1 == warnings
-    assert "16 images a second. At that pace the schedule takes 0.028 hours" in caplog.messages[0]
-
-
-def test_the_schedules_hours_at_the_measured_pace_are_said_once(caplog):
-    report, run = SpeedReport(), view(36_000)
-    with caplog.at_level("INFO", "tpu_detection"):
-        for step in range(200):
-            report.on_step(run, result(step))
-    (message,) = caplog.messages
-    assert "16 images a second" in message and "takes 5 hours" in message
+    assert f"16 images per second. At that throughput training takes {hours} h" in caplog.messages[0]

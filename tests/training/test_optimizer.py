@@ -13,7 +13,7 @@ from tpu_detection.training.step import TrainStep
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_groups_update_as_torch_optims_do(name):
     model = fcos()
-    twin, inputs = copy.deepcopy(model), model.pad(*batch())
+    stock, inputs = copy.deepcopy(model), model.pad(*batch())
     settings = OptimizerConfig(
         name=name, weight_decay=0.5, norm_weight_decay=0, bias_weight_decay=0.1, backbone_lr_scale=0.1
     )
@@ -24,8 +24,8 @@ def test_groups_update_as_torch_optims_do(name):
         return {"params": [weight], "weight_decay": decay, "lr": 0.001 if "body" in key else 0.01}
 
     optimizer = (torch.optim.SGD if name == "sgd" else torch.optim.AdamW)(
-        [group(*each) for each in twin.named_parameters()]
+        [group(*each) for each in stock.named_parameters()]
     )
-    sum(twin(*inputs).values()).backward()
+    sum(stock(*inputs).values()).backward()
     optimizer.step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=1e-6)

@@ -10,7 +10,7 @@ from tpu_detection.ops.rewrites import tpu_rewrites
 from tpu_detection.runtime.device import open_device
 from tpu_detection.training.step import TrainStep
 
-RATES = [0.0, 0.1, 1.0, 0.01, 0.05, 0.05]
+LEARNING_RATES = [0.0, 0.1, 1.0, 0.01, 0.05, 0.05]
 
 
 class Regression(nn.Sequential):
@@ -41,7 +41,7 @@ def test_steps_equal_torchs_and_skip_a_nan(device, name, micro_batches):
     settings = OptimizerConfig(name=name, weight_decay=0.01, clip_norm=1.0, ema=0.3)
     with tpu_detection.audit(lines=False) as report:
         step = TrainStep(model, open_device(device.type, "fp32"), settings, micro_batches)
-        for index, lr in enumerate(RATES):
+        for index, lr in enumerate(LEARNING_RATES):
             parts = [(torch.randn(5 + index % 2, 3), torch.randn(5 + index % 2, 1)) for _ in range(micro_batches)]
             for number, (inputs, targets) in enumerate(parts, 1):
                 spoilt = step(inputs * (torch.nan if number == 1 else 1), targets, lr, last=number == len(parts))
@@ -120,7 +120,7 @@ def test_zero_turns_clipping_and_the_ema_off():
     assert zero.result is zero.model
 
 
-def test_a_step_built_from_saved_state_goes_on_alike(device):
+def test_a_step_built_from_saved_state_continues_identically(device):
     settings, opened = OptimizerConfig(name="adamw", ema=0.9), open_device(device.type, "fp32")
     first, batch = TrainStep(regression(), opened, settings), (torch.randn(5, 3), torch.randn(5, 1))
     first(*batch, 0.1)

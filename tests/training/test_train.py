@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_config, tiny_shapes
+from tests import tiny_runs
+from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_shapes
 from tpu_detection import load
 from tpu_detection.config import load_config
 from tpu_detection.data.for_training import Needs, from_datasets
@@ -21,6 +22,11 @@ from tpu_detection.runtime.audit import Audit
 from tpu_detection.training import monitors
 from tpu_detection.training.api import train
 from tpu_detection.training.loop import Trainer
+
+
+def tiny_config(name="maskrcnn", **sections):
+    """Three stages of the backbone are enough here, and make the checkpoints far smaller."""
+    return tiny_runs.tiny_config(name, model={"stages": 3}).updated(**sections)
 
 
 def read_json(path):
@@ -41,15 +47,7 @@ def detections(run, data, tmp_path, **arguments):
 
 def test_the_run_folder(run):
     metrics = read_json(run / "metrics.json")
-    assert {
-        "box_ap",
-        "box_ap50",
-        "mask_ap",
-        "mask_ap50",
-        "compiles",
-        "fallbacks",
-        "step_seconds",
-    } < metrics.keys()
+    assert {"box_ap", "box_ap50", "mask_ap", "mask_ap50", "compiles", "fallbacks", "step_seconds"} < metrics.keys()
     rows = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
     assert [row["step"] for row in rows if "loss" in row] == [1, 2, 3, 4]
     assert [row["step"] for row in rows if "mask_ap" in row] == [3, 4]
@@ -123,11 +121,7 @@ def test_evaluate_takes_a_model_and_refuses_foreign_classes(run, shapes, tmp_pat
     [
         ("model.safetensors", lambda content: content[:-9], "model.safetensors is damaged"),
         ("checkpoint.json", lambda content: content[:-9], "damaged"),
-        (
-            "checkpoint.json",
-            lambda content: content.replace(b'"version": 1', b'"version": 7', 1),
-            "version 7",
-        ),
+        ("checkpoint.json", lambda content: content.replace(b'"version": 1', b'"version": 7', 1), "version 7"),
         ("checkpoint.json", lambda content: content.replace(b'"circle",', b""), "does not fit"),
     ],
 )
@@ -138,7 +132,7 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name, damage, message):
         load(folder)
 
 
-def test_an_earlier_run_is_kept_unless_a_sound_run_may_overwrite_it(run, shapes, tmp_path):
+def test_an_earlier_run_is_kept_unless_a_valid_run_may_overwrite_it(run, shapes, tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         train(shapes, run, config=tiny_config(), device="cpu")
     with pytest.raises(InputError, match="no such file"):
@@ -175,11 +169,7 @@ def truncate_an_image(folder):
 @pytest.mark.parametrize(
     ("make", "sections", "message"),
     [
-        (
-            tiny_shapes,
-            {"model": {"num_classes": 3}},
-            r"labels up to 2.*shapes_\d+.png has label 3.*Set it to 4",
-        ),
+        (tiny_shapes, {"model": {"num_classes": 3}}, r"labels up to 2.*shapes_\d+.png has label 3.*Set it to 4"),
         (tiny_shapes, {"data": {"canvases": [(64, 64)]}}, r"shapes_\d+.png does not fit data.canvases"),
         (tiny_shapes, {"model": {"name": "keypointrcnn"}}, "Keypoints were asked for"),
         (lambda folder: tiny_shapes(folder, edit=drop_masks), {}, "needs a mask for every object"),
@@ -239,11 +229,7 @@ class Squares(torch.utils.data.Dataset):
         x, y = torch.randint(30, (2,), generator=self.generator).tolist()
         masks = torch.zeros(1, 64, 80, dtype=torch.bool)
         masks[0, y : y + 30, x : x + 30] = True
-        target = {
-            "boxes": torch.tensor([[x, y, x + 30.0, y + 30]]),
-            "labels": torch.tensor([2]),
-            "masks": masks,
-        }
+        target = {"boxes": torch.tensor([[x, y, x + 30.0, y + 30]]), "labels": torch.tensor([2]), "masks": masks}
         item = masks.expand(3, -1, -1).float(), target
         return self.change(*item) if index == 3 else item
 
@@ -288,7 +274,7 @@ def test_a_bad_item_is_named_before_training(tmp_path, change, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_compile_does_not_weigh_on_the_logged_pace(shapes, tmp_path, monkeypatch):
+def test_a_compile_does_not_lower_the_logged_throughput(shapes, tmp_path, monkeypatch):
     waited, step = [], Audit.step
 
     def slow_at_first(self, **options):

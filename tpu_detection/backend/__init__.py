@@ -13,7 +13,7 @@ from tpu_detection.backend.xla.front_end import TORCH_XLA
 from tpu_detection.machine.pci import count_tpu_chips
 
 _FRONT_ENDS: dict[str, FrontEnd] = {"xla": TORCH_XLA, "tpu": TORCH_TPU}
-"""By the type of their torch device."""
+"""The front ends that compile, by the type of their torch device."""
 STATIC_DEVICE_TYPES = set(_FRONT_ENDS)
 _shard_counts = [1]
 
@@ -23,19 +23,19 @@ def front_end_of(device: torch.device) -> FrontEnd:
 
 
 def front_end_named(name: str) -> FrontEnd:
-    """name: tpu, xla, cpu or cuda, as the user writes it. TorchTPU gets the TPU if it reports a chip."""
+    """Return the front end for tpu, xla, cpu or cuda. A TPU goes to TorchTPU if that reports a chip."""
     if name == "tpu" and TORCH_TPU.chips():
         return TORCH_TPU
     return TORCH_XLA if name in ("tpu", "xla") else EAGER
 
 
 def imported_front_ends() -> list[FrontEnd]:
-    """Those that compile, and that this process may have used."""
+    """Return the compiling front ends whose library this process has imported."""
     return [each for name, each in (("torch_xla", TORCH_XLA), ("torch_tpu", TORCH_TPU)) if sys.modules.get(name)]
 
 
 def dispatch_keys() -> list[str]:
-    """Those under which an op gets a kernel for the TPU. Another vendor's device may have TorchTPU's key."""
+    """Return the dispatch keys for an op's TPU kernel. PrivateUse1 may belong to another vendor's device."""
     return ["XLA", "AutogradXLA", *(["PrivateUse1", "AutogradPrivateUse1"] if TORCH_TPU.chips() else [])]
 
 
@@ -44,12 +44,12 @@ def has_tpu() -> bool:
 
 
 def is_static(device: torch.device) -> bool:
-    """Whether the device compiles for fixed shapes, and wants kernels shaped for a TPU."""
+    """True if the device compiles for fixed shapes, and so needs the kernels that are written for a TPU."""
     return device.type in STATIC_DEVICE_TYPES
 
 
 def host_of(device: torch.device) -> torch.device:
-    """Where work with data-dependent shapes runs: on the device itself, unless that would recompile."""
+    """Return the device for work with data-dependent shapes: `device` itself, or the CPU if it would recompile."""
     return torch.device("cpu") if is_static(device) else device
 
 
@@ -79,13 +79,13 @@ def rows_per_chip(batch: int) -> int:
 
 
 def is_static_bf16(device: torch.device) -> bool:
-    """Whether autocast to bf16 is on, on a device that wants a TPU's kernels."""
+    """True if the device is static and autocast to bf16 is on."""
     kind = device.type
     return is_static(device) and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """Entering it needlessly would leave a subgraph in an exported program."""
+    """Turn autocast off, but only if it is on: a needless context would leave a subgraph in an exported program."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
@@ -95,5 +95,5 @@ def computed_once(tensor: Tensor) -> Tensor:
 
 
 def constant(value: float, like: Tensor) -> Tensor:
-    """A scalar of `like`'s type and device. XLA compares with a Python number in 64 bits, which a TPU emulates."""
+    """Return a scalar of `like`'s type and device. XLA compares with a Python number in slow, emulated 64 bits."""
     return like.new_full((), value)

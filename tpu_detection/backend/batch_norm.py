@@ -17,7 +17,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`F.batch_norm`, with the statistics of all processes' rows."""
+    """Apply `F.batch_norm` with statistics that cover the rows of all processes."""
     if not training:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     values, axes, per_channel = input.float(), [0, *range(2, input.dim())], [-1, *[1] * (input.dim() - 2)]

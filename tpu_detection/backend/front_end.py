@@ -1,4 +1,4 @@
-"""The interface to whatever runs PyTorch on a device. Its own methods serve the CPU and GPUs, which compile nothing."""
+"""The interface to whatever runs PyTorch on a device. The base class serves CPUs and GPUs, which compile nothing."""
 
 import os
 from collections import Counter
@@ -26,11 +26,11 @@ class Started(NamedTuple):
     """tpu, xla, cpu or cuda, as the runtime reports it."""
     device: torch.device
     chips: int = 1
-    """Of all processes together."""
+    """The number of chips of all processes together."""
     job: Job | None = None
     """The processes that work together, if there are any."""
     peers: Peers | None = None
-    """How they add up their tensors. Without it, the compiler does that."""
+    """The group in which the processes all-reduce their tensors. If None, the compiler adds the all-reduces."""
 
 
 class Counters(NamedTuple):
@@ -43,17 +43,17 @@ class Counters(NamedTuple):
 class FrontEnd:
     name = "PyTorch"
     compiles = False
-    """Whether steps run as compiled programs."""
+    """True if steps run as compiled programs."""
     runs_op_by_op = False
-    """Whether it would compile each op of a user's own loop apart, so that the model must trace its own passes."""
+    """True if it would compile each op of a user's own loop separately, so that the model must trace itself."""
     profile_viewer = "Perfetto"
 
     # Starting
 
     def processes(self, name: str, asked_for: int | None, *, training: bool) -> int:
-        """How many processes to start for this machine's chips. Asking claims none of them.
+        """Return how many processes to start for this machine's chips, without claiming any chip.
 
-        One GPU detects as fast as the host can feed it, so only training takes all.
+        One GPU detects as fast as the host can feed it, so only training uses all GPUs.
         """
         return asked_for or (torch.cuda.device_count() if name == "cuda" and training else 1)
 
@@ -69,46 +69,46 @@ class FrontEnd:
         return Started(name, device, job.count, job, job.peers("nccl" if name == "cuda" else "gloo", device))
 
     def runs_on_the_cpu_backend(self) -> bool:
-        """Whether XLA's CPU backend stands in for a chip, once the runtime has started."""
+        """True if XLA's CPU backend stands in for a chip. Call it after the runtime has started."""
         return False
 
     # Kernels
 
     def run(self, kernel: Kernel, *tensors: Tensor, **settings: Any) -> Tensor:
-        """The kernel's result, with its loops inside the program. It has no gradient."""
+        """Run a kernel, with its loops inside the compiled program. The result has no gradient."""
         return kernel(EagerGraph(tensors[0].device), *tensors, **settings)
 
     def map_rows(self, function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
-        """`function(self, *tensors, **settings)` in a loop, on one image of each chip at a time.
+        """Compute `function(self, *tensors, **settings)` in a loop, on one image of each chip at a time.
 
-        The function treats rows apart, stands at the top of a module, and uses only `kernels.pooling.Products`.
+        `function` must be defined at module level, handle each image independently, and use only `pooling.MatmulOps`.
         """
         return function(self, *tensors, **settings)
 
     def einsum(self, equation: str, first: Tensor, second: Tensor) -> Tensor:
-        """One matrix product with no reshape around it, each of which is a copy on a TPU."""
+        """Compute an einsum as one matmul with no reshapes around it, since a reshape is a copy on a TPU."""
         return torch.einsum(equation, first, second)
 
     def running_count(self, flags: Tensor) -> Tensor:
-        """How many flags are set up to each place of the last axis, as int32."""
+        """Return the cumulative sum of boolean flags along the last axis, as int32."""
         return flags.int().cumsum(-1, dtype=torch.int32)
 
     def concatenate(self, arrays: list[Tensor], axis: int) -> Tensor:
         return torch.cat(arrays, axis)
 
     def computed_together(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """The compiler finishes all of these before it reads any of the results."""
+        """Pass the tensors through a barrier, so that all are computed before any of them is read."""
         return tensors
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(input, weight, bias)
 
     def max_pools(self) -> Sequence[Any]:
-        """The functions that a torch function mode sees when a model calls `F.max_pool2d`."""
+        """Return the functions that a torch function mode sees when a model calls `F.max_pool2d`."""
         return (F.max_pool2d,)
 
     def corrections(self) -> Mapping[Any, Callable[..., Tensor]]:
-        """Stand-ins for the torch functions that this front end gets wrong or sends to the CPU."""
+        """Return replacements for the torch functions that this front end gets wrong or runs on the CPU."""
         return {}
 
     # Steps
@@ -117,19 +117,19 @@ class FrontEnd:
         return model.to(device)
 
     def upload(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-        """tensors: this process's rows of a batch."""
+        """Move tensors that hold this process's rows of a batch to the device."""
         return [tensor.to(device) for tensor in tensors]
 
     def download(self, tensor: Tensor) -> Tensor:
-        """This process's rows."""
+        """Return this process's rows of a tensor, on the CPU."""
         return tensor.cpu()
 
     def precision(self, *, exact: bool) -> AbstractContextManager[object]:
-        """exact: keep a TPU from rounding the float32 operands of products to bf16."""
+        """Return a context in which, if `exact`, a TPU does not round the float32 operands of matmuls to bf16."""
         return nullcontext()
 
     def current_precision(self) -> Hashable:
-        """Tells apart the settings that a trace would freeze."""
+        """Return a key for the current precision settings, which a trace would freeze."""
         return None
 
     def seed(self, seed: int) -> None:
@@ -138,21 +138,21 @@ class FrontEnd:
     def tracer(
         self, function: Callable[..., Any], device: torch.device, weights: Sequence[Tensor] | None = None
     ) -> Tracer | None:
-        """None if the function is simply called each time. weights: only where it `runs_op_by_op`."""
+        """Return a tracer, or None if `function` is simply called each time. `weights` is for `runs_op_by_op`."""
         return None
 
     def allow_backward(self, device: torch.device) -> None:
-        """Call it before a forward pass that may be differentiated."""
+        """Prepare autograd for the device. Call it before a forward pass that may be differentiated."""
 
     def requires_one_graph(self) -> bool:
-        """Whether the caller is inside a block in which no program may run."""
+        """True if the caller is inside a block in which no program may run."""
         return False
 
     def mark_step(self) -> None:
         """Run what has been traced so far, so that the next trace starts from data."""
 
     def wait(self) -> None:
-        """Block until the device has finished what it was given. It starts no runtime."""
+        """Block until the device has finished its queued work. This never starts a runtime."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
@@ -162,11 +162,11 @@ class FrontEnd:
         return Counters()
 
     def fallbacks(self) -> Counter[str]:
-        """How often each op has run on the CPU instead. On TorchTPU such an op is an error."""
+        """Return how often each op has fallen back to the CPU. TorchTPU raises an error instead."""
         return Counter()
 
     def program_folder(self) -> Path | None:
-        """A local folder that compiled programs are written to and loaded from, one a file."""
+        """Return the local folder that caches compiled programs, one per file, or None if there is no cache."""
         return None
 
     @contextmanager

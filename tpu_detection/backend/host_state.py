@@ -1,4 +1,4 @@
-"""What a step can read from the host, and a replayed program would therefore freeze."""
+"""Snapshot the host state that a step can read, and that a replayed program would therefore freeze."""
 
 import pickle
 import random
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 _SET_BY_THE_STEP = frozenset(["training", "_parameters", "_buffers"])
-"""A step chooses its own mode, and its weights are arguments of the program."""
+"""These attributes are ignored: a step sets its own mode, and its weights are arguments of the program."""
 _DEPTH = 3
 
 
 def random_states() -> dict[str, bytes]:
-    """The state of each global generator, by its name."""
+    """Return the state of each global random generator, by its name."""
     return {
         "torch's generator on the CPU": torch.get_rng_state().numpy().tobytes(),
         "Python's random": pickle.dumps(random.getstate()),
@@ -25,7 +25,7 @@ def random_states() -> dict[str, bytes]:
 
 
 def attributes(model: nn.Module | None) -> dict[tuple[str, str], Hashable]:
-    """The plain attributes of all of a model's modules, such as thresholds, counters and hooks."""
+    """Return a snapshot of the plain attributes of a model's modules, such as thresholds, counters and hooks."""
     return {
         (prefix, name): _frozen(value, _DEPTH)
         for prefix, module in (model.named_modules() if model is not None else ())

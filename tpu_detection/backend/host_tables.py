@@ -12,7 +12,7 @@ _tables: dict[str, np.ndarray] = {}
 
 
 def made_on_host(device: torch.device, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`function(*arguments)` on the device. The arguments must be all that it depends on.
+    """Compute `function(*arguments)` on the host and move it to the device. It may depend only on the arguments.
 
     Under torch.compile it becomes a constant, since TorchTPU cannot run a graph that holds a CPU tensor.
     """
@@ -24,7 +24,7 @@ def made_on_host(device: torch.device, function: Callable[..., Tensor], *argumen
 
 @torch.compiler.assume_constant_result
 def _kept(function: Callable[..., Tensor], *arguments: Any) -> str:
-    """It returns a key, because torch.compile fails on a function that gives it two constant tensors."""
+    """Store the table and return its key. torch.compile fails on a function that returns two constant tensors."""
     values = function(*arguments).numpy(force=True)
     key = f"{values.dtype} {values.shape} {hashlib.sha256(values.tobytes()).hexdigest()}"
     _tables[key] = values.copy()

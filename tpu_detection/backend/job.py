@@ -1,4 +1,4 @@
-"""This process's place among several that torchrun, or the package itself, has started."""
+"""This process's rank among the processes that torchrun, or the package itself, has started."""
 
 import atexit
 import os
@@ -11,16 +11,16 @@ import torch.distributed as dist
 
 from tpu_detection.backend.peers import Peers
 
-PATIENCE = timedelta(hours=6)
-"""The others wait while one process downloads a data set or scores it. One that dies is noticed at once."""
+TIMEOUT = timedelta(hours=6)
+"""This is long, as all wait while one process downloads or scores a data set. A dead process is noticed at once."""
 RENDEZVOUS = "TPU_DETECTION_RENDEZVOUS"
-"""The variable in which the package's own launcher says where the processes meet."""
+"""The environment variable in which the package's own launcher passes the rendezvous address."""
 
 
 @dataclass(frozen=True)
 class Job:
     address: str
-    """A rendezvous of torch.distributed."""
+    """An `init_method` of torch.distributed."""
     index: int
     count: int
 
@@ -32,7 +32,7 @@ class Job:
         return Job(address, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
     def store(self) -> dist.Store:
-        """Lets the processes exchange text before they have a group."""
+        """Return a key-value store, through which the processes can exchange text before they have a group."""
         return _store(self)
 
     def peers(self, backend: str, device: torch.device) -> Peers:
@@ -41,16 +41,16 @@ class Job:
 
 @cache
 def _store(job: Job) -> dist.Store:
-    store, _, _ = next(dist.rendezvous(job.address, job.index, job.count, timeout=PATIENCE))
-    store.set_timeout(PATIENCE)
+    store, _, _ = next(dist.rendezvous(job.address, job.index, job.count, timeout=TIMEOUT))
+    store.set_timeout(TIMEOUT)
     return dist.PrefixStore("tpu_detection", store)
 
 
 @cache
 def _group(job: Job, backend: str) -> dist.ProcessGroup:
     if dist.is_initialized():
-        return dist.new_group(timeout=PATIENCE, backend=backend)
-    dist.init_process_group(backend, timeout=PATIENCE, world_size=job.count, rank=job.index, store=job.store())
+        return dist.new_group(timeout=TIMEOUT, backend=backend)
+    dist.init_process_group(backend, timeout=TIMEOUT, world_size=job.count, rank=job.index, store=job.store())
     # Otherwise TorchTPU waits for the other processes as this one exits, even if they have died.
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     assert dist.group.WORLD is not None

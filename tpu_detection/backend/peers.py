@@ -16,19 +16,19 @@ from tpu_detection.errors import InputError
 
 class Peers(NamedTuple):
     group: str
-    """The name of their process group."""
+    """The name of the process group."""
     size: int
     own: Tensor
-    """[1]: this process's number. It is a tensor so that all processes compile the same program."""
+    """This process's rank, of shape [1]. It is a tensor so that all processes compile the same program."""
 
     def reduced(self, tensor: Tensor, reduction: str = "sum") -> Tensor:
-        """These ops of torch.distributed change nothing in place, so a traced program can hold them."""
+        """All-reduce a tensor with functional collectives, which a traced program can hold."""
         ops = torch.ops._c10d_functional
         with reporting_lost_peers(torch.distributed.DistError if tensor.device.type != "cpu" else RuntimeError):
             return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), reduction, self.group))
 
     def means(self, tensors: Sequence[Tensor], *, joined: bool) -> list[Tensor]:
-        """joined: send them as one buffer. A compiler joins all-reduces itself, and without the copies."""
+        """Average tensors over the processes, as one buffer if `joined`. A compiler joins them itself, with no copy."""
         if not joined:
             return [self.reduced(each) / self.size for each in tensors]
         means = self.reduced(torch.cat([each.flatten() for each in tensors])) / self.size
@@ -37,12 +37,12 @@ class Peers(NamedTuple):
 
 
 class PeerLost(InputError):
-    """The process that raises this is not the one at fault."""
+    """Another process of the job has failed. The process that raises this is not at fault."""
 
 
 @contextmanager
 def reporting_lost_peers(kind: type[Exception] = RuntimeError) -> Iterator[None]:
-    """kind: what the group raises when a connection breaks. gloo has no class of its own for that."""
+    """Turn a broken connection, raised as `kind`, into PeerLost. gloo raises a plain RuntimeError for one."""
     try:
         yield
     except kind as error:
@@ -73,7 +73,7 @@ def process_count() -> int:
 
 
 def batch_sum(tensor: Tensor) -> Tensor:
-    """The sum over all processes, with its gradient."""
+    """Sum a tensor over all processes, differentiably."""
     return tensor if _current[-1] is None else _Sum.apply(tensor, _current[-1])
 
 
@@ -82,17 +82,17 @@ def batch_max(tensor: Tensor) -> Tensor:
 
 
 def batch_count(counted: Tensor) -> Tensor:
-    """What to divide a summed loss by, to get its mean over the counted elements of the whole batch.
+    """Return the divisor that turns a summed loss into its mean over the counted elements of the whole batch.
 
-    counted: flags or weights of any shape. With none, the count is 1. In one process this is
-    `counted.sum().clamp(min=1)`. Where each chip has a process of its own, it is this one's share of their total.
+    counted: booleans or weights of any shape. In one process the result is `counted.sum().clamp(min=1)`. Where each
+    chip has its own process, it is that count over all processes, divided by their number.
     """
     total = batch_sum(counted.float().sum()).clamp(min=1)
     return total / process_count() if has_peers() else total
 
 
 def of_each_process(tensor: Tensor) -> Tensor:
-    """[processes, ...], with its gradient."""
+    """Stack the tensors of all processes along a new first axis, differentiably."""
     if (peers := _current[-1]) is None:
         return tensor[None]
     is_own = torch.arange(peers.size, device=tensor.device) == peers.own
@@ -100,7 +100,7 @@ def of_each_process(tensor: Tensor) -> Tensor:
 
 
 def own_rows(whole: Tensor) -> Tensor:
-    """This process's part of a tensor that has the rows of all."""
+    """Return this process's rows of a tensor that has the rows of all processes."""
     peers = _current[-1]
     return whole if peers is None else whole.unflatten(0, (peers.size, -1)).index_select(0, peers.own)[0]
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import front_end_of, host_state
 from tpu_detection.backend.tracing import Replay, Trace, Tracer, tensors_in
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -19,20 +20,22 @@ _TRACES_BEFORE_A_WARNING = 3
 
 
 @dataclass
-class _Kept:
+class _CachedReplay:
     replay: Replay
     calls: int = 0
 
 
 class Replayer:
-    """function: takes and returns nests of tensors, and may change the tensors of `state` in place.
-    model: the modules that it runs. When an attribute of one changes, the function is traced anew.
-    weights: for a user's own loop, those that the result may be differentiated by. The state then keeps its storage,
-        since the user may hold views and copies of it.
+    """Traces a function once for each set of shapes, and then runs the compiled graph directly.
+
+    function: takes and returns pytrees of tensors, and may change the tensors of `state` in place.
+    model: the modules that it runs. When an attribute of one changes, the function is traced again.
+    weights: in a user's own loop, the tensors that need gradients. The state then keeps its storage, since the user
+    may hold views and copies of it.
 
     A function that depends on the host is traced in every call, with a warning. That is noticed at once if it leaves
-    the device, draws from a global generator or changes an attribute. For any other cause, the second, fourth, eighth
-    call and so on are traced again and compared with the first. TPU_DETECTION_REPLAY=0 traces every call.
+    the device, draws from a global generator or changes an attribute. To find any other cause, the second, fourth,
+    eighth call and so on are traced again and compared with the first. TPU_DETECTION_REPLAY=0 traces every call.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Replayer:
         self._function, self._state, self.device, self._model = function, list(state), device, model
         self._front_end = front_end_of(device)
         self._tracer = self._front_end.tracer(function, device, weights)
-        self._kept: dict[Hashable, _Kept] = {}
+        self._cache: dict[Hashable, _CachedReplay] = {}
         self._attributes: dict[tuple[str, str], Hashable] = {}
         self._unreplayable_traces = 0
         self._varies = False
@@ -64,8 +67,8 @@ class Replayer:
         leaves = pytree.tree_leaves(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if (attributes := host_state.attributes(self._model)) != self._attributes:
-            self._kept, self._attributes = {}, attributes
-        if (kept := self._kept.get(shapes)) and (kept.calls + 1).bit_count() > 1:
+            self._cache, self._attributes = {}, attributes
+        if (kept := self._cache.get(shapes)) and (kept.calls + 1).bit_count() > 1:
             kept.calls += 1
             return kept.replay.run(variables)
         return self._trace(tracer, arguments, shapes, variables)
@@ -75,9 +78,9 @@ class Replayer:
         trace = tracer.trace(arguments, variables)
         attribute = host_state.first_change(self._attributes, host_state.attributes(self._model))
         generator = host_state.first_change(generators, host_state.random_states())
-        earlier = self._kept.pop(shapes, None)
+        earlier = self._cache.pop(shapes, None)
 
-        if attribute and self._unreplayable_traces:  # Once, it may only have filled a cache.
+        if attribute and self._unreplayable_traces:  # A single change may only have filled a cache.
             return self._run_unreplayed(trace, f"changes the attribute {'.'.join(('model', *filter(None, attribute)))}")
         if trace.left_device:
             return self._run_unreplayed(trace, "reads a value from the device, or has an op that falls back")
@@ -90,10 +93,10 @@ class Replayer:
             return trace.run(replay, once=True)
         if earlier and not replay.is_same(earlier.replay):
             self._varies, self._unreplayable_traces = True, _TRACES_BEFORE_A_WARNING - 1
-            stale = f", which up to {earlier.calls // 2} replayed calls have missed" if earlier.calls > 2 else ""
+            stale = f" (up to {counted(earlier.calls // 2, 'call')} used a stale value)" if earlier.calls > 2 else ""
             self._count_unreplayable(f"depends on a Python value that changes{stale}")
             return trace.run(replay, once=True)
-        self._kept[shapes] = kept = earlier or _Kept(replay)
+        self._cache[shapes] = kept = earlier or _CachedReplay(replay)
         self._unreplayable_traces = 0
         kept.calls += 1
         return trace.run(kept.replay, once=False)

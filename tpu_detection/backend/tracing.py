@@ -14,22 +14,22 @@ class Replay(Protocol):
     """A traced step. Its variables are the tensors among its arguments, and then its state."""
 
     def is_same(self, other: Any) -> bool:
-        """Whether another trace of the same step has the same ops and constants."""
+        """True if another trace of the same step has the same ops and constants."""
 
     def run(self, variables: list[Tensor]) -> Any:
-        """Run it on new values, with no tracing. It updates the state in place."""
+        """Run the step on new values without tracing, and update the state in place."""
 
 
 class Trace(Protocol):
     """One call that has been traced. Exactly one of the two `run` methods finishes it."""
 
     left_device: bool
-    """Whether it read a value from the device, so that it is not one program."""
+    """True if the call read a value from the device, and so is not one program."""
 
     def replay(self) -> Replay: ...
 
     def run(self, replay: Any, *, once: bool) -> Any:
-        """replay: this trace's own, or an earlier one that is the same. once: whether it is dropped afterwards."""
+        """Finish the call with this trace's replay or an identical earlier one. If `once`, it is not used again."""
 
     def run_unreplayed(self) -> Any: ...
 
@@ -46,18 +46,18 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
 
 def with_tensors(nest: Any, tensors: Any) -> Any:
-    """The nest with others in place of its tensors, and of each leaf that is the class `Tensor`."""
+    """Return the pytree with `tensors` in place of its own tensors, and of any leaf that is the class `Tensor`."""
     given = iter(tensors)
     return pytree.tree_map(lambda leaf: next(given) if leaf is Tensor or isinstance(leaf, Tensor) else leaf, nest)
 
 
 def without_tensors(nest: Any) -> Any:
-    """The nest's structure, with the class `Tensor` where each tensor was."""
+    """Return the pytree's structure, with the class `Tensor` where each tensor was."""
     return pytree.tree_map_only(Tensor, lambda _: Tensor, nest)
 
 
 def new_program_folder() -> Path | None:
-    """It lasts as long as the process. A machine without room for one goes without."""
+    """Make a temporary folder that lasts as long as the process, or return None if that fails."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="tpu-detection-programs-"))
     except OSError:

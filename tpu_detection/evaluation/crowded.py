@@ -1,6 +1,6 @@
-"""COCO's matching and curves for a class with a crowded image, at the cost of the pairs that overlap.
+"""Compute COCO's matching and curves for a class with a crowded image, comparing only the pairs that overlap.
 
-The libraries hold and walk a table of every detection against every object. The figures here are the same.
+The libraries build a table of every detection against every object. The results here are the same as theirs.
 """
 
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ import numpy as np
 from tpu_detection.evaluation.overlaps import Overlaps, box_overlaps, keypoint_overlaps, mask_overlaps
 
 _MOST_PAIRS = 50_000
-"""In one image. Up to here the table is the faster way."""
+"""The libraries' table is faster for up to this many pairs in one image."""
 _RIGHT, _WRONG, _IGNORED = 1, 0, -1
 
 
@@ -22,9 +22,9 @@ def is_crowded(truths: Sequence[dict], found: Sequence[dict], limit: int) -> boo
 
 
 def crowded_curves(truths: Sequence[dict], found: Sequence[dict], params: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Precision [IoU, recall, size] and recall [IoU, size], with -1 for a size that has no objects.
+    """Return precision [IoU, recall, size] and recall [IoU, size], with -1 for a size that has no objects.
 
-    truths, found: one class's entries in COCO's form. params: the evaluator's.
+    truths, found: one class's annotations and detections in COCO's format. params: the evaluator's parameters.
     """
     ranked, overlaps = _ranked_overlaps(truths, found, params)
     precision = np.full((len(params.iouThrs), len(params.recThrs), len(params.areaRng)), -1.0)
@@ -56,7 +56,7 @@ def crowded_curves(truths: Sequence[dict], found: Sequence[dict], params: Any) -
 
 
 def _ranked_overlaps(truths: Sequence[dict], found: Sequence[dict], params: Any) -> tuple[list[dict], Overlaps]:
-    """The detections that count, best first over all images, and what each overlaps among `truths`."""
+    """Return the scored detections, best first over all images, and what each overlaps among `truths`."""
     places, detections = defaultdict(list), defaultdict(list)
     for index, each in enumerate(truths):
         places[each["image_id"]].append(index)

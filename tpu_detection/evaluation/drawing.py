@@ -39,7 +39,7 @@ def draw(
     zoom: int = 1,
     marks: Sequence[Mark] | None = None,
 ) -> Image.Image:
-    """A copy of `image` with masks, boxes, keypoints and names. A name with no free place near it is left out.
+    """Return a copy of `image` with masks, boxes, keypoints and names. A name with no room near it is left out.
 
     zoom: enlarges the image, so that on a small one the names stay sharp and hide little.
     marks: one for each object. By default each class has a colour, or where there is only one class, each object.
@@ -79,12 +79,12 @@ def draw(
 
 
 def can_write(name: str) -> bool:
-    """Whether pictures show the name. If no font has its letters, they show the label's number."""
+    """True if some font has the name's letters. If none does, pictures show the label's number instead."""
     return font_for(_shown(name), _LEAST_FONT) is not None
 
 
 def colour(index: int, hues: tuple[float, float] = (0, 1)) -> Colour:
-    """Light enough for black text, and far in hue from its neighbours."""
+    """Return a colour that is light enough for black text, and far in hue from those of neighbouring indices."""
     hue = hues[0] + (hues[1] - hues[0]) * ((0.52 + index * _GOLDEN_RATIO) % 1)
     red, green, blue = colorsys.hls_to_rgb(hue, 0.64, 0.95)
     return round(255 * red), round(255 * green), round(255 * blue)

@@ -17,7 +17,7 @@ class Evaluator(COCOeval_faster):
 
 
 def keypoint_similarity(found: Sequence[dict], truths: Sequence[dict], sigmas: np.ndarray) -> np.ndarray:
-    """[detections, objects], for all pairs at once rather than one by one."""
+    """Return the object keypoint similarity (OKS) of all pairs at once, as [detections, objects]."""
     if not truths or not found:
         return np.zeros((len(found), len(truths)))
     true_points = np.array([each["keypoints"] for each in truths]).reshape(len(truths), -1, 3)

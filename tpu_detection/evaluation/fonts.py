@@ -14,7 +14,7 @@ _PROBE_SIZE = 20
 
 
 def font_for(text: str, size: int) -> Font | None:
-    """None if no font on this machine has all its letters."""
+    """Return a font that has all the letters of `text`, or None if this machine has none."""
     letters = "".join(sorted({letter for letter in text if not letter.isascii() and not letter.isspace()}))
     name = _font_name(letters)
     return None if name is None else _open(name, size)
@@ -26,7 +26,7 @@ def plain_font(size: int) -> Font:
 
 @cache
 def _font_name(letters: str) -> str | None:
-    """An empty name stands for Pillow's own font."""
+    """Return the name of a font with these letters, where an empty name stands for Pillow's own font."""
     for name in (*_USUAL, "", *_system_fonts(letters)):
         with suppress(OSError):
             font = _open(name, _PROBE_SIZE)

@@ -5,7 +5,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO
@@ -14,16 +14,17 @@ from pycocotools import mask as coco_mask
 from tpu_detection.core import rle
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
+from tpu_detection.core.specs import Task
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.crowded import crowded_curves, is_crowded
 from tpu_detection.evaluation.evaluator import Evaluator
 from tpu_detection.process.garbage import collector_paused
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
-Task = Literal["box", "mask", "keypoint"]
 Detections = Mapping[Any, Sequence[Detection]]
-"""By image id. An image that is left out has no detections."""
+"""Each image's detections by its id. An image that is left out has no detections."""
 
 COCO_MAX_DETECTIONS = 100
 _COCO_MAX_POSES = 20
@@ -38,7 +39,7 @@ class Scores:
     summary: dict[str, float]
     """`box_ap`, `box_ap50`, `box_ap_small` and so on, 0 to 100. A size with no objects is absent."""
     precision: dict[str, np.ndarray]
-    """For each task, [10 IoU thresholds, 101 recalls, classes] in 0..1. NaN for a class with no objects."""
+    """Each task's [10 IoU thresholds, 101 recalls, classes] in 0..1, with NaN for a class with no objects."""
 
     def class_ap(self, task: str) -> np.ndarray:
         return 100 * self.precision[task].mean(axis=(0, 1))
@@ -48,27 +49,27 @@ class Scores:
 def score(split: Split, detections: Detections, tasks: Sequence[Task], max_detections: int | None = None) -> Scores:
     """Score every image of `split` once.
 
-    max_detections: how many detections of one class count in one image, by default `detection_limit`. At COCO's 100,
-    its limit of 20 holds for keypoints.
+    max_detections: the most detections per class and image that are scored, by default `detection_limit`. When it is
+    COCO's 100, keypoints use COCO's limit of 20.
     """
     if max_detections is None:
         max_detections = detection_limit(split, tasks)
         if max_detections != COCO_MAX_DETECTIONS:
-            logger.info("The images are too crowded for COCO's limit: %d detections of a class count.", max_detections)
+            logger.info("The images are crowded, so up to %d detections per class are scored.", max_detections)
     if max_detections < 1:
         raise InputError(f"max_detections is {max_detections}. It must be at least 1.")
     if not (pairs := pair_with_records(split, detections)):
-        raise InputError("No image is left to score. Restore or mend the validation images.")
+        raise InputError("No image is left to score. Restore or fix the validation images.")
     if not _has_objects(split):
         logger.warning("The images that are scored have no labelled objects, so every AP is given as 0.")
     summary: dict[str, float] = {}
     precision: dict[str, np.ndarray] = {}
     for task in tasks:
         limit = _limit_for(task, max_detections)
-        if (most := _most_of_a_class(split, task)) > limit:
+        if (most := _max_objects_per_class(split, task)) > limit:
             logger.warning(
-                f"An image has {most} objects of one class, but only {limit} detections of a class count, as was "
-                f"asked, so {task} AP cannot reach 100. Leave out --max-detections to count all."
+                f"An image has {most} objects of one class, but the limit is {counted(limit, 'detection')} per "
+                f"class, so {task} AP cannot reach 100. Leave out --max-detections to score them all."
             )
         curves, recall, sizes = _evaluate(split, pairs, task, limit)
         # COCO marks a class with no objects by -1.
@@ -79,8 +80,8 @@ def score(split: Split, detections: Detections, tasks: Sequence[Task], max_detec
 
 
 def detection_limit(split: Split, tasks: Sequence[Task]) -> int:
-    """COCO's, unless it would leave an object out of reach. It depends on the labels alone, so models compare."""
-    most = {task: _most_of_a_class(split, task) for task in tasks}
+    """Return COCO's limit, or more if an image has too many objects. It depends on the labels, never on the model."""
+    most = {task: _max_objects_per_class(split, task) for task in tasks}
     if all(count <= _limit_for(task, COCO_MAX_DETECTIONS) for task, count in most.items()):
         return COCO_MAX_DETECTIONS
     return 2 * round_up(max(most.values()), COCO_MAX_DETECTIONS)
@@ -95,7 +96,7 @@ def require_objects(split: Split, way_out: str) -> None:
 
 
 def pair_with_records(split: Split, detections: Detections) -> list[tuple[Record, Sequence[Detection]]]:
-    """Each record with its detections, in order of id, by which pycocotools breaks ties between scores."""
+    """Pair each record with its detections, in order of id, which is how pycocotools breaks ties between scores."""
     # A tensor hashes by identity, so an id held in one would match nothing.
     by_id = {key if isinstance(key, str) else operator.index(key): found for key, found in detections.items()}
     if len(by_id) < len(detections):
@@ -116,7 +117,7 @@ def xywh(box: Box) -> list[float]:
 def _evaluate(
     split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Precision [IoU, recall, class, size], recall [IoU, class, size], and the sizes' names.
+    """Return precision [IoU, recall, class, size], recall [IoU, class, size], and the sizes' names.
 
     The evaluator's memory grows with images times classes, so each class is scored alone, on its own images.
     """
@@ -172,7 +173,7 @@ def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, nu
     if task == "mask":
         segmentation = annotation.segmentation
         if not segmentation:
-            # Labelled with a box only: like a crowd, it is neither missed nor makes a mask on it wrong.
+            # An object with only a box is treated as a crowd: it is never missed, and a mask on it is not wrong.
             x1, y1, x2, y2 = annotation.box
             segmentation, entry["iscrowd"] = [np.array([x1, y1, x2, y1, x2, y2, x1, y2], float)], 1
         entry["segmentation"] = rle.from_segmentation(segmentation, record.height, record.width)
@@ -209,7 +210,7 @@ def _result(detection: Detection, image_id: int, task: Task) -> dict:
 
 
 def _sigmas(split: Split) -> list[float] | None:
-    """None stands for COCO's own."""
+    """Return each keypoint's sigma, or None to use COCO's own."""
     if split.keypoints is None:
         raise InputError("The data set has no keypoints to score against. Use its keypoint annotations.")
     if split.keypoints.sigmas is not None:
@@ -228,8 +229,8 @@ def _limit_for(task: Task, max_detections: int) -> int:
     return _COCO_MAX_POSES if task == "keypoint" and max_detections == COCO_MAX_DETECTIONS else max_detections
 
 
-def _most_of_a_class(split: Split, task: Task) -> int:
-    """In one image, of the objects that can be missed."""
+def _max_objects_per_class(split: Split, task: Task) -> int:
+    """Return the largest number of scored objects of one class in one image."""
 
     def counts(each: Annotation) -> bool:
         return not each.crowd and (task != "keypoint" or (each.keypoints is not None and any(each.keypoints[:, 2])))
@@ -239,7 +240,7 @@ def _most_of_a_class(split: Split, task: Task) -> int:
 
 
 def _summarise(task: Task, curves: np.ndarray, recall: np.ndarray, sizes: Sequence[str]) -> dict[str, float]:
-    """curves: [IoU, recall, class, size]. recall: [IoU, class, size]. Size 0 is all sizes."""
+    """Average curves [IoU, recall, class, size] and recall [IoU, class, size]. Size 0 covers all sizes."""
     overall = {
         "ap": curves[..., 0],
         "ap50": curves[_IOU_50, ..., 0],

@@ -1,4 +1,4 @@
-"""What a model gets wrong at one score threshold: misses, false alarms and confused classes.
+"""What a model gets wrong at one score threshold: misses, false positives and confused classes.
 
 A detection finds an object when their boxes overlap by `LEAST_OVERLAP` or more.
 """
@@ -16,27 +16,27 @@ from tpu_detection.process.garbage import collector_paused
 
 THRESHOLDS = np.arange(1, 100) / 100
 BACKGROUND = 0
-FALSE_ALARM, IN_A_CROWD = -1, -2
+FALSE_POSITIVE, IN_A_CROWD = -1, -2
 
 
 @dataclass(frozen=True)
 class ImageMistakes:
     record: Record
     detections: list[Detection]
-    """Those above the threshold."""
+    """The detections that score above the threshold."""
     pairs: Counter[tuple[int, int]]
     """How often each (true label, predicted label) occurs."""
     mean_iou: float
-    """Of the correct detections; 1 if there are none."""
+    """The mean IoU of the correct detections, or 1 if there are none."""
     partners: list[int]
-    """For each detection, its object's place in the record's annotations, or else FALSE_ALARM or IN_A_CROWD."""
+    """The index of each detection's object in the record's annotations, or else FALSE_POSITIVE or IN_A_CROWD."""
 
     @property
     def missed(self) -> int:
         return sum(count for (_, predicted), count in self.pairs.items() if predicted == BACKGROUND)
 
     @property
-    def false_alarms(self) -> int:
+    def false_positives(self) -> int:
         return sum(count for (true, _), count in self.pairs.items() if true == BACKGROUND)
 
     @property
@@ -47,13 +47,13 @@ class ImageMistakes:
 @dataclass(frozen=True)
 class Mistakes:
     precision: np.ndarray
-    """Over all classes, at each of `THRESHOLDS`, as are `recall` and `f1`. NaN where nothing is left."""
+    """The precision over all classes at each of `THRESHOLDS`, like `recall` and `f1`. NaN if nothing is kept."""
     recall: np.ndarray
     f1: np.ndarray
     threshold: float | None
-    """The one with the best F1. None if no detection is correct."""
+    """The threshold with the best F1, or None if no detection is correct."""
     images: list[ImageMistakes]
-    """At that threshold, worst first."""
+    """Each image's mistakes at that threshold, with the worst image first."""
     confusion: Counter[tuple[int, int]]
 
 
@@ -64,7 +64,7 @@ def find_mistakes(split: Split, detections: Detections) -> Mistakes:
     for matching in matchings:
         above = matching.scores[:, None] > THRESHOLDS
         correct += above[matching.found >= 0].sum(axis=0)
-        kept += above[~matching.excused].sum(axis=0)
+        kept += above[~matching.ignored].sum(axis=0)
     objects = sum(len(matching.objects) for matching in matchings)
     f1 = 2 * correct / np.maximum(kept + objects, 1)
     # The middle of a plateau is the choice least likely to tip on new images.
@@ -97,7 +97,7 @@ class _Matching:
         self.overlaps = _overlaps(self.detections, self.objects)
         self.found = _match(self._of_the_same_class(self.overlaps, self.objects), taken=set())
         in_crowd = self._of_the_same_class(_overlaps(self.detections, crowds), crowds)
-        self.excused = (self.found < 0) & np.array([bool(own) for own in in_crowd], bool)
+        self.ignored = (self.found < 0) & np.array([bool(own) for own in in_crowd], bool)
 
     def _of_the_same_class(self, overlaps: Overlaps, objects: Sequence[Annotation]) -> Overlaps:
         rows = zip(self.detections, overlaps, strict=True)
@@ -106,13 +106,13 @@ class _Matching:
     def mistakes(self, threshold: float) -> ImageMistakes:
         # Matching goes in order of score, so the best detections keep their pairs at any threshold.
         kept = int((self.scores > threshold).sum())
-        found, excused = self.found[:kept], self.excused[:kept]
+        found, ignored = self.found[:kept], self.ignored[:kept]
         correct = found >= 0
-        leftover = [[] if is_done else own for own, is_done in zip(self.overlaps, correct | excused, strict=False)]
+        leftover = [[] if is_done else own for own, is_done in zip(self.overlaps, correct | ignored, strict=False)]
         paired = np.where(correct, found, _match(leftover, taken=set(found[correct].tolist())))
         pairs = Counter(
             (self.objects[index].label if index >= 0 else BACKGROUND, each.label)
-            for each, index, skip in zip(self.detections, paired, excused, strict=False)
+            for each, index, skip in zip(self.detections, paired, ignored, strict=False)
             if not skip
         )
         seen = set(paired.tolist())
@@ -121,8 +121,8 @@ class _Matching:
         mean_iou = float(np.mean(ious)) if ious else 1.0
         places = [place for place, each in enumerate(self.record.annotations) if not each.crowd]
         partners = [
-            IN_A_CROWD if skip else places[index] if index >= 0 else FALSE_ALARM
-            for index, skip in zip(paired, excused, strict=True)
+            IN_A_CROWD if skip else places[index] if index >= 0 else FALSE_POSITIVE
+            for index, skip in zip(paired, ignored, strict=True)
         ]
         return ImageMistakes(self.record, self.detections[:kept], pairs, mean_iou, partners)
 
@@ -133,7 +133,7 @@ def _overlaps(detections: Sequence[Detection], objects: Sequence[Annotation]) ->
 
 
 def _match(overlaps: Overlaps, taken: set[int]) -> np.ndarray:
-    """For each detection in turn, the free object that it overlaps most, or -1."""
+    """Give each detection in turn the index of the unmatched object that it overlaps most, or -1."""
     found = np.full(len(overlaps), -1)
     for row, own in enumerate(overlaps):
         if free := [(-overlap, index) for index, overlap in own if index not in taken]:

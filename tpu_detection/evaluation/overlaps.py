@@ -1,4 +1,4 @@
-"""The pairs of a detection and an object that are alike enough to match, found without trying all pairs."""
+"""Find the pairs of a detection and an object that overlap enough to match, without trying all pairs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,11 +14,11 @@ LEAST_OVERLAP = 0.5
 _ROUNDING = 1e-3
 
 Overlaps = list[list[tuple[int, float]]]
-"""For each detection, the index of each object that it overlaps by `LEAST_OVERLAP` or more, and that overlap."""
+"""Each detection's (object index, overlap) pairs, for the overlaps of `LEAST_OVERLAP` or more."""
 
 
 def box_overlaps(found: Sequence[Sequence[float]], truths: Sequence[Sequence[float]], crowds: list[bool]) -> Overlaps:
-    """IoU of [x, y, width, height], or for a crowd the part of the detection that lies inside."""
+    """Compare [x, y, width, height] boxes by IoU. For a crowd, use the share of the detection that lies inside it."""
     overlaps: Overlaps = [[] for _ in found]
     if not found or not truths:
         return overlaps
@@ -38,7 +38,7 @@ def box_overlaps(found: Sequence[Sequence[float]], truths: Sequence[Sequence[flo
 
 
 def mask_overlaps(found: Sequence[Any], truths: Sequence[Any], crowds: list[bool]) -> Overlaps:
-    """The same for run-length masks."""
+    """Compare run-length masks as `box_overlaps` compares boxes."""
     areas, is_crowd = np.array([coco_mask.area(each) for each in truths], float), np.array(crowds)
 
     def compare(row: int, near: np.ndarray) -> Iterator[tuple[int, float]]:
@@ -51,13 +51,13 @@ def mask_overlaps(found: Sequence[Any], truths: Sequence[Any], crowds: list[bool
 
 
 def keypoint_overlaps(found: Sequence[dict], truths: Sequence[dict], sigmas: np.ndarray) -> Overlaps:
-    """Keypoint similarity, of entries in COCO's form."""
+    """Compare entries in COCO's format by their keypoint similarity."""
 
     def around(points: np.ndarray, margin: float = 0) -> list[float]:
         return [*(points.min(0) - margin), *(points.max(0) + margin)]
 
     def reach(truth: dict) -> list[float]:
-        """No point outside is similar enough, and a mean is no more than its largest term."""
+        """Return a box that any match must touch: a mean similarity needs at least one point that is as similar."""
         points, (corner, size) = np.reshape(truth["keypoints"], (-1, 3)), np.reshape(truth["bbox"], (2, 2))
         counted = points[points[:, 2] > 0, :2] if truth["num_keypoints"] else [corner - size, corner + 2 * size]
         return around(np.array(counted), sigmas.max() * np.sqrt(-8 * np.log(LEAST_OVERLAP) * truth["area"]))
@@ -73,7 +73,7 @@ def keypoint_overlaps(found: Sequence[dict], truths: Sequence[dict], sigmas: np.
 def _among_neighbours(
     found: np.ndarray, truths: np.ndarray, compare: Callable[[int, np.ndarray], Iterator[tuple[int, float]]]
 ) -> Overlaps:
-    """found, truths: corners of boxes that must meet. compare: measures one detection against some objects."""
+    """Call `compare` for each detection and the objects whose boxes touch its box. Boxes are given as corners."""
     tree = _tree(truths)
     return [
         [pair for pair in compare(row, tree.query(box)) if pair[1] >= LEAST_OVERLAP]

@@ -8,14 +8,14 @@ import numpy as np
 from tpu_detection.core.records import Box
 
 _SMALL = 12
-"""An object is small if its area is under this many of the caption's."""
+"""An object is small if its area is less than this many times the caption's."""
 _RINGS = 4
 _CELLS = 1000
-"""Along the longer side, at most. Captions grow with the picture, so each covers a bounded number of them."""
+"""The most grid cells along the longer side. Captions grow with the picture, so each covers a bounded number."""
 
 
 class Placer:
-    """It works on a grid of cells, so trying a place costs the same however many objects there are."""
+    """Places captions on a grid of cells, so that trying a place costs the same however many objects there are."""
 
     def __init__(self, width: int, height: int, objects: Sequence[Box]) -> None:
         self._cell = math.ceil(max(width, height) / _CELLS)
@@ -27,7 +27,7 @@ class Placer:
             np.minimum(covered, (box[2] - box[0]) * (box[3] - box[1]), out=covered)
 
     def beside(self, box: Box, width: float, height: float) -> tuple[float, float] | None:
-        """The corner of a free place, as near to the box as can be. None if there is none."""
+        """Reserve a free place as near to the box as possible. Return its corner, or None if there is none."""
         (x1, y1, x2, y2), (_, _, across, down) = self._cells_of(box), self._cells_of((0, 0, width, height))
         for gap in (ring * down for ring in range(_RINGS)):
             above, below = y1 - down - gap, y2 + gap
@@ -38,7 +38,7 @@ class Placer:
         return None
 
     def at_an_edge(self, width: float, height: float) -> tuple[float, float]:
-        """The corner of the place along the picture's edges that hides least."""
+        """Reserve the place along the picture's edges that hides least, and return its corner."""
         (rows, columns), (_, _, across, down) = self._smallest.shape, self._cells_of((0, 0, width, height))
         places = [self._inside(x, y, across, down) for y in range(rows - down, -down, -down) for x in (0, columns)]
 

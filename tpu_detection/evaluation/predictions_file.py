@@ -1,4 +1,4 @@
-"""The predictions.json of `predict`, as results to score. It names images by path, and classes by name."""
+"""Read the predictions.json of `predict` as results to score. It names images by path, and classes by name."""
 
 import logging
 import os
@@ -14,6 +14,7 @@ from tpu_detection.core.class_names import matching_labels
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import xywh
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class _Content(pydantic.BaseModel):
 
 class PredictionsFile:
     @staticmethod
-    def is_one(content: Any) -> bool:
+    def recognises(content: Any) -> bool:
         return isinstance(content, dict) and {"version", "classes", "images"} <= content.keys()
 
     def __init__(self, path: str | Path, content: Any) -> None:
@@ -65,7 +66,7 @@ class PredictionsFile:
         self._images = [each for each in checked.images if not each.page]
 
     def as_results(self) -> Iterator[dict[str, Any]]:
-        """An image's id is its place in the file."""
+        """Yield the detections in COCO's results format. An image's id is its index in the file."""
         for place, image in enumerate(self._images):
             for each in image.detections:
                 points = [value for point in each.keypoints or () for value in point]
@@ -73,15 +74,17 @@ class PredictionsFile:
                 yield entry | {"segmentation": each.mask, "keypoints": points}
 
     def match(self, split: Split, renaming: Mapping[str, str]) -> tuple[dict[int | str, Record], dict[int, int]]:
-        """The record of each of its images that `split` has, and the label of each class that `split` has."""
+        """Map the file's images to the records of `split`, and the file's labels to its labels, where it has them."""
         by_name = defaultdict(list)
         for place, image in enumerate(self._images):
             by_name[Path(image.path).name].append(place)
         claims: dict[int | str, tuple[int, Record]] = {}
         for record in split.records:
-            ranked = sorted((_likeness(self._images[at].path, record), at) for at in by_name[record.path.name])
+            ranked = sorted(
+                (_shared_path_length(self._images[at].path, record), at) for at in by_name[record.path.name]
+            )
             if len(ranked) > 1 and ranked[-1][0] == ranked[-2][0]:
-                raise InputError(f"{self._path} has several images like {record.path}. Predict the data set's own.")
+                raise InputError(f"{self._path} has several matches for {record.path}. Predict on the data set.")
             if ranked and ranked[-1][0] > claims.get(ranked[-1][1], (0, record))[0]:
                 claims[ranked[-1][1]] = ranked[-1][0], record
         records = {place: record for place, (_, record) in claims.items()}
@@ -93,13 +96,13 @@ class PredictionsFile:
         if absent := [record.path for record in split.records if record.image_id not in covered]:
             raise InputError(
                 f"{self._path} lacks {len(absent)} of the {len(split.records)} images to score, such as {absent[0]}, "
-                "whose objects would count as missed. Predict on all of them, or give the labels of those that it has."
+                "whose objects would count as missed. Predict on all of them, or give labels for its images only."
             )
         for key, record in records.items():
             if ((image := self._images[int(key)]).height, image.width) != (record.height, record.width):
-                raise InputError(f"{self._path}: {image.path} has another size than {record.path}. Predict on that.")
+                raise InputError(f"{self._path}: {image.path} and {record.path} differ in size. Predict on the latter.")
         if others := len(self._images) - len(records):
-            logger.info("%d images of %s are not among those to score.", others, self._path)
+            logger.info("Ignoring %s in %s that the data to score lacks.", counted(others, "image"), self._path)
         least = min((each.score for image in self._images for each in image.detections), default=0)
         if self._threshold is None and least > _HIGH_THRESHOLD:
             logger.warning(
@@ -108,11 +111,11 @@ class PredictionsFile:
             )
         labels = matching_labels([renaming.get(name, name) for name in self.classes], split.classes)
         if not labels:
-            raise InputError(f"{self._path} and the data have no class's name in common. Rename them with --classes.")
+            raise InputError(f"{self._path} and the data have no class name in common. Rename them with --classes.")
         return records, labels
 
 
-def _likeness(path: str, record: Record) -> int:
-    """How many of their last folders agree, with the file's name."""
+def _shared_path_length(path: str, record: Record) -> int:
+    """Return how many trailing parts the two paths share, counting the file's name."""
     ours, theirs = (Path(os.path.abspath(each)).parts[::-1] for each in (path, record.path))
     return sum(takewhile(bool, map(str.__eq__, ours, theirs)))

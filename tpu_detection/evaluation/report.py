@@ -1,10 +1,10 @@
-"""One HTML page about a run, with no scripts and no other files."""
+"""Write a run's report as one HTML page, with no scripts and no other files."""
 
 import base64
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,22 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from tpu_detection.core.log_rows import EvaluationRow, LogRow, TrainingRow
 from tpu_detection.core.records import Record, Split
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.charts import Chart, line_chart, loss_lines
+from tpu_detection.evaluation.charts import Chart, line_chart
 from tpu_detection.evaluation.drawing import Mark, can_write, colour, draw
 from tpu_detection.evaluation.metrics import Detections, Scores
 from tpu_detection.evaluation.mistakes import (
     BACKGROUND,
-    FALSE_ALARM,
+    FALSE_POSITIVE,
     THRESHOLDS,
     ImageMistakes,
     Mistakes,
     find_mistakes,
 )
 from tpu_detection.storage.atomic_file import replacing
-
-History = Sequence[Mapping[str, Any]]
+from tpu_detection.wording import counted
 
 REPORT_SIGNATURE = rb"\s*<!doctype html>.*<p>Scored on "
 _WORST_IMAGES = 8
@@ -35,7 +35,7 @@ _MATRIX_CLASSES = 20
 _PICTURE_SIDE, _CROWDED_PICTURE_SIDE, _CROWDED = 800, 1400, 30
 _MISTAKES = {"missed": (255, 90, 90), "false": (255, 120, 255), "wrong class": (255, 200, 40)}
 _PAIR_HUES, _IGNORED = (0.27, 0.68), (190, 190, 190)
-"""Green to blue, which no mistake has."""
+"""Matched pairs get hues from green to blue, which no mistake has."""
 _OTHER_CLASSES = -1
 _RECALLS = np.linspace(0, 1, 101)
 _CURVE_OVERLAPS = {"0.50": 0, "0.75": 5, "0.90": 8}
@@ -48,16 +48,16 @@ def write_report(
     split: Split,
     detections: Detections,
     scores: Scores,
-    history: History,
+    history: Sequence[LogRow],
     load_image: Callable[[Record], Image.Image],
     settings: str,
     best_step: int | None = None,
 ) -> None:
-    """history: rows with a "step" and either losses or metrics. settings: shown as it is."""
+    """Write the report to `path`. `history` is the run's log, and `settings` is shown verbatim."""
     mistakes = find_mistakes(split, detections)
     objects = Counter(each.label for record in split.records for each in record.annotations if not each.crowd)
     pictured = {label for image in mistakes.images[:_WORST_IMAGES] for pair in image.pairs for label in pair}
-    # Autoescaping is what keeps class names and paths text.
+    # Autoescaping keeps class names and paths from being read as HTML.
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "templates"),
         autoescape=True,
@@ -66,6 +66,7 @@ def write_report(
         lstrip_blocks=True,
     )
     page = templates.get_template("report.html").render(
+        counted=counted,
         title=title,
         split=split,
         objects=objects.total(),
@@ -87,28 +88,33 @@ def write_report(
         file.write(page)
 
 
-def _training_charts(history: History, scores: Scores, best_step: int | None) -> list[Chart | None]:
-    def chart(title: str, names: Mapping[str, str], **options: Any) -> Chart | None:
-        rows = {name: [row for row in history if key in row] for name, key in names.items()}
-        series = {
-            name: ([row["step"] for row in rows[name]], [row[key] for row in rows[name]]) for name, key in names.items()
-        }
-        return line_chart(title, "step", series, **options)
-
-    metrics = {f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")}
+def _training_charts(history: Sequence[LogRow], scores: Scores, best_step: int | None) -> list[Chart | None]:
+    steps = [row for row in history if isinstance(row, TrainingRow)]
+    evaluations = [row for row in history if isinstance(row, EvaluationRow)]
+    losses = {"total": [(row.step, row.loss) for row in steps]}
+    for name, key in _loss_names(dict.fromkeys(key for row in steps for key in row.losses)).items():
+        losses[name] = [(row.step, row.losses.get(key, math.nan)) for row in steps]
+    keys = {f"{task} {name}": f"{task}_{name.lower()}" for task in scores.precision for name in ("AP", "AP50")}
+    aps = {name: [(row.step, row.scores.get(key, math.nan)) for row in evaluations] for name, key in keys.items()}
     return [
-        chart("Loss", loss_lines(history)),
-        chart("Validation AP", metrics, y_end=100, marker=best_step, marker_label=f"best: step {best_step}"),
-        chart("Learning rate", {"rate": "lr"}),
+        line_chart("Loss", "step", losses),
+        line_chart("Validation AP", "step", aps, y_end=100, marker=best_step, marker_label=f"best: step {best_step}"),
+        line_chart("Learning rate", "step", {"learning rate": [(row.step, row.lr) for row in steps]}),
     ]
+
+
+def _loss_names(keys: Collection[str]) -> dict[str, str]:
+    """Map each name in the legend to its loss. The prefix `loss_` is dropped unless two names would clash."""
+    names = {key: key if (short := key.removeprefix("loss_")) in (*keys, "total") else short for key in keys}
+    return {"total (part)" if name == "total" else name: key for key, name in names.items()}
 
 
 def _recall_chart(task: str, curves: np.ndarray) -> Chart | None:
     labelled = curves[..., ~np.isnan(curves[0, 0])]
     if not labelled.size:
         return None
-    overlap = "OKS" if task == "keypoint" else "IoU"
-    series = {f"{overlap} {name}": (_RECALLS, labelled[i].mean(axis=1)) for name, i in _CURVE_OVERLAPS.items()}
+    overlap, precision = "OKS" if task == "keypoint" else "IoU", labelled.mean(axis=2)
+    series = {f"{overlap} {name}": zip(_RECALLS, precision[i], strict=True) for name, i in _CURVE_OVERLAPS.items()}
     return line_chart(task.capitalize(), "recall", series, y_title="precision", y_end=1)
 
 
@@ -116,14 +122,14 @@ def _threshold(mistakes: Mistakes) -> dict[str, Any] | None:
     if mistakes.threshold is None:
         return None
     curves = {"precision": mistakes.precision, "recall": mistakes.recall, "F1": mistakes.f1}
-    series = {name: (THRESHOLDS, curve) for name, curve in curves.items()}
+    series = {name: zip(THRESHOLDS, curve, strict=True) for name, curve in curves.items()}
     chart = line_chart("By threshold", "score threshold", series, x_end=1, y_end=1, marker=mistakes.threshold)
     at_best = {name: curve[np.searchsorted(THRESHOLDS, mistakes.threshold)] for name, curve in curves.items()}
     return {"value": mistakes.threshold, "chart": chart, **at_best}
 
 
 def _class_rows(split: Split, scores: Scores, objects: Counter[int], mistakes: Mistakes) -> list[dict]:
-    """Weakest first, and those that have no objects last."""
+    """Return a table row for each class, with the lowest AP first and the classes without objects last."""
     aps = {task: scores.class_ap(task).tolist() for task in scores.precision}
     first_curves = next(iter(scores.precision.values()))[0, ::2]
     predicted: Counter[int] = Counter()
@@ -147,7 +153,7 @@ def _class_rows(split: Split, scores: Scores, objects: Counter[int], mistakes: M
 
 
 def _matrix(split: Split, confusion: Counter[tuple[int, int]]) -> dict[str, Any]:
-    """With many classes, those with the most mistakes get a row each and the rest share one."""
+    """Build the confusion matrix. If there are many classes, those with the fewest mistakes share one row."""
     errors: Counter[int] = Counter()
     for (true, predicted), count in confusion.items():
         for label in {true, predicted} - {BACKGROUND}:
@@ -185,7 +191,7 @@ def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record
 
 
 def _marks(image: ImageMistakes) -> tuple[list[Mark], list[Mark]]:
-    """For the objects and for the detections. A matched pair has the same one."""
+    """Return the marks for the objects and those for the detections. A matched pair shares one mark."""
     missed, false, wrong = (Mark(fill, note) for note, fill in _MISTAKES.items())
     objects = image.record.annotations
     truth = [Mark(_IGNORED) if each.crowd else missed for each in objects]
@@ -193,7 +199,7 @@ def _marks(image: ImageMistakes) -> tuple[list[Mark], list[Mark]]:
     for each, place in zip(image.detections, image.partners, strict=True):
         if place >= 0:
             truth[place] = Mark(colour(place, _PAIR_HUES)) if objects[place].label == each.label else wrong
-        found.append(truth[place] if place >= 0 else false if place == FALSE_ALARM else Mark(_IGNORED))
+        found.append(truth[place] if place >= 0 else false if place == FALSE_POSITIVE else Mark(_IGNORED))
     return truth, found
 
 

@@ -4,18 +4,18 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
-from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
+from pydantic import ValidationError
 
 from tpu_detection.core import rle
 from tpu_detection.core.records import Box, Detection, Record, Rle, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 from tpu_detection.evaluation.predictions_file import PredictionsFile
-from tpu_detection.evaluation.result_ids import Guess, match_ids
+from tpu_detection.evaluation.result_ids import ResultEntry, match_ids
 from tpu_detection.process.garbage import collector_paused
 from tpu_detection.storage.atomic_file import replacing
 from tpu_detection.storage.location import Location
@@ -24,21 +24,10 @@ from tpu_detection.storage.ownership import check_replaceable
 MAX_FILE_BYTES = 4 * 2**30
 RESULTS_SIGNATURE = rb'\[\n(\]\n\Z|\{"image_id": [^\n]+, "category_id": -?\d+, "score": [^,]+, "bbox": )'
 _FORMAT = 'A results file is a JSON list of {"image_id", "category_id", "score", "bbox": [x, y, width, height]}.'
-# Tools write an empty list for what they did not predict.
-_EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == [] else value)
-
-
-class _Entry(BaseModel):
-    image_id: int | str
-    category_id: int
-    score: FiniteFloat
-    bbox: Annotated[Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)] | None, _EMPTY_IS_ABSENT] = None
-    keypoints: Annotated[list[FiniteFloat] | None, _EMPTY_IS_ABSENT] = None
-    segmentation: Any = None
 
 
 def check_results_file(path: str | os.PathLike[str]) -> Path:
-    """The path, if results may be written there."""
+    """Return the path, or raise an error if results may not be written there."""
     if (file := Location.of(path)).is_remote:
         raise InputError(f"{file} is a URL. Save the results to a local file.")
     check_replaceable(file, RESULTS_SIGNATURE, "Give --save-results a new file.")
@@ -68,7 +57,7 @@ def write_results(path: str | Path, split: Split, detections: Detections) -> Non
 
 
 def read_results(path: str | Path, split: Split) -> dict[int | str, list[Detection]]:
-    """The detections of every image of `split`, by its id."""
+    """Return the detections of every image of `split`, by the image's id."""
     return ResultsFile(path).detections(split)
 
 
@@ -78,7 +67,7 @@ class ResultsFile:
     @collector_paused()
     def __init__(self, path: str | Path) -> None:
         self._path, content = path, _load(Path(path))
-        self.predictions = PredictionsFile(path, content) if PredictionsFile.is_one(content) else None
+        self.predictions = PredictionsFile(path, content) if PredictionsFile.recognises(content) else None
         raws = self.predictions.as_results() if self.predictions else _listed(content, path)
         self._entries = [_validate(raw, path, number) for number, raw in enumerate(raws, 1)]
         self.is_empty = not self._entries
@@ -87,12 +76,11 @@ class ResultsFile:
 
     @collector_paused()
     def detections(self, split: Split, renaming: Mapping[str, str] | None = None) -> dict[int | str, list[Detection]]:
-        """renaming: of a predictions.json's classes."""
+        """Return the detections of every image of `split`. `renaming` maps the class names of a predictions.json."""
         if self.predictions:
             records, labels = self.predictions.match(split, renaming or {})
         else:
-            boxes = [Guess(each.image_id, each.category_id, each.score, each.bbox) for each in self._entries]
-            records, labels = match_ids(boxes, split, self._path)
+            records, labels = match_ids(self._entries, split, self._path)
         found: dict[int | str, list[Detection]] = {record.image_id: [] for record in split.records}
         for number, entry in enumerate(self._entries, 1):
             if entry.category_id not in labels or entry.image_id not in records:
@@ -109,7 +97,7 @@ class ResultsFile:
         if any(has) and not all(has):
             raise InputError(
                 f'{self._path}: detection {has.index(True) + 1} has "{field}" and detection '
-                f"{has.index(False) + 1} has not. Give it for all or for none."
+                f"{has.index(False) + 1} does not. Give it for all or for none."
             )
         return any(has)
 
@@ -117,7 +105,7 @@ class ResultsFile:
 def _load(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Keep fewer detections an image.")
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Keep fewer detections per image.")
         # Given bytes, json copes with byte-order marks and UTF-16.
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -136,11 +124,11 @@ def _listed(content: Any, path: str | Path) -> list:
     return content
 
 
-def _validate(raw: Any, path: str | Path, number: int) -> _Entry:
+def _validate(raw: Any, path: str | Path, number: int) -> ResultEntry:
     if not isinstance(raw, dict):
         raise InputError(f"{path}, detection {number}: {raw!r:.60} is not a JSON object. {_FORMAT}")
     try:
-        return _Entry.model_validate(raw)
+        return ResultEntry.model_validate(raw)
     except ValidationError as error:
         first = error.errors()[0]
         field = first["loc"][0]
@@ -148,7 +136,7 @@ def _validate(raw: Any, path: str | Path, number: int) -> _Entry:
         raise InputError(f'{path}, detection {number}: "{field}" {cause}. {_FORMAT}') from None
 
 
-def _detection(entry: _Entry, label: int, record: Record, split: Split) -> Detection:
+def _detection(entry: ResultEntry, label: int, record: Record, split: Split) -> Detection:
     mask = _mask(entry.segmentation, record) if entry.segmentation else None
     keypoints = None
     if entry.keypoints is not None:

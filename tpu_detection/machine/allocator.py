@@ -8,7 +8,7 @@ _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 
 
 def keep_freed_memory() -> None:
-    """XLA's CPU backend allocates all of a step's scratch memory anew each step, and glibc would unmap it each time.
+    """Keep glibc from unmapping the scratch memory that XLA's CPU backend allocates and frees at every step.
 
     In a virtual machine, faulting those pages back in can take as long as the step.
     """

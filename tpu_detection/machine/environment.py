@@ -1,4 +1,4 @@
-"""Known ways in which a TPU machine is set up wrongly, each with its cure. Nothing heavy is imported."""
+"""Detect the known mistakes in a TPU machine's setup, and say how to fix each. Nothing heavy is imported."""
 
 import os
 import platform
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from importlib import metadata
 
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command
 from tpu_detection.machine.pci import tpu_chips
 
 PACKAGES = ("tpu-detection", "torch", "torchvision", "torch_tpu", "torch_xla", "libtpu", "jax", "numpy", "pillow")
@@ -30,14 +31,14 @@ CPU_BACKEND = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR
 """Without chips to set up, libtpu has no reason to query the cloud's metadata server."""
 LIBTPU_FOR = {"2.8": "0.0.17", "2.9": "0.0.21"}
 """The libtpu that each release of torch_xla was built for."""
-INSTALL_ADVICE = 'In the checkout, run: pip install ".[torchtpu]", or for a v4 or Python 3.10: pip install ".[tpu]"'
+INSTALL_ADVICE = f"Run: {install_command('torchtpu')}, or for a v4 or Python 3.10: {install_command('tpu')}"
 _TORCHVISION_LEAD = 15
 """torch 2.9 goes with torchvision 0.24."""
 
 
 @contextmanager
 def restoring_variables() -> Iterator[None]:
-    """Libraries set environment variables as they start, and a call of ours is to leave none behind."""
+    """Restore the environment variables afterwards, since libraries set some as they start."""
     earlier = dict(os.environ)
     try:
         yield
@@ -60,7 +61,7 @@ def explaining_a_busy_tpu() -> Iterator[None]:
         if "busy" not in str(error).lower():
             raise
         raise InputError(
-            "Another process holds the TPU, and only one can. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
+            "Another process holds the TPU, which serves only one. Stop it (`sudo lsof /dev/accel* /dev/vfio/*` lists "
             "it); in a notebook, restart the kernel that used the TPU."
         ) from error
 
@@ -97,10 +98,10 @@ def version_faults(has_chips: bool) -> Iterator[str]:
 
 def _torchtpu_faults() -> Iterator[str]:
     if {"v3", "v4"} & set(tpu_chips()):
-        yield 'TorchTPU needs a v5e or newer. For this chip, run in a new environment: pip install ".[tpu]"'
+        yield f"TorchTPU needs a v5e or newer. For this chip, run in a new environment: {install_command('tpu')}"
     for package in ("jax", *(() if "TPU_LIBRARY_PATH" in os.environ else ("libtpu",))):
         if version_of(package) is None:
-            yield f'TorchTPU needs {package} here. In the checkout, run: pip install ".[torchtpu]"'
+            yield f"TorchTPU needs {package} here. Run: {install_command('torchtpu')}"
 
 
 def variable_faults(on_tpu: bool) -> Iterator[str]:

@@ -21,7 +21,7 @@ def count_tpu_chips() -> int:
 
 
 def tpu_chips() -> list[str]:
-    """Each chip's generation, such as v5e."""
+    """Return each chip's generation, such as v5e."""
     vendors = [vendor for vendor in _DEVICES.glob("*/vendor") if vendor.read_text().strip() == _GOOGLE]
     ids = (vendor.with_name("device").read_text().strip() for vendor in vendors)
     return [_TPU_IDS[each] for each in ids if each in _TPU_IDS]

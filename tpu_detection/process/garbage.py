@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Reading and scoring make millions of objects that all stay in use. Scanning them would double the time."""
+    """Pause the collector while reading or scoring, where scanning millions of live objects would double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

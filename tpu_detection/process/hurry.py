@@ -1,6 +1,6 @@
-"""Once a signal has asked a run to save and stop, keep whatever hangs from holding that up.
+"""Put time limits on blocking calls once a signal has asked a run to save and stop. That state is a "hurry".
 
-An alarm interrupts the main thread, in the blocks that allow it. Without such a signal they have no limit.
+An alarm then interrupts the main thread inside `waiting_for` blocks. Without a stop signal, they have no limit.
 """
 
 import logging
@@ -14,20 +14,20 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-_AFTER_A_MISS = 0.2
-"""The share of its time that a block gets when another has already waited in vain for the same thing."""
+_SHARE_AFTER_A_TIMEOUT = 0.2
+"""The share of its time limit that a block gets if an earlier wait for the same thing has timed out."""
 
 
 class _Alarm(BaseException):
-    """No Exception, or code that retries would swallow it."""
+    """Interrupts a block. It is not an Exception, since code that retries would swallow one."""
 
 
 @dataclass
 class _State:
     blocks: list[tuple[str, float]] = field(default_factory=list)
-    missed: set[str] = field(default_factory=set)
+    timed_out: set[str] = field(default_factory=set)
     displaced: tuple[Any, tuple[float, float]] | None = None
-    """During a hurry: the program's own handler and timer."""
+    """The application's own SIGALRM handler and timer, saved during a hurry."""
 
 
 _state = _State()
@@ -35,7 +35,7 @@ _state = _State()
 
 @contextmanager
 def allowing_hurry() -> Iterator[None]:
-    """A hurry that begins in the block ends with it."""
+    """End any hurry that begins in the block when the block ends."""
     try:
         yield
     finally:
@@ -43,19 +43,19 @@ def allowing_hurry() -> Iterator[None]:
             (handler, timer), _state.displaced = _state.displaced, None
             signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, *timer)
-            _state.missed.clear()
+            _state.timed_out.clear()
 
 
 def hurry() -> None:
-    """For a signal's handler to call."""
+    """Start enforcing the time limits. Call it from a signal handler."""
     if _state.displaced is None and hasattr(signal, "SIGALRM"):
-        _state.displaced = signal.signal(signal.SIGALRM, _ring), signal.setitimer(signal.ITIMER_REAL, 0)
+        _state.displaced = signal.signal(signal.SIGALRM, _on_alarm), signal.setitimer(signal.ITIMER_REAL, 0)
         _set_alarm()
 
 
 @contextmanager
 def waiting_for(what: str, seconds: float) -> Iterator[None]:
-    """In a hurry, the block is ended by a TimeoutError after that long. Of nested blocks the innermost counts."""
+    """During a hurry, end the block with a TimeoutError after `seconds`. If blocks nest, the innermost counts."""
     if not _is_main_thread():
         yield
         return
@@ -68,21 +68,21 @@ def waiting_for(what: str, seconds: float) -> Iterator[None]:
             _state.blocks.pop()
             _set_alarm()
     except _Alarm:
-        is_first = what not in _state.missed
-        _state.missed.add(what)
+        is_first = what not in _state.timed_out
+        _state.timed_out.add(what)
         if is_first:
-            logger.warning("The run was told to stop, so it waits no longer for %s.", what)
+            logger.warning("The run was told to stop, so it is no longer waiting for %s.", what)
         raise TimeoutError(f"{what} did not answer in time") from None
 
 
 def _set_alarm() -> None:
     if _state.displaced:
         what, seconds = _state.blocks[-1] if _state.blocks else ("", math.inf)
-        seconds *= _AFTER_A_MISS if what in _state.missed else 1
+        seconds *= _SHARE_AFTER_A_TIMEOUT if what in _state.timed_out else 1
         signal.setitimer(signal.ITIMER_REAL, seconds if math.isfinite(seconds) else 0)
 
 
-def _ring(*_: Any) -> None:
+def _on_alarm(*_: Any) -> None:
     if _state.blocks:
         raise _Alarm
 

@@ -6,7 +6,7 @@ import time
 
 
 def end_with(parent: int) -> None:
-    """This process exits within seconds of that one, even if that is killed."""
+    """Make this process exit within seconds of the process `parent`, even if that one is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:

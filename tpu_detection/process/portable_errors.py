@@ -9,7 +9,7 @@ from tpu_detection.errors import InputError
 
 
 def portable(error: BaseException, where: str) -> BaseException:
-    """A traceback cannot be pickled, so it goes along as text."""
+    """Return a copy of the error that can be pickled. Its traceback cannot be, so that goes along as text."""
     text = f"In {where}:\n{''.join(traceback.format_exception(error))}"
     try:
         copy = pickle.loads(cloudpickle.dumps(error))

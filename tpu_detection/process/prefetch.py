@@ -1,4 +1,4 @@
-"""`map`, working ahead in threads."""
+"""A `map` that works ahead in threads."""
 
 import math
 import os
@@ -18,7 +18,7 @@ _ENDING_SECONDS, _LONGEST_WAIT = 2, 0.25
 
 
 class Stalled(Exception):
-    """No result came in time for the item, which is the argument."""
+    """An item's result did not come in time. The item is the exception's argument."""
 
 
 def prefetch(
@@ -29,7 +29,7 @@ def prefetch(
     ahead: int | None = None,
     patience: float | None = None,
 ) -> Generator[Result, None, None]:
-    """The results in order. It pays where `function` releases Python's lock, as decoding an image does.
+    """Yield `function(item)` for each item in order. This helps if `function` releases the GIL, as decoding does.
 
     ahead: how many items may be begun beyond the one that is asked for.
     patience: the seconds to wait for a result.

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """In the block, SIGTERM and SIGINT call `handler`."""
+    """Call `handler` on SIGTERM and SIGINT for the duration of the block."""
     # Only the main thread can have handlers, and one that was set outside Python cannot be put back.
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     earlier = {each: found for each in numbers if (found := signal.getsignal(each)) is not None}

@@ -1,11 +1,11 @@
-"""Why did it recompile? Counts compiles, executions and CPU fallbacks around any code on a TPU."""
+"""Count the compiles, executions and CPU fallbacks of any code on a TPU, and explain why it recompiled."""
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from tpu_detection.backend import imported_front_ends, is_static
 from tpu_detection.core.input_listeners import listeners
+from tpu_detection.wording import counted
 
 _LIBRARIES = ("torch", "torchvision", "torch_xla", "torch_tpu", "tpu_detection", "contextlib", "functools")
 
@@ -27,7 +28,7 @@ class Fallback:
     op: str
     count: int
     caller: str
-    """The user's file and line. For a gradient, that of the call to backward."""
+    """The user's file and line. For an op of the backward pass, this is the line that calls `backward`."""
 
     def __str__(self) -> str:
         return f"{self.op} fell back to the CPU {self.count}x at {self.caller}"
@@ -43,12 +44,12 @@ class StepRecord:
     """How the inputs differ from the step before, when this step compiled."""
 
     def __str__(self) -> str:
-        head = f"step {self.number}: {self.compiles} compiles, {self.executions} executions"
+        head = f"step {self.number}: {counted(self.compiles, 'compile')}, {counted(self.executions, 'execution')}"
         return "\n  ".join([head, *map(str, self.fallbacks), *self.changed_inputs])
 
 
 class Audit:
-    """What `audit` has seen so far."""
+    """The counts that `audit` has collected so far, with one record for each step."""
 
     def __init__(self) -> None:
         _wait_for_device()
@@ -69,9 +70,9 @@ class Audit:
         return sum(fallback.count for step in self._steps_so_far() for fallback in step.fallbacks)
 
     def step(self, *, wait: bool = True) -> StepRecord:
-        """End a step. Call it once in each round of your loop. It reads counters, and marks no XLA step.
+        """End a step and return its record. Call it once in each iteration of your loop. It marks no XLA step.
 
-        wait: let running programs finish. Without that the device never idles, but an execution may count late.
+        wait: let running programs finish. If False, the device never idles, but an execution may be counted late.
         """
         if wait:
             _wait_for_device()
@@ -120,7 +121,7 @@ class Audit:
 
 
 class _Watcher(TorchFunctionMode):
-    """Looks at each torch call, to pin a fallback or an input on the line that made it."""
+    """Inspects each torch call, to attribute a fallback or an input to the line that caused it."""
 
     def __init__(self, report: Audit) -> None:
         super().__init__()
@@ -147,10 +148,7 @@ def audit(*, lines: bool = True) -> Iterator[Audit]:
     report = Audit()
     listeners.append(report._note_inputs)
     try:
-        if lines:
-            with _Watcher(report):
-                yield report
-        else:
+        with _Watcher(report) if lines else nullcontext():
             yield report
     finally:
         _wait_for_device()
@@ -186,11 +184,7 @@ def _package(frame: FrameType) -> str:
 
 
 def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_filename != __file__:
-            yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_filename != __file__)
 
 
 def _called_from_package() -> bool:
@@ -199,4 +193,4 @@ def _called_from_package() -> bool:
 
 def _users_line() -> str:
     frame = next((frame for frame in _callers() if _package(frame) not in _LIBRARIES), None)
-    return "an unknown line" if frame is None else f"{Path(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -3,34 +3,35 @@
 from tpu_detection.config import Config
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
+from tpu_detection.wording import counted
 
-_MOST_INFERRED_ON_A_TPU, _MOST_INFERRED_ELSEWHERE = 8, 2
+_MAX_INFERENCE_BATCH_ON_TPU, _MAX_INFERENCE_BATCH_ELSEWHERE = 8, 2
 
 
 class UnevenBatch(InputError):
-    """Its arguments are the message, and the images that the chips were to share."""
+    """The batch does not divide among the chips. The arguments are the message and the micro-batch size."""
 
     def __str__(self) -> str:
         return self.args[0]
 
 
 def images_per_chip(config: Config, chips: int) -> int:
-    """In one call of the training step."""
+    """Return how many images each chip gets in one micro-batch."""
     size, parts = config.train.batch_size, config.train.micro_batches
     if size % (parts * chips):
         split = f" in {parts} micro_batches" if parts > 1 else ""
         lower = size - size % (parts * chips)
         choices = " or ".join(str(each) for each in (lower, lower + parts * chips) if each)
         raise UnevenBatch(
-            f"train.batch_size is {size}{split}, which does not divide among the {chips} chips. It counts the "
-            f"images of all chips together: set it to {choices}, and scale optimizer.lr with it.",
+            f"train.batch_size is {size}{split}, which does not divide among the {counted(chips, 'chip')}. "
+            f"It counts the images of all chips together: set it to {choices}, and scale optimizer.lr with it.",
             size // parts,
         )
     return size // (parts * chips)
 
 
 def host_positions(config: Config, device: Device) -> list[range]:
-    """The places in a batch that this host loads, for each micro-batch."""
+    """Return, for each micro-batch, the indices in the batch of the images that this host loads."""
     whole = images_per_chip(config, device.chips) * device.chips
     own = whole // device.hosts.count
     starts = range(device.hosts.index * own, config.train.batch_size, whole)
@@ -38,7 +39,7 @@ def host_positions(config: Config, device: Device) -> list[range]:
 
 
 def inference_batch(config: Config | None, device: Device) -> int:
-    """For all chips. A run may be scored on far less hardware than it trained on."""
-    most = _MOST_INFERRED_ON_A_TPU if device.is_tpu else _MOST_INFERRED_ELSEWHERE
+    """Return the inference batch size of all chips together. It is capped, as training may have had more chips."""
+    most = _MAX_INFERENCE_BATCH_ON_TPU if device.is_tpu else _MAX_INFERENCE_BATCH_ELSEWHERE
     trained = config.train.batch_size // config.train.micro_batches // device.chips if config else most
     return min(max(trained, 1), most) * device.chips

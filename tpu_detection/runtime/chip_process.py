@@ -1,6 +1,6 @@
-"""The other end of `processes`: one chip's process, which runs what it is sent.
+"""The main loop of one chip's process, which runs the calls that `processes` sends it.
 
-What it logs and prints goes to the caller, where a notebook shows it.
+Its logs and printed output are forwarded to the caller, so that a notebook shows them.
 """
 
 import io
@@ -25,8 +25,8 @@ _sending = threading.RLock()
 
 
 def ask(*question: Any) -> Any:
-    """The result of the caller's `answer(*question)`."""
-    with waiting_for("the caller", math.inf):  # It limits its own time. A late answer would pass for the next one's.
+    """Call `answer(*question)` in the caller's process, and return the result."""
+    with waiting_for("the caller", math.inf):  # The caller has its own limit. A late answer would be misattributed.
         _send("ask", question)
         return pickle.loads(_pipes[0].recv_bytes())
 

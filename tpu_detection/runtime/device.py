@@ -19,7 +19,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
 PROCESSES = "TPU_DETECTION_PROCESSES"
-"""The variable that says how many processes to start, in place of one for each chip."""
+"""The environment variable that overrides the default of one process for each chip."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Device:
     precision: str
     torch: torch.device
     chips: int = 1
-    """On all hosts together. Each gets an equal part of every batch."""
+    """The number of chips on all hosts together. Each gets an equal part of every batch."""
     hosts: Hosts = ONE_HOST
     peers: Peers | None = None
     """Set where each chip has a process of its own, and this is one of them."""
     is_delegated: bool = False
-    """Whether this process only directs others, one for each chip. `torch` is then the CPU."""
+    """True if this process only directs other processes, one for each chip. `torch` is then the CPU."""
 
     @property
     def front_end(self) -> FrontEnd:
@@ -42,31 +42,30 @@ class Device:
 
     @property
     def is_tpu(self) -> bool:
-        """Through either front end."""
         return self.name == "tpu"
 
     @property
     def is_accelerator(self) -> bool:
-        """Whether steps leave the host's cores free."""
+        """True if steps run off the host, and so leave its cores free."""
         return self.name in ("tpu", "cuda")
 
     def at_precision(self, precision: str) -> "Device":
         return replace(self, precision=precision)
 
-    def products(self) -> AbstractContextManager[object]:
-        """In fp32, keep a TPU from rounding the operands of products to bf16."""
+    def matmul_precision(self) -> AbstractContextManager[object]:
+        """Return a context in which, at fp32, a TPU does not round the operands of matmuls to bf16."""
         return self.front_end.precision(exact=self.precision == "fp32")
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The context of a forward pass."""
+        """Set up autocast and the split of the batch among the chips, for a forward pass."""
         autocast = torch.autocast(self.torch.type, torch.bfloat16, self.precision == "bf16")
         with autocast, sharded_among(1 if self.peers else self.chips), among(self.peers):
             yield
 
     @contextmanager
     def reproducible(self) -> Iterator[None]:
-        """On the CPU, PyTorch's threads otherwise add up an index's gradient in any order."""
+        """Use deterministic algorithms on the CPU, whose threads otherwise sum an index's gradient in any order."""
         if self.torch.type != "cpu" or torch.are_deterministic_algorithms_enabled():
             yield
             return
@@ -77,11 +76,11 @@ class Device:
             torch.use_deterministic_algorithms(False)
 
     def upload(self, batch: Any) -> Any:
-        """batch: a nest of tensors with this host's rows."""
+        """Move a pytree of tensors, which hold this host's rows of a batch, to the device."""
         return with_tensors(batch, self.front_end.upload(tensors_in(batch), self.torch))
 
     def download(self, batch: Any) -> Any:
-        """This host's rows of a nest of tensors."""
+        """Return this host's rows of a pytree of tensors, on the CPU."""
         return pytree.tree_map_only(Tensor, self.front_end.download, batch)
 
     def seed(self, seed: int) -> None:
@@ -95,8 +94,9 @@ class Device:
 def open_device(
     name: str | None = None, precision: str | None = None, *, every_chip_for: Literal["train", "infer"] | None = None
 ) -> Device:
-    """name: None takes a TPU, else a GPU, else the CPU. precision: None means bf16 on a TPU and fp32 elsewhere.
+    """Start the device's runtime and return the device.
 
+    name: by default a TPU, else a GPU, else the CPU. precision: by default bf16 on a TPU and fp32 elsewhere.
     every_chip_for: if using all chips takes several processes, claim none, and return a device that `is_delegated`.
     """
     name = name or ("tpu" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu")
@@ -108,13 +108,13 @@ def open_device(
     if every_chip_for and job is None:
         count = front_end.processes(name, _processes_asked_for(), training=every_chip_for == "train")
         if count > 1:
-            return Device(name, precision or _usual_precision(name), torch.device("cpu"), count, is_delegated=True)
+            return Device(name, precision or _default_precision(name), torch.device("cpu"), count, is_delegated=True)
     name, device, chips, job, peers = front_end.start(name, job)
     hosts = Hosts.connect(job.address, job.index, job.count) if job else ONE_HOST
-    return Device(name, precision or _usual_precision(name), device, chips, hosts, peers)
+    return Device(name, precision or _default_precision(name), device, chips, hosts, peers)
 
 
-def _usual_precision(name: str) -> str:
+def _default_precision(name: str) -> str:
     return "bf16" if name == "tpu" else "fp32"
 
 

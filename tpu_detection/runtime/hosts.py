@@ -1,4 +1,4 @@
-"""What the processes of a job tell one another, on the CPU. Gradients never pass through here.
+"""Exchange small values between the processes of a job, on the CPU. Gradients never pass through here.
 
 A host here is one process: torch_xla has one on each machine, and TorchTPU and GPUs have one for each chip.
 Hosts that run different programs hang the slice, so every host must make the same calls in the same order.
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tpu_detection.backend.job import PATIENCE
+from tpu_detection.backend.job import TIMEOUT
 from tpu_detection.backend.peers import reporting_lost_peers
 from tpu_detection.errors import InputError
 
@@ -28,21 +28,21 @@ class Hosts:
     @staticmethod
     @cache
     def connect(address: str, index: int, count: int) -> "Hosts":
-        """address: a rendezvous of torch.distributed."""
+        """Join the other hosts at `address`, which is an `init_method` of torch.distributed."""
         if not dist.is_initialized():
-            dist.init_process_group("gloo", address, PATIENCE, count, index)
-        return Hosts(index, count, dist.new_group(timeout=PATIENCE, backend="gloo"))
+            dist.init_process_group("gloo", address, TIMEOUT, count, index)
+        return Hosts(index, count, dist.new_group(timeout=TIMEOUT, backend="gloo"))
 
     @property
     def is_first(self) -> bool:
         return self.index == 0
 
     def share(self, items: Sequence[Value]) -> Sequence[Value]:
-        """This host's items. Each belongs to exactly one host."""
+        """Return this host's share of the items. Each item goes to exactly one host."""
         return items[self.index :: self.count]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every host's value, in the hosts' order."""
+        """Return every host's value, in the hosts' order."""
         values = [value] * self.count
         if self.count > 1:
             with reporting_lost_peers():
@@ -50,7 +50,7 @@ class Hosts:
         return values
 
     def most(self, *numbers: int) -> list[int]:
-        """The largest of each number on any host. Cheap enough for every step."""
+        """Return the maximum of each number over all hosts. This is cheap enough for every step."""
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.count > 1:
             with reporting_lost_peers():
@@ -58,7 +58,7 @@ class Hosts:
         return values.tolist()
 
     def on_first(self, function: Callable[[], Value]) -> Value:
-        """Call `function` on the first host alone. All get its result, or its InputError."""
+        """Call `function` only on the first host. Every host returns its result, or raises its InputError."""
         if self.count == 1:
             return function()
         outcome: list[Any] = [None, None]

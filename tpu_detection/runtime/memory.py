@@ -1,4 +1,4 @@
-"""How much memory there is, and advice for when it runs out."""
+"""Measure the host's memory, and give advice when any memory runs out."""
 
 import math
 import os
@@ -11,14 +11,14 @@ import torch
 
 from tpu_detection.errors import InputError
 
-# torch_xla drops the status code, and raises a failed compile as a ValueError. So the wording has to tell.
+# torch_xla drops the status code, and raises a failed compile as a ValueError. So only the text identifies it.
 _WORDING = re.compile(
     r"RESOURCE_EXHAUSTED|out of memory|would exceed memory|can't allocate memory|attempting to (allocate|reserve)", re.I
 )
 
 
 def host_memory() -> float:
-    """In bytes: the machine's, or this process's limit if that is lower. Infinite where we cannot tell."""
+    """Return the machine's memory in bytes, or this process's limit if that is lower, or infinity if unknown."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -28,7 +28,7 @@ def host_memory() -> float:
 
 
 def peak_host_memory() -> float:
-    """In bytes: the most that this process has held at once. NaN where we cannot tell."""
+    """Return this process's peak resident memory in bytes, or NaN if unknown."""
     if sys.platform == "win32":
         return math.nan
     import resource

@@ -1,6 +1,6 @@
 """Start a process for each chip, as torchrun would, and call functions in all of them.
 
-The caller claims no chip. So a notebook outlives whatever happens to them, and can start them again.
+The caller claims no chip, so a notebook survives their failure and can start them again.
 """
 
 import logging
@@ -29,30 +29,30 @@ from tpu_detection.process.signals import handling_signals
 from tpu_detection.runtime.device import PROCESSES
 
 _GRACE_SECONDS = 10
-"""After one process has failed, for the others to say why they did. They may be stuck in an all-reduce."""
+"""How long the other processes get to report their errors after one fails. They may be stuck in an all-reduce."""
 _open: weakref.WeakValueDictionary[tuple[str, int], "Processes"] = weakref.WeakValueDictionary()
 
 
 class Processes:
-    """They end when nothing refers to this object, when a call fails, and with the caller's process."""
+    """The chips' processes. They end when this object is collected, when a call fails, or when the caller exits."""
 
     @staticmethod
     def shared(device: str, count: int) -> "Processes":
-        """Only one process can hold a chip, so all users of a device share them."""
+        """Return the device's running processes, or start them. They are shared, as only one can hold a chip."""
         found = _open.get((device, count))
         if found is None or not found.are_alive:
             found = _open[device, count] = Processes(count)
         return found
 
     def __init__(self, count: int) -> None:
-        meeting = tempfile.TemporaryDirectory(prefix="tpu-detection-")
+        scratch = tempfile.TemporaryDirectory(prefix="tpu-detection-")
         self._children: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        self.close = weakref.finalize(self, _end, self._children, self._pipes, meeting)
+        self.close = weakref.finalize(self, _end, self._children, self._pipes, scratch)
         self._lock = threading.Lock()
         threads = {"OMP_NUM_THREADS": str(max(loky.cpu_count() // count, 1))}
         shared = threads | dict(os.environ) | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        shared |= {RENDEZVOUS: f"file://{meeting.name}/rendezvous", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": meeting.name}
+        shared |= {RENDEZVOUS: f"file://{scratch.name}/rendezvous", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": scratch.name}
         shared |= {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)}
         for index in map(str, range(count)):
             own, theirs = Pipe()
@@ -77,9 +77,10 @@ class Processes:
         return self.close.alive
 
     def call(self, function: Callable[..., Any], *each: Sequence[Any], answer: Callable[..., Any] | None = None) -> Any:
-        """The list of each process's result. each: for every argument, a value for each process.
+        """Call `function` in every process, and return the list of results.
 
-        answer: is called here, whenever a process calls `chip_process.ask`.
+        each: for every argument of `function`, a sequence with one value for each process.
+        answer: runs in this process whenever one of the others calls `chip_process.ask`.
         """
         level = logging.getLogger("tpu_detection").getEffectiveLevel()
         try:
@@ -96,7 +97,7 @@ class Processes:
             try:
                 with self._passing_on_signals(raises=answer is None):
                     for pipe, call in zip(self._pipes, calls, strict=True):
-                        with suppress(OSError):  # Listening finds the process that has died.
+                        with suppress(OSError):  # `_listen` reports a process that has died.
                             pipe.send_bytes(call)
                     return self._listen(answer)
             except BaseException:
@@ -109,7 +110,7 @@ class Processes:
         results: dict[int, Any] = {}
         errors: list[BaseException] = []
         waiting, deadline = {pipe: index for index, pipe in enumerate(self._pipes)}, None
-        first_to_say: dict[str, int] = {}
+        first_sender: dict[str, int] = {}
         while waiting and (ready := wait(waiting, deadline and max(deadline - time.monotonic(), 0))):
             for pipe in (each for each in self._pipes if each in ready):
                 index = waiting[pipe]
@@ -117,7 +118,7 @@ class Processes:
                     kind, value = pickle.loads(pipe.recv_bytes())
                 except (EOFError, OSError):
                     kind, value = "error", self._death_of(index)
-                if kind == "log" and first_to_say.setdefault(value.getMessage(), index) == index:
+                if kind == "log" and first_sender.setdefault(value.getMessage(), index) == index:
                     logging.getLogger(value.name).handle(value)
                 elif kind in ("stdout", "stderr"):
                     print(value, end="", file=getattr(sys, kind), flush=True)
@@ -139,15 +140,15 @@ class Processes:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         cause = " The usual cause is that the host ran out of memory." if status == -signal.SIGKILL else ""
         return InputError(
-            f"The process for chip {index} {how}, so all were stopped.{cause} The same command goes on from the last "
-            "checkpoint."
+            f"The process for chip {index} {how}, so all were stopped.{cause} Run the same command to resume from "
+            "the last checkpoint."
         )
 
     @contextmanager
     def _passing_on_signals(self, *, raises: bool) -> Iterator[None]:
-        """The processes decide whether there is work to save. A second Ctrl-C does not wait for them.
+        """Forward stop signals to the processes, which may save their work. A second Ctrl-C does not wait for that.
 
-        raises: also if they all return a result. A training run's result says itself that it was stopped.
+        raises: raise after a signal even if all return a result. Training does not, as its result reports the stop.
         """
         received: list[int] = []
 
@@ -157,7 +158,7 @@ class Processes:
             received.append(number)
             for child in self._children:
                 child.send_signal(number)
-                child.send_signal(signal.SIGCONT)  # One that is suspended would hold up all.
+                child.send_signal(signal.SIGCONT)  # A suspended process would hold up the others.
             hurry()
 
         try:
@@ -171,7 +172,7 @@ class Processes:
             raise SystemExit(128 + signal.SIGTERM) if signal.SIGTERM in received else KeyboardInterrupt
 
 
-def _end(children: list[subprocess.Popen[bytes]], pipes: list[Connection], meeting: Any) -> None:
+def _end(children: list[subprocess.Popen[bytes]], pipes: list[Connection], scratch: Any) -> None:
     for pipe in pipes:
         pipe.close()  # An idle process takes that as its signal to exit.
     for child in children:
@@ -179,4 +180,4 @@ def _end(children: list[subprocess.Popen[bytes]], pipes: list[Connection], meeti
             child.wait(_GRACE_SECONDS)
         child.kill()
         child.wait()
-    meeting.cleanup()
+    scratch.cleanup()

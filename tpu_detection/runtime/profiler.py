@@ -11,11 +11,11 @@ from tpu_detection.storage.location import Location
 
 logger = logging.getLogger(__name__)
 
-_SETTLING_STEPS, _RECORDED_STEPS = 4, 3
+_WARMUP_STEPS, _RECORDED_STEPS = 4, 3
 
 
 class Profiler:
-    """Waits for a few steps in a row that did not compile, and records the next. One that compiles starts it over."""
+    """Waits for a few steps in a row that do not compile, and records the next ones. A compile restarts the wait."""
 
     def __init__(self, device: Device, folder: Location) -> None:
         self._device, self._folder = device, folder
@@ -29,23 +29,23 @@ class Profiler:
             self.interrupt()
             return
         self._steady_steps += 1
-        if self._steady_steps == _SETTLING_STEPS:
+        if self._steady_steps == _WARMUP_STEPS:
             self._start()
-        elif self._steady_steps == _SETTLING_STEPS + _RECORDED_STEPS:
+        elif self._steady_steps == _WARMUP_STEPS + _RECORDED_STEPS:
             self._device.wait()
             self._is_saved = True
             self._recording.close()
 
     def interrupt(self) -> None:
-        """Drop a recording that is under way, before work that is not a steady step."""
+        """Discard the recording in progress. Call it before work that is not a training step."""
         self._recording.close()
-        self._steady_steps = min(self._steady_steps, _SETTLING_STEPS - 1)
+        self._steady_steps = min(self._steady_steps, _WARMUP_STEPS - 1)
 
     def close(self) -> None:
         self.interrupt()
         if not self._is_saved:
-            steps = _SETTLING_STEPS + _RECORDED_STEPS
-            logger.warning("No profile was saved: it takes %d steps in a row that do not compile.", steps)
+            steps = _WARMUP_STEPS + _RECORDED_STEPS
+            logger.warning("No profile was saved: profiling needs %d steps in a row that do not compile.", steps)
 
     def _start(self) -> None:
         self._device.wait()

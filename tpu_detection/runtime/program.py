@@ -14,13 +14,13 @@ from tpu_detection.core.input_listeners import note_inputs
 
 class Program(Replayer):
     def __call__(self, *arguments: Any) -> Any:
-        """The arguments may be on the host, and an open audit is told of them. The result is on the device."""
+        """Move the arguments to the device, report them to any open audit, and run. The result stays there."""
         note_inputs(arguments)
         return super().__call__(*pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.device), arguments))
 
 
 def move_model(model: Module, device: torch.device) -> Module:
-    """`model.to(device)`, which compiles nothing and keeps shared weights shared."""
+    """Move the model like `model.to(device)`, but compile nothing and keep shared weights shared."""
     first_names: dict[int, str] = {}
     owners = {
         name: first_names.setdefault(id(each), name) for name, each in model.named_parameters(remove_duplicate=False)

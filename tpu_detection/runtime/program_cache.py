@@ -1,7 +1,7 @@
-"""Keep compiled programs with a run, so that it does not compile again on the next VM.
+"""Store compiled programs with a run, so that it does not compile again on the next VM.
 
-A front end keeps them in a temporary local folder, and trusts what it finds there. So only programs that match their
-digest are copied into that.
+A front end caches programs in a temporary local folder, and trusts what it finds there. So a stored program is copied
+to that folder only if it matches its digest.
 """
 
 import hashlib
@@ -20,10 +20,9 @@ _STORED_NAME = r"(\w+)\.([0-9a-f]{32})"
 
 
 class StoredPrograms:
-    """A run's copy of the cache. Whatever goes wrong with it costs only a compile."""
+    """Syncs the run's `folder` with the front end's `local` cache, if it has one. A failure costs only a compile."""
 
     def __init__(self, folder: Location, local: Path | None) -> None:
-        """local: the front end's folder, if it has one."""
         self._folder, self._local = folder, local
         self._known = {path.name for path in self._local_programs()}
 
@@ -38,7 +37,7 @@ class StoredPrograms:
                     Location.of(self._local / match[1]).write(content)
                     self._known.add(match[1])
                 else:
-                    logger.info("%s is damaged or from other versions, so it is compiled again.", self._folder / name)
+                    logger.info("%s is damaged or outdated, so it is compiled again.", self._folder / name)
                     (self._folder / name).remove()
         except (InputError, OSError) as error:
             logger.warning("Compiled programs cannot be read, so they are compiled again. %s", error)
@@ -54,7 +53,7 @@ class StoredPrograms:
             logger.warning("A compiled program cannot be kept, so a resumed run will compile it again. %s", error)
 
     def discard(self) -> None:
-        """A finished run has no use for them."""
+        """Delete the stored programs, which a finished run no longer needs."""
         with suppress(InputError, OSError):
             self._folder.remove_files(_STORED_NAME)
 
@@ -63,6 +62,6 @@ class StoredPrograms:
 
 
 def _digest(program: bytes) -> str:
-    """It covers the versions too, which makes a program from other ones look damaged."""
+    """Hash a program together with the libraries' versions, so that one from other versions is rejected."""
     versions = [version_of(package) for package in ("torch", "torch_xla", "torch_tpu", "libtpu")]
     return hashlib.sha256(repr(versions).encode() + program).hexdigest()[:32]

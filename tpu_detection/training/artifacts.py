@@ -1,4 +1,4 @@
-"""What a run writes: its checkpoints, its log and its results. On a slice, only the first host does."""
+"""Write a run's checkpoints, log and results. On a slice, only the first host does so."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpu_detection.core.log_rows import EvaluationRow, LogRow, parse_row
 from tpu_detection.core.records import Split
 from tpu_detection.core.scale import Scale
 from tpu_detection.data.pixels.images import load_image
@@ -24,6 +25,7 @@ from tpu_detection.runs.checkpoint_store import BEST, best_step
 from tpu_detection.runs.run_folder import RunFolder, RunRecord
 from tpu_detection.training.monitors import diverged
 from tpu_detection.training.step import UNAVERAGED, TrainStep
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +36,15 @@ class Outputs:
         self.location = folder.location
         self._latest: tuple[Split, Detections, Scores] | None = None
 
-    def log(self, row: dict[str, Any]) -> None:
-        row = row | {"time": time.time()}
-        self._progress.history.append(row)
-        self._folder.log(row)
-        if "lr" not in row:  # RUN/best is found by the evaluations in the log.
+    def log(self, row: LogRow) -> None:
+        stored = row.to_dict() | {"time": time.time()}
+        self._progress.history.append(stored)
+        self._folder.log(stored)
+        if isinstance(row, EvaluationRow):  # RUN/best is looked up in the log's evaluations.
             self._folder.upload_logs()
 
     def save(self, step: TrainStep) -> str:
-        """Returns the checkpoint's folder."""
+        """Write a checkpoint and return its folder."""
         number, data = self._progress.step, self._data
         manifest = Manifest(
             step=number,
@@ -62,7 +64,7 @@ class Outputs:
         return self._folder.save(manifest, files, self._record.config.checkpoint.keep, best).text
 
     def score(self, detections: Detections, limit: int) -> dict[str, float]:
-        """On the validation images that have an entry in `detections`."""
+        """Score the validation images that have an entry in `detections`, and return the summary."""
         records = tuple(record for record in self._data.val.records if record.image_id in detections)
         split = replace(self._data.val, records=records)
         scores = score(split, detections, scored_tasks(self._data.task), limit)
@@ -83,7 +85,7 @@ class Outputs:
                 split=split,
                 detections=detections,
                 scores=scores,
-                history=self._progress.history,
+                history=[parse_row(row) for row in self._progress.history],
                 best_step=best,
                 load_image=lambda record: load_image(record.path, self._data.images.ranges),
                 settings=self._record.config.shareable().to_yaml(),
@@ -92,25 +94,17 @@ class Outputs:
         folder.prune(self._progress.step, self._record.config.checkpoint.keep, best)
         metrics = metrics | {"best_step": best}
         folder.finish(metrics)
-        pace = f"{metrics['step_seconds']:.2f} s a step. " if metrics["step_seconds"] else ""
-        counts = f"{metrics['compiles']} compiles, {metrics['fallbacks']} fallbacks. "
-        logger.info(
-            "%s%sOpen %s.",
-            counts if metrics["compiles"] else "",
-            pace,
-            folder.location / run_folder.REPORT,
-        )
+        speed = f"{metrics['step_seconds']:.2f} s per step. " if metrics["step_seconds"] else ""
+        counts = f"{counted(metrics['compiles'], 'compile')}, {counted(metrics['fallbacks'], 'fallback')}. "
+        logger.info("%s%sOpen %s.", counts if metrics["compiles"] else "", speed, folder.location / run_folder.REPORT)
         if best != self._progress.step:
-            logger.info(
-                "Step %d scored best, and %s names it. The final scores are the last step's.",
-                best,
-                folder.location / BEST,
-            )
+            link = folder.location / BEST
+            logger.info("The final scores are the last step's. Step %d scored best, and loads as %s.", best, link)
         return metrics
 
 
 def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:
-    """A copy on the host. A checkpoint of a diverged run would push the sound ones out."""
+    """Copy the state to the host, or raise if it is not finite: saving it would prune the good checkpoints."""
     copies = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()}
     for key, value in copies.items():
         if key.removeprefix(UNAVERAGED) not in constants and not torch.isfinite(value).all():

@@ -1,4 +1,4 @@
-"""The tensors that a model's own forward pass may change: its buffers, and weights that it keeps from the optimiser."""
+"""The tensors that a model's forward pass may change: its buffers, and weights that the optimiser does not train."""
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +10,16 @@ from tpu_detection.training.optimizer import assign_if
 
 
 class Buffers:
-    """Lets a step undo its changes to them. Writes through `.data` leave no trace, so each is taken to change.
+    """Lets a skipped step undo its changes to these tensors. All are restored, as writes to `.data` cannot be seen.
 
-    accumulates: whether an update takes several calls, all of which a skipped step undoes.
+    accumulates: True if an update takes several micro-batches, all of which a skipped step undoes.
     """
 
     def __init__(self, model: nn.Module, accumulates: bool) -> None:
         self._places = {
             f"{prefix}.{name}".lstrip("."): (module, name, tensor)
             for prefix, module in model.named_modules()
-            for name, tensor in _own_tensors(module).items()
+            for name, tensor in _mutable_tensors(module).items()
         }
         self.tensors = {key: tensor for key, (_, _, tensor) in self._places.items() if tensor is not None}
         self.statistics = {
@@ -27,27 +27,27 @@ class Buffers:
             for key, tensor in self.tensors.items()
             if isinstance(self._places[key][0], _NormBase) and tensor.is_floating_point()
         }
-        """The running means and variances of norms."""
-        # With an axis more, since torch_xla makes a program to upload a scalar.
+        """The names of the running means and variances of normalisation layers."""
+        # The extra axis is for torch_xla, which would compile a program to upload a scalar.
         kept = self.tensors if accumulates else {}
         self.at_last_update = {key: each.cpu()[None].clone().to(each.device) for key, each in kept.items()}
 
     def snapshot(self) -> dict[str, Tensor]:
-        """What a skipped step goes back to. Take it before the forward pass."""
+        """Return the values that a skipped step restores. Call it before the forward pass."""
         if self.at_last_update:
             return {key: each[0] for key, each in self.at_last_update.items()}
         return {key: each.clone() for key, each in self.tensors.items()}
 
-    def settle(self, snapshot: dict[str, Tensor], sound: Tensor, last: Tensor) -> None:
-        """After the backward pass, keep the changes if the step is `sound`. last: whether the update ends here."""
-        self._take_assignments()
+    def commit_or_undo(self, snapshot: dict[str, Tensor], is_finite: Tensor, last: Tensor) -> None:
+        """Keep the step's changes if `is_finite`, or else undo them. `last` is true in an update's last micro-batch."""
+        self._copy_reassigned()
         for key, tensor in self.tensors.items():
-            assign_if(~sound, tensor, snapshot[key])
+            assign_if(~is_finite, tensor, snapshot[key])
         for key, kept in self.at_last_update.items():
             assign_if(last, kept, self.tensors[key][None])
 
-    def _take_assignments(self) -> None:
-        """`self.total = self.total + 1` puts a new tensor in the model, but a compiled step knows only the first."""
+    def _copy_reassigned(self) -> None:
+        """Turn `self.total = self.total + 1` into an in-place write, as a compiled step knows only the old tensor."""
         for key, (module, name, tensor) in self._places.items():
             if (new := getattr(module, name)) is tensor:
                 continue
@@ -61,8 +61,8 @@ class Buffers:
                 )
 
 
-def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
-    """torch's layers never change a weight themselves, and a frozen norm changes nothing."""
+def _mutable_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return what the module may change. torch's layers never change a weight, and a frozen norm changes nothing."""
     if type(module) is FrozenBatchNorm2d:
         return {}
     weights = () if type(module).__module__.startswith("torch.") else module.named_parameters(recurse=False)

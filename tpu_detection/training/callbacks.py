@@ -18,14 +18,14 @@ class StepResult(NamedTuple):
     """One training step, in plain numbers."""
 
     step: int
-    """Counts from 1."""
+    """The step's number, counted from 1."""
     rate: float
     losses: Mapping[str, float]
     gradient_norm: float
-    """Before clipping. If it is not finite, the step was skipped."""
+    """The norm before clipping. If it is not finite, the step was skipped."""
     seconds: float
     waiting: float
-    """The part of `seconds` that went on waiting for the loader."""
+    """The part of `seconds` that was spent waiting for the data loader."""
 
 
 class RunView:
@@ -40,7 +40,7 @@ class RunView:
 
     @property
     def step(self) -> int:
-        """The steps that are done. In `on_start` it is above 0 for a resumed run."""
+        """The number of completed steps. In `on_start` it is above 0 for a resumed run."""
         return self._progress.step
 
     def request_stop(self) -> None:
@@ -52,29 +52,29 @@ class RunView:
 
 
 class Callback:
-    """Override the methods that you need, and pass it in `train(callbacks=[...])`. On a slice, one host calls it."""
+    """Subclass this to watch a run, and pass it in `train(callbacks=[...])`. On a slice, only one host calls it."""
 
     def on_start(self, run: RunView) -> None:
-        """Before the first step, also of a resumed run."""
+        """Called before the first step, and again when the run resumes."""
 
     def on_step(self, run: RunView, result: StepResult) -> None:
-        """After each step. The device may already be running the next one."""
+        """Called after each step. The device may already be running the next one."""
 
     def on_checkpoint(self, run: RunView, folder: str) -> None:
-        """After a checkpoint was written."""
+        """Called after a checkpoint has been written to `folder`."""
 
     def on_evaluation(self, run: RunView, scores: Mapping[str, float]) -> None:
-        """After each evaluation, which follows a checkpoint. A run that resumes from that one repeats it."""
+        """Called after each evaluation. A run that resumes from the checkpoint just before it evaluates again."""
 
     def on_end(self, run: RunView, metrics: Mapping[str, Any]) -> None:
-        """When the run has finished, or has saved and stopped. `metrics["finished"]` tells which."""
+        """Called when the run has finished, or has saved and stopped. `metrics["finished"]` tells which."""
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint."""
+        """Return JSON values to store in each checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Gets those back when the run resumes, before `on_start`."""
+        """Restore what `state_dict` returned. Called when the run resumes, before `on_start`."""
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:
@@ -85,12 +85,12 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
 
 
 def time_limit() -> AbstractContextManager[None]:
-    """A callback that hangs must not keep a run from saving when it is told to stop."""
+    """Limit a callback's time after a stop signal, so that one that hangs cannot keep the run from saving."""
     return waiting_for("a callback", _SECONDS_AFTER_A_SIGNAL)
 
 
 class Callbacks:
-    """Calls each in turn. The first error is kept in `failure`, so that the run can save before it is raised."""
+    """Calls each callback in turn. The first error is kept in `failure`, so that the run can save before raising it."""
 
     def __init__(self, callbacks: Sequence[Callback], run: RunView) -> None:
         self.run = run

@@ -1,8 +1,9 @@
 """Train in a process for each chip. The user's callbacks stay in the caller's process, where their effects belong."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partialmethod
 from typing import Any, TypeVar
 
 from tpu_detection.runs.checkpoint import Progress
@@ -10,7 +11,7 @@ from tpu_detection.runtime import chip_process
 from tpu_detection.runtime.batch_layout import UnevenBatch
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.processes import Processes
-from tpu_detection.training.callbacks import Callback, RunView, StepResult, time_limit
+from tpu_detection.training.callbacks import Callback, RunView, time_limit
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +20,12 @@ Run = Callable[[Device, Sequence[Callback]], Result]
 
 
 def on_every_chip(run: Run[Result], device: Device, callbacks: Sequence[Callback], *, plans_only: bool) -> Result:
-    """`run(device, callbacks)`, here or in the processes that the device is delegated to."""
+    """Return `run(device, callbacks)`, called here or in the processes that the device is delegated to."""
+    is_remote = device.is_delegated and not plans_only
     try:
-        return (
-            _in_processes(run, device, callbacks) if device.is_delegated and not plans_only else run(device, callbacks)
-        )
+        return _in_processes(run, device, callbacks) if is_remote else run(device, callbacks)
     except UnevenBatch as error:
-        # A TPU's chips start only all together. GPUs are independent, so a small batch runs on fewer.
+        # A TPU's chips can only start together. GPUs are independent, so a small batch runs on fewer.
         fewer = max(count for count in range(1, device.chips + 1) if error.args[1] % count == 0)
         if device.is_tpu or not device.is_delegated or fewer == device.chips:
             raise
@@ -49,27 +49,12 @@ def _in_processes(run: Run[Result], device: Device, callbacks: Sequence[Callback
 
 
 class _CallbackFailed(Exception):
-    """Stands for the caller's error of that number, which may not survive pickling."""
+    """Carries the index of an error in `_Caller.errors`, since the error itself may not survive pickling."""
 
 
 class _Relay(Callback):
     def __init__(self, index: int) -> None:
         self._index = index
-
-    def on_start(self, run: RunView) -> None:
-        self._call("on_start", run)
-
-    def on_step(self, run: RunView, result: StepResult) -> None:
-        self._call("on_step", run, result)
-
-    def on_checkpoint(self, run: RunView, folder: str) -> None:
-        self._call("on_checkpoint", run, folder)
-
-    def on_evaluation(self, run: RunView, scores: Mapping[str, float]) -> None:
-        self._call("on_evaluation", run, scores)
-
-    def on_end(self, run: RunView, metrics: Mapping[str, Any]) -> None:
-        self._call("on_end", run, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         return self._call("state_dict", None)
@@ -88,6 +73,12 @@ class _Relay(Callback):
             raise result
         return result
 
+    on_start: Any = partialmethod(_call, "on_start")
+    on_step: Any = partialmethod(_call, "on_step")
+    on_checkpoint: Any = partialmethod(_call, "on_checkpoint")
+    on_evaluation: Any = partialmethod(_call, "on_evaluation")
+    on_end: Any = partialmethod(_call, "on_end")
+
 
 class _Caller:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
@@ -96,7 +87,7 @@ class _Caller:
         self.errors: list[Exception] = []
 
     def answer(self, index: int, method: str, view: Any, step: int | None, arguments: Any) -> tuple[Any, bool, bool]:
-        """The method's result, and whether a stop and a save have been requested."""
+        """Call a callback's method. Return its result, whether a stop was requested, and whether a save was."""
         if view and self._run is None:
             folder, config, classes, total_steps = view
             self._run = RunView(folder, config, classes, total_steps, self._progress)

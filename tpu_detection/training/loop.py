@@ -32,7 +32,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult
-from tpu_detection.training.monitors import Pace, StepMonitor, count_step
+from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
 from tpu_detection.training.planning.corrections import objects_to_reach
 from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.standard_callbacks import EarlyStopping, ProgressBar, RunLog, SpeedReport
@@ -41,7 +41,7 @@ from tpu_detection.training.step import Outcome, TrainStep
 logger = logging.getLogger(__name__)
 
 _LOADER_SECONDS = 2
-"""After a signal. The run then saves without this step."""
+"""How long to wait for a batch after a stop signal. The run then saves without that step."""
 
 
 class _Loaded(NamedTuple):
@@ -58,13 +58,13 @@ class _Launched(NamedTuple):
     """A step that the device may still be running."""
 
     number: int
-    rate: float
+    lr: float
     outcomes: list[Outcome]
     waiting: float
 
 
 class Trainer:
-    """Every host has one, and all go through it in step. `outputs` and the callbacks are used on the first alone."""
+    """Runs the loop in lockstep on every host. Only the first host uses `outputs` and the callbacks."""
 
     def __init__(
         self,
@@ -88,12 +88,12 @@ class Trainer:
         self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
         self._max_detections = detection_limit(data.val, scored_tasks(data.task))
-        self._most_slots = config.data.object_slots or 1
+        self._max_slots = config.data.object_slots or 1
         self._saved_at, self._saved_step = time.monotonic(), progress.step
         self._shapes: set[Hashable] = set()
 
-    def train(self, watch: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
-        """Why the run is unfinished, if it is, and its metrics so far."""
+    def train(self, stop_request: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
+        """Train until the end or a stop. Return the reason for stopping (`Stop.NO` if finished) and the metrics."""
         progress, first, is_first = self._progress, self._progress.step, self._hosts.is_first
         if self._device.front_end.compiles and is_first:
             logger.info("The first step on each canvas compiles, which can take minutes.")
@@ -105,9 +105,9 @@ class Trainer:
             if self._profiler:
                 stack.callback(self._profiler.close)
             self._callbacks.each(lambda each: each.on_start(self._run))
-            self._callbacks.states()  # One that cannot be saved should fail now.
+            self._callbacks.states()  # Fail early if a callback's state cannot be saved.
             batches = stack.enter_context(closing(self._batches(range(first, self._total_steps))))
-            stop, scores = self._train_and_validate(batches, watch, report)
+            stop, scores = self._train_and_validate(batches, stop_request, report)
 
         metrics = {
             "version": 1,
@@ -130,7 +130,7 @@ class Trainer:
             self._programs.discard()
             metrics = self._hosts.on_first(partial(self._outputs.finish, metrics))
         elif stop == Stop.FAILED and progress.step:
-            logger.info("Step %d is saved. Mend the fault, and run the same command again to go on.", progress.step)
+            logger.info("Step %d is saved. Fix the error, and run the same command again to resume.", progress.step)
         self._callbacks.each(lambda each: each.on_end(self._run, metrics))
         if stop in (Stop.NO, Stop.OUT_OF_TIME, Stop.FAILED) and self._callbacks.failure:
             raise self._callbacks.failure
@@ -139,18 +139,18 @@ class Trainer:
         return stop, metrics
 
     def _train_and_validate(
-        self, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit
+        self, batches: Iterator[list[Padded]], stop_request: StopRequest, report: Audit
     ) -> tuple[Stop, dict[str, float]]:
         progress, total = self._progress, self._total_steps
         scores: dict[str, float] = {}
         period = self._config.train.eval_every * self._order.steps_per_epoch
-        # A checkpoint precedes its evaluation, so a run that resumes from one may still owe that.
+        # A checkpoint is written before its evaluation, so a resumed run may have to start with that evaluation.
         for end in [each for each in (*range(period, total, period), total) if each >= progress.step]:
             if self._agreed_stop(Stop.NO):
                 return Stop.FAILED, {}
             if progress.step < end and not (progress.stop_requested and progress.step):
-                with watch.deferring_signals():
-                    stop = self._train_until(end, batches, watch, report)
+                with stop_request.deferring_signals():
+                    stop = self._train_until(end, batches, stop_request, report)
                 if stop and (stop, progress.step) != (Stop.OUT_OF_TIME, total):
                     return stop, {}
             elif progress.stop_requested and scores:
@@ -161,34 +161,34 @@ class Trainer:
         return self._agreed_stop(Stop.NO), scores
 
     def _agreed_stop(self, own: Stop) -> Stop:
-        """The weightiest reason that any host has. It also tells all of them of a callback's request to stop."""
+        """Return the most urgent reason to stop that any host has, and share a callback's request to stop."""
         failed = Stop.FAILED if self._callbacks.failure else Stop.NO
         stop, requested = self._hosts.most(max(own, failed), self._progress.stop_requested)
         self._progress.stop_requested = bool(requested)
         return Stop(stop)
 
-    def _train_until(self, end: int, batches: Iterator[list[Padded]], watch: StopRequest, report: Audit) -> Stop:
-        """Always ends with a checkpoint."""
-        running, pace = None, Pace()
+    def _train_until(self, end: int, batches: Iterator[list[Padded]], stop_request: StopRequest, report: Audit) -> Stop:
+        """Train up to step `end` or a stop, and save a checkpoint in either case."""
+        running, timer = None, StepTimer()
         for step in range(self._progress.step, end):
             started = time.monotonic()
             loaded = self._load(batches)
-            # No signal can interrupt a compile to save, and it takes minutes. So nothing is unsaved when one begins.
+            # A compile takes minutes, during which no signal handler can run. So save before one begins.
             will_compile = loaded is not None and self._device.front_end.compiles and loaded.shape not in self._shapes
             if running and (loaded is None or will_compile):
-                self._record(running, pace)
+                self._record(running, timer)
                 running = None
                 self._save()
-            if loaded is None or (will_compile and self._hosts.most(watch.reason)[0] >= Stop.INTERRUPTED):
-                return self._agreed_stop(watch.reason)
+            if loaded is None or (will_compile and self._hosts.most(stop_request.reason)[0] >= Stop.INTERRUPTED):
+                return self._agreed_stop(stop_request.reason)
             self._shapes.add(loaded.shape)
-            rate = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
-            with watch.ending_at_once() if will_compile else nullcontext():
-                launched = self._launch(step, loaded, rate)
-            pace.count_step()
-            # Reading one step late leaves the device busy with this one meanwhile.
+            lr = schedule.learning_rate(self._config, step, self._order.steps_per_epoch)
+            with stop_request.exiting_on_sigterm() if will_compile else nullcontext():
+                launched = self._launch(step, loaded, lr)
+            timer.count_step()
+            # Read the previous step's losses only now, while the device is busy with this step.
             if running:
-                self._record(running, pace)
+                self._record(running, timer)
             counted = report.step(wait=False)
             self._timing.add(step + 1, loaded.shape, time.monotonic() - started, counted, overlapped=bool(running))
             running = launched
@@ -199,14 +199,14 @@ class Trainer:
 
             is_due = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.every_minutes
             asked = self._run.save_requested or self._progress.stop_requested or self._callbacks.failure is not None
-            if any(self._hosts.most(is_due, asked, watch.reason)) or step + 1 == end:
-                self._record(running, pace)
+            if any(self._hosts.most(is_due, asked, stop_request.reason)) or step + 1 == end:
+                self._record(running, timer)
                 running = None
                 self._save()
-                if (stop := self._agreed_stop(watch.reason)) or self._progress.stop_requested:
+                if (stop := self._agreed_stop(stop_request.reason)) or self._progress.stop_requested:
                     return stop
-            if counted.compiles:  # Or its minutes would weigh on the pace of the next steps.
-                pace = Pace()
+            if counted.compiles:  # Keep the compile time out of the next steps' throughput.
+                timer = StepTimer()
         return Stop.NO
 
     def _batches(self, steps: range) -> Generator[list[Padded], None, None]:
@@ -214,12 +214,12 @@ class Trainer:
         augment = Augmenter(config.augment, config.model.inputs, data.keypoints.flip_order if data.keypoints else None)
         if (workers := config.data.workers) is None:
             workers = default_workers(device.chips // self._hosts.count) if device.is_accelerator else 0
-        slots = data.slot_counts(self._most_slots)
+        slots = data.slot_counts(self._max_slots)
         make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
         return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)
 
     def _load(self, batches: Iterator[list[Padded]]) -> _Loaded | None:
-        """None if some host could not load its batch."""
+        """Return the next batch, or None if any host failed to load its part."""
         started, parts = time.monotonic(), []
         try:
             with waiting_for("the loader", _LOADER_SECONDS):
@@ -230,28 +230,28 @@ class Trainer:
         failed, slots = self._hosts.most(not parts, max((each.valid.shape[1] for _, each in parts), default=0))
         if failed:
             return None
-        if slots > self._most_slots:
-            self._most_slots = slots
+        if slots > self._max_slots:
+            self._max_slots = slots
             logger.warning(
-                f"An image came with more objects than any had when they were counted. Its step has {slots} slots, "
-                "which compiles again. Set data.object_slots to avoid that."
+                f"An image has more objects than the first pass over the data found. Its step needs {slots} object "
+                "slots, and so compiles again. Set data.object_slots to avoid that."
             )
         return _Loaded(parts, slots, waiting)
 
-    def _launch(self, step: int, loaded: _Loaded, rate: float) -> _Launched:
+    def _launch(self, step: int, loaded: _Loaded, lr: float) -> _Launched:
         self._device.seed(int(np.random.SeedSequence([self._config.train.seed, step]).generate_state(1)[0]))
         outcomes = [
-            self._step(images, with_slots(targets, loaded.slots), rate, last=number == len(loaded.parts))
+            self._step(images, with_slots(targets, loaded.slots), lr, last=number == len(loaded.parts))
             for number, (images, targets) in enumerate(loaded.parts, 1)
         ]
-        return _Launched(step + 1, rate, outcomes, loaded.waiting)
+        return _Launched(step + 1, lr, outcomes, loaded.waiting)
 
-    def _record(self, launched: _Launched, pace: Pace) -> None:
+    def _record(self, launched: _Launched, timer: StepTimer) -> None:
         values = zip(*(each.losses.cpu().tolist() for each in launched.outcomes), strict=True)
         losses = {name: sum(each) / len(each) for name, each in zip(self._step.loss_names, values, strict=True)}
         norm = launched.outcomes[-1].gradient_norm.cpu().item()
-        seconds = pace.seconds()
-        result = StepResult(launched.number, launched.rate, losses, norm, seconds, min(launched.waiting, seconds))
+        seconds = timer.seconds()
+        result = StepResult(launched.number, launched.lr, losses, norm, seconds, min(launched.waiting, seconds))
         count_step(self._progress, result, self._total_steps)
         self._callbacks.each(lambda each: each.on_step(self._run, result))
 

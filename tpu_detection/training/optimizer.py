@@ -1,6 +1,7 @@
 """SGD, AdamW and the EMA of the weights, written so that the device itself can skip a step.
 
-torch.optim keeps its step count and rate on the host, which compiles again, and cannot skip without a read.
+torch.optim keeps its step count and learning rate on the host, which causes recompiles. It also cannot skip a step
+without reading from the device.
 """
 
 import copy
@@ -25,7 +26,7 @@ class Group(NamedTuple):
 
 
 def parameter_groups(model: Detector, settings: OptimizerConfig) -> dict[str, Group]:
-    """Each weight's rate and decay. A vector that is no bias, such as a layer scale, counts as a norm's weight."""
+    """Return each weight's learning rate scale and decay. A vector that is not a bias decays like a norm's weight."""
     backbone = set(model.backbone_parameters())
     if settings.backbone_lr_scale != 1 and not backbone:
         raise InputError(
@@ -43,7 +44,7 @@ def parameter_groups(model: Detector, settings: OptimizerConfig) -> dict[str, Gr
 
 
 class Optimizer:
-    """saved: the `state` from a checkpoint, to resume from. groups: for the weights that differ from `settings`."""
+    """Updates `weights`. `saved` is a checkpoint's `state` to resume from, and `groups` overrides `settings`."""
 
     def __init__(
         self,
@@ -65,11 +66,11 @@ class Optimizer:
 
     @property
     def updates(self) -> Tensor:
-        """The steps taken, without those that were skipped."""
+        """The number of steps taken, not counting those that were skipped."""
         return self.state["updates"][0]
 
     def update(self, gradients: Mapping[str, Tensor], norm: Tensor, lr: Tensor, allowed: Tensor) -> None:
-        """norm: that of all the gradients. Nothing changes unless `allowed`."""
+        """Clip the gradients, whose global norm is `norm`, and apply them. Nothing changes unless `allowed`."""
         limit = self._settings.clip_norm
         scale = (limit / (norm + 1e-6)).clamp(max=1) if limit else None
         rule = self._adamw if self._settings.name == "adamw" else self._sgd
@@ -106,11 +107,11 @@ class WeightEma:
         self._decay = decay
 
     def update(self, latest: Mapping[str, Tensor], averaged: Container[str], updates: Tensor, allowed: Tensor) -> None:
-        """latest: the tensors that training may change, by name.
+        """Move the average towards `latest`, which holds the tensors that training may change, by name.
 
-        Those not in `averaged` are copied, since the mean of a counter, a queue or a mask would be none of these.
+        Tensors not in `averaged` are copied, since the mean of a counter, a queue or a mask is meaningless.
         """
-        # A young average forgets faster, or a short run would end near its first weights.
+        # The decay warms up, or the average of a short run would stay near the initial weights.
         share = 1 - (updates / (updates + 9)).clamp(max=self._decay)
         for key, value in latest.items():
             path, _, name = key.rpartition(".")

@@ -13,7 +13,7 @@ def total_steps(config: Config, steps_per_epoch: int) -> int:
 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
-    """step counts from 0."""
+    """Return the learning rate at `step`, counted from 0."""
     schedule = config.schedule
     if schedule.decay == "step":
         factor = _STEP_DECAY ** sum(step >= epoch * steps_per_epoch for epoch in schedule.milestones)

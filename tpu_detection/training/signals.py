@@ -15,7 +15,7 @@ from tpu_detection.process.signals import handling_signals
 
 
 class Stop(enum.IntEnum):
-    """Where hosts differ, the largest wins."""
+    """A reason to stop. If the hosts have different reasons, the largest wins."""
 
     NO = 0
     OUT_OF_TIME = 1
@@ -30,7 +30,7 @@ class StopRequest:
             raise InputError(f"--max-hours is {max_hours}. Give a number above 0, such as 8.5.")
         self._deadline = time.monotonic() + 3600 * (max_hours or math.inf)
         self._signalled = Stop.NO
-        self._usual: Any = None
+        self._previous_handler: Any = None
 
     @property
     def reason(self) -> Stop:
@@ -38,17 +38,17 @@ class StopRequest:
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """For as long as there is unsaved work. At any other time a signal may end the process as usual."""
-        self._usual = signal.getsignal(signal.SIGTERM)
+        """Turn signals into requests to stop, while there is unsaved work. At other times they end the process."""
+        self._previous_handler = signal.getsignal(signal.SIGTERM)
         with handling_signals(self._note):
             yield
 
     @contextmanager
-    def ending_at_once(self) -> Iterator[None]:
-        """Within `deferring_signals`, for a long call of native code while nothing is unsaved."""
+    def exiting_on_sigterm(self) -> Iterator[None]:
+        """Suspend `deferring_signals` for SIGTERM, during a long call of native code while nothing is unsaved."""
         is_deferred = signal.getsignal(signal.SIGTERM) == self._note
         if is_deferred:
-            signal.signal(signal.SIGTERM, self._usual)
+            signal.signal(signal.SIGTERM, self._previous_handler)
         try:
             yield
         finally:
@@ -67,11 +67,11 @@ class StopRequest:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """Around a whole run. A container's first process ignores SIGTERM unless it has a handler, so it gets one."""
+    """Wrap a whole run so that signals can stop it, even as a container's PID 1, which ignores SIGTERM by default."""
 
     def end(number: int, _: Any) -> None:
         raise SystemExit(128 + number) if number == signal.SIGTERM else KeyboardInterrupt
 
-    is_deaf = os.getpid() == 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    with allowing_hurry(), handling_signals(end) if is_deaf else nullcontext():
+    ignores_sigterm = os.getpid() == 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with allowing_hurry(), handling_signals(end) if ignores_sigterm else nullcontext():
         yield

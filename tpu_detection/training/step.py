@@ -22,15 +22,15 @@ UNAVERAGED = "unaveraged/"
 
 class Outcome(NamedTuple):
     losses: Tensor
-    """In the order of `TrainStep.loss_names`."""
+    """The losses, in the order of `TrainStep.loss_names`."""
     gradient_norm: Tensor
-    """Before clipping. The step was skipped if this is not finite."""
+    """The norm before clipping. The step was skipped if this is not finite."""
 
 
 class TrainStep:
-    """Forward, backward and update. A step whose gradient is not finite changes nothing.
+    """Runs the forward pass, the backward pass and the update. A step whose gradient is not finite changes nothing.
 
-    micro_batches: the calls whose gradients are averaged into one update.
+    micro_batches: how many calls have their gradients averaged into one update.
     saved: the `training_state` from a checkpoint, to resume from. `model` then holds that checkpoint's weights.
     """
 
@@ -42,7 +42,7 @@ class TrainStep:
         micro_batches: int = 1,
         saved: Mapping[str, Tensor] | None = None,
     ) -> None:
-        # A part that the user put in eval mode stays so, unless the whole model is.
+        # A module that the user put in eval mode stays in it, unless the whole model was in eval mode.
         self._kept_in_eval = [each for each in model.modules() if model.training and not each.training]
         for buffer in model.buffers():
             if 0 in buffer.stride():  # An expanded tensor cannot be written to.
@@ -53,10 +53,10 @@ class TrainStep:
         self.constants = {
             name for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.cpu().isfinite().all()
         }
-        """The buffers that need not be finite, since they did not begin so. An attention mask holds infinity."""
+        """The names of buffers that were not finite from the start, such as attention masks, and so go unchecked."""
         self.model = move_model(model, device.torch)
         self.result = move_model(self._average.model, device.torch) if self._average else model
-        """The model to score and to keep."""
+        """The model to evaluate and to save: the EMA copy if there is one."""
         self.loss_names: list[str] = []
         self._device, self._micro_batches = device, micro_batches
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -70,14 +70,14 @@ class TrainStep:
         self._program = Program(self.compute, self.state, device.torch, self.model)
 
     def __call__(self, images: ImageBatch, targets: Instances, lr: float, *, last: bool = True) -> Outcome:
-        """The batch is this host's rows. last: whether it is the update's last. The result stays on the device."""
+        """Train on this host's rows of a micro-batch, and update the weights if it is the `last` one."""
         # A Python number or a 0-d tensor would compile again when it reached 0 or 1.
         controls = torch.tensor([lr, last], dtype=torch.float32)
-        with self._device.products():
+        with self._device.matmul_precision():
             return self._program(*self._device.upload((images, targets)), controls)
 
     def training_state(self) -> dict[str, Tensor]:
-        """What resuming needs besides the weights of `result`."""
+        """Return the tensors that resuming needs besides the weights of `result`."""
         unaveraged = self.model.state_dict() if self._average else {}
         return self.optimizer.state | {UNAVERAGED + key: value for key, value in unaveraged.items()}
 
@@ -93,7 +93,7 @@ class TrainStep:
             and losses
             and all(isinstance(each, Tensor) and each.dim() == 0 for each in losses.values())
         ):
-            raise InputError(f"{type(self.model).__name__}.losses must return a dict of scalar tensors, one a loss.")
+            raise InputError(f"{type(self.model).__name__}.losses must return a dict of scalar tensors.")
         self.loss_names = list(losses)
         values = torch.stack(list(losses.values()))
         found = torch.autograd.grad(values.sum(), list(self._weights.values()), allow_unused=True)
@@ -108,7 +108,7 @@ class TrainStep:
                 gradients = self._accumulate(gradients, last)
             norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()
             finite = norm < constant(torch.inf, norm)
-            self._buffers.settle(snapshot, finite, last)
+            self._buffers.commit_or_undo(snapshot, finite, last)
             self.optimizer.update(gradients, norm, lr, finite & last)
             if self._average:
                 latest, averaged = self._weights | self._buffers.tensors, {*self._weights, *self._buffers.statistics}

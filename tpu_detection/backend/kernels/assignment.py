@@ -1,11 +1,11 @@
 """The Hungarian method as one while loop, which runs for as many rounds as the costs need.
 
-There are M independent problems, each with N columns and at most N rows. Every array is [M, N], and a number that a
-problem has once is repeated along its columns. N stands for "none".
+There are M independent problems, each with N columns and at most N rows. Every array is [M, N], so a scalar of a
+problem is repeated along its columns. The index N means "none".
 
-A row without a column starts a Dijkstra search for the cheapest path to a free column, which then is walked back so
-that each row on it moves up. A round is one step of that search, one step of that walk, or both. Problems do not wait
-for one another between rows, so the batch takes as many rounds as its slowest problem.
+Each unassigned row starts a Dijkstra search for the shortest augmenting path to a free column. The path is then walked
+backwards, reassigning each row on it. A round is one step of that search, one step of that walk, or both. Problems do
+not wait for one another between rows, so the batch takes as many rounds as its slowest problem.
 """
 
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from tpu_detection.backend.kernels.graph import Array, Graph
 
 class Search(NamedTuple):
     owner: Array
-    """The row that has each column."""
+    """The row that each column is assigned to."""
     price: Array
-    """Each column's dual variable. A row's own follows from its column, so it is not stored."""
+    """Each column's dual variable. A row's dual follows from its column's, so it is not stored."""
     root: Array
     """The row that the search began at."""
     at: Array
@@ -33,7 +33,7 @@ class Search(NamedTuple):
 
 
 def hungarian_assign(graph: Graph, costs: Array, waiting: Array, owner: Array) -> Array:
-    """Complete `owner` with the rows that are `waiting`, which have no column yet. costs: [M, rows, N]."""
+    """Assign the unassigned rows, marked in `waiting`, and return the completed `owner`. costs: [M, rows, N]."""
     shape = graph.shape(waiting)
 
     def unfinished(graph: Graph, search: Search) -> Array:
@@ -86,7 +86,7 @@ def _least(graph: Graph, values: Array) -> Array:
 
 
 def _costs_of(graph: Graph, costs: Array, row: Array) -> Array:
-    """Those of one row of each problem. Any row will do for N."""
+    """Return the costs of one row of each problem. For the index N, any row may be returned."""
     shape = graph.shape(row)
     # The row is read twice. With one index a problem, SPMD does not see that each chip reads only its own costs.
     twice = graph.broadcast(graph.slice(row, 0, 1, 1), [shape[0], 2], [0, 1])

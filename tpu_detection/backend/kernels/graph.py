@@ -12,7 +12,7 @@ import torch
 
 Array = Any
 Kernel = Callable[..., Array]
-"""It takes a `Graph`, arrays and keyword settings, and returns one array. It must stand at the top of a module."""
+"""A module-level function that takes a `Graph`, arrays and keyword settings, and returns one array."""
 Reduction = Literal["or", "min", "max", "sum"]
 
 
@@ -28,11 +28,11 @@ class Graph(ABC):
 
     @abstractmethod
     def iota(self, shape: Sequence[int], axis: int) -> Array:
-        """Each element's position along the axis, as int32."""
+        """Return each element's index along the axis, as int32."""
 
     @abstractmethod
     def broadcast(self, array: Array, shape: Sequence[int], axes: Sequence[int]) -> Array:
-        """axes: where the array's own axes go in `shape`, in rising order."""
+        """Broadcast to `shape`. `axes` gives the position there of each of the array's axes, in increasing order."""
 
     @abstractmethod
     def reshape(self, array: Array, shape: Sequence[int]) -> Array: ...
@@ -42,22 +42,22 @@ class Graph(ABC):
 
     @abstractmethod
     def bits(self, floats: Array) -> Array:
-        """The bits of float32 values, as int32."""
+        """Reinterpret float32 values as int32."""
 
     @abstractmethod
     def slice(self, array: Array, start: int, stop: int, axis: int) -> Array: ...
 
     @abstractmethod
     def pad(self, array: Array, count: int) -> Array:
-        """Add that many columns of zeros to a matrix."""
+        """Append `count` columns of zeros to a matrix."""
 
     @abstractmethod
     def columns(self, array: Array, start: Array, count: int) -> Array:
-        """That many columns of a matrix, from a position that is computed."""
+        """Return `count` columns of a matrix, from a dynamic `start`."""
 
     @abstractmethod
     def with_columns(self, array: Array, start: Array, columns: Array) -> Array:
-        """The matrix with `columns` in place of its own, from a position that is computed."""
+        """Return the matrix with `columns` written into it, from a dynamic `start`."""
 
     @abstractmethod
     def gather_rows(self, values: Array, index: Array) -> Array:
@@ -65,7 +65,7 @@ class Graph(ABC):
 
     @abstractmethod
     def scatter_rows(self, updates: Array, index: Array, shape: Sequence[int]) -> Array:
-        """The gradient of `gather_rows`, for values of that shape."""
+        """Compute the gradient of `gather_rows` for values of that `shape`."""
 
     @abstractmethod
     def where(self, condition: Array, chosen: Array, other: Array) -> Array: ...
@@ -81,13 +81,13 @@ class Graph(ABC):
 
     @abstractmethod
     def reduce(self, array: Array, reduction: Reduction, axes: Sequence[int]) -> Array:
-        """The result has the array's type. "or" takes flags, or integers that share no bit."""
+        """Reduce along `axes`, keeping the array's type. "or" takes booleans, or integers that share no bit."""
 
     @abstractmethod
     def loop(
         self, condition: Callable[..., Array], body: Callable[..., Sequence[Array]], state: Sequence[Array]
     ) -> Sequence[Array]:
-        """Run `state = body(graph, *state)` while `condition(graph, *state)`. Neither may read another array."""
+        """Run `state = body(graph, *state)` while `condition(graph, *state)`. Neither may capture another array."""
 
     def repeat(self, times: int, body: Callable[..., Sequence[Array]], state: Sequence[Array]) -> Array:
         """Run `state = body(graph, round, *state)` that many times, and return the first array of the state."""
@@ -108,7 +108,7 @@ class Graph(ABC):
 
 
 def identity_of(reduction: Reduction, dtype: torch.dtype) -> float:
-    """The value that a reduction starts from."""
+    """Return the value that a reduction starts from."""
     if reduction in ("or", "sum"):
         return False if dtype == torch.bool else 0
     if dtype.is_floating_point:

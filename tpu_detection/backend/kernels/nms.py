@@ -11,12 +11,12 @@ from tpu_detection.backend.kernels.graph import Array, Graph
 from tpu_detection.backend.kernels.quotient import SPLIT, corrected_quotient
 
 TILE = 256
-"""The boxes that are settled at a time. Memory is TILE x N rather than N x N."""
+"""The number of boxes that are decided at a time. Memory is TILE x N rather than N x N."""
 WORD = 32
 
 
 def nms_keep_mask(graph: Graph, boxes: Array, valid: Array, groups: Array, *, threshold: float) -> Array:
-    """Greedy NMS over boxes sorted by score, one tile at a time."""
+    """Run greedy NMS over boxes sorted by score, one tile at a time, and return the mask of those kept."""
     count = graph.shape(valid)[1]
     tile = min(TILE, -(-count // WORD) * WORD)
     tiles = -(-count // tile)
@@ -46,7 +46,7 @@ def _fixed_point(graph: Graph, candidates: Array, suppresses: Array) -> Array:
 
 
 def _packed(graph: Graph, flags: Array) -> Array:
-    """[M, T, ...] flags as the bits of [M, T / 32, ...] integers, so that a round reads a 32nd as much."""
+    """Pack [M, T, ...] booleans into [M, T / 32, ...] integers, so that a round reads a 32nd as much."""
     rows, count, *rest = graph.shape(flags)
     shape = [rows, count // WORD, WORD, *rest]
     return graph.reduce(graph.cast(graph.reshape(flags, shape), torch.int32) << graph.iota(shape, 2), "or", [2])
@@ -55,7 +55,7 @@ def _packed(graph: Graph, flags: Array) -> Array:
 def nms_top_indices(
     graph: Graph, boxes: Array, scores: Array, valid: Array, groups: Array, *, threshold: float, limit: int
 ) -> Array:
-    """Take the best box and drop those that it suppresses, `limit` times. Returns [M, limit], N past the end."""
+    """Take the best box and drop those that it suppresses, `limit` times. Return [M, limit] indices, padded with N."""
     rows, count = graph.shape(scores)
 
     def take_best(
@@ -83,13 +83,13 @@ def nms_top_indices(
 
 
 def _geometry(graph: Graph, boxes: Array) -> list[Array]:
-    """Split here: inside a custom op's kernel, torch_xla lowers a view to a gather of single elements."""
+    """Split boxes into corners and area. Inside a custom op, torch_xla would lower a tensor view to a slow gather."""
     x1, y1, x2, y2 = (graph.reshape(graph.slice(boxes, at, at + 1, 2), graph.shape(boxes)[:2]) for at in range(4))
     return [x1, y1, x2, y2, _area(graph, x2 - x1, y2 - y1)]
 
 
 def _suppresses(graph: Graph, tile: Sequence[Array], boxes: Sequence[Array], start: Array, threshold: float) -> Array:
-    """[M, T, N]: box t of a tile that begins at `start` comes before box n, and overlaps it."""
+    """Return [M, T, N]: whether box t of the tile that begins at `start` comes before box n, and overlaps it."""
     shape = [*graph.shape(tile[0]), graph.shape(boxes[0])[1]]
     first = [graph.broadcast(column, shape, [0, 1]) for column in tile]
     second = [graph.broadcast(column, shape, [0, 2]) for column in boxes]
@@ -109,6 +109,6 @@ def _overlaps(graph: Graph, a: Sequence[Array], b: Sequence[Array], threshold: f
 
 
 def _area(graph: Graph, width: Array, height: Array) -> Array:
-    # The last maximum also keeps the product out of a fused multiply-add, whose rounding would flip exact ties.
+    # The last maximum also keeps the multiplication out of a fused multiply-add, whose rounding would flip exact ties.
     zero = graph.full_like(width, 0)
     return graph.maximum(graph.maximum(width, zero) * height, zero)

@@ -1,4 +1,4 @@
-"""RoIAlign's matrix products in bf16, in the forms that cost a TPU the fewest cycles.
+"""RoIAlign's matmuls in bf16, in the forms that cost a TPU the fewest cycles.
 
 In the equations: b images, r RoIs, y and x cells, p and q bins, c channels.
 """
@@ -9,8 +9,8 @@ from typing import Protocol
 from tpu_detection.backend.kernels.graph import Array, Graph
 
 
-class Products(Protocol):
-    """What the forward pass needs. It is not part of `Graph`, since torch_xla's builder has no barrier."""
+class MatmulOps(Protocol):
+    """The ops that the forward pass needs. They are not part of `Graph`, since torch_xla's builder has no barrier."""
 
     def einsum(self, equation: str, first: Array, second: Array) -> Array: ...
 
@@ -19,23 +19,23 @@ class Products(Protocol):
     def concatenate(self, arrays: list[Array], axis: int) -> Array: ...
 
 
-def pool_image(products: Products, values: Array, down: Array, across: Array, *, most: int) -> Array:
-    """`pool_tile` on `most` RoIs at a time."""
-    (values,) = products.computed_together(values)  # Otherwise every tile reads the plane from main memory.
+def pool_image(ops: MatmulOps, values: Array, down: Array, across: Array, *, most: int) -> Array:
+    """Apply `pool_tile` to `most` RoIs at a time."""
+    (values,) = ops.computed_together(values)  # Otherwise every tile reads the plane from main memory.
     tiles: list[Array] = []
     for start in range(0, down.shape[1], most):
         if tiles:  # Otherwise XLA makes the lines of all tiles first, and they no longer fit.
-            tiles[-1], across = products.computed_together(tiles[-1], across)
-        tiles.append(pool_tile(products, values, down[:, start : start + most], across[:, start : start + most]))
-    return products.concatenate(tiles, 1)
+            tiles[-1], across = ops.computed_together(tiles[-1], across)
+        tiles.append(pool_tile(ops, values, down[:, start : start + most], across[:, start : start + most]))
+    return ops.concatenate(tiles, 1)
 
 
-def pool_tile(products: Products, values: Array, down: Array, across: Array) -> Array:
-    return products.einsum("brpy,brqyc->brpqc", down, products.einsum("brqx,byxc->brqyc", across, values))
+def pool_tile(ops: MatmulOps, values: Array, down: Array, across: Array) -> Array:
+    return ops.einsum("brpy,brqyc->brpqc", down, ops.einsum("brqx,byxc->brqyc", across, values))
 
 
 def spread_rows(graph: Graph, weights: Array, bins: Array) -> Array:
-    """einsum("brpy,brpqc->brqyc", weights, bins) as elementwise ops, which XLA fuses into the next product.
+    """Compute einsum("brpy,brpqc->brqyc", weights, bins) as elementwise ops, which XLA fuses into the next matmul.
 
     In PyTorch's own ops torch_xla would widen every term to float32, at twice the cycles.
     """

@@ -1,17 +1,17 @@
-"""A float32 division that rounds as a CPU's does, from operations that a TPU rounds correctly.
+"""A float32 division that rounds as a CPU's does, built from operations that a TPU rounds correctly.
 
-A TPU multiplies by an approximate reciprocal, so 21 / 7 may come out above 3. Its sums and products are exact to
-the last bit, which is enough to compute that error and remove it.
+A TPU multiplies by an approximate reciprocal, so 21 / 7 may come out above 3. Its additions and multiplications are
+correctly rounded, which is enough to compute that error and remove it.
 """
 
 from typing import Any
 
 SPLIT = 2.0**12
-"""Cuts a float32's 24 bits in two, so that products of the halves are exact."""
+"""The factor that splits a float32's 24 bits in two, so that multiplying the halves is exact."""
 
 
 def corrected_quotient(numerator: Any, divisor: Any, reciprocal: Any, split: Any) -> Any:
-    """For tensors and for a kernel's arrays. reciprocal: 1 / divisor, as the device gives it. split: `SPLIT`.
+    """Divide tensors or a kernel's arrays, given the device's own `reciprocal` of the divisor and `SPLIT`.
 
     The result is correctly rounded where the divisor is a whole number of up to a few hundred. Otherwise fewer than
     one quotient in a thousand is off in its last bit.

@@ -1,4 +1,4 @@
-"""Pick values by their index, or by their size with no sort."""
+"""Gather values by index, and select the top k without a sort."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 from tpu_detection.backend.kernels.graph import Array, Graph
 
-_BITS_A_ROUND = 3
+_BITS_PER_ROUND = 3
 """Reading the keys costs more than comparing them, so each round tries several bounds at once."""
 
 
@@ -19,7 +19,7 @@ def scatter_rows(graph: Graph, updates: Array, index: Array, *, shape: Sequence[
 
 
 def top_mask(graph: Graph, values: Array, k: Array) -> Array:
-    """values: [B, N] float32. k: [B]. Marks exactly k of each row by bisection, and of equal values the first."""
+    """Mark exactly k[b] of the largest values in each row of [B, N] float32, by bisection. Ties go to the first."""
     rows, count = graph.shape(values)
     bits = graph.bits(values)
     zero, lowest = graph.full_like(bits, 0), graph.full([rows], -(2**31), torch.int32)
@@ -35,18 +35,18 @@ def top_mask(graph: Graph, values: Array, k: Array) -> Array:
 
 
 def _kth_largest(graph: Graph, keys: Array, k: Array, start: Array, bits: int) -> Array:
-    """It lies in [start, start + 2**bits). Its bits are settled from the top."""
-    rounds = -(-bits // _BITS_A_ROUND)
+    """Find the k-th largest key, which must lie in [start, start + 2**bits), from its highest bit down."""
+    rounds = -(-bits // _BITS_PER_ROUND)
 
     def settle(graph: Graph, number: Array, found: Array, keys: Array, k: Array) -> Sequence[Array]:
-        shift = (graph.integer(rounds - 1) - number) * graph.integer(_BITS_A_ROUND)
-        return [_settled(graph, keys, k, found, shift, _BITS_A_ROUND), keys, k]
+        shift = (graph.integer(rounds - 1) - number) * graph.integer(_BITS_PER_ROUND)
+        return [_settled(graph, keys, k, found, shift, _BITS_PER_ROUND), keys, k]
 
     return graph.repeat(rounds, settle, [start, keys, k])
 
 
 def _settled(graph: Graph, keys: Array, k: Array, found: Array, shift: Array, bits: int) -> Array:
-    """`found`, with the highest digit at `shift` that k keys still reach."""
+    """Return `found` plus the highest digit at `shift` for which at least k keys still reach the result."""
     best = found
     for digit in range(1, 2**bits):
         bound = found + graph.broadcast(graph.integer(digit) << shift, graph.shape(found), [])

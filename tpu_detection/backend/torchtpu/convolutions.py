@@ -52,7 +52,7 @@ def _is_planar(maps: Tensor, weight: Tensor) -> bool:
 
 
 def _both(values: Pair) -> tuple[int, int]:
-    """One number stands for both axes."""
+    """Return a value for each axis, where one number stands for both."""
     return values[0], values[-1]
 
 
@@ -60,4 +60,4 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
 }
-"""Each returns NotImplemented for a call that it leaves to TorchTPU."""
+"""Each of these functions returns NotImplemented for a call that it leaves to TorchTPU."""

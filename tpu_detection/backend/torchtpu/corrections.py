@@ -19,7 +19,7 @@ def _in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """Its own carries a 64-bit index for every element, which a TPU emulates."""
+    """Compute argmax in int32. TorchTPU's version carries a 64-bit index for every element, which a TPU emulates."""
     from tpu_detection.backend.torchtpu import graph
 
     if dim is None or input.device.type != "tpu" or input.dim() == 0 or input.numel() == 0:

@@ -32,7 +32,7 @@ class TorchTpu(FrontEnd):
     _programs: Path | None = None
 
     def chips(self) -> int:
-        """Those of this host that TorchTPU reports. It loads itself with torch, if it is installed and finds any."""
+        """Return how many chips TorchTPU reports on this host. It loads itself with torch if it finds any."""
         is_loaded = getattr(torch.accelerator.current_accelerator(), "type", None) == "tpu"
         return private.count_chips() if is_loaded else 0
 
@@ -68,7 +68,7 @@ class TorchTpu(FrontEnd):
         return self.run(graph.einsum, first, second, equation=equation)
 
     def running_count(self, flags: Tensor) -> Tensor:
-        """TorchTPU's own `cumsum` is a loop with a round for each place."""
+        """Count with JAX, since TorchTPU's own `cumsum` is a loop with one round for each element."""
         from tpu_detection.backend.torchtpu import graph
 
         return self.run(graph.running_count, flags)
@@ -87,7 +87,7 @@ class TorchTpu(FrontEnd):
             _correct_torch_compile()
 
     def move_model(self, model: Module, device: torch.device) -> Module:
-        """A program's outputs are contiguous, so the weights that they replace must be too."""
+        """Make the weights contiguous, like the program outputs that will replace them, and move the model."""
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             tensor.data = tensor.data.contiguous()
         return model.to(device)
@@ -129,12 +129,12 @@ class TorchTpu(FrontEnd):
 
 @torch.compiler.assume_constant_result
 def _correct_torch_compile() -> None:
-    """The decorator makes torch.compile run this while it traces, which is before it sets up the backward pass."""
+    """Patch torch.compile. The decorator runs this during tracing, which is before the backward pass is set up."""
     private.compile_backward_passes_for_contiguous_inputs()
 
 
 class _Barrier(torch.autograd.Function):
-    """The gradient passes by the barrier, as it does on torch_xla."""
+    """An optimisation barrier that the gradient bypasses, as it does on torch_xla."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

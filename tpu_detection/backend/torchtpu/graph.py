@@ -102,9 +102,9 @@ def argmax(_: JaxGraph, values: Array, *, axis: int) -> Array:
 
 
 def barrier(graph: JaxGraph, array: Array) -> Array:
-    """XLA's CPU backend drops barriers before it fuses. So there the array also passes through a loop.
+    """Add an optimisation barrier. XLA's CPU backend drops those before it fuses, so there add a loop as well.
 
-    That loop changes nothing, and has a round only if the array begins with a NaN, which no compiler can know.
+    The loop changes nothing. It runs a round only if the array begins with a NaN, which no compiler can know.
     """
     (array,) = graph.computed_together(array)
     if not private.runs_on_the_cpu_backend() or not array.size:
@@ -119,7 +119,7 @@ def barrier(graph: JaxGraph, array: Array) -> Array:
 def transposed_convolution(
     _: JaxGraph, maps: Array, weight: Array, *, stride: Any, margins: Any, dilation: Any, groups: int, precision: str
 ) -> Array:
-    """weight: [channels of the maps, channels of the result / groups, height, width], as torch has it."""
+    """Apply a transposed convolution with torch's weight layout: [in, out / groups, height, width]."""
     by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1)
     kernel = lax.rev(by_group.reshape(len(by_group), -1, *weight.shape[2:]), (2, 3))
     axes = "NCHW", "IOHW", "NCHW"
@@ -161,7 +161,7 @@ _jax_op = torch.tpu.pallas.jax_op("tpu_detection::jax_kernel", _call)  # type: i
 
 @torch.library.custom_op("tpu_detection::kernel", mutates_args=())
 def _run(kernel: str, settings: str, tensors: list[Tensor]) -> Tensor:
-    """kernel: as module:name. settings: pairs of name and value, as a Python literal.
+    """Run the kernel named "module:name", with `settings` given as a Python literal of (name, value) pairs.
 
     An op's arguments can hold neither a function nor a dict. Without 64 bits, JAX would misread int64 and float64.
     """

@@ -1,4 +1,4 @@
-"""Every private TorchTPU name that the package uses. The tests hold them to TorchTPU 0.2."""
+"""Every private TorchTPU name that the package uses. The tests check them against TorchTPU 0.2."""
 
 import pkgutil
 import sys
@@ -21,7 +21,7 @@ NAMES: list[str] = []
 
 @cache
 def hide_api_warnings() -> None:
-    """Those about experimental calls that this package makes. The user can do nothing about them."""
+    """Hide the warnings about this package's experimental calls, which the user can do nothing about."""
     warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/", module=r"tpu_detection\.|contextlib|torch\.random")
 
 
@@ -37,7 +37,7 @@ def find(name: str) -> Any:
 
 
 def _private(name: str) -> Callable[..., Any]:
-    """A function that looks `name` up when called, so that importing this module does not import TorchTPU."""
+    """Return a function that looks `name` up when called, so that this module does not import TorchTPU."""
     NAMES.append(name)
     return lambda *arguments, **options: find(name)(*arguments, **options)
 
@@ -75,7 +75,7 @@ _uncounted: Counter[str] = Counter()
 
 
 def is_running() -> bool:
-    """Whether the runtime has started. Most other calls would start it, and claim the chip."""
+    """True if the runtime has started. Most other calls would start it, and claim the chip."""
     return sys.modules.get("torch_tpu") is not None and _is_initialized()
 
 
@@ -88,17 +88,17 @@ def runs_on_the_cpu_backend() -> bool:
 
 
 def recording() -> AbstractContextManager[object]:
-    """In this block ops only extend a graph, as they do while torch.compile lowers one."""
+    """Return a context in which ops only extend a graph, as they do while torch.compile lowers one."""
     return _set_eager_mode(find("execution_mode:EagerMode._INTERNAL_COMPILE_FX_GRAPH"))
 
 
 def fusing() -> AbstractContextManager[object]:
-    """In this block ops run in programs of several, and not one by one."""
+    """Return a context in which ops are fused into larger programs, and do not run one by one."""
     return _set_eager_mode(find("execution_mode:EagerMode.DEFER_AND_FUSE"))
 
 
 def max_pool_ops() -> tuple[Any, Any]:
-    """TorchTPU replaces `F.max_pool2d` with these. torch.compile shows a mode the backward pass too."""
+    """Return the ops that TorchTPU replaces `F.max_pool2d` with. Under torch.compile a mode sees the backward too."""
     return torch.ops.tpu._max_pool2d, torch.ops.tpu._max_pool2d_backward
 
 
@@ -118,7 +118,7 @@ def execute(executable: Any, inputs: list[Any]) -> list[Any]:
 
 
 def compiles_and_executions() -> tuple[int, int]:
-    """TorchTPU counts only the lookups in its cache. An eager program makes one a run, and a compiled one just one."""
+    """Derive both counts from TorchTPU's cache lookups: one per run of an eager program, and one per compiled one."""
     _count_torch_compile()
     stats = _cache_stats()
     return stats.num_compilations, stats.num_cache_reqs - _uncounted["lookups"] + _uncounted["executions"]
@@ -141,7 +141,7 @@ def _count_torch_compile() -> None:
 
 @cache
 def compile_backward_passes_for_contiguous_inputs() -> None:
-    """TorchTPU's torch.compile back end gives wrong gradients where the forward pass has saved a strided view."""
+    """Patch TorchTPU's torch.compile back end, whose gradients are wrong if the forward pass saved a strided view."""
     backend = find("compile._backend:TpuBackend")
     compile_pass = backend._compile_graph_module
 

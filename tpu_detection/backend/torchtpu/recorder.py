@@ -31,28 +31,28 @@ class Input:
     """The tensor that was read, or None for one of the function's arguments."""
     placeholder: Tensor
     value: Tensor
-    """What ops get in its place. The function may change it in place."""
+    """The tensor that ops get in place of the source. The function may change it in place."""
     on_host: Tensor | None = None
-    """Its values, if it is a constant that the function sent to the device."""
+    """The source's values, if it is a constant that the function sent to the device."""
     is_changed: bool = False
 
 
 @dataclass
 class Recording:
     inputs: list[Input]
-    """The function's arguments come first."""
+    """The graph's inputs, of which the function's arguments come first."""
     result: Any
-    """With the class `Tensor` where each of `returned` goes."""
+    """The result's structure, with the class `Tensor` where each of `returned` goes."""
     returned: list[Tensor]
     kept: list[Tensor]
-    """Those that the function left elsewhere, as in a cache. They need their values too."""
+    """The tensors that the function stored elsewhere, such as in a cache. They need their values too."""
     generator: tuple[Tensor, Tensor] | None
     """The random generator's state before and after, if the function draws."""
     differentiable: Sequence[bool] = ()
-    """For each of `returned`, whether `backward` takes its gradient as an argument."""
+    """True for each tensor in `returned` whose gradient is an argument of `backward`."""
     backward: "Recording | None" = None
     saved: Sequence[Tensor] = ()
-    """What `backward` reads of this graph."""
+    """The tensors of this graph that `backward` reads."""
 
     @property
     def placeholders(self) -> list[Tensor]:
@@ -68,13 +68,13 @@ class Recording:
         return [*new_values, *(self.generator or ())[1:], *self.returned, *self.saved, *self.kept]
 
     def module(self) -> Any:
-        """The graph as StableHLO."""
+        """Return the graph as StableHLO."""
         with private.recording():
             return private.build_module(self.outputs, self.placeholders)
 
 
 def record(function: Callable[..., Any], arguments: Any, weights: Sequence[Tensor] = ()) -> Recording:
-    """weights: also record the backward pass to these, as a graph of its own.
+    """Record `function(*arguments)`. If `weights` are given, also record their backward pass as a second graph.
 
     If the function reads from the device, this raises a RuntimeError that `private.is_read_while_recording` knows.
     """
@@ -106,7 +106,7 @@ def _record_backward(forward: "_Recorder", result: Any, weights: Sequence[Tensor
 
 @contextmanager
 def _recording() -> Iterator[torch.Generator]:
-    """Yields the generator that draws in the graph."""
+    """Enter TorchTPU's recording mode, and yield the random generator that the graph draws from."""
     with ExitStack() as stack:
         generator = private.new_traced_generator(private.default_generator(torch.accelerator.current_device_index()))
         private.use_traced_generator(generator)
@@ -126,12 +126,12 @@ def _recording() -> Iterator[torch.Generator]:
 
 
 def place_of(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are the same elements of the same storage."""
+    """Return a key that is equal for tensors that are the same elements of the same storage."""
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class _Recorder(TorchDispatchMode):
-    """forward: for a backward pass, the recorder of its forward pass."""
+    """Swaps each tensor that an op reads for a placeholder. A backward pass is given its `forward` recorder."""
 
     def __init__(self, forward: "_Recorder | None" = None) -> None:
         super().__init__()
@@ -185,14 +185,14 @@ class _Recorder(TorchDispatchMode):
         return made
 
     def kept(self) -> list[Tensor]:
-        """The traced tensors that something still refers to."""
+        """Return the traced tensors that something still refers to."""
         own = {id(each.value) for each in self.inputs}
         if set(self._made) - own:
             gc.collect()
         return [each for key, each in self._made.items() if key not in own]
 
     def _upload(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A constant is an input too, so that one with other values needs no new program."""
+        """Upload a constant as an input of the graph, so that other values need no new program."""
         values = tensor.detach().clone(memory_format=torch.contiguous_format)
         uploaded = values.to(device)
         self._uploads[place_of(uploaded)] = values

@@ -1,6 +1,5 @@
 """Start TorchTPU's runtime, alone or as one of a job's processes. Each process drives one chip."""
 
-import importlib.util
 import json
 import os
 
@@ -10,15 +9,16 @@ from tpu_detection.backend.front_end import Started
 from tpu_detection.backend.job import Job
 from tpu_detection.backend.torchtpu import private
 from tpu_detection.errors import InputError
+from tpu_detection.extras import require_extra
 from tpu_detection.machine.environment import explaining_a_busy_tpu, restoring_variables
+from tpu_detection.wording import counted
 
 _SHARED = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY", "TORCH_TPU_XPROF_SESSION_ID")
 """The variables on which all processes of a job must agree."""
 
 
 def start(job: Job | None) -> Started:
-    if importlib.util.find_spec("jax") is None:
-        raise InputError('On TorchTPU, NMS and matching need jax. In the checkout, run: pip install ".[torchtpu]"')
+    require_extra("torchtpu", "Running NMS and matching on TorchTPU", "jax")
     private.hide_api_warnings()
     device = torch.device("tpu")
     with explaining_a_busy_tpu():
@@ -32,7 +32,7 @@ def start(job: Job | None) -> Started:
 
 
 def _agree_on_the_slice(job: Job) -> None:
-    """TorchTPU expects whoever starts the processes to set its variables. A plain torchrun does not."""
+    """Set the variables that TorchTPU expects from its launcher, since a plain torchrun does not set them."""
     local = int(os.environ.get("LOCAL_WORLD_SIZE", job.count))
     hosts = job.count // local
     _require_all_hosts(hosts)
@@ -49,14 +49,15 @@ def _agree_on_the_slice(job: Job) -> None:
                 job.store().set("variables", json.dumps(str(error)))
     if isinstance(variables := json.loads(job.store().get("variables")), str):
         raise InputError(
-            f"TorchTPU cannot run {local} processes on this host, which has {private.count_chips()} chip(s). Set "
-            f" TPU_DETECTION_PROCESSES, or torchrun's --nproc-per-node, to 1 or to the number of chips. ({variables})"
+            f"TorchTPU cannot start this job on this host ({variables}). Set TPU_DETECTION_PROCESSES, or torchrun's "
+            "--nproc-per-node, to 1 or to the number of chips. "
+            f"It is {local}, and the host has {counted(private.count_chips(), 'chip')}."
         )
     os.environ.update(variables)
 
 
 def _require_all_hosts(started: int) -> None:
-    """started: the hosts that take part."""
+    """Raise an error if the job has started on one host of a slice that has several."""
     if started == 1 and (hosts := len(os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(",").split(","))) > 1:
         raise InputError(
             f"This slice has {hosts} hosts, and TorchTPU needs all of them. Start the command on each with torchrun, "

@@ -18,18 +18,18 @@ from tpu_detection.backend.tracing import tensors_in, with_tensors
 logger = logging.getLogger(__name__)
 
 _MOST_COMPILES = 3
-"""For one set of shapes, of a step that cannot be replayed."""
+"""A step that cannot be replayed runs op by op after this many compiles for one set of shapes."""
 
 
 class RecordingTracer:
-    """programs: gives the folder that keeps compiled programs, if there is one."""
+    """Records and compiles a function. `programs` returns the folder that caches programs, if there is one."""
 
     def __init__(
         self, function: Callable[..., Any], weights: Sequence[Tensor] | None, programs: Callable[[], Path | None]
     ) -> None:
         self._function, self.weights, self._programs = function, weights or (), programs
         self.donates = weights is None
-        """Whether a program may reuse the memory of the state that it changes."""
+        """True if a program may reuse the memory of the state that it changes."""
         self._executables: dict[str, Any] = {}
         self._unreplayed: dict[tuple[torch.Size, ...], set[str]] = {}
         self._runs_op_by_op = False
@@ -49,7 +49,7 @@ class RecordingTracer:
             return _OpByOp(self._function(*arguments))
 
     def note_unreplayed(self, key: str, variables: list[Tensor]) -> None:
-        """A Python number is a constant of the program. If one keeps changing, many small programs cost far less."""
+        """Count a program that ran once. If a Python number keeps causing new ones, running op by op costs far less."""
         keys = self._unreplayed.setdefault(tuple(each.shape for each in variables), set())
         keys.add(key)
         self._runs_op_by_op = len(keys) >= _MOST_COMPILES
@@ -72,7 +72,7 @@ class RecordingTracer:
         donated = recording.changed if self.donates else []
         executable = private.compile_graph(recording.outputs, recording.placeholders, donated)
         if folder := self._programs():
-            with suppress(OSError, RuntimeError):  # It costs only a compile after a restart.
+            with suppress(OSError, RuntimeError):  # A failure costs only a compile after a restart.
                 (folder / key).write_bytes(private.serialize(executable))
         return executable
 
@@ -156,7 +156,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 class _Program:
-    """positions: where in the list that `run` gets each tensor is, by its place. The arguments come first there."""
+    """A compiled recording. `positions` maps a tensor's `place_of` to its index in the list that `run` takes."""
 
     def __init__(self, tracer: RecordingTracer, recording: Recording, positions: Mapping[Any, int]) -> None:
         inputs = list(enumerate(recording.inputs))
@@ -164,7 +164,7 @@ class _Program:
             number if each.source is None else positions.get(place_of(each.source), each.source)
             for number, each in inputs
         ]
-        """For each input: a position, or any other tensor of the device that the step reads."""
+        """The source of each input: an index in that list, or any other device tensor that the step reads."""
         self._constants = {number: each.on_host for number, each in inputs if each.on_host is not None}
         self._changed, self._draws = recording.changed, recording.generator is not None
         self.result, self._saved_count = recording.result, len(recording.saved)
@@ -185,7 +185,7 @@ class _Program:
         return self.key == other.key and all(map(same, range(len(self._operands)), self._operands, other._operands))
 
     def run(self, variables: list[Tensor], kept: Sequence[Tensor] = ()) -> tuple[Any, list[Tensor]]:
-        """The result, and what the backward pass reads."""
+        """Run the program on `variables`, arguments first. Return the result and what the backward pass reads."""
         inputs = [variables[each] if isinstance(each, int) else each for each in self._operands]
         generator = private.default_generator(torch.accelerator.current_device_index())
         if self._draws:

@@ -12,7 +12,7 @@ _checked = threading.local()
 
 
 def allow_backward(device: torch.device) -> None:
-    """Where XLA has no such thread, the caller's own does the work. No other device has one then, so none loses."""
+    """Run backward passes on the calling thread if XLA has no autograd thread. No other device has one then."""
     if getattr(_checked, "done", False) or not torch.autograd.is_multithreading_enabled():
         return
     try:

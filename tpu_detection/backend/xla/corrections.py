@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
-    """Keeps the input's type, as on other devices. torch_xla's autocast widens it, and with it all that follows."""
+    """Apply batch norm and keep the input's type. torch_xla's autocast would widen it, and all that follows."""
     if running_mean is None or running_var is None:
         output = F.batch_norm(input, running_mean, running_var, **options)
     elif options["training"]:
@@ -19,7 +19,7 @@ def batch_norm(input: Tensor, running_mean: Tensor | None, running_var: Tensor |
 
 
 def _norm_by_batch(input: Tensor, running_mean: Tensor, running_var: Tensor, **options: Any) -> Tensor:
-    """torch_xla adds the batch's biased variance to the running one, where PyTorch adds the unbiased."""
+    """Normalise by the batch. The running variance gets the unbiased estimate, where torch_xla adds the biased."""
     updated, momentum = running_var.clone(), options["momentum"]
     output = F.batch_norm(input, running_mean, updated, **options)
     added = updated.detach() - running_var * (1 - momentum)
@@ -30,7 +30,7 @@ def _norm_by_batch(input: Tensor, running_mean: Tensor, running_var: Tensor, **o
 def _norm_by_running(
     input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any
 ) -> Tensor:
-    """torch_xla's own fails in the backward pass, which people run who freeze a norm with `eval()`."""
+    """Normalise by the running statistics. torch_xla's version fails in the backward pass of a norm in eval mode."""
     per_channel = [-1, *[1] * (input.dim() - 2)]
     scale = (variance + eps).rsqrt()
     output = (input - mean.view(per_channel)) * (scale if weight is None else scale * weight).view(per_channel)
@@ -46,6 +46,6 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """torch_xla leaves the device for `ceil_mode` with `count_include_pad`, even where there is no padding to count."""
+    """Pool without torch_xla's CPU fallback for `ceil_mode` with `count_include_pad`, if there is no padding."""
     counts_padding = count_include_pad and any(padding if isinstance(padding, Sequence) else [padding])
     return F.avg_pool2d(input, kernel_size, stride, padding, ceil_mode, counts_padding, divisor_override)

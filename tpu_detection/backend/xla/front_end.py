@@ -34,7 +34,7 @@ class TorchXla(FrontEnd):
         return 1
 
     def start(self, name: str, job: Job | None) -> Started:
-        """The hosts of a slice find one another through the runtime, so `job` is not needed."""
+        """Start the runtime. The hosts of a slice find one another through it, so `job` is not needed."""
         started = startup.start(name)
         if started.name == "tpu":
             self.keep_programs()
@@ -45,7 +45,7 @@ class TorchXla(FrontEnd):
         return startup.running_backend() == "xla"
 
     def keep_programs(self) -> None:
-        """Call it before the first compile. A cache that the user has set up is left alone."""
+        """Turn on the program cache, unless the user has set one up. Call it before the first compile."""
         if _CACHE_VARIABLE in os.environ or private.program_cache_exists() or not (folder := new_program_folder()):
             return
         os.environ[_CACHE_VARIABLE] = str(folder)
@@ -77,7 +77,7 @@ class TorchXla(FrontEnd):
         return {F.avg_pool2d: corrections.average_pool, F.batch_norm: corrections.batch_norm}
 
     def move_model(self, model: Module, device: torch.device) -> Module:
-        """torch_xla would turn scalars, such as batch norm's counters, into constants with a program of their own."""
+        """Move the model and upload its scalar buffers directly. torch_xla would compile a program to make them."""
         scalars = {name: buffer for name, buffer in model.named_buffers() if buffer.dim() == 0 and buffer.is_cpu}
         model.to(device)
         if scalars:
@@ -94,7 +94,7 @@ class TorchXla(FrontEnd):
 
     @contextmanager
     def precision(self, *, exact: bool) -> Iterator[None]:
-        """XLA reads this when it compiles. The public setter logs a warning about benchmarking on every call."""
+        """Set the precision that XLA compiles with. The call is private, as the public one logs a warning each time."""
         earlier = private.matmul_precision()
         private.set_matmul_precision("highest" if exact else "default")
         try:

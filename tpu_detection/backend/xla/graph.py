@@ -16,7 +16,7 @@ _REDUCERS = {"or": Op.__or__, "min": Op.min, "max": Op.max, "sum": Op.__add__}
 
 @cache
 def as_op(kernel: Kernel) -> Callable[..., Tensor]:
-    """The kernel as a function of XLA tensors. It is built once for each set of shapes and settings."""
+    """Wrap the kernel as a function of XLA tensors. It is built once for each set of shapes and settings."""
 
     def build(*operands: Op, **settings: Any) -> Op:
         return kernel(BuilderGraph(operands[0]), *operands, **settings)
@@ -25,7 +25,7 @@ def as_op(kernel: Kernel) -> Callable[..., Tensor]:
 
 
 class BuilderGraph(Graph):
-    """member: any op of the computation that is being built."""
+    """Adds ops to the computation that the op `member` belongs to."""
 
     where: Any = staticmethod(Op.select)
     negated: Any = staticmethod(Op.__not__)
@@ -102,7 +102,7 @@ class BuilderGraph(Graph):
         return [final.get_tuple_element(index) for index in range(len(state))]
 
     def _with_rows(self, index: Op) -> Op:
-        """SPMD keeps a gather on each chip only if it sees an iota beside the indices.
+        """Pair each index with an iota of its row, without which SPMD does not keep a gather local to each chip.
 
         PyTorch's own indexing hands it a constant, and it then copies the whole batch to every chip.
         """

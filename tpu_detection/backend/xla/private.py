@@ -1,4 +1,4 @@
-"""Every private torch_xla name that the package uses. The tests hold them to torch_xla 2.9."""
+"""Every private torch_xla name that the package uses. The tests check them against torch_xla 2.9."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def _find(name: str) -> Any:
 
 
 def _private(name: str, *, for_replay: bool = False) -> Callable[..., Any]:
-    """A function that looks `name` up when called, so that importing this module does not import torch_xla."""
+    """Return a function that looks `name` up when called, so that this module does not import torch_xla."""
     if for_replay:
         _REPLAY_NAMES.append(name)
 
@@ -70,17 +70,13 @@ seed_tensor = _private("_get_base_seed_as_tensor", for_replay=True)
 
 @cache
 def missing_for_replay() -> list[str]:
-    """The names that replaying a step needs and this torch_xla lacks."""
+    """Return the names that replaying a step needs and this torch_xla lacks."""
     return [name for name in _REPLAY_NAMES if _find(name) is None]
 
 
-def is_imported() -> bool:
-    return sys.modules.get("torch_xla") is not None
-
-
 def is_running() -> bool:
-    """Whether the runtime has started. Most other calls would start it, and claim the TPU."""
-    return is_imported() and _is_initialized()
+    """True if the runtime has started. Most other calls would start it, and claim the TPU."""
+    return sys.modules.get("torch_xla") is not None and _is_initialized()
 
 
 def samples(metric: str) -> int:

@@ -18,7 +18,7 @@ from tpu_detection.backend.xla.graph import BuilderGraph
 
 
 def map_rows(function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
-    """The tensors share one type, and the function reads all of them and makes none."""
+    """Map `function` over the rows of tensors of one type. It must use all its arguments and create no constant."""
     rounds = rows_per_chip(len(tensors[0]))
     return _loop_op(*tensors, function=partial(function, **settings), rounds=rounds, dtype=tensors[0].dtype)
 

@@ -9,7 +9,7 @@ from tpu_detection.backend.xla import private
 
 
 def start() -> tuple[int, Job | None]:
-    """Join the slice. Returns the number of chips on all hosts, and the hosts if there are several."""
+    """Join the slice. Return the number of chips on all hosts, and the job if there are several hosts."""
     from torch_xla import runtime
 
     chips = runtime.global_runtime_device_count()
@@ -42,7 +42,7 @@ def scatter_rows(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
 
 
 def own_rows(tensor: Tensor) -> Tensor:
-    """The rows that this host's chips hold. `.cpu()` would compile a program each time, and involve every host."""
+    """Return the rows that this host's chips hold. `.cpu()` would compile each time, and involve every host."""
 
     from torch_xla import runtime
 

@@ -1,4 +1,4 @@
-"""Start XLA's runtime, with a cure for each known way that fails."""
+"""Start XLA's runtime, and say how to fix each known failure."""
 
 import importlib.util
 import os
@@ -10,6 +10,7 @@ import torch
 from tpu_detection.backend.front_end import Started
 from tpu_detection.backend.xla import cpu_matmuls, private, sharding
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command
 from tpu_detection.machine.environment import (
     CPU_BACKEND,
     INSTALL_ADVICE,
@@ -21,11 +22,11 @@ from tpu_detection.machine.environment import (
 from tpu_detection.machine.pci import count_tpu_chips
 
 _OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
-"""They compile a detector for the CPU in two thirds of the time, and it runs no slower."""
+"""The older emitters compile a detector for the CPU in two thirds of the time, and it runs no slower."""
 
 
 def start(wanted: str) -> Started:
-    """wanted: tpu, or xla."""
+    """Start the runtime on the `wanted` device: tpu, or xla for the CPU backend."""
     running = running_backend()
     if wanted == "tpu":
         _require_tpu()
@@ -37,19 +38,22 @@ def start(wanted: str) -> Started:
     if faults := list(variable_faults(on_tpu=wanted == "tpu" and not running)):
         raise InputError("\n".join(faults))
     on_cpu = wanted == "xla" and os.environ.get("PJRT_DEVICE", "CPU") == "CPU"
-    with _explaining_imports(wanted), explaining_a_busy_tpu():
-        # On a TPU, what importing torch_xla sets must stay: it reads PJRT_DEVICE again in every SPMD op.
-        with _starting_on_cpu() if on_cpu and not running else nullcontext():
-            import torch_xla
-            from torch_xla import runtime
+    try:
+        with explaining_a_busy_tpu():
+            # On a TPU, what importing torch_xla sets must stay: every SPMD op reads PJRT_DEVICE again.
+            with _starting_on_cpu() if on_cpu and not running else nullcontext():
+                import torch_xla
+                from torch_xla import runtime
 
-            runtime.global_runtime_device_count()
-        chips, job = sharding.start()
-        return Started(running_backend() or wanted, torch_xla.device(), chips, job)
+                runtime.global_runtime_device_count()
+            chips, job = sharding.start()
+            return Started(running_backend() or wanted, torch_xla.device(), chips, job)
+    except ImportError as error:
+        raise InputError(_import_advice(error, wanted)) from error
 
 
 def running_backend() -> str | None:
-    """tpu or xla, or None while the runtime has not started. It cannot change afterwards."""
+    """Return "tpu" or "xla", or None if the runtime has not started. It cannot change once it has."""
     if not private.is_running():
         return None
     return "tpu" if private.runtime_devices()[0].startswith("TPU") else "xla"
@@ -61,15 +65,7 @@ def _starting_on_cpu() -> Iterator[None]:
     with restoring_variables():
         os.environ.update(CPU_BACKEND | dict(os.environ) | {"XLA_FLAGS": flags})
         yield
-        cpu_matmuls.is_cured = True
-
-
-@contextmanager
-def _explaining_imports(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(_import_advice(error, extra)) from error
+        cpu_matmuls.flag_is_set = True
 
 
 def _require_tpu() -> None:
@@ -88,7 +84,7 @@ def _require_tpu() -> None:
 
 
 def _import_advice(error: ImportError, extra: str) -> str:
-    install = f'In the checkout, run: pip install ".[{extra}]"'
+    install = f"Run: {install_command(extra)}"
     if "libpython" in str(error):
         return (
             f"torch_xla cannot find Python's shared library ({error}). Install your Python's libpython package, or "

@@ -36,7 +36,7 @@ class _Trace:
     def __init__(self, tracer: LazyTracer, arguments: Any, variables: list[Tensor]) -> None:
         trips = _round_trips()  # This also waits for running programs, whose outputs have no handle yet.
         self._variables, self._handles, self._device = variables, private.tensor_handles(variables), tracer.device
-        private.set_rng_seed(private.rng_seed(), "")  # Or earlier draws would be part of the graph.
+        private.set_rng_seed(private.rng_seed(), "")  # Otherwise earlier draws would be part of the graph.
         self._result = tracer.function(*arguments)
         self.left_device = _round_trips() != trips
 
@@ -71,9 +71,9 @@ class _Trace:
 class _Graph:
     key: bytes
     fingerprint: Hashable
-    """Of the ops. Unlike `key` it leaves out the shardings, which weights gain in their first step."""
+    """A hash of the ops. Unlike `key` it leaves out the shardings, which weights gain in their first step."""
     operands: list[int | Tensor | None]
-    """For each of the program's parameters: a variable's position, a constant, or None for the random seed."""
+    """The source of each program parameter: a variable's position, a constant, or None for the random seed."""
     changed: list[int]
     """The positions of the variables that the program updates. Its first outputs are their new values."""
     result: Any
@@ -111,16 +111,16 @@ class _Graph:
 
 
 def changed_by_trace(tensors: Sequence[Tensor]) -> list[int]:
-    """The positions of the tensors whose values are traced and not yet computed."""
+    """Return the positions of the tensors whose values are traced and not yet computed."""
     return [index for index, is_pending in enumerate(private.are_pending(list(tensors))) if is_pending]
 
 
 def _round_trips() -> int:
-    """The programs that this process has run and the reads that it has made, once those under way have finished."""
+    """Wait for the device, and return how many programs this process has run plus how many reads it has made."""
     private.wait_for_devices([])
     return private.executions() + private.samples("TransferFromDeviceTime")
 
 
 def _advance_seed() -> None:
-    """Marking a step would do this. Any full-period generator serves, since XLA hashes the seed."""
+    """Advance the seed, as marking a step would. Any full-period generator will do, since XLA hashes the seed."""
     private.set_rng_seed((private.rng_seed() * 5 + 1) % 2**63, "")
