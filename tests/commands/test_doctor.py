@@ -78,8 +78,8 @@ def test_the_notebook_platforms_have_no_fault(versions, monkeypatch):
     [
         (KAGGLE | {"libtpu": "0.0.23"}, {}, 'pip install "libtpu==0.0.17.*"'),
         (OLD_COLAB | {"libtpu": None}, {}, 'has none. Run: pip install "libtpu==0.0.21.*"'),
-        (OLD_COLAB | {"torch_xla": None}, {}, 'pip install ".[tpu]"'),
-        (COLAB | {"jax": None}, {}, 'needs jax here. In the checkout, run: pip install ".[torchtpu]"'),
+        (OLD_COLAB | {"torch_xla": None}, {}, 'pip install "tpu-detection[tpu]"'),
+        (COLAB | {"jax": None}, {}, 'needs jax here. Run: pip install "tpu-detection[torchtpu]"'),
         (OLD_COLAB | {"torch_xla": "2.8.0"}, {}, 'pip install "torch==2.8.*"'),
         (OLD_COLAB | {"torchvision": "0.23.0"}, {}, 'pip install "torchvision==0.24.*"'),
         (OLD_COLAB, {"PJRT_DEVICE": "CPU"}, "keeps XLA off the TPU. Unset it"),

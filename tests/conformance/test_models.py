@@ -159,7 +159,7 @@ def test_a_tpus_arithmetic_decides_alike(new_model, chip):
 
     boxes, *exact, losses = results(CPU)
     model.to(chip)
-    with open_device(chip.type, "fp32").products():
+    with open_device(chip.type, "fp32").matmul_precision():
         assert fragile_uses(trace_call(lambda: results(chip)).bytecode) == []
         outcomes = with_tpu_arithmetic(lambda: results(chip))
     for outcome in outcomes:

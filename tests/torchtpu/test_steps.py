@@ -34,7 +34,7 @@ CONFIG = tiny_config(
 
 
 def text_of(step, batch):
-    with step._device.products():
+    with step._device.matmul_precision():
         arguments = *step._device.upload(batch), torch.ones(2).to(step._device.torch)
         return private.module_text(record(step.compute, arguments).module())
 

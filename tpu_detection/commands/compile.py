@@ -127,7 +127,7 @@ def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -
     stages: dict[torch.nn.Module, str] = {
         each: "fpn" for each in model.modules() if isinstance(each, FeaturePyramidNetwork)
     }
-    with device.products():
+    with device.matmul_precision():
         if mode == "infer":
             inference = InferenceStep(model, device)
             traced = trace(lambda: inference.compute(images), [], stages, images)

@@ -65,7 +65,7 @@ class Trials:
         # Coordinates near 1000 show any rounding to bf16.
         boxes = _random_boxes(generator, (200,), 200, 80) + 800
         scores, features = torch.rand(200, generator=generator), torch.rand(1, 8, 68, 68, generator=generator)
-        with self.device.products():
+        with self.device.matmul_precision():
             pooled = ops.roi_align(features.to(device), [boxes.to(device)], 7, 1 / 16, 2).cpu()
             kept = ops.nms(boxes.to(device), scores.to(device), 0.5).cpu()
         error = _require_close("RoIAlign", pooled, torchvision.ops.roi_align(features, [boxes], 7, 1 / 16, 2), 1e-5)
@@ -129,7 +129,7 @@ class Trials:
         if report.compiles or report.fallback_count:
             raise InputError(f"Steady steps compiled or left the device. {_REPORT_IT}\n{report}")
         for batch in batches:
-            with device.products():  # A new program has nothing to replay.
+            with device.matmul_precision():  # A new program has nothing to replay.
                 program = Program(traced.compute, traced.state, device.torch)
                 wanted = program(*device.upload(batch), torch.tensor([rate, 1]))
         _require_close("A replayed step's losses", found, wanted.losses.cpu(), 0.005)
@@ -145,7 +145,7 @@ class Trials:
         return pytree.tree_map_only(Tensor, lambda each: each[start : start + self._own_count], batch)
 
     def _run(self, device: Device, function: Callable[..., Any], *inputs: Any) -> Any:
-        with device.products(), device.computing():
+        with device.matmul_precision(), device.computing():
             return device.download(Program(function, [], device.torch)(*device.upload(inputs)))
 
     def _compare_training(self, device: Device, loss_error: float, gradient_error: float) -> tuple[float, float]:

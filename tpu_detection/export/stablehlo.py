@@ -28,7 +28,7 @@ def _write(model: Detector, canvas: Size, path: Path) -> None:
     device = open_device("xla", "fp32")
     detector = move_model(WholeDetector(model), device.torch)
     inputs = [each.to(device.torch) for each in example_inputs(model, canvas)]
-    with torch.no_grad(), device.products():
+    with torch.no_grad(), device.matmul_precision():
         traced = trace(lambda: detector(*inputs), [], {}, inputs)
     path.write_bytes(_with_constants(traced.bytecode, traced.arguments, traced.batched))
 

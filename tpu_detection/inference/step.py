@@ -32,7 +32,7 @@ class InferenceStep:
             f"Inference on {list(images.pixels.shape)} does not fit in the device's memory. Use bf16, smaller images "
             "or fewer proposals and detections."
         )
-        with torch.inference_mode(False), self._device.products(), explaining_lack_of_memory(advice):
+        with torch.inference_mode(False), self._device.matmul_precision(), explaining_lack_of_memory(advice):
             found = self._device.download(self._program(self._device.upload(images)))
         labels, outputs = found.labels[found.valid], self.model.outputs
         least, limit = 0 if outputs.predicts_label_zero else 1, outputs.num_classes or math.inf

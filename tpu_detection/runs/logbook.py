@@ -11,6 +11,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tpu_detection.core.log_rows import TrainingRow, parse_row
 from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
 
@@ -62,7 +63,7 @@ def read_log(run: Location) -> list[dict[str, Any]]:
 
 def _event(row: dict[str, Any]) -> Event:
     event = Event(wall_time=row["time"], step=row["step"])
-    group = "train" if "lr" in row else "validation"
+    group = "train" if isinstance(parse_row(row), TrainingRow) else "validation"
     for key, value in row.items():
         if key not in ("step", "time") and value is not None:
             event.summary.value.add(tag=f"{group}/{key}", simple_value=value)

@@ -35,7 +35,7 @@ def test_a_model_decides_as_on_the_cpu(chip):
 
     boxes, *exact, losses = results(images, targets)
     model.to(chip)
-    with open_device(chip.type, "fp32").products():
+    with open_device(chip.type, "fp32").matmul_precision():
         outcomes = with_tpu_arithmetic(lambda: results(images.to(chip), targets.to(chip)))
     for outcome in outcomes:
         torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-3)
@@ -56,7 +56,7 @@ def test_nothing_in_a_step_rests_on_an_inexact_quotient_or_product(chip, precisi
             found, losses = model.eval()(images), model.train()(images, targets)
         return found, torch.autograd.grad(sum(losses.values()), list(model.parameters()))
 
-    with open_device(chip.type, precision).products():
+    with open_device(chip.type, precision).matmul_precision():
         bytecode = trace_call(step).bytecode
     assert fragile_uses(bytecode) == []
     with opened(bytecode) as module:  # Not convolutions: torch_xla gives their gradients no precision.
