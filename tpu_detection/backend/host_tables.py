@@ -24,7 +24,7 @@ def made_on_host(device: torch.device, function: Callable[..., Tensor], *argumen
 
 @torch.compiler.assume_constant_result
 def _kept(function: Callable[..., Tensor], *arguments: Any) -> str:
-    """It returns a key, because torch.compile fails on a function that gives it two constant tensors."""
+    """Store the table and return its key. torch.compile fails on a function that returns two constant tensors."""
     values = function(*arguments).numpy(force=True)
     key = f"{values.dtype} {values.shape} {hashlib.sha256(values.tobytes()).hexdigest()}"
     _tables[key] = values.copy()
