@@ -16,6 +16,7 @@ from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import detection_limit
 from tpu_detection.inference.batching import PaddedPredictor
 from tpu_detection.inference.evaluate import detect, scored_tasks
@@ -221,7 +222,7 @@ class Trainer:
         started, parts = time.monotonic(), []
         try:
             with waiting_for("the loader", _LOADER_SECONDS):
-                parts = next(batches)
+                parts = self._within_queries(next(batches))
         except Exception as error:  # A Dataset may raise anything. The steps so far are saved first.
             self._callbacks.failure = self._callbacks.failure or error
         waiting = time.monotonic() - started
@@ -234,13 +235,17 @@ class Trainer:
                 f"An image has more objects than the first pass over the data found. Its step needs {slots} object "
                 "slots, and so compiles again. Set data.object_slots to avoid that."
             )
-        objects = max(int(each.valid.sum(1).max()) for _, each in parts)
-        if objects > (limit := self._step.result.most_objects or objects):
+        return _Loaded(parts, slots, waiting)
+
+    def _within_queries(self, parts: list[Padded]) -> list[Padded]:
+        """Refuse a batch in which a transform has given an image more objects than a DETR has queries."""
+        limit = self._step.result.most_objects if self._data.transforms else None
+        if limit and (objects := max(int(each.valid.sum(1).max()) for _, each in parts)) > limit:
             raise InputError(
                 f"A transform gave an image {objects} objects, and the model can learn only {limit}, one for each "
                 "query. Raise model.options.architecture.num_queries, or let the transform drop objects."
             )
-        return _Loaded(parts, slots, waiting)
+        return parts
 
     def _launch(self, step: int, loaded: _Loaded, lr: float) -> _Launched:
         self._device.seed(int(np.random.SeedSequence([self._config.train.seed, step]).generate_state(1)[0]))

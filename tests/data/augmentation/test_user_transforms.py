@@ -123,9 +123,11 @@ def test_a_run_has_slots_for_extra_examples_and_resumes_only_with_its_transforms
         run([Changed])
 
 
-def test_more_objects_than_slots_or_queries_are_reported(tmp_path, caplog):
+def test_slots_grow_for_a_transforms_objects_but_too_few_queries_are_refused(tmp_path, caplog):
     config, crowd = tiny_config("fasterrcnn"), Changed(boxes=[[1, 1, 9, 9]] * 9, labels=[1] * 9)
-    model = build_model(config, 4, load_weights=False)
+    model, data = build_model(config, 4, load_weights=False), tiny_shapes(tmp_path / "data")
+    train(data, tmp_path / "run", model=model, max_steps=1, device="cpu", transforms=[crowd])
+    assert "needs 16 object slots" in caplog.text
     model.most_objects = 4
-    train(tiny_shapes(tmp_path / "data"), tmp_path / "run", model=model, max_steps=1, device="cpu", transforms=[crowd])
-    assert "Its step has 16 slots" in caplog.text and "9 objects, and the model learns from only 4" in caplog.text
+    with pytest.raises(InputError, match="9 objects, and the model can learn only 4"):
+        train(data, tmp_path / "other", model=model, max_steps=1, device="cpu", transforms=[crowd])
