@@ -30,13 +30,13 @@ OPTIONS = {
 
 
 def tiny_config(name="maskrcnn", **sections):
-    model = {"name": name, "backbone": "resnet18", "channels": 8, "options": OPTIONS}
+    model = {"name": name, "backbone": "resnet18", "stages": 3, "channels": 8, "options": OPTIONS}
     settings = {"model": model, "data": {"val_every": 3}, "train": {"epochs": 1, "max_steps": 2}}
     return parse_config(settings, "the test").updated(**sections)
 
 
 def tiny_shapes(folder, count=9, edit=None, seed=0):
-    """edit: changes the COCO document in place."""
+    """Write a small COCO data set of shapes. `edit` may change its document in place."""
     write_shapes(folder, count, size=(64, 96), seed=seed)
     if edit:
         document = json.loads((folder / "annotations.json").read_text())
@@ -69,7 +69,7 @@ def saved_tensors(run, step):
 
 
 def in_new_process(function, *arguments, **environment):
-    """Start `function(*arguments)`. It stands at the top of a test module, and gets its arguments as strings."""
+    """Start a process that calls `function`, a top-level function of a test module, with `arguments` as strings."""
     call = f"import runpy, sys; runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}](*sys.argv[1:])"
     return subprocess.Popen(
         [sys.executable, "-c", call, *map(str, arguments)],
@@ -91,13 +91,13 @@ def output_of(process, status=0):
 
 
 def signal_at_step(step, send):
-    """Call `send` as the trainer begins that step, counted from 1. Returns what to set `learning_rate` to."""
+    """Return a stand-in for `schedule.learning_rate` that calls `send` as step `step`, counted from 1, begins."""
     from tpu_detection.training import schedule
 
-    def learning_rate(config, number, steps_per_epoch, rate=schedule.learning_rate):
+    def learning_rate(config, number, steps_per_epoch, original=schedule.learning_rate):
         if number + 1 == step:
             send()
-        return rate(config, number, steps_per_epoch)
+        return original(config, number, steps_per_epoch)
 
     return learning_rate
 

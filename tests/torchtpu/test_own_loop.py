@@ -14,7 +14,7 @@ from tests.families import retinanet, with_own_draws
 
 @pytest.fixture
 def fusing(tpu):
-    """The one line that the manual adds."""
+    """Apply the one line that the manual adds to a user's loop."""
     earlier, torch.tpu.eager_mode = torch.tpu.eager_mode, torch.tpu.EagerMode.DEFER_AND_FUSE
     yield
     torch.tpu.eager_mode = earlier

@@ -26,7 +26,6 @@ from tpu_detection.training import schedule
 from tpu_detection.training.step import TrainStep
 
 CONFIG = tiny_config(
-    model={"stages": 3},
     data={"canvases": [(64, 96)]},
     train={"epochs": 4, "max_steps": 12, "eval_every": 4},
     optimizer={"ema": 0.9},

@@ -14,7 +14,6 @@ from tpu_detection.storage.location import Location
 from tpu_detection.training import schedule
 
 CONFIG = tiny_config(
-    model={"stages": 3},
     data={"canvases": [(64, 96)]},
     train={"epochs": 4, "max_steps": 12, "eval_every": 4, "precision": "bf16"},
     optimizer={"ema": 0.9},
@@ -43,7 +42,7 @@ def test_a_profile_off_xla_and_a_run_too_short_for_one(shapes, tmp_path, caplog)
 
 
 def train_with_a_cache(data, out, expected):
-    """The CPU backend writes programs and finds them again, but cannot load them. A TPU can."""
+    """Train one step with the compile cache. The CPU backend writes and finds programs, but only a TPU loads them."""
     open_device("xla").front_end.keep_programs()
     train(data, out, config=CONFIG, device="xla", max_hours=1e-9)
     from torch_xla.debug import metrics

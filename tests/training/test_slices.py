@@ -35,7 +35,6 @@ from tpu_detection.training.step import TrainStep
 
 # Without weights the backbone has batch norm, which must see the whole batch.
 CONFIG = tiny_config(
-    model={"stages": 3},
     train={"batch_size": 4, "epochs": 2, "max_steps": 4, "eval_every": 2},
     augment={"scale_jitter": (0.5, 1.5), "color_jitter": 0.2},
     optimizer={"clip_norm": 10, "lr": 1e-3},
@@ -43,7 +42,7 @@ CONFIG = tiny_config(
 
 
 def assert_trained_alike(many, one):
-    """Both are runs of CONFIG."""
+    """Check that two runs of CONFIG have the same losses, weights and detections."""
     assert logged_losses(many) == pytest.approx(logged_losses(one), abs=1e-4)
     torch.manual_seed(0)
     start, ours, expected = build_model(CONFIG, 4).state_dict(), saved_tensors(many, 4), saved_tensors(one, 4)
@@ -84,7 +83,7 @@ def test_two_chips_and_then_four_train_as_one_does(xla, tmp_path):
 
 
 def pool_in_bf16():
-    """The loop over each chip's images, which only a large model would otherwise reach."""
+    """Check the loop over each chip's images, which only a large model would otherwise reach."""
     pooling._TILE_BYTES = 8000
     device = open_device("xla", "bf16")
     torch.manual_seed(0)
@@ -126,7 +125,7 @@ def test_the_hosts_share_each_micro_batch():
 
 
 class Growing(torch.utils.data.Dataset):
-    """Once it has been counted, it gives the second host more objects than there are slots."""
+    """A data set that gives the second host more objects than there are slots, once planning has counted them."""
 
     def __init__(self, host):
         self.host, self.reads = host, 0
@@ -144,7 +143,7 @@ class Growing(torch.utils.data.Dataset):
 
 
 def be_a_host(index, home):
-    """Each host works in a folder of its own. No gradients pass between them: on a slice XLA does that."""
+    """Run one of two hosts in a folder of its own. No gradients pass between them: on a slice XLA does that."""
     home, index = Path(home), int(index)
     hosts = Hosts.connect(f"file://{home}/rendezvous", index, 2)
     for module in (api, sources):
@@ -166,11 +165,11 @@ def be_a_host(index, home):
     PaddedPredictor._run = noting
     own, data = home / f"host{index}", home / "data"
     config = tiny_config(train={"max_steps": None})
-    rate = schedule.learning_rate
+    original = schedule.learning_rate
     schedule.learning_rate = signal_at_step(2 * index, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         train(data, own / "run", config=config)
-    schedule.learning_rate = rate
+    schedule.learning_rate = original
     seen["metrics"] = train(data, own / "run", config=config)
     seen["first"] = {key: list(seen[key]) for key in ("pixels", "scored")}
     assert evaluate.evaluate(own / "run", data)["box_ap"] == seen["metrics"]["box_ap"]
@@ -184,7 +183,7 @@ def be_a_host(index, home):
 
 
 def mixed_shapes(folder):
-    """Eleven images. Those held out are two tall ones and two wide ones, so that the hosts' canvases differ."""
+    """Write eleven images. Two tall and two wide ones are held out, so that the hosts' canvases differ."""
     tiny_shapes(folder, 11)
     write_shapes(folder.parent / "tall", 11, size=(96, 64))
     wide, tall = (json.loads((each / "annotations.json").read_text()) for each in (folder, folder.parent / "tall"))
