@@ -1,5 +1,7 @@
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+from tests.runtime.test_costs import HLO
 from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import _HLO_SIGNATURE, main
@@ -15,23 +18,109 @@ from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for
+from tpu_detection.runtime.offline.costs import costs_of, exchanges_of
+from tpu_detection.runtime.offline.hlo import parse_module
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import begins_with
 from tpu_detection.training.step import TrainStep
+
+SETTINGS = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344], "micro_batches": 1}
+STAGES = {"backbone", "fpn", "rpn", "proposals", "nms", "matching", "pooling", "heads", "losses", "optimizer"}
+
+
+def stages_in(bytecode):
+    return {name.decode() for name in re.findall(rb"stage_([a-z]+)", bytecode)}
+
+
+def compile_command(folder, *flags):
+    # A frozen backbone halves the compiler's time.
+    model = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
+    config = tiny_config(model=model, train={"batch_size": 128}, data={"object_slots": 8})
+    (folder / "config.yaml").write_text(config.to_yaml())
+    return main(["compile", "--config", str(folder / "config.yaml"), "--tpu", "v5e-64", *map(str, flags)])
+
+
+@pytest.fixture
+def stand_in(xla, monkeypatch):
+    """Replace the compiler's process by one that returns an invented module and figures, and record its input."""
+    received = SimpleNamespace(gib=1)
+
+    def run(command, **_):
+        received.topology, received.chips, folder, *received.batched = command[3:]
+        received.bytecode = Path(folder, "step.mlirbc").read_bytes()
+        Path(folder, "step.hlo").write_text(HLO)
+        Path(folder, "stats.json").write_text(json.dumps({"bytes": received.gib * 2**30, "flops": 1e11}))
+        return subprocess.CompletedProcess(command, 0, "", "")
+
+    monkeypatch.setattr("tpu_detection.runtime.offline.compiler.subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr("tpu_detection.commands.compile.require_compiler", lambda: None)
+    return received
+
+
+@pytest.mark.slow
+def test_the_command_traces_a_training_step_and_reports_what_it_gets_back(stand_in, tmp_path, capsys):
+    hlo = tmp_path / "new" / "step.mlir"
+    assert compile_command(tmp_path, "--json", "--save-hlo", hlo, "--images", 1000) == 0
+    assert (stand_in.topology, stand_in.chips) == ("v5e:8x8", "64") and len(stand_in.batched) >= 5
+    assert stages_in(stand_in.bytecode) == STAGES
+    assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()
+    assert begins_with(Location.of(hlo), _HLO_SIGNATURE)
+
+    summary = json.loads(capsys.readouterr().out)
+    assert [summary[key] for key in ("batch_per_chip", "canvas", "hbm_gib", "images")] == [2, [64, 96], 1, 1000]
+    assert summary["estimated_hours"] == pytest.approx(2 * 128 / summary["estimated_images_per_second"] / 3600)
+
+
+def test_an_inference_step_that_does_not_fit_fails_the_command(stand_in, tmp_path, capsys):
+    stand_in.gib = 17
+    assert compile_command(tmp_path, "--mode", "infer") == 1
+    assert "It does not fit: it needs 17.0 of 16 GiB" in capsys.readouterr().out
+    assert stages_in(stand_in.bytecode) == STAGES - {"matching", "losses", "optimizer"}
+
+
+def test_the_report_gives_costs_per_image_by_stage_and_by_rule():
+    chip, module = CHIPS["v5e"], parse_module(HLO)
+    costs = costs_of(module, chip)
+    summary = summarize(Compiled(2**30, costs, 1e11, 1.0, exchanges_of(module)), chip, 8, 2)
+    cycles = sum(each.cycles for each in costs)
+    assert summary["mcycles_per_image"] == pytest.approx(cycles / 2e6)
+    assert summary["estimated_images_per_second"] == pytest.approx(16 * chip.hertz / cycles)
+    assert summary["estimated_share_of_peak"] == pytest.approx(1e11 / (cycles / chip.hertz) / chip.peak_flops)
+    assert list(summary["stages"])[:3] == ["backbone", "matching", "nms"]
+
+    text = " ".join(describe(SETTINGS | summary | {"estimated_hours": 3, "images": 1000}).split())
+    for part in (
+        "It fits: 1.0 of 16 GiB",
+        "estimates, not timings",
+        "3 hours for the config's schedule on 1,000 images",
+    ):
+        assert part in text
+    assert "backbone 2.00 0.00 matching 0.00 0.10" in text and "total 2.00 0.17" in text
+    assert "no estimate: loop 0.17" in text and "all-reduce 1 op, 0.0 MiB" in text
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(-9, "killed by signal 9"), (1, "(?s)compiler failed.*its last words")]
+)
+def test_a_compiler_that_fails_is_explained(status, message, monkeypatch):
+    monkeypatch.setattr(
+        subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], status, "", "its last words")
+    )
+    with pytest.raises(InputError, match=message):
+        compile_for(CHIPS["v5e"], SimpleNamespace(bytecode=b"", batched=()))
+
+
+def test_a_missing_compiler_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    with pytest.raises(InputError, match=r"needs .*libtpu.*tpu-detection\[compile\]"):
+        estimate(tiny_config(), "v5e", "train")
 
 
 @pytest.mark.slow
 def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     pytest.importorskip("libtpu")
     pytest.importorskip("jaxlib")
-    # A frozen backbone halves the compiler's time.
-    model = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
-    config = tiny_config(model=model, train={"batch_size": 128}, data={"object_slots": 8})
-    (tmp_path / "config.yaml").write_text(config.to_yaml())
-    hlo = tmp_path / "new" / "step.mlir"
-    arguments = ["--config", str(tmp_path / "config.yaml"), "--tpu", "v5e-64", "--json", "--save-hlo", str(hlo)]
-    assert main(["compile", *arguments]) == 0
-
+    assert compile_command(tmp_path, "--json") == 0
     summary = json.loads(capsys.readouterr().out)
     assert summary["batch_per_chip"] == 2 and 0 < summary["hbm_gib"] < 1
     parts = summary["estimated_mcycles_per_image"], summary["charged_mcycles_per_image"]
@@ -39,23 +128,9 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     stages = {name: sum(row.values()) for name, row in summary["stages"].items()}
     assert sum(stages.values()) == pytest.approx(summary["mcycles_per_image"])
     assert stages.pop("other", 0) < 0.1 * summary["mcycles_per_image"]
-    assert set(stages) == {
-        "backbone",
-        "fpn",
-        "rpn",
-        "proposals",
-        "nms",
-        "matching",
-        "pooling",
-        "heads",
-        "losses",
-        "optimizer",
-    }
+    assert set(stages) == STAGES
     assert {"gather", "scatter", "loop"} <= summary["charges"].keys()
     assert summary["collectives"].keys() == {"all-reduce"} and "all-reduce" in describe(summary)
-    assert "estimates, not timings" in describe(summary)
-    assert "tensor<2x3x64x96xui8>" in hlo.read_text() and "f64" not in hlo.read_text()
-    assert begins_with(Location.of(hlo), _HLO_SIGNATURE)
 
 
 def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
@@ -82,9 +157,7 @@ def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):
 )
 def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
     summary = summarize(Compiled(gib * 2**30, None, 0.0, 1.0), CHIPS["v5e"], 8, batch)
-    settings = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344]}
-    settings["micro_batches"] = 1
-    assert not summary["fits"] and advice in describe(settings | summary)
+    assert not summary["fits"] and advice in describe(SETTINGS | summary)
 
 
 @pytest.mark.parametrize(

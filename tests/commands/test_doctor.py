@@ -8,7 +8,7 @@ from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError
 from tpu_detection.cli import main
 from tpu_detection.commands import benchmark
-from tpu_detection.commands.doctor_checks import Trials
+from tpu_detection.commands.doctor_checks import DeviceChecks
 from tpu_detection.machine import environment
 from tpu_detection.runtime.device import Device
 
@@ -52,10 +52,10 @@ def test_a_chips_timing_stands_beside_its_estimate(monkeypatch):
 
 def test_misplaced_anchors_are_caught(monkeypatch):
     monkeypatch.setattr("tpu_detection.models.common.anchors.floor_divide", lambda a, b: (a * ((1 - 2**-22) / b)).int())
-    trials = Trials()
-    trials.open("cpu")
+    checks = DeviceChecks()
+    checks.open("cpu")
     with pytest.raises(InputError, match="Anchors are misplaced"):
-        trials.compare_grids()
+        checks.compare_grids()
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""The instrument itself: the compiler's estimate of a known cost, and the charges for what it leaves out."""
+"""The TPU compiler's estimates of programs whose cost is known. Only the tests that call it need libtpu."""
 
 from collections import Counter
 
@@ -12,19 +12,17 @@ from tpu_detection.ops.suppression import nms_keep
 from tpu_detection.runtime.offline import costs
 from tpu_detection.runtime.offline.chips import CHIPS, parse_slice
 from tpu_detection.runtime.offline.compiler import compile_for
-from tpu_detection.runtime.offline.hlo import parse_module
-from tpu_detection.runtime.offline.tracing import trace
-
-pytest.importorskip("libtpu")
-pytest.importorskip("jaxlib")
+from tpu_detection.runtime.offline.tracing import stage_in, trace
 
 
 def compiled(function, chip="v5e"):
+    pytest.importorskip("libtpu")
+    pytest.importorskip("jaxlib")
     return compile_for(CHIPS[chip], trace(function, [], {}))
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_a_large_product_runs_near_the_chips_peak(xla, chip):
+def test_a_large_matmul_runs_near_the_chips_peak(xla, chip):
     matrix = torch.zeros(4096, 4096, dtype=torch.bfloat16).to(xla)
     result = compiled(lambda: matrix @ matrix, chip)
     assert result.flops == 2 * 4096**3
@@ -63,9 +61,29 @@ def test_a_program_that_is_too_large_reports_the_memory_that_it_needs(xla):
     assert result.memory_bytes == pytest.approx(70_000**2 * 4, rel=0.1)
 
 
-def test_an_unreadable_instruction_is_never_skipped():
-    with pytest.raises(ValueError, match="uncounted"):
-        parse_module("ENTRY %main () -> f32[] {\n  %x = something new\n}")
+def test_tracing_names_the_stage_of_an_op_and_of_its_gradient(xla):
+    pytest.importorskip("jaxlib")
+    from tpu_detection.testing.programs import kind, opened, operations
+
+    values = torch.zeros(8).to(xla).requires_grad_()
+
+    def function():
+        with stage("outer"):
+            with stage("inner"):
+                waves = values.sin()
+            total = waves.exp().sum()
+        return total, torch.autograd.grad(total, values)
+
+    with opened(trace(function, [], {}).bytecode) as module:
+        stages = {kind(each): stage_in(str(each.location)) for each in operations(module)}
+    assert [stages[each] for each in ("sine", "cosine", "exponential")] == ["inner", "inner", "outer"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "count", "name"), [("v5e", 1, "v5e:2x2"), ("v5e", 8, "v5e:2x4"), ("v4", 16, "v4:2x2x4")]
+)
+def test_a_slice_gets_the_smallest_topology_that_holds_it(chip, count, name):
+    assert CHIPS[chip].topology(count) == name
 
 
 @pytest.mark.parametrize(

@@ -23,14 +23,14 @@ from tpu_detection.training.step import TrainStep
 
 STANDARD, STANDARD_BATCH = "maskrcnn_r50_fpn_v5e", 8
 ESTIMATES = Path(__file__).with_name("standard_estimates.json")
-"""Mcycles an image for each chip. `python benchmarks/tpu_cycles.py train` writes the v5e's."""
+"""The estimated Mcycles per image on each chip. `python benchmarks/tpu_cycles.py train` writes the v5e's."""
 _OBJECTS = 7
-"""An image, as in COCO on average."""
+"""The objects in each generated image. That is COCO's average."""
 _WARM_UP, _ROUNDS, _STEPS_A_ROUND = 2, 5, 4
 
 
 def benchmark(device: Device) -> dict[str, Any]:
-    """Off a TPU the standard step would take minutes, so a small model stands in, and nothing is compared."""
+    """Time the standard training step. Without a TPU that takes minutes, so a small model is timed instead."""
     is_tpu = device.is_tpu and not device.front_end.runs_on_the_cpu_backend()
     config, batch = (load_config(STANDARD), STANDARD_BATCH) if is_tpu else (SMALL_CONFIG, 1)
     with explaining_lack_of_memory("The standard step does not fit in this chip's memory."):
@@ -51,25 +51,30 @@ def benchmark(device: Device) -> dict[str, Any]:
         "peak_host_gib": round(peak_host_memory() / 2**30, 1),
     }
     estimates = json.loads(ESTIMATES.read_bytes())
-    rates = {name: round(CHIPS[name].hertz / 1e6 / mcycles, 1) for name, mcycles in estimates.items()}
-    result["estimated_images_per_second_per_chip"] = rates
-    result["measured_over_estimated"] = round(batch / seconds / rates[chip], 3) if chip in rates else None
+    throughputs = {name: round(CHIPS[name].hertz / 1e6 / mcycles, 1) for name, mcycles in estimates.items()}
+    result["estimated_images_per_second_per_chip"] = throughputs
+    result["measured_over_estimated"] = round(batch / seconds / throughputs[chip], 3) if chip in throughputs else None
     return result
 
 
 def describe(result: dict[str, Any]) -> str:
-    rates, ratio = result["estimated_images_per_second_per_chip"], result["measured_over_estimated"]
+    throughputs, ratio = result["estimated_images_per_second_per_chip"], result["measured_over_estimated"]
     measured = f"{result['images_per_second_per_chip']:.1f} images a second a chip with {result['model']}"
     if ratio is not None:
-        return f"{measured}, which is {ratio:.2f} times our estimate of {rates[result['device']]}"
-    return f"{measured}. We estimate {STANDARD} at " + ", ".join(f"{rate} on a {name}" for name, rate in rates.items())
+        return f"{measured}, which is {ratio:.2f} times our estimate of {throughputs[result['device']]}"
+    return f"{measured}. We estimate {STANDARD} at " + ", ".join(
+        f"{each} on a {name}" for name, each in throughputs.items()
+    )
 
 
 def _time_steps(config: Config, device: Device, per_chip: int) -> tuple[float, float, int]:
-    """The first step's seconds, a steady one's, and the fallbacks. Sending the batch counts; loading it does not."""
+    """Return the seconds of the first step and of a steady one, and the number of fallbacks.
+
+    The times include sending the batch to the device, but not loading it.
+    """
     model = build_model(config, config.model.num_classes or 3, load_weights=False)
     for name, buffer in model.named_buffers():
-        if name.endswith("bn3.weight"):  # Or random weights overflow, and NMS has nothing to do.
+        if name.endswith("bn3.weight"):  # Otherwise random weights overflow, and NMS has nothing to do.
             buffer.fill_(0.1)
     rows = per_chip * device.chips // device.hosts.count
     batch, step = (

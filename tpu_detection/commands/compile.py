@@ -35,7 +35,7 @@ from tpu_detection.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
-# What the trainer would take from the data, for a config that leaves it open.
+# The trainer derives these from the data. There is no data here, so they apply unless the config sets them.
 _ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
 _COCO_IMAGES = 118_287
 
@@ -43,7 +43,11 @@ _COCO_IMAGES = 118_287
 def estimate(
     config: Config, tpu: str | None, mode: str, save_hlo: Path | None = None, images: int | None = None
 ) -> dict[str, Any]:
-    """mode: train or infer. images: the data set's size, by default COCO's. Returns what `--json` prints."""
+    """Compile one step for a slice, and return the summary that `--json` prints.
+
+    mode: "train" or "infer".
+    images: the size of the data set, for the estimate of hours. The default is COCO's.
+    """
     name = tpu or config.tpu
     if name is None:
         raise InputError("Name the TPU to compile for, as in --tpu v5e-8, or set `tpu` in the config.")
@@ -59,7 +63,7 @@ def estimate(
     if save_hlo is not None:
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
     traced, canvas = trace_step(config, device, mode, batch)
-    logger.info("Compiling for a %s. That takes from half a minute to 20, depending on the model.", name)
+    logger.info("Compiling for a %s. That takes between 30 seconds and 20 minutes, depending on the model.", name)
     settings = {
         "tpu": name,
         "chips": chips,
@@ -69,9 +73,9 @@ def estimate(
         "micro_batches": config.train.micro_batches,
     }
     summary: dict[str, Any] = settings | summarize(compile_for(chip, traced, chips), chip, chips, batch)
-    if pace := summary.get("estimated_images_per_second"):
+    if throughput := summary.get("estimated_images_per_second"):
         summary["images"] = images or _COCO_IMAGES
-        summary["estimated_hours"] = images_seen(config, mode, summary["images"]) / pace / 3600
+        summary["estimated_hours"] = images_seen(config, mode, summary["images"]) / throughput / 3600
     return summary
 
 
@@ -85,20 +89,20 @@ def with_layers_of_weights(config: Config) -> Config:
 
 
 def images_seen(config: Config, mode: str, images: int) -> int:
-    """By the config's whole schedule, or by one pass of inference."""
+    """Return how many images the whole training schedule, or one pass of inference, processes."""
     batch = config.train.batch_size
     return schedule.total_steps(config, math.ceil(images / batch)) * batch if mode == "train" else images
 
 
 def step_canvas(config: Config, mode: str) -> Size:
-    """The largest canvas that the step runs on."""
+    """Return the largest canvas that the step runs on."""
     if mode == "train" and (side := config.augment.large_scale_jitter):
         return side, side
     return max(canvases_in_use(config), key=lambda size: size[0] * size[1])
 
 
 def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
-    """The shapes and types that the trainer's loader and the predictor produce."""
+    """Return an empty batch with the shapes and types that the trainer's loader or the predictor produces."""
     image = torch.zeros(config.model.inputs.channels, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
     target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
     if config.model.task == "mask":
@@ -111,7 +115,7 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
 
 
 def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
-    """The step for all of the device's chips, and its canvas."""
+    """Trace one step for all of the device's chips, and return it with its canvas."""
     return in_tracing_process(_trace_new_model, config, device, mode, per_chip)
 
 
@@ -184,7 +188,7 @@ def _collectives(exchanges: Sequence[Exchange]) -> dict[str, dict[str, float]]:
 
 
 def _batch_to_try(batch: int, needed: float, available: float) -> int:
-    """The largest power of two that leaves a tenth spare, if memory is in proportion to the batch. 0 if none."""
+    """Return the largest power of two that would leave a tenth of the memory free, or 0 if there is none."""
     most = min(int(batch * 0.9 * available / needed), batch - 1)
     return 2 ** (most.bit_length() - 1) if most else 0
 
@@ -227,6 +231,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     if summary["collectives"]:
         lines += ["", "Exchanged between chips:"]
     lines += [
-        f"  {kind:<16}{row['count']:>6} of them, {row['mib']:.1f} MiB" for kind, row in summary["collectives"].items()
+        f"  {kind:<16}{row['count']:>6} op{'s' * (row['count'] != 1)}, {row['mib']:.1f} MiB"
+        for kind, row in summary["collectives"].items()
     ]
     return "\n".join(lines)

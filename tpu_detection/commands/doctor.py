@@ -19,11 +19,11 @@ from tpu_detection.machine.pci import count_tpu_chips
 
 
 def run(device: str | None, *, benchmark: bool = False, as_json: bool = False) -> int:
-    """Returns the exit code: 1 if anything failed."""
+    """Run the checks, print the report, and return the exit code, which is 1 if a check failed."""
     report = _Report()
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         passed = _examine(report, device, benchmark)
-        print("\nAll checks passed." if passed else "\nA check failed. Cure it, and run this again.")
+        print("\nAll checks passed." if passed else "\nA check failed. Fix it, and run this again.")
     if as_json:
         print(json.dumps({"version": 1, "passed": passed, "lines": report.lines, "benchmark": report.timing}))
     elif report.timing:
@@ -54,7 +54,7 @@ class _Report:
             return self.fail(name, error)
 
     def fail(self, name: str, error: Exception) -> bool:
-        """For an error that we did not foresee, the traceback is what a bug report needs."""
+        """Record a failed check. An unexpected error gets its traceback, which a bug report needs."""
         details = f" {error}" if isinstance(error, InputError) else "\n" + "".join(traceback.format_exception(error))
         self.add(name, f"FAILED:{details}")
         return False
@@ -85,7 +85,7 @@ def _try_device(report: _Report, name: str | None, benchmark: bool) -> bool:
         from tpu_detection.commands import doctor_checks  # noqa: F401
         from tpu_detection.runtime.device import open_device
         from tpu_detection.runtime.processes import Processes
-    except Exception as error:  # A broken torch or torchvision raises all kinds.
+    except Exception as error:  # A broken torch or torchvision can raise any kind of error.
         report.add("Imports", f"FAILED: {error!r}. Install torch and torchvision again, in one pip command.")
         return False
 
@@ -105,28 +105,28 @@ def _try_device(report: _Report, name: str | None, benchmark: bool) -> bool:
 
 
 def _try_chip(name: str | None, benchmark: bool) -> _Report:
-    """Where each chip has a process, all of them go through this, and the first prints."""
+    """Run the checks on the device. If each chip has its own process, all run this and only the first prints."""
     from tpu_detection.commands import benchmark as timing
-    from tpu_detection.commands.doctor_checks import Trials
+    from tpu_detection.commands.doctor_checks import DeviceChecks
     from tpu_detection.runtime.memory import peak_host_memory
 
-    trials, report = Trials(), _Report(quiet=os.environ.get("LOCAL_RANK", "0") != "0")
-    if not report.check("Device", partial(trials.open, name)):
+    on_device, report = DeviceChecks(), _Report(quiet=os.environ.get("LOCAL_RANK", "0") != "0")
+    if not report.check("Device", partial(on_device.open, name)):
         return report
 
     def time_steps() -> str:
-        if trials.device.is_tpu and trials.device.hosts.is_first:
+        if on_device.device.is_tpu and on_device.device.hosts.is_first:
             print("Compiling the standard step, which takes a few minutes.", flush=True)
-        report.timing = timing.benchmark(trials.device)
+        report.timing = timing.benchmark(on_device.device)
         return timing.describe(report.timing)
 
     checks = {
-        "Ops": trials.compare_ops,
-        "Grids": trials.compare_grids,
-        "Kernels": trials.compare_kernels,
-        "Model": trials.compare_model,
-        "bf16": trials.compare_bf16,
-        "Replay": trials.compare_replay,
+        "Ops": on_device.compare_ops,
+        "Grids": on_device.compare_grids,
+        "Kernels": on_device.compare_kernels,
+        "Model": on_device.compare_model,
+        "bf16": on_device.compare_bf16,
+        "Replay": on_device.compare_replay,
     }
     for each in (checks | ({"Benchmark": time_steps} if benchmark else {})).items():
         report.check(*each)

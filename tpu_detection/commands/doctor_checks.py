@@ -1,4 +1,4 @@
-"""The doctor's checks: the ops and a small Mask R-CNN on the device, beside the same on the CPU."""
+"""The doctor's checks: the ops and a small Mask R-CNN must give the same results on the device as on the CPU."""
 
 import copy
 from collections.abc import Callable
@@ -45,12 +45,15 @@ SMALL_CONFIG = parse_config(
     "The doctor's model",
 )
 _PLAIN_SGD = OptimizerConfig(momentum=0, weight_decay=0)
-"""Its velocities are the gradients."""
+"""Without momentum or weight decay, the optimiser's velocities are the gradients."""
 _REPORT_IT = "Please report this, with all of the output."
 
 
-class Trials:
-    """Each returns what it found, or raises an InputError. `open` comes first. Every chip gets images of its own."""
+class DeviceChecks:
+    """The checks that run on the device. Call `open` first.
+
+    Each check returns a sentence on what it found, or raises an InputError. Every chip gets different images.
+    """
 
     def open(self, name: str | None) -> str:
         self.device = device = open_device(name, "fp32")
@@ -85,7 +88,7 @@ class Trials:
         return f"every anchor is in its place on the {len(grids)} grids of the default canvases"
 
     def compare_kernels(self) -> str:
-        """At a size that takes the kernels through their tiles and loops."""
+        """Compare bf16 pooling with float32, at a size that needs several of the kernel's tiles and loop rounds."""
         pooler = torchvision.ops.MultiScaleRoIAlign(["0", "1"], 7, 2, canonical_scale=64, canonical_level=3)
         generator, rows = torch.Generator().manual_seed(self.device.hosts.index), self._own_count
         maps = [torch.randn(rows, 128, 80 // step, 96 // step, generator=generator) for step in (1, 2)]
@@ -120,18 +123,18 @@ class Trials:
         return f"in bf16 the losses are within {losses:.1%} of float32's, and the gradient {gradient:.1%}"
 
     def compare_replay(self) -> str:
-        device, rate = self.device.at_precision("bf16"), 1e-3
+        device, lr = self.device.at_precision("bf16"), 1e-3
         replayed, traced = (TrainStep(_model(), device, _PLAIN_SGD) for _ in range(2))
         batches = [self._own(_batch(_model(), self._rows, seed)) for seed in range(_STEPS)]
-        replayed(*batches[0], rate)
+        replayed(*batches[0], lr)
         with audit(lines=False) as report:
-            found = [replayed(*batch, rate) for batch in batches[1:]][-1].losses.cpu()
+            found = [replayed(*batch, lr) for batch in batches[1:]][-1].losses.cpu()
         if report.compiles or report.fallback_count:
             raise InputError(f"Steady steps compiled or left the device. {_REPORT_IT}\n{report}")
         for batch in batches:
             with device.products():  # A new program has nothing to replay.
                 program = Program(traced.compute, traced.state, device.torch)
-                wanted = program(*device.upload(batch), torch.tensor([rate, 1]))
+                wanted = program(*device.upload(batch), torch.tensor([lr, 1]))
         _require_close("A replayed step's losses", found, wanted.losses.cpu(), 0.005)
         error = _require_close("A replayed step's gradient", _gradient(replayed), _gradient(traced), 0.03)
         return f"a replayed step's gradient is within {error:.1%} of a traced one's, with no compile or fallback"
@@ -189,7 +192,7 @@ def _gradient(step: TrainStep) -> Tensor:
 
 
 def _require_close(name: str, found: Tensor, wanted: Tensor, tolerance: float) -> float:
-    """tolerance: as a share of the norm."""
+    """Return the error as a share of the norm of `wanted`, and raise an InputError if that exceeds `tolerance`."""
     error = ((found.float() - wanted).norm() / wanted.norm()).item()
     if not error <= tolerance:
         raise InputError(f"{name}: off by {error:.1e} of the norm, where {tolerance:.0e} is allowed. {_REPORT_IT}")

@@ -22,13 +22,13 @@ _TO_PLAIN_OPS = "func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-composi
 class TracedCall(NamedTuple):
     bytecode: bytes
     arguments: list[Tensor]
-    """The program's, on the host."""
+    """The program's arguments, copied to the host."""
     result: Any
     """The function's result, with `Tensor` where each output goes."""
 
 
 def trace_call(function: Callable[[], Any]) -> TracedCall:
-    """function: computes a nest of distinct tensors, on the device of the front end that is here."""
+    """Trace `function` with the installed front end. It must return distinct device tensors, in any nesting."""
     if TORCH_TPU.chips():
         return _record_call(function)
     result = function()
@@ -48,17 +48,17 @@ def _record_call(function: Callable[[], Any]) -> TracedCall:
 
 @contextmanager
 def opened(bytecode: bytes) -> Iterator[Any]:
-    """The program as an MLIR module."""
+    """Yield the program as an MLIR module."""
     with mlir.make_ir_context() as context, ir.Location.unknown():
         module: Any = stablehlo.deserialize_portable_artifact(context, bytecode)
-        if TORCH_TPU.chips():  # It writes some divisions and products as ops that stand for several of StableHLO's.
+        if TORCH_TPU.chips():  # It writes some divisions and matmuls as composites of StableHLO ops.
             stablehlo.register_stablehlo_passes()
             PassManager.parse(f"builtin.module({_TO_PLAIN_OPS})").run(module.operation)
         yield module
 
 
 def operations(parent: Any) -> Iterator[Any]:
-    """All that a module or an operation holds, at any depth, in order."""
+    """Yield every operation inside a module or an operation, at any depth, in order."""
     for region in parent.operation.regions:
         for block in region.blocks:
             for inner in block.operations:
@@ -67,10 +67,10 @@ def operations(parent: Any) -> Iterator[Any]:
 
 
 def kind(operation: Any) -> str:
-    """Such as "divide"."""
+    """Return the operation's name without its dialect, such as "divide"."""
     return operation.name.removeprefix("stablehlo.")
 
 
 def element_type(value: Any) -> str:
-    """Such as "f32" or "i1"."""
+    """Return the name of the value's element type, such as "f32" or "i1"."""
     return str(value.type.element_type)

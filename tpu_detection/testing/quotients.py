@@ -14,7 +14,7 @@ _ROUNDINGS = ("floor", "ceil", "round_nearest_even", "round_nearest_afz")
 
 
 def fragile_uses(bytecode: bytes) -> list[str]:
-    """Each floor, ceil, rounding, cast to integer or equality that rests on a quotient. Use `ops.division` there."""
+    """List each rounding, cast to integer or equality that depends on a quotient. Use `ops.division` there."""
     with opened(bytecode) as module:
         every = list(operations(module))
         flows, functions = defaultdict(list), ir.SymbolTable(module.operation)
@@ -34,7 +34,7 @@ def fragile_uses(bytecode: bytes) -> list[str]:
 
 
 def _flows(operation: Any, functions: Any) -> Iterator[tuple[Any, Any]]:
-    """Pairs of a value, and another that inherits its error."""
+    """Yield the pairs of values in which the second inherits the error of the first."""
     operands, results = list(operation.operands), list(operation.results)
     if kind(operation) == "while":
         condition, body = (region.blocks[0] for region in operation.regions)
@@ -65,7 +65,10 @@ def _made_by(value: Any) -> str:
 
 
 def _is_softmax_or_sigmoid(division: Any) -> bool:
-    """TorchTPU writes both with the reciprocal of a sum of exponentials. torch_xla divides an exponential."""
+    """True if the division is part of a softmax or a sigmoid.
+
+    TorchTPU writes both with the reciprocal of a sum of exponentials. torch_xla divides an exponential.
+    """
     numerator, divisor = division.operands
     while _made_by(divisor) == "reshape":
         divisor = divisor.owner.operands[0]
@@ -75,7 +78,7 @@ def _is_softmax_or_sigmoid(division: Any) -> bool:
 
 
 def _is_corrected(division: Any, reached: set[Any]) -> bool:
-    """Whether it is the reciprocal of `corrected_quotient`, which multiplies a residual of its own making."""
+    """True if this is the reciprocal in `corrected_quotient`, recognised by its product with its own residual."""
     pending = [division.result]
     while pending:
         for use in pending.pop().uses:

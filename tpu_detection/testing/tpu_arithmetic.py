@@ -2,7 +2,7 @@
 
 The machine code that libtpu emits for a v5e and a v6e shows what differs:
 
-- A matrix product at default precision rounds its float32 operands to bf16.
+- A matmul at default precision rounds its float32 operands to bf16.
 - A division is a product with an approximate reciprocal, which only a v5e refines, by one Newton step. torch_xla
   turns `//` on integers into such a division. XLA's own integer division is exact.
 - exp and log are an approximate power or logarithm of 2 and a product. rsqrt, sqrt and sigmoid are approximate too.
@@ -29,13 +29,13 @@ from torch.utils import _pytree as pytree
 from tpu_detection.testing.programs import element_type, kind, opened, operations, trace_call
 
 ERRORS = (-2, 2)
-"""Too low and too high, in steps of 2**-23."""
-_PRODUCTS = ("dot", "dot_general", "convolution")
+"""The relative errors to try, one low and one high, in units of 2**-23."""
+_MATMULS = ("dot", "dot_general", "convolution")
 _APPROXIMATE = ("exponential", "log", "rsqrt", "sqrt", "logistic", "tanh", "power")
 
 
 def with_tpu_arithmetic(function: Callable[[], Any], errors: tuple[int, ...] = ERRORS) -> list[Any]:
-    """The result of `function`, a nest of XLA tensors, on the host: once for each of `errors`."""
+    """Run `function`, which returns XLA tensors, once for each of `errors`, and return the results on the host."""
     call = trace_call(function)
     with opened(call.bytecode) as module:
         for each in module.body.operations:
@@ -56,7 +56,7 @@ def with_tpu_arithmetic(function: Callable[[], Any], errors: tuple[int, ...] = E
 
 
 def _change_arithmetic(function: Any) -> None:
-    """The function gains a last argument: the factor by which approximate results are off."""
+    """Rewrite an MLIR function to compute as a TPU does. A new last argument scales each approximate result."""
     scalar = ir.RankedTensorType.get([], ir.F32Type.get())
     factor = function.entry_block.add_argument(scalar, ir.Location.unknown())
     signature = ir.FunctionType.get([*function.type.inputs, scalar], function.type.results)
@@ -71,7 +71,7 @@ def _change_arithmetic(function: Any) -> None:
             if name == "func.call":
                 types = [each.type for each in operation.results]
                 _replace(operation, *func.CallOp(types, operation.attributes["callee"], [*operands, factor]).results)
-            elif name not in (*_PRODUCTS, "divide", *_APPROXIMATE) or element_type(operands[0]) != "f32":
+            elif name not in (*_MATMULS, "divide", *_APPROXIMATE) or element_type(operands[0]) != "f32":
                 continue
             elif name == "divide":
                 one = stablehlo.broadcast_in_dim(operands[1].type, mlir.ir_constant(np.float32(1)), [])

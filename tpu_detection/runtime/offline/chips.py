@@ -14,7 +14,7 @@ class Chip:
     cores_in_name: int
     """A v4-8 counts cores and has four chips, while a v5e-8 has eight."""
     peak_flops: float
-    """bf16 operations a second."""
+    """The peak, in bf16 operations per second."""
     flops_per_cycle: int
     hbm_gib: float
     bytes_per_second: float
@@ -28,11 +28,11 @@ class Chip:
         return self.bytes_per_second / self.hertz
 
     def comes_in(self, chips: int) -> bool:
-        """Slices double in size. Those with three dimensions are also put together from cubes of 64 chips."""
+        """True if a slice of that size exists: a power of two, or for 3D slices any multiple of 64."""
         return chips.bit_count() == 1 or (len(self.smallest_slice) == 3 and chips % 64 == 0)
 
     def topology(self, chips: int) -> str:
-        """The compiler's name for a slice of at least that many chips, such as v5e:2x4."""
+        """Return the compiler's name for a slice of at least that many chips, such as v5e:2x4."""
         sides = list(self.smallest_slice)
         while math.prod(sides) < chips:
             shortest, *others = sorted(sides)
@@ -53,7 +53,7 @@ CHIPS = {
 
 
 def parse_slice(name: str) -> tuple[Chip, int]:
-    """The chip and the number of chips in a slice named as Google Cloud names it, such as v5e-8."""
+    """Return the chip and the number of chips for a Google Cloud slice name, such as v5e-8."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
     if match and (chip := CHIPS.get(match[1])):
         chips, spare_cores = divmod(int(match[2] or chip.cores_in_name), chip.cores_in_name)

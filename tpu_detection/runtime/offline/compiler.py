@@ -1,6 +1,5 @@
 """Hand a traced program to the TPU compiler in a process of its own."""
 
-import importlib.util
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_detection.errors import InputError
+from tpu_detection.extras import install_command, require_extra
 from tpu_detection.machine.environment import CPU_BACKEND
 from tpu_detection.runtime.offline.chips import Chip
 from tpu_detection.runtime.offline.costs import Cost, Exchange, costs_of, exchanges_of
@@ -37,7 +37,7 @@ _OVERFLOW = re.compile(
 
 @dataclass(frozen=True)
 class Compiled:
-    """costs is None for a program that does not fit in the chip's memory."""
+    """The compiler's figures for one chip. `costs` is None if the program does not fit in the chip's memory."""
 
     memory_bytes: float
     costs: list[Cost] | None
@@ -47,15 +47,11 @@ class Compiled:
 
 
 def require_compiler() -> None:
-    if missing := [name for name in ("torch_xla", "libtpu", "jax") if importlib.util.find_spec(name) is None]:
-        raise InputError(
-            f"Compiling for a TPU needs {', '.join(missing)}, on Linux x86-64 with Python 3.11 or later. "
-            'In the checkout, run: pip install -e ".[compile]"'
-        )
+    require_extra("compile", "Compiling for a TPU, which works only on Linux x86-64,", "torch_xla", "libtpu", "jax")
 
 
 def compile_for(chip: Chip, traced: Traced, chips: int = 1) -> Compiled:
-    """The figures are those of one of the `chips`."""
+    """Compile the program for a slice of `chips` chips, and return the figures for one of them."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "step.mlirbc").write_bytes(traced.bytecode)
@@ -77,13 +73,13 @@ def compile_for(chip: Chip, traced: Traced, chips: int = 1) -> Compiled:
             f"The TPU compiler was killed by signal {-worker.returncode}. It needs up to 8 GB of free memory."
         )
     raise InputError(
-        "The TPU compiler failed. Check that jax and libtpu are as `.[compile]` installs them.\n"
+        f"The TPU compiler failed. To get versions of jax and libtpu that work, run: {install_command('compile')}\n"
         + worker.stderr[-2000:]
     )
 
 
 def _refuse_small_memory(errors: str) -> None:
-    """Beside its HBM a chip has far smaller memories, such as vmem, and the compiler words their overflow alike."""
+    """Raise an error if a small on-chip memory such as vmem overflowed, which the compiler reports like HBM."""
     for found in _OVERFLOW.finditer(errors):
         # A single allocation need not name its memory, but only HBM has a gibibyte.
         is_small = found["limit"] and int(found["limit"]) < _UNITS["G"]
@@ -96,7 +92,7 @@ def _refuse_small_memory(errors: str) -> None:
 
 
 def _memory_wanted(errors: str) -> float | None:
-    """The compiler refuses a program that does not fit, and says how much it wanted."""
+    """Return the bytes that the compiler says a program needs, if it refused the program as too large."""
     if match := re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", errors):
         return float(match[1]) * _UNITS[match[2]]
     match = re.search(r"Allocation \(size=(\d+)\) would exceed memory", errors)

@@ -16,13 +16,13 @@ from tpu_detection.runtime.offline.tracing import stage_in
 GATHER_CYCLES_PER_ROW = 30
 SCATTER_CYCLES_PER_ROW = 150
 SORT_CYCLES_PER_VECTOR = 8
-"""For each 1,024 elements of each operand, in each pass of a bitonic sort."""
+"""A bitonic sort is charged this in each pass, for every 1,024 elements of each operand."""
 BANDWIDTH_SHARE = 0.5
 LOOP_CYCLES_PER_ROUND = 1000
 NMS_ROUNDS_PER_TILE = 32
-"""This loop's count depends on the data. benchmarks/nms_rounds.py measures it."""
+"""The rounds charged for NMS. The real number depends on the data; benchmarks/nms_rounds.py measures it."""
 MATCHING_ROUNDS = 200
-"""Likewise for Hungarian matching: benchmarks/matching_rounds.py."""
+"""The rounds charged for Hungarian matching. benchmarks/matching_rounds.py measures the real number."""
 
 _NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
 _EXCHANGES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all", "send", "recv")
@@ -46,7 +46,7 @@ class Exchange(NamedTuple):
 
 
 def exchanges_of(module: Module) -> list[Exchange]:
-    """One inside a loop counts once."""
+    """Return the module's collective ops. One inside a loop counts once."""
     return [
         Exchange(each.opcode.removesuffix("-done"), each.result_bytes)
         for computation in module.computations.values()
@@ -111,7 +111,7 @@ def _charges(module: Module, instruction: Instruction, owner: Computation, chip:
 
 
 def _does_no_work(instruction: Instruction) -> bool:
-    """A transfer is charged once, where it is done."""
+    """True if the instruction is free. An asynchronous transfer is charged at its `-done`, not at its `-start`."""
     if instruction.opcode in _NO_WORK or instruction.opcode.endswith("-start"):
         return True
     return instruction.text("custom_call_target") in _NO_WORK_CALLS
@@ -126,7 +126,7 @@ def _sort_cycles(sort: Instruction) -> float:
 
 
 def _rounds(module: Module, loop: Instruction) -> int:
-    """The bound that the loop's counter is compared with. A loop that may stop early is charged in full."""
+    """Return how many rounds of a loop to charge. A loop that may stop early is charged up to its counter's bound."""
     if "hungarian_assign" in loop.text("op_name"):
         return MATCHING_ROUNDS
     condition = module.computations[loop.text("condition")]
@@ -140,7 +140,7 @@ def _rounds(module: Module, loop: Instruction) -> int:
 
 
 def _stages(module: Module, computation: Computation) -> dict[str, str]:
-    """A fusion belongs to the stage of its matrix product, if it has one. Unnamed ops go with their first user."""
+    """Return each instruction's stage. A fusion takes that of its matmul, and an unnamed op that of its first user."""
     stages: dict[str, str] = {}
     for instruction in reversed(computation.values()):
         inside = [inner for inner, _ in module.fused(instruction, computation)]

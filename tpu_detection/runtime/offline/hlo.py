@@ -39,12 +39,12 @@ class Instruction:
         return int(match[1]) if match else None
 
     def text(self, key: str) -> str:
-        """An attribute such as op_name="..." or body=%..., without its quotes or sign. Empty if absent."""
+        """Return an attribute such as op_name="..." or body=%... without its quotes or %, or "" if it is absent."""
         match = re.search(rf'\b{key}=(?:"([^"]*)"|%?([^\s,]+))', self.attributes)
         return (match[1] or match[2] or "") if match else ""
 
     def numbers(self, key: str) -> list[int]:
-        """An attribute such as dimensions={0,1}."""
+        """Return the integers of an attribute such as dimensions={0,1}."""
         match = re.search(rf"\b{key}=\{{([\d,]*)\}}", self.attributes)
         return _integers(match[1]) if match else []
 
@@ -58,7 +58,7 @@ class Module:
     computations: dict[str, Computation]
 
     def fused(self, instruction: Instruction, owner: Computation) -> Iterator[tuple[Instruction, Computation]]:
-        """The instruction and all that is fused into it, each with the computation that defines its operands."""
+        """Yield the instruction and all that are fused into it, each with the computation that holds its operands."""
         yield instruction, owner
         if instruction.opcode == "fusion":
             body = self.computations[instruction.text("calls")]

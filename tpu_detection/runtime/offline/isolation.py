@@ -17,7 +17,7 @@ _ONE_DEVICE = {"CPU_NUM_DEVICES": "1", "XLA_USE_SPMD": "0", "XLA_PERSISTENT_CACH
 
 
 def in_tracing_process(function: Callable[..., Result], *arguments: Any) -> Result:
-    """`function(*arguments)`. Unlike multiprocessing's, loky's processes do not run the user's script again."""
+    """Return `function(*arguments)` from a new process. Unlike multiprocessing, loky reruns no script of the user's."""
     pool = loky.ProcessPoolExecutor(1, env=CPU_BACKEND | _ONE_DEVICE)
     try:
         return pool.submit(function, *arguments).result()

@@ -24,17 +24,17 @@ class Traced(NamedTuple):
     """The same program, with the stage names."""
     arguments: Sequence[Tensor]
     batched: Sequence[int]
-    """The numbers of the arguments that hold the batch."""
+    """The indices of the arguments that hold the batch."""
 
 
 def stage_in(op_name: str) -> str | None:
-    """The innermost stage in the name of a traced op."""
+    """Return the innermost stage in the name of a traced op."""
     names = re.findall(rf"{SCOPE_PREFIX}([a-z]+)", op_name)
     return names[-1] if names else None
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An XLA tensor that can be traced, and takes no memory."""
+    """Return an XLA tensor that can be traced, and takes no memory."""
     from torch_xla.core import xla_builder
 
     return xla_builder.create_placeholder_tensor(tuple(shape), dtype)
@@ -43,10 +43,10 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def trace(
     function: Callable[[], Any], state: Sequence[Tensor], module_stages: Mapping[nn.Module, str], batch: Any = ()
 ) -> Traced:
-    """The program that `Program` would run for `function`. It leaves `state` unusable.
+    """Return the program that `Program` would run for `function`. The tensors in `state` are unusable afterwards.
 
     module_stages: stages to mark around modules whose code is not ours.
-    batch: a nest of the inputs that a slice splits by rows.
+    batch: the inputs, in any nesting, whose rows a slice splits among its chips.
     """
     from torch_xla.core import xla_model
 
@@ -122,7 +122,6 @@ def _mark_node(node: Any, name: str) -> None:
 
 @contextmanager
 def _scope(name: str) -> Iterator[None]:
-
     # The scope is open for as long as this object lives.
     scope = private.push_scope(SCOPE_PREFIX + name)
     try:

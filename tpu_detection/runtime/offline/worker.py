@@ -1,8 +1,8 @@
 """The process that runs the TPU compiler: `python worker.py TOPOLOGY CHIPS FOLDER [ARGUMENT ...]`.
 
 It stands alone, since jax and torch_xla each bring their own XLA and must not share a process. It reads
-FOLDER/step.mlirbc and writes FOLDER/step.hlo, one chip's optimised program, and FOLDER/stats.json. The numbered
-arguments are split by rows among the chips.
+FOLDER/step.mlirbc and writes FOLDER/step.hlo, one chip's optimised program, and FOLDER/stats.json. Each ARGUMENT is
+the index of a program argument whose rows are split among the chips.
 """
 
 import json
@@ -39,7 +39,7 @@ def main(topology: str, count: int, folder: Path, batched: set[int]) -> None:
         + memory.generated_code_size_in_bytes,
         "flops": program.cost_analysis().get("flops", 0.0),
     }
-    # Not `hlo_modules()`, which fills any memory on a program of the standard model's size.
+    # Read the dump, since `hlo_modules()` runs out of memory on a program of the standard model's size.
     (dumped,) = (folder / "dump").glob("*.after_codegen.txt")
     dumped.replace(folder / "step.hlo")
     (folder / "stats.json").write_text(json.dumps(stats))
