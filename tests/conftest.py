@@ -13,7 +13,7 @@ os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 
 DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 ON_THE_NEWEST_TORCH = ("conformance", "parity", "ops", "models", "rcnn", "graph", "export", "inference", "loading")
-"""The folders whose tests of the CPU run beside TorchTPU too, since torch_xla holds the others to an old torch."""
+"""The CPU tests in these folders also run in TorchTPU's environment, since torch_xla pins an old torch."""
 
 
 def pytest_configure():
@@ -58,7 +58,7 @@ def xla():
 
 @pytest.fixture(scope="session")
 def tpu():
-    """TorchTPU's device, which scripts/on_cpu_plugin.sh provides."""
+    """Return TorchTPU's device, which scripts/on_cpu_plugin.sh provides."""
     from tpu_detection.backend import TORCH_TPU
     from tpu_detection.runtime.device import open_device
 
@@ -69,7 +69,7 @@ def tpu():
 
 @pytest.fixture(scope="session")
 def chip(request):
-    """The device of whichever front end this environment has."""
+    """Return the device of whichever front end this environment has."""
     from tpu_detection.backend import TORCH_TPU
 
     return request.getfixturevalue("tpu" if TORCH_TPU.chips() else "xla")
@@ -77,7 +77,7 @@ def chip(request):
 
 @pytest.fixture(autouse=True)
 def only_tests_of_torchtpu_see_its_chip(request, monkeypatch):
-    """The others keep the CPU as their default device."""
+    """Keep the CPU as the default device in all other tests."""
     if not request.node.get_closest_marker("torchtpu"):
         from tpu_detection.machine.pci import count_tpu_chips
 
@@ -95,7 +95,7 @@ def device(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run each device's cases only where it is, without a page of skips elsewhere."""
+    """Mark the tests, and drop the cases of absent devices, which would otherwise fill a page with skips."""
     import torch
 
     from tpu_detection.backend import TORCH_TPU

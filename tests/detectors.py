@@ -68,7 +68,7 @@ def tiny_model(kind="mask", classes=3, **settings):
 
 
 def prepared(model):
-    """Spread a new model's scores out, so that rounding does not decide their order, and fix its samples."""
+    """Spread a new model's scores out, so that rounding does not decide their order, and pin its samples."""
     with torch.no_grad():
         model.rpn.head.cls_logits.weight.mul_(30)
         model.rpn.head.bbox_pred.weight.mul_(5)
@@ -91,7 +91,7 @@ def falling_keys(like):
 
 
 def oracle(model, images):
-    """torchvision's model with the same weights, canvas and samples."""
+    """Return torchvision's model with the same weights, canvas and samples."""
     stock = tpu_detection.to_torchvision(model)
     canvas = model.pad(images)[0].pixels.shape[2:]
     stock.transform.max_by_axis = lambda shapes: [shapes[0][0], *canvas]
@@ -110,7 +110,7 @@ def oracle(model, images):
 
 
 def _sampler_with(draw_keys, stock_sampler):
-    """torchvision still decides how many of each kind to take. The keys decide which."""
+    """Return a sampler in which torchvision decides how many of each kind to take, and the keys decide which."""
 
     def choose(candidates, count, keys):
         chosen = torch.zeros_like(candidates)
@@ -128,7 +128,7 @@ def _sampler_with(draw_keys, stock_sampler):
 
 
 def photos(classes=3, keypoints=KEYPOINTS):
-    """Two labelled images of different sizes: Penn-Fudan's where it is present, and otherwise drawn ones."""
+    """Return two labelled images of different sizes: Penn-Fudan's where it is present, and otherwise drawn ones."""
     folder = DATA / "PennFudanPed"
     if not folder.is_dir():
         return drawn([(150, 170), (120, 200)], [2, 3], classes, keypoints)
@@ -141,7 +141,7 @@ def photos(classes=3, keypoints=KEYPOINTS):
 
 
 def drawn(sizes, counts, classes=3, keypoints=KEYPOINTS, seed=0):
-    """Noise with `counts` bright ellipses on it."""
+    """Return images of noise with `counts` bright ellipses on them, and their targets."""
     generator = torch.Generator().manual_seed(seed)
     images, targets = [], []
     for (height, width), count in zip(sizes, counts, strict=True):
@@ -167,7 +167,7 @@ def _target(masks, classes, keypoints):
 
 
 def train_step(model, device, precision="fp32"):
-    """With no momentum or decay, the step's velocities are the gradients."""
+    """Return a step without momentum or weight decay, so that its velocities are the gradients."""
     return TrainStep(model, open_device(device.type, precision), OptimizerConfig(momentum=0, weight_decay=0))
 
 
@@ -189,20 +189,24 @@ def losses_and_gradients(model, images, targets):
     return {name: loss.item() for name, loss in losses.items()}, gradients
 
 
-def assert_same_training(ours, expected):
-    """Losses within 1e-4. Each gradient within 1e-3 of its own norm, or of a thousandth of the largest norm."""
+def assert_same_training(ours, expected, term_norms=None):
+    """Check losses to 1e-4, and each gradient to 1e-3 of its own norm or of a thousandth of the largest norm.
+
+    term_norms: the result of `tests.detrs.term_norms`. Those scalar gradients may be off by 1e-3 of their terms.
+    """
     torch.testing.assert_close(ours[0], expected[0], rtol=0, atol=1e-4)
     assert expected[1]
     floor = max(gradient.norm() for gradient in expected[1].values()) * 1e-3
     for name, gradient in expected[1].items():
-        error = ((ours[1][name] - gradient).norm() / max(gradient.norm(), floor, 1e-30)).item()
+        size = max(gradient.norm(), floor, (term_norms or {}).get(name, 1e-30))
+        error = ((ours[1][name] - gradient).norm() / size).item()
         assert error <= 1e-3, name
 
 
 def rounding_noise(stock, images, expected):
-    """How far float32's rounding can move a box, in pixels, on any CPU and in any order of summation.
+    """Return how far float32's rounding can move a box, in pixels, on any CPU and in any order of summation.
 
-    A sum of K products is off by about sqrt(K) half-steps of float32. Here every layer's output is moved that far.
+    A sum of K terms is off by about sqrt(K) half-steps of float32. Here every layer's output is moved that far.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -219,7 +223,7 @@ def rounding_noise(stock, images, expected):
 
 
 def assert_same_detections(ours, expected, noise=None):
-    """noise: of `rounding_noise`, for a model deep enough to amplify rounding. Both sides carry that much."""
+    """Compare two lists of detections. For a deep model, pass its `rounding_noise`: both sides carry that much."""
     assert sum(len(each["boxes"]) for each in expected) > 0
     tolerances = {
         "boxes": 1e-2,
@@ -246,7 +250,7 @@ def assert_one_program(report, steps):
 
 
 def varying_batch(seed, device):
-    """Lists on the device, as the tutorial's loop sends them. Each seed has other sizes and counts of objects."""
+    """Return lists on the device, as the tutorial's loop sends them. Sizes and object counts vary with the seed."""
     images, targets = drawn([(90 + seed, 150), (70, 100 + 3 * seed)], (seed, 2), seed=seed)
     images = [image.to(device) for image in images]
     return images, [{key: value.to(device) for key, value in target.items()} for target in targets]

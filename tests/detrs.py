@@ -1,20 +1,24 @@
 """Small models of transformers, and transformers as an oracle that sees the same canvas and noise."""
 
+import copy
 import re
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 import tpu_detection
 from tests.detectors import drawn
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.denoising import DRAWS
+from tpu_detection.ops.hungarian import hungarian_match
 from tpu_detection.ops.replacing import Replacing
-from tpu_detection.ops.select import positions
 
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"}
 _HGNET = {"model_type": "hgnet_v2", "stem_channels": [3, 8, 8], "hidden_sizes": [8, 8, 16, 16], "out_indices": [3, 4]}
@@ -64,7 +68,7 @@ def stock_processor(name, **settings):
 
 @torch.no_grad()
 def enlivened(model):
-    """transformers starts many layers at zero, where all queries tie and most gradients vanish."""
+    """Give the model random weights. transformers starts many at zero, so queries tie and most gradients vanish."""
     for name, weight in model.named_parameters():
         is_small = re.search(r"bbox.*layers\.2|reference_point_embed|sampling_offsets", name)
         if weight.dim() > 1:
@@ -78,7 +82,7 @@ def enlivened(model):
 
 @contextmanager
 def calibrating(model):
-    """Norms take the statistics of what passes. Otherwise biases drown the image, and rounding decides gradients."""
+    """Set each norm's statistics from its input. Otherwise biases drown the image, and rounding decides gradients."""
 
     def measure(norm, inputs):
         norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 0.01)
@@ -105,16 +109,98 @@ def repeatable(model):
     return model
 
 
-def fix_choices(model, monkeypatch):
-    """Rounding picks other proposals or matches in over half of all batches, which would hide the arithmetic."""
+def term_norms(model, *batch):
+    """Return, for each scalar weight of D-FINE's backbone, the norm of the terms that its gradient sums.
 
-    def in_order(costs, valid):
-        queries = positions(costs.shape[-1], costs).expand(*costs.shape[:-2], -1)
-        matched = queries < valid.sum(-1, keepdim=True)
-        return torch.where(matched, queries, 0), matched
+    There is a term for each element of a feature map, and before a batch norm they cancel completely. So the rounding
+    error of the sum is in proportion to this norm, and not to the sum itself.
+    """
+    names, norms = [name for name, _ in model.named_parameters() if name.endswith(".lab.scale")], {}
 
-    model.best_cells = lambda scores: (3 * positions(model.config.num_queries, scores)).expand(len(scores), -1)
-    monkeypatch.setattr(sets, "hungarian_match", in_order)
+    def watch(path, _, inputs, output):
+        def measure(gradient):
+            norms.update({f"{path}.scale": (gradient * inputs[0].detach()).norm(), f"{path}.bias": gradient.norm()})
+
+        output.register_hook(measure)
+
+    if names:
+        model = copy.deepcopy(model).train()
+        for path in (name.removesuffix(".scale") for name in names):
+            model.get_submodule(path).register_forward_hook(partial(watch, path))
+        sum(model(*batch).values()).backward()
+    return norms
+
+
+class Choices(NamedTuple):
+    """The proposals and matches of one float32 pass."""
+
+    cells: Tensor
+    """The cells that became queries. DETR itself chooses none."""
+    objects: Tensor
+    """Each query's object, or -1."""
+    costs: Tensor
+
+    def excess_cost(self, objects):
+        """Return how much more the matching `objects` costs than the best one, as a share of the latter's costs."""
+        own, best = (
+            self.costs.gather(-2, each.long().clamp(min=0).unsqueeze(-2)).squeeze(-2) * (each >= 0)
+            for each in (objects, self.objects)
+        )
+        return (own.sum() - best.sum()).abs() / best.abs().sum()
+
+
+class Steering:
+    """Makes a DETR use the `Choices` of a float32 pass, and keeps the matches that it would have made itself.
+
+    bf16 flips a near tie in over half of all batches, and the gradients of another matching cannot be compared.
+    The choices are buffers of the model, so that one compiled program serves every batch.
+    """
+
+    def __init__(self, model, like):
+        self.model = model
+        model.register_buffer("is_steered", torch.zeros(1, dtype=torch.bool))
+        for name, value in [
+            ("given_cells", like.cells),
+            ("given_objects", like.objects),
+            ("own_objects", like.objects),
+        ]:
+            model.register_buffer(name, value.clone())
+        best_cells, set_losses = model.best_cells, model.set_losses
+
+        def match(costs, valid):
+            own = _objects_of(hungarian_match(costs, valid))
+            model.own_objects.copy_(own)
+            objects = torch.where(model.is_steered, model.given_objects, own)
+            return objects.clamp(min=0), objects >= 0
+
+        def losses(*batch):
+            with mock.patch.object(sets, "hungarian_match", match):
+                return set_losses(*batch)
+
+        model.best_cells = lambda scores: torch.where(model.is_steered, model.given_cells, best_cells(scores))
+        model.set_losses = losses
+
+    def follow(self, choices):
+        self.model.is_steered.copy_(torch.ones(1, dtype=torch.bool))
+        self.model.given_cells.copy_(choices.cells)
+        self.model.given_objects.copy_(choices.objects)
+
+
+@torch.no_grad()
+def choices_of(model, *batch):
+    """Run a training pass on the CPU in float32, and return what it chose."""
+    with (
+        mock.patch.object(sets, "hungarian_match", wraps=hungarian_match) as match,
+        mock.patch.object(model, "best_cells", wraps=model.best_cells) as propose,
+    ):
+        model.train()(*batch)
+    ((costs, valid),) = (call.args for call in match.call_args_list)
+    cells = model.best_cells(*propose.call_args.args) if propose.called else torch.zeros(1, dtype=torch.int32)
+    return Choices(cells, _objects_of(hungarian_match(costs, valid)), costs)
+
+
+def _objects_of(matches):
+    return torch.where(matches.matched, matches.objects, -1)
 
 
 class Oracle(nn.Module):
@@ -136,7 +222,7 @@ class Oracle(nn.Module):
             each[:height, :width] = 1
         mean, std = (torch.tensor(each)[:, None, None] for each in (self.inputs.mean, self.inputs.std))
         inputs = {"pixel_values": (pixels - mean) / std * mask[:, None]}
-        if self.stock.config.model_type == "detr":  # It alone is told where the image ends, and counts in that.
+        if self.stock.config.model_type == "detr":  # Only DETR gets a mask, and its boxes are relative to the image.
             inputs["pixel_mask"], frames = mask, sizes
         else:
             frames = torch.tensor(pixels.shape[2:]).expand_as(sizes)
@@ -172,7 +258,7 @@ class Oracle(nn.Module):
 
 
 def _drawing(noise):
-    """transformers draws for the classes, [B, slots], and then for the boxes, [B, slots, 4]."""
+    """Return stand-ins for transformers' random draws: for the classes, [B, slots], and the boxes, [B, slots, 4]."""
 
     def fractions(like, **_):
         return noise[:, : like.shape[1], 0 if like.dim() == 2 else slice(6, 10)]

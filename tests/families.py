@@ -13,13 +13,12 @@ from torchvision.models.detection.retinanet import RetinaNetHead
 
 import tpu_detection
 from tests.detectors import oracle, tiny_model
-from tests.detrs import ARCHITECTURES, Oracle, enlivened, fix_choices, small_detr
+from tests.detrs import ARCHITECTURES, Oracle, enlivened, small_detr
 from tests.tiny_runs import OPTIONS, tiny_config
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.models.build import build_model
 from tpu_detection.models.detr.base import SetDetector
-from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.ops.random import uniform
 
 SIZES = {"min_size": 128, "max_size": 160}
@@ -82,11 +81,11 @@ SMALL_MODELS = {
     "fcos": fcos,
     "ssdlite320_mobilenet_v3_large": small_ssd,
 } | {name: partial(small_detr, name) for name in ARCHITECTURES}
-"""By the name that a config gives such a model."""
+"""The keys are the models' names in a config."""
 
 
-def stock_twin(model, images):
-    """torchvision's or transformers' model with the same weights and canvas, and the same samples if it draws any."""
+def stock_counterpart(model, images):
+    """Return torchvision's or transformers' model with the same weights, canvas and random samples."""
     if isinstance(model, SetDetector):
         return Oracle(model)
     if isinstance(model, tpu_detection.FasterRCNN):
@@ -96,23 +95,8 @@ def stock_twin(model, images):
     return stock
 
 
-def with_fixed_choices(model, monkeypatch):
-    """Its proposals, samples and matches no longer depend on rounding."""
-    if isinstance(model, tpu_detection.FasterRCNN):
-        make_repeatable(model)
-    if isinstance(model, SetDetector):
-        fix_choices(model, monkeypatch)
-    return model
-
-
-def with_scalars_joined(gradients):
-    """The gradient of one of D-FINE's scalar weights has no direction, and its terms all but cancel."""
-    scalars = [gradients.pop(name) for name in sorted(gradients) if ".lab." in name]
-    return gradients | ({"the scalars": torch.cat(scalars)} if scalars else {})
-
-
 def lively(*arguments, **options):
-    """A new model whose scores are spread out, as a trained one's are."""
+    """Build a model whose scores are spread out, as a trained one's are."""
     model = build_model(*arguments, **options)
     if isinstance(model, SetDetector):
         return enlivened(model)
@@ -127,7 +111,7 @@ def lively(*arguments, **options):
 
 
 def small_options(name):
-    """Of a config for that model, cut down to what trains within a test."""
+    """Return `model.options` that make the named model small enough to train within a test."""
     wanted = OPTIONS | {"detections_per_img": 4, "topk_candidates": 20, "score_thresh": 0.001}
     if name in ARCHITECTURES:
         pytest.importorskip("transformers")
@@ -142,7 +126,7 @@ def small_config(name, **sections):
 
 
 def with_own_draws(model):
-    """It draws its samples and noise on the device again, as users' models do."""
+    """Make a test model draw its samples and noise on the device, as users' models do."""
     if isinstance(model, tpu_detection.FasterRCNN):
         del model.rpn.fg_bg_sampler.draw_keys, model.roi_heads.fg_bg_sampler.draw_keys
     if hasattr(model, "draw_noise"):

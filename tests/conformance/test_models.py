@@ -17,12 +17,13 @@ from tests.detectors import (
     losses_and_gradients,
     train_step,
 )
-from tests.detrs import ARCHITECTURES
-from tests.families import SMALL_MODELS, stock_twin, with_fixed_choices, with_own_draws, with_scalars_joined
+from tests.detrs import ARCHITECTURES, Steering, choices_of, term_norms
+from tests.families import SMALL_MODELS, stock_counterpart, with_own_draws
 from tests.models.rcnn.test_bf16 import MARGIN, STEP, errors_of
 from tpu_detection import backend
 from tpu_detection.config.families.registry import FAMILIES
 from tpu_detection.models.detr.base import SetDetector
+from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.replayed_calls import call_padded
 from tpu_detection.runtime.device import open_device
 
@@ -45,27 +46,19 @@ def batch(counts=(3, 0), seed=0):
     return drawn([(100, 125), (120, 200)], counts, seed=seed)
 
 
-def training(model, device, precision, batches):
-    """The losses and gradients of each batch."""
-    step = train_step(model, device, precision)
-    for each in batches:
-        losses = step(*each, 0.0).losses.cpu()
-        yield dict(zip(step.loss_names, losses, strict=True)), with_scalars_joined(gradients_of(step))
-
-
 def test_every_family_that_a_config_can_build_is_here():
     assert all(family.models.keys() & SMALL_MODELS.keys() for family in FAMILIES if family.exports)
 
 
 def assert_parity(model, device, counts=(3, 0)):
     images, targets = batch(counts)
-    stock = stock_twin(model, images)
+    stock, terms = stock_counterpart(model, images), term_norms(model, images, targets)
     model.to(device)
     with torch.no_grad():
         assert_same_detections(model.eval()(images), stock.eval()(images))
     ours, expected = (losses_and_gradients(each, images, targets) for each in (model, stock))
     assert list(ours[0]) == list(expected[0])
-    assert_same_training(*((losses, with_scalars_joined(gradients)) for losses, gradients in (ours, expected)))
+    assert_same_training(ours, expected, terms)
 
 
 @pytest.mark.slow_on_xla
@@ -92,7 +85,7 @@ class ShapeWatcher(TorchDispatchMode):
 
 
 def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
-    """The static kernels on the CPU, which the tests of several processes rest on."""
+    """The tests of several processes rely on running the static kernels on the CPU."""
     model = new_model()
     images, targets = model.pad(*batch())
     if type(model).__name__ != "Detr":  # It has no op that needs a second kernel.
@@ -105,9 +98,8 @@ def test_the_tpus_kernels_in_plain_aten(new_model, monkeypatch):
     assert_parity(model, CPU)
 
 
-@slow_for_detrs
-def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, chip):
-    model = new_model()
+def assert_one_program_whatever_the_padding_holds(model, training, inference):
+    """Check two steps that have not run yet. model: one like theirs, on the CPU."""
     batches = [model.pad(*batch(counts, seed)) for seed, counts in enumerate([(3, 0), (0, 0), (6, 8)])]
     images, targets = batches[0]
     outside = model.normalize(images._replace(pixels=torch.full_like(images.pixels, 2))) == 0
@@ -120,23 +112,29 @@ def test_one_program_with_no_fallback_whatever_the_padding_holds(new_model, chip
         )
     )
 
-    step, outcomes = train_step(model, chip), []
+    outcomes = []
     with tpu_detection.audit(lines=False) as report:
         for each in batches:
-            outcomes.append([value.cpu() for value in step(*each, 0.0)])
+            outcomes.append([value.cpu() for value in training(*each, 0.0)])
             report.step()
     assert_one_program(report, 4)
     assert all(value.isfinite().all() for each in outcomes for value in each)
     torch.testing.assert_close(outcomes[3], outcomes[0], rtol=0, atol=0)
 
-    step, found = inference_step(model, chip), []
+    found = []
     with tpu_detection.audit(lines=False) as report:
         for each, _ in batches:
-            found.append(step(each))
+            found.append(inference(each))
             report.step()
     assert_one_program(report, 4)
     torch.testing.assert_close(found[3], found[0], rtol=0, atol=0)
     assert found[0].valid.any() and (found[0].labels[found[0].valid] >= 1).all()
+
+
+def test_an_rcnn_is_one_program_whatever_the_padding_holds(chip):
+    """The bf16 test checks this for the other families, on the programs that it compiles anyway."""
+    first, second, third = (SMALL_MODELS["fasterrcnn"]() for _ in range(3))
+    assert_one_program_whatever_the_padding_holds(first, train_step(second, chip), inference_step(third, chip))
 
 
 @pytest.mark.slow
@@ -168,21 +166,48 @@ def test_a_tpus_arithmetic_decides_alike(new_model, chip):
         torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
 
 
+def losses_and_gradients_of(step, batch):
+    losses = step(*batch, 0.0).losses.cpu()
+    return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
+
+
 @slow_for_detrs
-def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, chip, monkeypatch):
-    def model():
-        return with_fixed_choices(new_model(), monkeypatch)
+def test_bf16_is_one_program_and_as_close_to_float32_as_pytorchs_own(new_model, chip):
+    model = new_model()
+    is_rcnn, is_detr = isinstance(model, tpu_detection.FasterRCNN), isinstance(model, SetDetector)
+    batches = [model.pad(*batch((8, 8), seed)) for seed in range(12)]
+    terms = [term_norms(model, *each) for each in batches]
+    choices = [choices_of(model, *each) if is_detr else None for each in batches]
 
-    batches = [model().pad(*batch((8, 8), seed)) for seed in range(12)]
-    exact = list(training(model(), CPU, "fp32", batches))
+    def new_step(device, precision):
+        model = new_model()
+        if is_rcnn:
+            make_repeatable(model)
+        steering = Steering(model, choices[0]) if is_detr and precision == "bf16" else None
+        return train_step(model, device, precision), steering
 
-    def typical_errors(device):
-        """Medians, since in so small a model one ReLU that rounding flips moves a whole gradient."""
-        errors = list(map(errors_of, training(model(), device, "bf16", batches), exact))
-        return {name: torch.stack([each[name] for each in errors]).nanmedian() for name in errors[0]}
+    def typical_errors(step, steering):
+        """Return the median errors, since in so small a model one ReLU that rounding flips moves a whole gradient."""
+        rows = []
+        for each, (losses, gradients), norms, chosen in zip(batches, exact, terms, choices, strict=True):
+            if steering:
+                steering.follow(chosen)
+            found = losses_and_gradients_of(step, each)
+            row = errors_of(found, (losses, {name: value for name, value in gradients.items() if name not in norms}))
+            row |= {name: (found[1][name] - gradients[name]).norm() / norm for name, norm in norms.items()}
+            if steering:
+                row["cost of the matching"] = chosen.excess_cost(step.model.own_objects.cpu())
+            rows.append(row)
+        return {name: torch.stack([row[name] for row in rows]).nanmedian() for name in rows[0]}
 
-    allowed, ours = typical_errors(CPU), typical_errors(chip)
-    if isinstance(model(), SetDetector):
+    (training, steering), inference = new_step(chip, "bf16"), inference_step(new_model(), chip, "bf16")
+    if not is_rcnn:
+        assert_one_program_whatever_the_padding_holds(model, training, inference)
+
+    in_float32 = new_step(CPU, "fp32")[0]
+    exact = [losses_and_gradients_of(in_float32, each) for each in batches]
+    allowed, ours = typical_errors(*new_step(CPU, "bf16")), typical_errors(training, steering)
+    if is_detr:
         # Among hundreds of weights PyTorch gets some norms nearly right by luck. So these have the R-CNNs' bound.
         for name in [name for name in allowed if name.startswith("norm of")]:
             allowed[name] = allowed[name].maximum(allowed[name.replace("norm of", "direction of")] / 2)
@@ -192,12 +217,11 @@ def test_bf16_is_as_close_to_float32_as_pytorchs_own(new_model, chip, monkeypatc
         name: (ours[name], allowed[name]) for name in trained if not ours[name] <= MARGIN * max(allowed[name], STEP)
     } == {}
 
-    exact, ours = (inference_step(new_model(), *each)(batches[0][0]) for each in [(CPU, "fp32"), (chip, "bf16")])
+    exact, ours = (step(batches[0][0]) for step in (inference_step(new_model(), CPU), inference))
     distances = (exact.boxes[:, :, None] - ours.boxes[:, None]).abs().amax(3).amin(2)
     assert (distances[exact.valid] < 2).float().mean() >= 0.6  # Near ties change places.
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older versions of torch.compile cannot trace transformers")
 @pytest.mark.parametrize(
     ("new_model", "device"),
     [
@@ -215,14 +239,17 @@ def test_both_passes_go_through_torch_compile_as_one_graph(new_model, device):
             *((name, each) for name, each in model.named_parameters() if each.requires_grad), strict=True
         )
         gradients = dict(zip(names, torch.autograd.grad(sum(losses.values()), weights, allow_unused=True), strict=True))
-        gradients = with_scalars_joined({name: each.cpu() for name, each in gradients.items() if each is not None})
+        gradients = {name: each.cpu() for name, each in gradients.items() if each is not None}
         return {name: each.item() for name, each in losses.items()}, gradients
 
-    model = with_own_draws(new_model()).train().to(device)
+    model = new_model()
+    if isinstance(model, SetDetector) and torch.__version__ < "2.11":
+        pytest.skip("before torch 2.11, torch.compile cannot trace transformers; scripts/test_torchtpu.sh runs this")
+    terms, model = term_norms(model, *batch()), with_own_draws(model).train().to(device)
     images, targets = model.pad(*batch())
     compiled = torch.compile(model, fullgraph=True, backend="tpu" if device.type == "tpu" else "aot_eager")
     try:
         found = training_pass(model, compiled)
     finally:
         torch._dynamo.reset()
-    assert_same_training(found, training_pass(model, lambda *batch: call_padded(model, *batch)))
+    assert_same_training(found, training_pass(model, lambda *batch: call_padded(model, *batch)), terms)

@@ -9,15 +9,17 @@ import pytest
 import torch
 
 import tpu_detection
+from tests.commands.test_compile import stages_in
 from tests.detrs import ARCHITECTURES
 from tests.export.test_formats import export
 from tests.families import SMALL_MODELS, lively, small_config
 from tests.tiny_runs import in_new_process, logged_losses, output_of, saved_tensors
 from tpu_detection.cli import main
-from tpu_detection.commands.compile import estimate
+from tpu_detection.commands.compile import estimate, trace_step
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.models.build import build_model
+from tpu_detection.runtime.device import Device
 from tpu_detection.training import api
 
 SLOW_FORMATS = [pytest.param(each, marks=pytest.mark.slow) for each in ("pt2", "onnx", "stablehlo")]
@@ -30,7 +32,7 @@ SHORT = {
 
 @pytest.fixture(scope="module", params=SMALL_MODELS)
 def run(request, shapes, tmp_path_factory):
-    """A run's folder and config."""
+    """Train a few steps, and yield the run's folder and config."""
     config = small_config(request.param, **SHORT)
     if not config.model.inputs.fixed_size:
         config = config.updated(data={"canvases": [(64, 96)]})
@@ -58,6 +60,14 @@ def test_a_run_resumes_scores_and_predicts(run, shapes, tmp_path):
     assert min(each["label"] for image in images for each in image["detections"]) >= 1
 
 
+def is_same_detection(one, other):
+    return (
+        (one["image_id"], one["category_id"]) == (other["image_id"], other["category_id"])
+        and one["bbox"] == pytest.approx(other["bbox"], abs=0.5)
+        and one["score"] == pytest.approx(other["score"], abs=1e-3)
+    )
+
+
 @pytest.mark.parametrize("format", ["torchvision", "transformers", *SLOW_FORMATS, "litert"])
 def test_an_export_works_or_is_refused_by_name(run, format, shapes, tmp_path, capsys):
     folder, config = run
@@ -71,7 +81,10 @@ def test_an_export_works_or_is_refused_by_name(run, format, shapes, tmp_path, ca
     assert export(folder, format, out, "--data", shapes) == 0, capsys.readouterr().err
     checked = json.loads((out / "export.json").read_text())["verification"]
     assert checked["matched"] >= 0.8 * checked["detections"] > 0
-    assert tpu_detection.evaluate(out, shapes)["box_ap"] >= 0
+    tpu_detection.evaluate(out, shapes, save_results=tmp_path / "results.json")
+    found, wanted = (json.loads((each / "results.json").read_text()) for each in (tmp_path, folder))
+    # Rounding reorders near ties, and then other boxes make the cut.
+    assert sum(any(is_same_detection(one, other) for one in found) for other in wanted) >= 0.8 * len(wanted) > 0
     if format == "torchvision":
         script = "import sys; sys.modules['tpu_detection'] = None; import model; print(type(model.load()))"
         assert "torchvision." in subprocess.check_output([sys.executable, "-c", script], cwd=out, text=True)
@@ -93,36 +106,65 @@ def test_a_config_knows_its_models_inputs_and_task_without_building_it(name):
     assert config.model.inputs == model.inputs == stock.inputs and model.outputs.task == config.model.task
 
 
+def compiled_config(name):
+    """Return a small model's config, with a frozen backbone where that shortens the compile."""
+    frozen = {} if name in ARCHITECTURES else {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0}
+    return small_config(name, model=frozen | {"num_classes": 3}, train={"batch_size": 8}, data={"object_slots": 8})
+
+
+def stages_of(name):
+    return {"backbone", "decoder" if name in ARCHITECTURES else "heads", "matching", "losses"}
+
+
+NOT_RCNNS = list(SMALL_MODELS)[1:]
+"""The tests of the command `compile` cover the R-CNN."""
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(SMALL_MODELS)[1:])  # The command's own test compiles an R-CNN.
+@pytest.mark.parametrize("name", NOT_RCNNS)
+def test_a_step_traces_for_a_slice_with_its_stages_named(name, xla):
+    traced, _ = trace_step(compiled_config(name), Device("tpu", "bf16", xla, 4), "train", 2)
+    assert stages_of(name) <= stages_in(traced.bytecode)
+    assert re.search(r"tensor<8x3x\d+x\d+xui8>", traced.text) and traced.batched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NOT_RCNNS)
 def test_a_step_compiles_for_a_slice_and_exchanges_only_sums(name, xla):
     pytest.importorskip("libtpu")
     pytest.importorskip("jaxlib")
-    frozen = {"weights_backbone": "never/downloaded", "trainable_backbone_layers": 0, "num_classes": 3}
-    if name in ARCHITECTURES:
-        frozen = {"num_classes": 3}
-    config = small_config(name, model=frozen, train={"batch_size": 8}, data={"object_slots": 8})
-    summary = estimate(config, "v5e-4", "train")
+    summary = estimate(compiled_config(name), "v5e-4", "train")
     assert summary["fits"] and summary["collectives"].keys() == {"all-reduce"}
-    assert {"backbone", "decoder" if name in ARCHITECTURES else "heads", "matching", "losses"} <= summary[
-        "stages"
-    ].keys()
+    assert stages_of(name) <= summary["stages"].keys()
 
 
 def train_each(data, out, device):
-    for name, new_model in SMALL_MODELS.items():
-        model = new_model(4) if name != "fasterrcnn" else None
-        if model is not None:
-            model.canvases = [model.inputs.layout((64, 96))[1]]
-            # AdamW takes whole steps along the rounding errors of a bias whose true gradient is 0, and at a higher
-            # rate the small D-FINE multiplies rounding errors by ten in each step.
-            overrides = {"optimizer.name": "sgd", "optimizer.lr": 1e-4} if name in ARCHITECTURES else {}
-            tpu_detection.train(data, f"{out}/{name}", model=model, config=SHORT, overrides=overrides, device=device)
+    for name in NOT_RCNNS:
+        model = SMALL_MODELS[name](4)
+        model.canvases = [model.inputs.layout((64, 96))[1]]
+        # The DETRs' recipes use AdamW, which takes a full step along any gradient, even one that is all rounding error.
+        # At a higher learning rate those steps would drive the two runs apart.
+        overrides = {"optimizer.lr": 1e-5} if name in ARCHITECTURES else {}
+        tpu_detection.train(data, f"{out}/{name}", model=model, config=SHORT, overrides=overrides, device=device)
+
+
+def assert_same_adamw_state(name, ours, expected):
+    """Compare each of AdamW's moments, and how far the weights have moved in all."""
+    for kind in ("momentum/", "square/"):
+        moments = {key: value for key, value in expected.items() if key.startswith(kind)}
+        floor = 1e-3 * max(value.norm() for value in moments.values())
+        for key, value in moments.items():
+            assert (ours[key] - value).norm() <= 0.01 * max(value.norm(), floor), (name, key)
+    initial = {key: value for key, value in SMALL_MODELS[name](4).named_parameters() if key in expected}
+    moved, apart = (
+        torch.cat([(expected[key] - other[key]).flatten() for key in initial]).norm() for other in (initial, ours)
+    )
+    assert apart < 0.1 * moved, name
 
 
 @pytest.mark.slow
 def test_two_chips_train_as_the_cpu_does(xla, shapes, tmp_path):
-    """R-CNN draws samples, so tests/training/test_slices.py holds it to one XLA device instead."""
+    """R-CNN draws samples, so tests/training/test_slices.py compares it with one XLA device instead."""
     process = in_new_process(train_each, shapes, tmp_path / "two", "xla", CPU_NUM_DEVICES="2")
     train_each(shapes, tmp_path / "one", "cpu")
     assert not re.search("traced anew|fell back", output_of(process))
@@ -135,3 +177,5 @@ def test_two_chips_train_as_the_cpu_does(xla, shapes, tmp_path):
             [each["score"] for each in json.loads((run / "results.json").read_text())] for run in (two, one)
         )
         assert found == pytest.approx(wanted, abs=1e-4) and wanted
+        if one.name in ARCHITECTURES:
+            assert_same_adamw_state(one.name, saved_tensors(two, 3), saved_tensors(one, 3))

@@ -33,11 +33,15 @@ SETTINGS = SMALL | {
 }
 
 
-def build(name):
+def build(name, device):
     # At the same settings the two MobileNets would be one program, and the second would compile nothing.
     settings = SETTINGS | ({"num_classes": 4} if "320" in name else {})
     torch.manual_seed(0)
     model = prepared(getattr(tpu_detection, name)(**settings, rpn_score_thresh=0.0))
+    if "resnet50" in name and device.type in ("xla", "tpu"):
+        # A stage's later blocks repeat its second, and would only lengthen the compile. The CPU's cases have them all.
+        for stage in (f"layer{number}" for number in range(1, 5)):
+            model.backbone.body[stage] = model.backbone.body[stage][:2]
     # At its initial weights a deep network with batch norm amplifies rounding until no two runs agree.
     for module_name, module in model.backbone.named_modules():
         if isinstance(module, nn.BatchNorm2d):
@@ -66,7 +70,7 @@ def test_training_step(name, device, monkeypatch):
     # Among millions of ReLU inputs one is always within rounding of 0, and its gradient flips. So both sides get a
     # smooth ReLU here. The small models' tests keep the real one.
     monkeypatch.setattr("torch.nn.functional.relu", lambda x, inplace=False: x * (4 * x).sigmoid())
-    model, (images, targets) = build(name), photos(keypoints=17)
+    model, (images, targets) = build(name, device), photos(keypoints=17)
     stock = oracle(model, images)
     expected = losses_and_gradients(stock, images, targets)
 
@@ -89,7 +93,7 @@ def test_training_step(name, device, monkeypatch):
 @pytest.mark.slow_on_xla
 @pytest.mark.parametrize("name", BUILDERS)
 def test_inference_step(name, device):
-    model, (images, _) = build(name), photos()
+    model, (images, _) = build(name, device), photos()
     with torch.no_grad():
         settle_statistics(model, *photos(keypoints=17))
         stock = oracle(model, images).eval()
@@ -113,7 +117,7 @@ def test_inference_step(name, device):
 
 
 def settle_statistics(model, images, targets):
-    """With batch norm's initial statistics the features fade, and all scores tie."""
+    """Set batch norm's statistics from these images. With the initial ones the features fade, and all scores tie."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0

@@ -15,7 +15,7 @@ from tests.detectors import (
     photos,
     rounding_noise,
 )
-from tests.families import fcos, retinanet, small_ssd, stock_twin
+from tests.families import fcos, retinanet, small_ssd, stock_counterpart
 
 BUILDERS = [
     "retinanet_resnet50_fpn",
@@ -52,12 +52,12 @@ def test_a_builder_gives_torchvisions_model(name, monkeypatch):
     stock.load_state_dict(model.state_dict())
 
     for path, layer in model.named_modules():
-        if isinstance(layer, nn.BatchNorm2d):  # Or a deep network amplifies rounding.
+        if isinstance(layer, nn.BatchNorm2d):  # Otherwise a deep network amplifies rounding.
             nn.init.constant_(layer.weight, 0.1 if path.endswith("bn3") else 0.5), nn.init.constant_(layer.bias, 0.3)
             layer.momentum = 1.0
-        elif isinstance(layer, nn.Conv2d) and path.startswith("head"):  # Or scores tie.
+        elif isinstance(layer, nn.Conv2d) and path.startswith("head"):  # Otherwise scores tie.
             nn.init.kaiming_normal_(layer.weight, a=100 if "vgg" in name else 1)
-    stock = stock_twin(model, images)
+    stock = stock_counterpart(model, images)
     assert_same_training(*(losses_and_gradients(each, images, targets) for each in (model, stock)))
     with torch.no_grad():
         expected = stock.eval()(images)
@@ -77,7 +77,9 @@ def test_label_zero_is_a_class_in_lists_and_never_in_the_engine(new_model):
     model.head.classification_head.cls_logits.bias.data[::3] += 0.5
     for target in targets:
         target["labels"].zero_()
-    assert_same_training(*(losses_and_gradients(each, images, targets) for each in (model, stock_twin(model, images))))
+    assert_same_training(
+        *(losses_and_gradients(each, images, targets) for each in (model, stock_counterpart(model, images)))
+    )
     padded = model.pad(images)[0]
     every, objects = model.eval()(padded), inference_step(model, CPU)(padded)
     assert (every.labels[every.valid] == 0).any()
@@ -89,4 +91,6 @@ def test_objects_that_coincide_or_that_no_anchor_fits(new_model):
     model, (images, targets) = new_model(), batch((4, 4))
     targets[0]["boxes"][1] = targets[0]["boxes"][0]
     targets[1]["boxes"][:2] = torch.tensor([[5.0, 5, 6, 6], [0, 50, 200, 51]])
-    assert_same_training(*(losses_and_gradients(each, images, targets) for each in (model, stock_twin(model, images))))
+    assert_same_training(
+        *(losses_and_gradients(each, images, targets) for each in (model, stock_counterpart(model, images)))
+    )

@@ -13,16 +13,15 @@ import torch
 
 import tpu_detection
 from tests.conformance.test_models import batch
-from tests.detectors import assert_same_training
-from tests.families import SMALL_MODELS, with_own_draws, with_scalars_joined
+from tests.detectors import assert_same_training, gradients_of, train_step
+from tests.detrs import term_norms
+from tests.families import SMALL_MODELS, with_own_draws
 from tests.tiny_runs import logged_losses, output_of
 from tests.training.test_slices import CONFIG, assert_trained_alike
 from tpu_detection import Callback, InputError, Predictor, backend, evaluate, train
 from tpu_detection.cli import main
-from tpu_detection.config import OptimizerConfig
 from tpu_detection.runtime.device import PROCESSES, open_device
 from tpu_detection.runtime.processes import Processes
-from tpu_detection.training.step import TrainStep
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +32,7 @@ def use_static_kernels():
 
 @pytest.fixture
 def static(monkeypatch):
-    """Two processes, which later calls share. They and this one use a TPU's kernels."""
+    """Start two processes, which later calls share. They and this process use a TPU's kernels."""
     monkeypatch.setattr(backend, "STATIC_DEVICE_TYPES", {"cpu"})
     processes = Processes.shared("cpu", 2)
     processes.call(use_static_kernels)
@@ -45,20 +44,24 @@ def is_running(pid):
     return Path(f"/proc/{pid}").exists()
 
 
+def uneven_batch():
+    """Return four images, with few objects in the second half."""
+    return [first + second for first, second in zip(batch((5, 3)), batch((0, 1), 1), strict=True)]
+
+
 def one_step(name):
-    """With batch norm in the R-CNN's backbone and box head, and few objects in the second half of the batch."""
+    """Train on this process's share of the batch. The R-CNN gets batch norm in its backbone and box head."""
     device, model = open_device("cpu"), with_own_draws(SMALL_MODELS[name]())
     if name == "fasterrcnn":
         model.backbone.body["1"].insert(1, torch.nn.BatchNorm2d(8))
         model.roi_heads.box_head = torch.nn.Sequential(torch.nn.BatchNorm2d(8), model.roi_heads.box_head)
-    images, targets = (first + second for first, second in zip(batch((5, 3)), batch((0, 1), 1), strict=True))
     own = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda each: each.chunk(device.chips)[device.hosts.index], model.pad(images, targets)
+        torch.Tensor, lambda each: each.chunk(device.chips)[device.hosts.index], model.pad(*uneven_batch())
     )
-    step = TrainStep(model, device, OptimizerConfig(momentum=0, weight_decay=0))
+    step = train_step(model, torch.device("cpu"))
     device.seed(0)
     losses = step(*own, 0.0).losses
-    return losses, with_scalars_joined(dict(step.optimizer.state)), dict(model.named_buffers())
+    return losses, gradients_of(step), dict(model.named_buffers())
 
 
 def test_every_familys_losses_gradients_and_statistics_are_the_whole_batchs(static):
@@ -67,7 +70,7 @@ def test_every_familys_losses_gradients_and_statistics_are_the_whole_batchs(stat
         first, second = static.call(one_step, [name] * 2)
         torch.testing.assert_close(first, second, rtol=0, atol=0)
         expected = one_step(name)
-        assert_same_training(first[:2], expected[:2])
+        assert_same_training(first[:2], expected[:2], term_norms(SMALL_MODELS[name](), *uneven_batch()))
         torch.testing.assert_close(first[2], expected[2], rtol=1e-4, atol=1e-5)
 
 
