@@ -1,4 +1,4 @@
-"""What one image with 3,000 objects costs the other images' steps, with the automatic settings.
+"""Measure how much one image with 3,000 objects slows the steps on other images, with the automatic settings.
 
 python benchmarks/crowded_image.py [--device xla]
 """
@@ -8,13 +8,14 @@ import json
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tpu_detection
 from tpu_detection.data.synthetic import write_shapes
 
-IMAGES, SIDE, OBJECTS = 60, 256, 3000
+SIDE = 256
 
 
 class StepTimes(tpu_detection.Callback):
@@ -25,10 +26,10 @@ class StepTimes(tpu_detection.Callback):
         self.seconds.append(result.seconds)
 
 
-def crowd(file: Path) -> None:
-    """Fills the second image, which `val_every` does not hold out."""
+def crowd(file: Path, objects: int) -> None:
+    """Fill the second image, which `val_every` does not hold out."""
     document = json.loads(file.read_text())
-    for x, y in np.random.default_rng(0).uniform(0, SIDE - 12, (OBJECTS, 2)).tolist():
+    for x, y in np.random.default_rng(0).uniform(0, SIDE - 12, (objects, 2)).tolist():
         outline = [x, y, x + 12, y, x + 12, y + 12, x, y + 12]
         document["annotations"].append({"image_id": 2, "category_id": 2, "segmentation": [outline]})
     file.write_text(json.dumps(document))
@@ -37,16 +38,21 @@ def crowd(file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="xla")
-    device = parser.parse_args().device
+    parser.add_argument("--config", help="default: the automatic settings")
+    parser.add_argument("--images", type=int, default=60)
+    parser.add_argument("--objects", type=int, default=3000)
+    arguments = parser.parse_args()
     for is_crowded in (False, True):
         with tempfile.TemporaryDirectory() as folder:
-            write_shapes(data := Path(folder, "data"), IMAGES, size=(SIDE, SIDE))
+            write_shapes(data := Path(folder, "data"), arguments.images, size=(SIDE, SIDE))
             if is_crowded:
-                crowd(data / "annotations.json")
+                crowd(data / "annotations.json", arguments.objects)
             times, run = StepTimes(), Path(folder, "run")
-            settings = {"device": device, "epochs": 1, "image_size": SIDE, "overrides": {"data.val_every": 20}}
-            tpu_detection.train(data, run, callbacks=[times], **settings)
-            proposals = tpu_detection.load_config(run / "config.yaml").model.options.rpn_post_nms_top_n_train
+            settings: dict[str, Any] = {"epochs": 1, "image_size": SIDE, "overrides": {"data.val_every": 20}}
+            tpu_detection.train(
+                data, run, config=arguments.config, device=arguments.device, callbacks=[times], **settings
+            )
+            proposals = dict(tpu_detection.load_config(run / "config.yaml").model.options)["rpn_post_nms_top_n_train"]
         median = statistics.median(times.seconds)
         print(f"{'With' if is_crowded else 'Without'} it: a median step of {median:.2f} s, {proposals} proposals")
 

@@ -3,9 +3,10 @@
     python benchmarks/drop_in_ops.py
 
 RoIAlign pools 7x7 from [2, 32, 50, 76] features, forward and backward. Each case has a process of its own, whose
-peak memory includes the libraries and, on XLA, the compiler. A time is the best of two runs after a first.
+peak memory includes the libraries and, on XLA, the compiler. Each time is the best of two runs after a warm-up.
 """
 
+import argparse
 import multiprocessing
 import resource
 import time
@@ -60,13 +61,17 @@ def measure(op: str, count: int, side: str) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
+    parser.add_argument("--boxes", nargs="+", type=int, default=[1000, 30_000])
+    arguments = parser.parse_args()
     sides = ("torchvision", "CPU", "XLA")
     # Each process is forked from a server that has imported torch and run nothing.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision"])
     print(f"| Op | Boxes | {' | '.join(sides)} |")
-    for op in OPS:
-        for count in (1000, 30_000):
+    for op in arguments.ops:
+        for count in arguments.boxes:
             cells = []
             for side in sides:
                 with context.Pool(1) as pool:

@@ -10,12 +10,14 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from tpu_detection.config import Task
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.evaluation.metrics import score, xywh
 from tpu_detection.evaluation.results import read_results
@@ -23,7 +25,7 @@ from tpu_detection.evaluation.results import read_results
 HEIGHT, WIDTH = 480, 640
 ANGLES = np.linspace(0, 2 * np.pi, 17, endpoint=False)
 # val2017 has 36,781 objects, 11,004 of them people, in 5,000 images.
-TASKS = {
+TASKS: dict[Task, dict[str, Any]] = {
     "box": {"iou_type": "bbox", "field": "bbox", "classes": 80, "objects": 7.36},
     "mask": {"iou_type": "segm", "field": "segmentation", "classes": 80, "objects": 7.36},
     "keypoint": {"iou_type": "keypoints", "field": "keypoints", "classes": 1, "objects": 2.2},
@@ -45,7 +47,8 @@ def shape(outline: np.ndarray, field: str, compress: bool) -> list | dict:
 
 def generate(folder: Path, images: int, field: str, classes: int, objects: float) -> tuple[Path, Path]:
     random = np.random.default_rng(0)
-    annotations, results = [], []
+    annotations: list[dict[str, Any]] = []
+    results: list[dict[str, Any]] = []
     for image_id in range(1, images + 1):
         labels = random.integers(1, classes + 1, 3)
         for _ in range(random.poisson(objects)):
@@ -75,8 +78,8 @@ def generate(folder: Path, images: int, field: str, classes: int, objects: float
     return folder / "truth.json", folder / "results.json"
 
 
-def ours(truth: Path, results: Path, task: str) -> tuple[float, float, float]:
-    """Seconds to read, seconds to score, and AP."""
+def ours(truth: Path, results: Path, task: Task) -> tuple[float, float, float]:
+    """Return the seconds to read, the seconds to score, and the AP."""
     start = time.perf_counter()
     (split,) = read_dataset(truth, need_images=False).splits.values()
     detections = read_results(results, split)

@@ -12,14 +12,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[1]
 WARM_UP_STEPS = 4
 
 
-def take_steps(name: str, precision: str, data: str) -> None:
-    """For each line of input, take one step and print its seconds."""
-    from step_time import CONFIG, LR, example
+def take_steps(name: str, precision: str, data: str, config_name: str) -> None:
+    """Take one step for each line of input, and print its seconds."""
+    from step_time import LR, example
 
     import tpu_detection
     from tpu_detection.data.dataset import read_dataset
@@ -29,7 +30,7 @@ def take_steps(name: str, precision: str, data: str) -> None:
     from tpu_detection.training.step import TrainStep
 
     keep_freed_memory()
-    device, config = open_device(name, precision), tpu_detection.load_config(CONFIG)
+    device, config = open_device(name, precision), tpu_detection.load_config(config_name)
     device.seed(0)
     model = build_model(config, num_classes=2)
     model.object_slots = 8
@@ -48,17 +49,18 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="the Penn-Fudan folder")
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--config", default="pennfudan_r18")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
-        return take_steps(arguments.side, arguments.precision, arguments.data)
+        return take_steps(arguments.side, arguments.precision, arguments.data, arguments.config)
 
-    commands = {
+    commands: dict[str, list[str | Path]] = {
         "torch_xla": [ROOT / ".venv/bin/python", *sys.argv, "--side", "xla"],
         "TorchTPU": [ROOT / "scripts/on_cpu_plugin.sh", ROOT / ".venv-torchtpu", "python", *sys.argv, "--side", "tpu"],
     }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    sides = {name: subprocess.Popen(command, **pipes) for name, command in commands.items()}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    sides: dict[str, Any] = {name: subprocess.Popen(command, **pipes) for name, command in commands.items()}
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(WARM_UP_STEPS + arguments.steps):
         for name, side in sides.items():

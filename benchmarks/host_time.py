@@ -1,4 +1,4 @@
-"""The host's time for a ResNet-50 training step: tracing it anew, and replaying the traced program.
+"""Measure the host's time for a ResNet-50 training step: tracing it anew, and replaying the traced program.
 
     python benchmarks/host_time.py xla
     scripts/on_cpu_plugin.sh .venv-torchtpu python benchmarks/host_time.py tpu
@@ -7,36 +7,33 @@ Tracing is timed at the standard size, where it runs nothing. Replay has to exec
 images; its work on the host, binding the weights, is the same. Neither includes sending a full-sized batch.
 """
 
+import argparse
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import torch
 
 import tpu_detection
 from tpu_detection.backend.tracing import tensors_in
-from tpu_detection.commands.compile import blank_batch
+from tpu_detection.commands.compile import blank_batch, step_canvas
+from tpu_detection.config import Config
 from tpu_detection.models.build import build_model
-from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.training.step import TrainStep
 
-CONFIG = tpu_detection.load_config(Path(__file__).parents[1] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
-DEVICE = open_device(sys.argv[1], "bf16")
+
+def new_step(config: Config, device: Device) -> TrainStep:
+    return TrainStep(build_model(config, 91, load_weights=False), device, config.optimizer)
 
 
-def new_step(config: tpu_detection.config.Config) -> TrainStep:
-    model = build_model(config, 91, load_weights=False)
-    return TrainStep(model, DEVICE, config.optimizer)
-
-
-def tracing() -> float:
-    images, targets = (each.to(DEVICE.torch) for each in blank_batch(CONFIG, "train", 8, (800, 1344)))
-    step, controls = new_step(CONFIG), torch.zeros(2).to(DEVICE.torch)
-    tracer, inputs, seconds = DEVICE.front_end.tracer(step.compute, DEVICE.torch), (images, targets, controls), []
+def tracing(config: Config, device: Device) -> float:
+    images, targets = blank_batch(config, "train", 8, step_canvas(config, "train"))
+    images, targets = images.to(device.torch), targets.to(device.torch)
+    step, controls = new_step(config, device), torch.zeros(2).to(device.torch)
+    tracer, inputs, seconds = device.front_end.tracer(step.compute, device.torch), (images, targets, controls), []
     for _ in range(4):
         start = time.perf_counter()
-        if DEVICE.torch.type == "xla":  # Its tracer would wait for the state that the last trace left pending.
+        if device.torch.type == "xla":  # Its tracer would wait for the state that the last trace left pending.
             step.compute(*inputs)
         else:
             tracer.trace(inputs, [*tensors_in(inputs), *step.state])
@@ -44,21 +41,30 @@ def tracing() -> float:
     return statistics.median(seconds[1:])
 
 
-def replay() -> tuple[float, float]:
-    """The seconds that a call takes, and those of them for which its thread computes."""
-    config = CONFIG.updated(model={"options": {"box_batch_size_per_image": 8, "rpn_post_nms_top_n_train": 8}})
-    step, batch = new_step(config), blank_batch(config, "train", 1, (64, 64))
+def replay(config: Config, device: Device) -> tuple[float, float]:
+    """Return the seconds that a call takes, and for how many of them its thread computes."""
+    config = config.updated(model={"options": {"box_batch_size_per_image": 8, "rpn_post_nms_top_n_train": 8}})
+    step, batch = new_step(config, device), blank_batch(config, "train", 1, (64, 64))
     seconds, busy = [], []
     for _ in range(15):
         start, busy_before = time.perf_counter(), time.thread_time()
         step(*batch, 0.0)
         seconds.append(time.perf_counter() - start)
         busy.append(time.thread_time() - busy_before)
-        DEVICE.wait()
+        device.wait()
     return statistics.median(seconds[1:]), statistics.median(busy[1:])
 
 
-if __name__ == "__main__":
-    print(f"tracing anew: {tracing() * 1000:.0f} ms a step", flush=True)
-    seconds, busy = replay()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=("xla", "tpu"))
+    parser.add_argument("--config", default="maskrcnn_r50_fpn_v5e", help="an R-CNN's")
+    arguments = parser.parse_args()
+    config, device = tpu_detection.load_config(arguments.config), open_device(arguments.device, "bf16")
+    print(f"tracing anew: {tracing(config, device) * 1000:.0f} ms a step", flush=True)
+    seconds, busy = replay(config, device)
     print(f"replaying: {seconds * 1000:.0f} ms a step, of which the host computes for {busy * 1000:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

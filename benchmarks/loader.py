@@ -31,7 +31,7 @@ from tpu_detection.data.loading.examples import load_example
 from tpu_detection.data.loading.loader import load_batches
 
 MIN_SIZE, MAX_SIZE, SLOTS = 800, 1333, 128
-COCO_IMAGES, WARM_UP_STEPS, TIMED_IMAGES, PAGE = 118_287, 8, 2000, 4096
+COCO_IMAGES, WARM_UP_STEPS, PAGE = 118_287, 8, 4096
 
 
 def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
@@ -51,7 +51,7 @@ def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
     return epoch
 
 
-def measure(annotations: Path, batch: int, workers: int) -> str:
+def measure(annotations: Path, batch: int, workers: int, steps: int) -> str:
     (split,) = read_dataset(annotations).splits.values()
     records = [record for record in split.records if record.annotations]
     records *= COCO_IMAGES // len(records)
@@ -59,21 +59,22 @@ def measure(annotations: Path, batch: int, workers: int) -> str:
     order = BatchOrder([smallest_canvas([size], default_canvases(MIN_SIZE, MAX_SIZE)) for size in sizes], batch, 0)
     read = partial(load_example, masks=True, num_keypoints=None)
     make = BatchMaker(read, Augmenter(AugmentConfig(), InputSpec(MIN_SIZE, MAX_SIZE)), 0, [SLOTS])
-    steps = TIMED_IMAGES // batch
     with closing(load_batches(make, records, order, range(10**6), [range(batch)], workers)) as batches:
         for step in range(-WARM_UP_STEPS, steps):
             if step == 0:
                 wall, cpu = time.monotonic(), time.process_time()
             ((images, targets),) = next(batches)
+            assert targets.masks is not None
             for tensor in (images.pixels, targets.masks):
                 tensor.view(-1)[::PAGE].sum()
         wall, cpu = time.monotonic() - wall, time.process_time() - cpu
         children = [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
         peaks = [Path(f"/proc/{pid}/status").read_text() for pid in children]
-    memory = max((int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in peaks), default=0) / 2**20
+    memory = max((int(re.findall(r"VmHWM:\s*(\d+)", each)[0]) for each in peaks), default=0) / 2**20
     return (
-        f"{workers} workers: {steps * batch / wall:.0f} images a second, {1e3 * cpu / steps / batch:.2f} ms of the "
-        f"training process's CPU an image" + (f", a worker's peak {memory:.2f} GiB" if workers else "")
+        f"{workers} worker{'s' * (workers != 1)}: {steps * batch / wall:.0f} images a second, "
+        f"{1e3 * cpu / steps / batch:.2f} ms of the training process's CPU an image"
+        + (f", a worker's peak {memory:.2f} GiB" if workers else "")
     )
 
 
@@ -81,13 +82,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("annotations", type=Path)
-    parser.add_argument("--batch", type=int, default=16, help="of one host")
+    parser.add_argument("--batch", type=int, default=16, help="the batch size of one host")
+    parser.add_argument("--steps", type=int, default=125)
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    libraries = int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
+    libraries = int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     print(f"The libraries alone: {libraries:.2f} GiB")
-    for workers in (0, 1, 2):
-        print(measure(arguments.annotations, arguments.batch, workers))
+    for workers in arguments.workers:
+        print(measure(arguments.annotations, arguments.batch, workers, arguments.steps))
     epoch, start = stock_epoch(arguments.images, arguments.annotations), time.monotonic()
     print(f"torchvision: {sum(epoch() for _ in range(5)) / (time.monotonic() - start):.0f} images a second")
 

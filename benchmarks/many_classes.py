@@ -1,4 +1,4 @@
-"""The memory and time of `evaluate --results` on a generated set of LVIS's size.
+"""Measure the memory and time of `evaluate --results` on a generated set of LVIS's size.
 
 python benchmarks/many_classes.py [--images 20000] [--classes 1203] [--task box]
 """
@@ -26,13 +26,14 @@ def main() -> None:
     parser.add_argument("--task", choices=("box", "mask"), default="box")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        # Elsewhere, since a child's peak starts at its parent's size.
+        # Generate in another process, since a child's peak memory starts at its parent's size.
         with ProcessPoolExecutor(1) as pool:
             shape = arguments.images, TASKS[arguments.task]["field"], arguments.classes, OBJECTS_AN_IMAGE
             truth, results = pool.submit(generate, Path(folder), *shape).result()
         command = [sys.executable, "-m", "tpu_detection", "evaluate", "--json", "--results", results, "--data", truth]
         start = time.monotonic()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert process.stdout is not None
             ap = json.load(process.stdout)[f"{arguments.task}_ap"]
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
     print(f"{arguments.task} AP {ap:.4f} in {time.monotonic() - start:.0f} s, with a peak of {peak:.2f} GiB")

@@ -1,4 +1,4 @@
-"""Count the matrix products of a config's training step, by stage. It needs no TPU compiler.
+"""Count the matmuls of a config's training step, by stage. It needs no TPU compiler.
 
     python benchmarks/matrix_work.py detr_resnet50 d_fine
 
@@ -9,7 +9,7 @@ such as matching and softmax, not at all.
 
 import argparse
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -46,14 +46,14 @@ def report(name: str) -> str:
     config = parse_config({"model": {"name": name}}, name) if is_model else tpu_detection.load_config(name)
     device = Device("tpu", "bf16", torch.device("xla"), 1)
     traced, (height, width) = trace_step(with_layers_of_weights(config), device, "train", BATCH)
-    stages: Counter[str] = Counter()
+    stages: defaultdict[str, float] = defaultdict(float)
     with opened(traced.bytecode) as module:
         for each in operations(module):
             if kind(each) in ("dot", "dot_general", "convolution"):
                 stage = stage_in(str(each.location)) or "other"
                 stages[stage] += 2 * multiplications(each) / CHIPS["v5e"].flops_per_cycle / BATCH / 1e6
-    parts = ", ".join(f"{stage} {mcycles:.2f}" for stage, mcycles in stages.most_common())
-    return f"{name} at {height}x{width}: {stages.total():.2f} Mcycles an image ({parts})"
+    parts = ", ".join(f"{stage} {mcycles:.2f}" for stage, mcycles in sorted(stages.items(), key=lambda row: -row[1]))
+    return f"{name} at {height}x{width}: {sum(stages.values()):.2f} Mcycles an image ({parts})"
 
 
 def main() -> None:

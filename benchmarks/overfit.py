@@ -12,7 +12,7 @@ from pathlib import Path
 import tpu_detection
 from tpu_detection.config import parse_config
 
-IMAGES, STEPS = 4, 400
+IMAGES = 4
 TASKS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn"}
 OPTIONS = {
     "min_size": 160,
@@ -26,7 +26,7 @@ OPTIONS = {
 
 
 def write_subset(coco: Path, task: str, folder: Path) -> None:
-    """The first images whose objects are all large, as the training split, and one more to validate on."""
+    """Write a training split of the first images whose objects are all large, and one more image to validate on."""
     labels = "person_keypoints" if task == "keypoint" else "instances"
     document = json.loads((coco / "annotations" / f"{labels}_train2017.json").read_bytes())
     suitable: dict[int, bool] = {}
@@ -49,13 +49,15 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of {', '.join(TASKS)}; default: all")
     parser.add_argument("--device")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--weights-backbone", default="timm/resnet18.a1_in1k")
     arguments = parser.parse_args()
     for task in arguments.tasks or TASKS:
         model = {"name": TASKS[task], "backbone": "resnet18", "channels": 48, "options": OPTIONS}
         settings = {
-            "model": model | {"weights_backbone": "timm/resnet18.a1_in1k", "trainable_backbone_layers": 1},
+            "model": model | {"weights_backbone": arguments.weights_backbone, "trainable_backbone_layers": 1},
             "augment": {"horizontal_flip": 0},
-            "train": {"batch_size": 1, "epochs": STEPS // IMAGES, "eval_every": STEPS},
+            "train": {"batch_size": 1, "epochs": arguments.steps // IMAGES, "eval_every": arguments.steps},
             "optimizer": {"name": "adamw", "lr": 1e-3, "clip_norm": 10},
             "schedule": {"warmup_steps": 20},
         }

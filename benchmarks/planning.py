@@ -1,4 +1,4 @@
-"""The time that `train --dry-run` takes for 100,000 images, which includes knowing each by its content.
+"""Time `train --dry-run` on 100,000 images, which includes computing each image's digest.
 
     python benchmarks/planning.py FOLDER
 
@@ -21,7 +21,7 @@ CONFIG = {"model": {"name": "fasterrcnn", "backbone": "resnet18"}}
 
 
 def generate(folder: Path, count: int) -> None:
-    """Encoding is slow, so a few hundred scenes repeat. Bytes before its end marker make each file differ."""
+    """Write the data set. Encoding is slow, so a few hundred scenes repeat, with extra bytes to make files differ."""
     rng, scenes = np.random.default_rng(0), []
     for _ in range(SCENES):
         picture = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((WIDTH, HEIGHT))

@@ -1,4 +1,4 @@
-"""Peak memory of `tpu-detection predict` for 500 masks on a 4000x3000 image.
+"""Measure the peak memory of `tpu-detection predict` for 500 masks on a 4000x3000 image.
 
 python benchmarks/predict_memory.py [--device cpu]
 """
@@ -22,12 +22,12 @@ from tpu_detection.models.build import build_model
 from tpu_detection.runs.checkpoint import WEIGHTS, Manifest, write_checkpoint
 from tpu_detection.storage.location import Location
 
-SIZE, MASKS = (4000, 3000), 500
+SIZE = (4000, 3000)
 
 
-def write_run(folder: Path) -> None:
-    """An untrained ResNet-18 Mask R-CNN that keeps every detection, and fills each box with its mask."""
-    options = {"min_size": 256, "max_size": 320, "box_detections_per_img": MASKS, "box_nms_thresh": 1.0}
+def write_run(folder: Path, masks: int) -> None:
+    """Write an untrained ResNet-18 Mask R-CNN that keeps every detection, and fills each box with its mask."""
+    options = {"min_size": 256, "max_size": 320, "box_detections_per_img": masks, "box_nms_thresh": 1.0}
     settings = {"model": {"name": "maskrcnn", "backbone": "resnet18", "options": options}}
     config = parse_config(settings, __file__)
     torch.manual_seed(0)
@@ -40,13 +40,14 @@ def write_run(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--masks", type=int, default=500)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_run(Path(folder))
+        write_run(Path(folder), arguments.masks)
         Image.effect_noise(SIZE, 60).convert("RGB").save(Path(folder, "large.jpg"))
         command = [sys.executable, "-m", "tpu_detection", "predict", "large.jpg", "--checkpoint", "."]
         start = time.perf_counter()
-        subprocess.run([*command, "--score-threshold", "0", "--device", device], cwd=folder, check=True)
+        subprocess.run([*command, "--score-threshold", "0", "--device", arguments.device], cwd=folder, check=True)
         seconds = time.perf_counter() - start
         (image,) = json.loads(Path(folder, "predictions", "predictions.json").read_text())["images"]
     areas = [int(coco_mask.area(each["mask"])) for each in image["detections"]]

@@ -1,4 +1,4 @@
-"""Time and memory of reading a generated COCO set as large as train2017, and a tenth of it.
+"""Measure the time and memory of reading a generated COCO set as large as train2017, and a tenth of it.
 
     python benchmarks/read_index.py
 
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -27,12 +28,12 @@ LINKS_A_FILE = 1000
 
 
 def shapes(count: int) -> list[str]:
-    """Annotations' geometry, as JSON: 1% crowds, and otherwise one or two polygons of 8 to 48 points."""
+    """Return annotations' geometry as JSON: 1% crowds, and otherwise one or two polygons of 8 to 48 points."""
     rng = np.random.default_rng(0)
     texts = []
     for index in range(count):
         corner, size = rng.uniform(0, 200, 2).round(2), rng.uniform(20, 250, 2).round(2)
-        entry = {"bbox": [*corner, *size], "area": size.prod() / 2, "iscrowd": int(index % 100 == 0)}
+        entry: dict[str, Any] = {"bbox": [*corner, *size], "area": size.prod() / 2, "iscrowd": int(index % 100 == 0)}
         if entry["iscrowd"]:
             entry["segmentation"] = {"size": [HEIGHT, WIDTH], "counts": [HEIGHT - 80, 80] * WIDTH}
         else:

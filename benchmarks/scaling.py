@@ -1,10 +1,10 @@
-"""Ten times the size takes at most 15 times the CPU time and the memory: drawing, scoring, tables and TIFF pages.
+"""Check that drawing, scoring and reading ten times as much takes at most 15 times the CPU time and the memory.
 
     python benchmarks/scaling.py [WORD ...]
 
 Each size runs in a process of its own, after a small warm-up. The time is the best of three. Memory is how far the
-work raises that process's resident peak, as Linux counts it. Words choose rows. The exit code is 1 if a row is over
-the limit.
+work raises that process's resident peak, as Linux counts it. Each WORD selects the rows that contain it.
+The exit code is 1 if a row is over the limit.
 """
 
 import argparse
@@ -24,16 +24,17 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from tpu_detection.config import Task
 from tpu_detection.core import rle
 from tpu_detection.core.records import Annotation, Detection, KeypointSchema, Record, Split
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.pixels.images import read_stored
 from tpu_detection.data.pixels.tiff_pages import pages_of
 from tpu_detection.evaluation.drawing import draw
-from tpu_detection.evaluation.metrics import Task, score
+from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.mistakes import find_mistakes
 
-LIMIT, WARM_UP, REPEATS = 15, 20, 3
+WARM_UP, REPEATS = 20, 3
 LEAST_MIB = 1
 """Less than this is the allocator's noise."""
 PITCH, SIDE = 30, 20
@@ -42,7 +43,7 @@ Work = Callable[[], object]
 
 
 def mosaic(count: int) -> tuple[Split, list[Detection]]:
-    """One image with a grid of objects, and a detection near each."""
+    """Return one image with a grid of objects, and a detection near each."""
     rng, across = np.random.default_rng(0), math.isqrt(count) + 1
     extent, objects, found = PITCH * (across + 1), [], []
     for index in range(count):
@@ -105,7 +106,7 @@ def peak_mib() -> float:
 
 
 def measure(row: str, count: int) -> tuple[float, float]:
-    """Seconds of CPU, and MiB."""
+    """Return the seconds of CPU time, and the MiB of memory."""
     logging.disable(logging.WARNING)
     _, first, *others = (run_once(row, size) for size in (WARM_UP, *[count] * REPEATS))
     return min(seconds for seconds, _ in (first, *others)), first[1]  # Later runs reuse the memory of the first.
@@ -123,7 +124,9 @@ def run_once(row: str, count: int) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    words, worst = parser.parse_args().words or [""], 0.0
+    parser.add_argument("--limit", type=float, default=15)
+    arguments = parser.parse_args()
+    words, worst = arguments.words or [""], 0.0
     print("| Work | Sizes | CPU seconds | Ratio | MiB | Ratio |\n|---|---|---|---|---|---|")
     for row, (_, count) in ROWS.items():
         if not any(word.lower() in row.lower() for word in words):
@@ -136,7 +139,7 @@ def main() -> int:
         cells = " | ".join(f"{few:.3g}, {many:.3g} | {many / few:.1f}" for few, many in pairs)
         print(f"| {row} | {count}, {10 * count} | {cells} |", flush=True)
         worst = max(worst, *(many / few for few, many in pairs))
-    return int(worst > LIMIT)
+    return int(worst > arguments.limit)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,13 +44,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the Penn-Fudan folder")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--config", default=CONFIG)
+    parser.add_argument("--device", default="xla")
     arguments = parser.parse_args()
 
     keep_freed_memory()  # As the command does.
-    device = open_device("xla")
+    device = open_device(arguments.device)
     torch.zeros(1, device=device.torch)  # autograd must know of XLA before its first backward pass
-    config = tpu_detection.load_config(CONFIG)
-    sgd = {"momentum": config.optimizer.momentum, "weight_decay": config.optimizer.weight_decay}
+    config = tpu_detection.load_config(arguments.config)
+    sgd: dict[str, Any] = {"momentum": config.optimizer.momentum, "weight_decay": config.optimizer.weight_decay}
     model = build_model(config, num_classes=2)
     model.object_slots = 8
     stock = tpu_detection.to_torchvision(model).train()
@@ -59,14 +62,14 @@ def main() -> None:
     def stock_step(images: tuple, targets: tuple) -> None:
         optimizer.zero_grad()
         sum(stock(images, targets).values()).backward()
-        torch.nn.utils.clip_grad_norm_(stock.parameters(), config.optimizer.clip_norm)
+        torch.nn.utils.clip_grad_norm_(stock.parameters(), config.optimizer.clip_norm or torch.inf)
         optimizer.step()
 
     def our_step(images: tuple, targets: tuple) -> None:
         step(*model.pad(images, targets), LR).losses.cpu()
 
     records = [each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height]
-    seconds: dict[str, list[float]] = {"stock torchvision, eager": [], "tpu_detection on XLA": []}
+    seconds: dict[str, list[float]] = {"stock torchvision, eager": [], f"tpu_detection on {device.name}": []}
     for index in range(WARM_UP_STEPS + arguments.steps):
         batch = list(zip(*(example(records[(2 * index + offset) % len(records)]) for offset in (0, 1)), strict=True))
         for times, run in zip(seconds.values(), (stock_step, our_step), strict=True):

@@ -3,7 +3,7 @@
     python benchmarks/stock_training.py pennfudan_retinanet_r18 PennFudanPed
 
 It starts from the same weights and sees the same images. The model, its padding and its losses are torchvision's or
-transformers', and the optimiser and the EMA are PyTorch's. For models with boxes only.
+transformers', and the optimiser and the EMA are PyTorch's. It supports only models that predict boxes alone.
 """
 
 import argparse
@@ -63,7 +63,7 @@ class Transformers(torch.nn.Module):
         return {"loss": self.stock(**inputs, labels=labels).loss}
 
 
-def first_model(config: Config, data: TrainingData) -> Detector:
+def initial_model(config: Config, data: TrainingData) -> Detector:
     torch.manual_seed(config.train.seed)
     model = build_model(config, len(data.train.classes) + 1)
     if place := config.model.weights_place:
@@ -75,7 +75,7 @@ def first_model(config: Config, data: TrainingData) -> Detector:
 def train(config: Config, data: TrainingData) -> torch.nn.Module:
     canvases = training_canvases(config, data)
     settings, size = config.optimizer, config.train.batch_size
-    ours = first_model(config, data)
+    ours = initial_model(config, data)
     model = Transformers(ours) if isinstance(ours, SetDetector) else tpu_detection.to_torchvision(ours)
     groups = parameter_groups(ours, settings)
     weights = [

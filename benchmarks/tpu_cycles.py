@@ -32,7 +32,7 @@ from tpu_detection.runtime.offline.tracing import trace
 CONFIG = tpu_detection.load_config(Path(__file__).parents[1] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
 CHIP, BATCH, CANVAS, STRIDES = CHIPS["v5e"], 8, (800, 1344), (4, 8, 16, 32)
 ROIS = {7: 512, 14: 128}
-"""RoIs an image for each output size."""
+"""The RoIs per image for each output size."""
 DEVICE = open_device("xla", "bf16")
 
 
@@ -54,7 +54,7 @@ def whole_step(mode: str) -> dict[str, Any]:
 
 
 def dense_layers() -> dict[str, Any]:
-    """torchvision's backbone, FPN and heads as it writes them, forward and backward, on given RoI features."""
+    """Compile torchvision's own backbone, FPN and heads, forward and backward, on given RoI features."""
     model = tpu_detection.to_torchvision(build_model(CONFIG, 91, load_weights=False)).to(DEVICE.torch)
     heads, images = model.roi_heads, blank(BATCH, 3, *CANVAS, dtype=torch.float32)
     box_rois, mask_rois = (blank(BATCH * count, 256, size, size, grad=True) for size, count in ROIS.items())
@@ -120,15 +120,15 @@ def both_roi_aligns(kernel: Callable[..., Tensor], batch: int) -> dict[str, Any]
     return measure(step, batch)
 
 
-def matrix_product() -> dict[str, Any]:
-    """A check of the instrument: this needs 2 x 4096**3 / 131,072 = 1.049 million cycles."""
+def matmul() -> dict[str, Any]:
+    """Check the estimates on a known cost: this needs 2 x 4096**3 / 131,072 = 1.049 million cycles."""
     left, right = blank(4096, 4096), blank(4096, 4096)
     return measure(lambda: left @ right, 1)
 
 
 # The known RoIAligns are compiled at batch 2, as they need several times the memory.
 CASES: dict[str, Callable[[], dict[str, Any]]] = {
-    "matmul": matrix_product,
+    "matmul": matmul,
     "roi-ours": partial(both_roi_aligns, our_roi_align, BATCH),
     "roi-einsums": partial(both_roi_aligns, einsums_on_every_level, 2),
     "roi-gathers": partial(both_roi_aligns, gathers_from_one_table, 2),
