@@ -38,9 +38,10 @@ def take_steps(name: str, precision: str, data: str, config_name: str) -> None:
     records = [each for each in read_dataset(data).splits["all"].records if each.width > each.height]
     for index, _ in enumerate(sys.stdin):
         examples = (example(records[(2 * index + offset) % len(records)]) for offset in (0, 1))
-        batch = model.pad(*zip(*examples, strict=True))
+        images, targets = model.pad(*zip(*examples, strict=True))
+        assert targets is not None
         start = time.perf_counter()
-        step(*batch, LR).losses.cpu()
+        step(images, targets, LR).losses.cpu()
         print("seconds", time.perf_counter() - start, flush=True)
 
 

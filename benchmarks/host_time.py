@@ -31,6 +31,7 @@ def tracing(config: Config, device: Device) -> float:
     images, targets = images.to(device.torch), targets.to(device.torch)
     step, controls = new_step(config, device), torch.zeros(2).to(device.torch)
     tracer, inputs, seconds = device.front_end.tracer(step.compute, device.torch), (images, targets, controls), []
+    assert tracer is not None
     for _ in range(4):
         start = time.perf_counter()
         if device.torch.type == "xla":  # Its tracer would wait for the state that the last trace left pending.

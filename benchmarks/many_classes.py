@@ -32,7 +32,7 @@ def main() -> None:
             truth, results = pool.submit(generate, Path(folder), *shape).result()
         command = [sys.executable, "-m", "tpu_detection", "evaluate", "--json", "--results", results, "--data", truth]
         start = time.monotonic()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
             assert process.stdout is not None
             ap = json.load(process.stdout)[f"{arguments.task}_ap"]
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20

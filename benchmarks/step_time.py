@@ -61,12 +61,14 @@ def main() -> None:
 
     def stock_step(images: tuple, targets: tuple) -> None:
         optimizer.zero_grad()
-        sum(stock(images, targets).values()).backward()
+        torch.stack(list(stock(images, targets).values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(stock.parameters(), config.optimizer.clip_norm or torch.inf)
         optimizer.step()
 
     def our_step(images: tuple, targets: tuple) -> None:
-        step(*model.pad(images, targets), LR).losses.cpu()
+        batch, objects = model.pad(images, targets)
+        assert objects is not None
+        step(batch, objects, LR).losses.cpu()
 
     records = [each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height]
     seconds: dict[str, list[float]] = {"stock torchvision, eager": [], f"tpu_detection on {device.name}": []}

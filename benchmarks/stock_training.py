@@ -87,25 +87,27 @@ def train(config: Config, data: TrainingData) -> torch.nn.Module:
     else:
         optimizer = torch.optim.SGD(weights, momentum=settings.momentum)
 
-    def follow(mean: Tensor, latest: Tensor, count: Tensor) -> Tensor:
+    def follow(mean: Tensor, latest: Tensor, count: Tensor | int) -> Tensor:
         return mean.lerp(latest, 1 - min(settings.ema or 0, float((count + 1) / (count + 10))))
 
     average = AveragedModel(model, avg_fn=follow)
     order = BatchOrder(canvases, size, config.train.seed)
     steps = range(schedule.total_steps(config, order.steps_per_epoch))
     augment = Augmenter(config.augment, config.model.inputs)
+    assert config.data.object_slots is not None
     make = BatchMaker(data.read, augment, config.train.seed, [config.data.object_slots])
     batches = load_batches(make, data.train.records, order, steps, [range(size)])
     for step, ((batch, objects),) in zip(steps, batches, strict=True):
+        assert objects.labels is not None
         images = [each[:, :height, :width] / 255 for each, (height, width) in zip(*batch, strict=True)]
         targets = [
             {"boxes": boxes[valid], "labels": labels[valid].long()}
-            for boxes, valid, labels in zip(*objects[:3], strict=True)
+            for boxes, valid, labels in zip(objects.boxes, objects.valid, objects.labels, strict=True)
         ]
         for group in optimizer.param_groups:
             group["lr"] = schedule.learning_rate(config, step, order.steps_per_epoch) * group["lr_scale"]
         optimizer.zero_grad()
-        sum(model(images, targets).values()).backward()
+        torch.stack(list(model(images, targets).values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or torch.inf)
         optimizer.step()
         average.update_parameters(model)

@@ -66,7 +66,7 @@ def dense_layers() -> dict[str, Any]:
             logits, deltas = model.rpn.head(list(model.backbone(images).values()))
             outputs = [*logits, *deltas, *heads.box_predictor(heads.box_head(box_rois))]
             outputs.append(heads.mask_predictor(heads.mask_head(mask_rois)))
-        return torch.autograd.grad(sum(each.float().square().sum() for each in outputs), inputs)
+        return torch.autograd.grad(torch.stack([each.float().square().sum() for each in outputs]).sum(), inputs)
 
     return measure(step, BATCH)
 
@@ -81,8 +81,8 @@ def einsums_on_every_level(maps: list[Tensor], boxes: Tensor, level: Tensor, siz
     pooled = []
     for index, (stride, feature) in enumerate(zip(STRIDES, maps, strict=True)):
         height, width = feature.shape[2:]
-        extent = [boxes.new_full(level.shape, each) for each in (height, width)]
-        rows, columns = box_bins(boxes / stride, *extent, (size, size), 2, False)
+        heights, widths = (boxes.new_full(level.shape, each) for each in (height, width))
+        rows, columns = box_bins(boxes / stride, heights, widths, (size, size), 2, False)
         across = columns.weights(positions(width, boxes)) * (level == index)[..., None, None]
         lines = torch.einsum("brqw,bchw->brqhc", across.bfloat16(), feature)
         pooled.append(torch.einsum("brph,brqhc->brpqc", rows.weights(positions(height, boxes)).bfloat16(), lines))

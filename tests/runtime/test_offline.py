@@ -61,7 +61,7 @@ def test_a_program_that_is_too_large_reports_the_memory_that_it_needs(xla):
     assert result.memory_bytes == pytest.approx(70_000**2 * 4, rel=0.1)
 
 
-def test_tracing_names_the_stage_of_an_op_and_of_its_gradient(xla):
+def test_tracing_gives_an_op_and_its_gradient_the_innermost_scope(xla):
     pytest.importorskip("jaxlib")
     from tpu_detection.testing.programs import kind, opened, operations
 
