@@ -14,13 +14,13 @@ from PIL import Image
 import tpu_detection
 from tpu_detection.data.synthetic import write_shapes
 
-SIDE, ACROSS, MOSAICS = 128, 8, 2
+SIDE, MOSAICS = 128, 2
 
 
-def write_mosaics(plain: Path, out: Path) -> None:
-    document, side = json.loads((plain / "annotations.json").read_text()), SIDE * ACROSS
+def write_mosaics(plain: Path, out: Path, across: int) -> None:
+    document, side = json.loads((plain / "annotations.json").read_text()), SIDE * across
     pictures, places = [Image.new("RGB", (side, side)) for _ in range(MOSAICS)], {}
-    for image, (mosaic, row, column) in zip(document["images"], np.ndindex(MOSAICS, ACROSS, ACROSS), strict=True):
+    for image, (mosaic, row, column) in zip(document["images"], np.ndindex(MOSAICS, across, across), strict=True):
         places[image["id"]] = mosaic, (column * SIDE, row * SIDE)
         pictures[mosaic].paste(Image.open(plain / image["file_name"]), places[image["id"]][1])
     for each in document["annotations"]:
@@ -37,11 +37,13 @@ def write_mosaics(plain: Path, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    run = parser.parse_args().run
+    parser.add_argument("--across", type=int, default=8, help="the images along each side of a mosaic")
+    arguments = parser.parse_args()
+    run, across = arguments.run, arguments.across
     with tempfile.TemporaryDirectory() as folder:
         plain, mosaics = Path(folder, "plain"), Path(folder, "mosaics")
-        write_shapes(plain, MOSAICS * ACROSS**2, size=(SIDE, SIDE), seed=1)
-        write_mosaics(plain, mosaics)
+        write_shapes(plain, MOSAICS * across**2, size=(SIDE, SIDE), seed=1)
+        write_mosaics(plain, mosaics, across)
         for name, data, tile in [("Plain", plain, 0), ("Mosaic, whole", mosaics, 0), ("Mosaic, tiled", mosaics, SIDE)]:
             scores = tpu_detection.evaluate(run, data, split="all", tile=tile, device="cpu")
             print(f"{name}:", ", ".join(f"{key} {scores[key]:.1f}" for key in ("box_ap50", "mask_ap50", "mask_ap")))
