@@ -65,7 +65,7 @@ def test_backbone_weights_from_the_hub_and_from_a_file(resnet18, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names: asked.append(names) or resnet18)
     expected = safetensors.torch.load_file(resnet18)["layer4.1.conv2.weight"]
     for source in ("timm/resnet18.a1_in1k", str(resnet18)):
-        body = build_model(tiny_config(model={"weights_backbone": source}), 2).backbone.body
+        body = build_model(tiny_config(model={"weights_backbone": source, "stages": None}), 2).backbone.body
         assert torch.equal(body.layer4[1].conv2.weight, expected)
         assert body.layer2[0].conv1.weight.requires_grad and not body.layer1[0].conv1.weight.requires_grad
     assert asked == [("timm/resnet18.a1_in1k", "model.safetensors")]
