@@ -12,14 +12,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[1]
 WARM_UP_STEPS = 4
 
 
-def take_steps(name: str, precision: str, data: str) -> None:
-    """For each line of input, take one step and print its seconds."""
-    from step_time import CONFIG, LR, example
+def take_steps(name: str, precision: str, data: str, config_name: str) -> None:
+    """Take one step for each line of input, and print its seconds."""
+    from step_time import LR, example
 
     import tpu_detection
     from tpu_detection.data.dataset import read_dataset
@@ -29,7 +30,7 @@ def take_steps(name: str, precision: str, data: str) -> None:
     from tpu_detection.training.step import TrainStep
 
     keep_freed_memory()
-    device, config = open_device(name, precision), tpu_detection.load_config(CONFIG)
+    device, config = open_device(name, precision), tpu_detection.load_config(config_name)
     device.seed(0)
     model = build_model(config, num_classes=2)
     model.object_slots = 8
@@ -37,9 +38,10 @@ def take_steps(name: str, precision: str, data: str) -> None:
     records = [each for each in read_dataset(data).splits["all"].records if each.width > each.height]
     for index, _ in enumerate(sys.stdin):
         examples = (example(records[(2 * index + offset) % len(records)]) for offset in (0, 1))
-        batch = model.pad(*zip(*examples, strict=True))
+        images, targets = model.pad(*zip(*examples, strict=True))
+        assert targets is not None
         start = time.perf_counter()
-        step(*batch, LR).losses.cpu()
+        step(images, targets, LR).losses.cpu()
         print("seconds", time.perf_counter() - start, flush=True)
 
 
@@ -48,17 +50,18 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="the Penn-Fudan folder")
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--config", default="pennfudan_r18")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
-        return take_steps(arguments.side, arguments.precision, arguments.data)
+        return take_steps(arguments.side, arguments.precision, arguments.data, arguments.config)
 
-    commands = {
+    commands: dict[str, list[str | Path]] = {
         "torch_xla": [ROOT / ".venv/bin/python", *sys.argv, "--side", "xla"],
         "TorchTPU": [ROOT / "scripts/on_cpu_plugin.sh", ROOT / ".venv-torchtpu", "python", *sys.argv, "--side", "tpu"],
     }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    sides = {name: subprocess.Popen(command, **pipes) for name, command in commands.items()}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    sides: dict[str, Any] = {name: subprocess.Popen(command, **pipes) for name, command in commands.items()}
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(WARM_UP_STEPS + arguments.steps):
         for name, side in sides.items():

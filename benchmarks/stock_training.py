@@ -3,7 +3,7 @@
     python benchmarks/stock_training.py pennfudan_retinanet_r18 PennFudanPed
 
 It starts from the same weights and sees the same images. The model, its padding and its losses are torchvision's or
-transformers', and the optimiser and the EMA are PyTorch's. For models with boxes only.
+transformers', and the optimiser and the EMA are PyTorch's. It supports only models that predict boxes alone.
 """
 
 import argparse
@@ -63,7 +63,7 @@ class Transformers(torch.nn.Module):
         return {"loss": self.stock(**inputs, labels=labels).loss}
 
 
-def first_model(config: Config, data: TrainingData) -> Detector:
+def initial_model(config: Config, data: TrainingData) -> Detector:
     torch.manual_seed(config.train.seed)
     model = build_model(config, len(data.train.classes) + 1)
     if place := config.model.weights_place:
@@ -75,7 +75,7 @@ def first_model(config: Config, data: TrainingData) -> Detector:
 def train(config: Config, data: TrainingData) -> torch.nn.Module:
     canvases = training_canvases(config, data)
     settings, size = config.optimizer, config.train.batch_size
-    ours = first_model(config, data)
+    ours = initial_model(config, data)
     model = Transformers(ours) if isinstance(ours, SetDetector) else tpu_detection.to_torchvision(ours)
     groups = parameter_groups(ours, settings)
     weights = [
@@ -87,25 +87,27 @@ def train(config: Config, data: TrainingData) -> torch.nn.Module:
     else:
         optimizer = torch.optim.SGD(weights, momentum=settings.momentum)
 
-    def follow(mean: Tensor, latest: Tensor, count: Tensor) -> Tensor:
+    def follow(mean: Tensor, latest: Tensor, count: Tensor | int) -> Tensor:
         return mean.lerp(latest, 1 - min(settings.ema or 0, float((count + 1) / (count + 10))))
 
     average = AveragedModel(model, avg_fn=follow)
     order = BatchOrder(canvases, size, config.train.seed)
     steps = range(schedule.total_steps(config, order.steps_per_epoch))
     augment = Augmenter(config.augment, config.model.inputs)
+    assert config.data.object_slots is not None
     make = BatchMaker(data.read, augment, config.train.seed, [config.data.object_slots])
     batches = load_batches(make, data.train.records, order, steps, [range(size)])
     for step, ((batch, objects),) in zip(steps, batches, strict=True):
+        assert objects.labels is not None
         images = [each[:, :height, :width] / 255 for each, (height, width) in zip(*batch, strict=True)]
         targets = [
             {"boxes": boxes[valid], "labels": labels[valid].long()}
-            for boxes, valid, labels in zip(*objects[:3], strict=True)
+            for boxes, valid, labels in zip(objects.boxes, objects.valid, objects.labels, strict=True)
         ]
         for group in optimizer.param_groups:
             group["lr"] = schedule.learning_rate(config, step, order.steps_per_epoch) * group["lr_scale"]
         optimizer.zero_grad()
-        sum(model(images, targets).values()).backward()
+        torch.stack(list(model(images, targets).values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or torch.inf)
         optimizer.step()
         average.update_parameters(model)
