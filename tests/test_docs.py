@@ -120,6 +120,7 @@ OUTCOMES = {
     "LogToMlflow": lambda ran: (
         {"loss_mask", "mask_ap"} <= ran.mlflow.get_run(ran.tracked.info.run_id).data.metrics.keys()
     ),
+    "Cutout": lambda ran: "Cutout-" in (ran.home / "runs/cutout/config.yaml").read_text(),
     "to_host": lambda ran: ran.metric.compute()["map_50"] > 0.5,
     "WeightedRetinaNet": lambda ran: doubles_the_box_loss(ran.WeightedRetinaNet, ran.images, ran.targets),
     "from_transformers": lambda ran: (

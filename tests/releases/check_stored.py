@@ -10,10 +10,12 @@ import torch
 
 import tpu_detection
 from tests.releases.store import FORMATS, dataset, outputs_of
+from tests.releases.surface import surface
 from tests.tiny_runs import logged_losses
 
 STORED = Path(os.environ["RELEASE_FOLDER"])
 DATA, CONFIG = STORED / "data", STORED / "config.yaml"
+RELEASED, REQUIRED = set((STORED / "surface.txt").read_text().splitlines()), " is required"
 
 
 def train(out, data=DATA, **options):
@@ -70,3 +72,16 @@ def test_pickled_predictions_options_and_configs_open():
     assert options == tpu_detection.ReadOptions(format="coco")
     for config in configs.values():
         assert type(config.updated().model.options) is type(config.model.options)
+
+
+def test_every_name_argument_flag_and_key_of_the_releases_manual_is_still_there():
+    assert "tpu_detection.train" in RELEASED
+    assert sorted(line for line in RELEASED - surface() if not line.endswith(REQUIRED)) == []
+
+
+def test_nothing_released_has_gained_a_required_argument():
+    def owner(line):
+        return line.partition("(")[0] if "(" in line else " ".join(line.split()[:2])
+
+    owners = set(map(owner, RELEASED))
+    assert [line for line in surface() - RELEASED if line.endswith(REQUIRED) and owner(line) in owners] == []

@@ -68,8 +68,8 @@ def test_tracing_gives_an_op_and_its_gradient_the_innermost_scope(xla):
     values = torch.zeros(8).to(xla).requires_grad_()
 
     def function():
-        with stage("outer"):
-            with stage("inner"):
+        with step_part("outer"):
+            with step_part("inner"):
                 waves = values.sin()
             total = waves.exp().sum()
         return total, torch.autograd.grad(total, values)
