@@ -55,18 +55,8 @@ def _grown(pixels: np.ndarray) -> np.ndarray:
 
 
 def _islands(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """Return the connected parts of `pixels` that hold a seed. Each round fills along rows, then along columns."""
-    reached = pixels & seeds
-    if np.array_equal(reached, pixels):
-        return pixels
-    # The empty border ends each line's last run, so counting the gaps numbers the runs.
-    runs = np.cumsum(~pixels).reshape(pixels.shape), np.cumsum(~pixels.T).reshape(pixels.shape[::-1]).T
-    while True:
-        further = _grown(reached) & pixels
-        if np.array_equal(further, reached):
-            return reached
-        for numbers in runs:
-            is_reached = np.zeros(pixels.size + 1, bool)
-            is_reached[numbers[further]] = True
-            further = pixels & is_reached[numbers]
-        reached = further
+    """Return the connected parts of `pixels` that hold a seed."""
+    from scipy import ndimage  # It is slow to import, and only tiled masks need it.
+
+    numbers, _ = ndimage.label(pixels, np.ones((3, 3)))
+    return np.isin(numbers, numbers[pixels & seeds])
