@@ -52,14 +52,6 @@ def test_evaluate_prints_only_json_and_its_results_file_scores_the_same(home, tm
     assert {"box_ap", "box_ap50", "mask_ap", "mask_ap50"} < direct.keys()
 
 
-def test_predict_and_check_data(home, tmp_path, capsys):
-    assert cli("check-data", home / "data", "--json") == 0
-    assert json.loads(capsys.readouterr().out)["format"] == "coco"
-    image = home / "data" / "shapes_0001.png"
-    assert cli("predict", "--checkpoint", home / "run", image, "--out", tmp_path, "--device", "cpu") == 0
-    assert list(tmp_path.glob("*.json")) and list(tmp_path.rglob("shapes_0001*"))
-
-
 def test_train_with_no_config_prints_and_saves_its_choices(tmp_path, monkeypatch, capsys):
     torch.manual_seed(0)
     safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), tmp_path / "stand-in")

@@ -97,25 +97,21 @@ def test_the_report_gives_costs_per_image_by_stage_and_by_rule():
     assert list(summary["stages"])[:3] == ["backbone", "matching", "nms"]
 
     text = " ".join(describe(SETTINGS | summary | {"estimated_hours": 3, "images": 1000}).split())
-    for part in (
-        "It fits: 1.0 of 16 GiB",
-        "estimates, not timings",
-        "3 hours for the config's schedule on 1,000 images",
-    ):
-        assert part in text
+    assert "It fits: 1.0 of 16 GiB" in text and "estimates, not timings" in text
+    assert "3 hours for the config's schedule on 1,000 images" in text
     assert "backbone 2.00 0.00 matching 0.00 0.10" in text and "total 2.00 0.17" in text
     assert "no estimate: loop 0.17" in text and "all-reduce 1 op, 0.0 MiB" in text
 
 
-@pytest.mark.parametrize(
-    ("status", "message"), [(-9, "killed by signal 9"), (1, "(?s)compiler failed.*its last words")]
-)
+def compile_failing(monkeypatch, status, printed):
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], status, "", printed))
+    return compile_for(CHIPS["v5e"], SimpleNamespace(bytecode=b"", batched=()))
+
+
+@pytest.mark.parametrize(("status", "message"), [(-9, "killed by signal 9"), (1, "(?s)compiler failed.*last words")])
 def test_a_compiler_that_fails_is_explained(status, message, monkeypatch):
-    monkeypatch.setattr(
-        subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], status, "", "its last words")
-    )
     with pytest.raises(InputError, match=message):
-        compile_for(CHIPS["v5e"], SimpleNamespace(bytecode=b"", batched=()))
+        compile_failing(monkeypatch, status, "last words")
 
 
 def test_a_missing_compiler_names_the_extra(monkeypatch):
@@ -181,14 +177,12 @@ def test_a_step_that_does_not_fit_gets_a_batch_to_try(batch, gib, advice):
     ],
 )
 def test_only_an_overflow_of_hbm_counts_as_one(error, expected, monkeypatch):
-    failed = subprocess.CompletedProcess([], 1, "", f"Traceback\nRESOURCE_EXHAUSTED: {error}\n")
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
-    step = SimpleNamespace(bytecode=b"", batched=())
+    printed = f"Traceback\nRESOURCE_EXHAUSTED: {error}\n"
     if isinstance(expected, str):
         with pytest.raises(InputError, match=f"ran out of {expected}"):
-            compile_for(CHIPS["v5e"], step)
+            compile_failing(monkeypatch, 1, printed)
     else:
-        assert compile_for(CHIPS["v5e"], step).memory_bytes == expected * 2**30
+        assert compile_failing(monkeypatch, 1, printed).memory_bytes == expected * 2**30
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,17 @@ def photo(name, size=(90, 60), **options):
     return Path(name)
 
 
-def run(checkpoint, inputs, out="out", threshold=0.0):
-    code = predict.run(checkpoint, inputs, out=out, device="cpu", precision=None, score_threshold=threshold)
-    return code, json.loads(Path(out, "predictions.json").read_text())
+def scan(name):
+    return photo(name, save_all=True, append_images=[Image.new("L", (30, 50))])
+
+
+def run(checkpoint, inputs, out="out", threshold=0.0, **more):
+    code = predict.run(checkpoint, inputs, out=out, device="cpu", precision=None, score_threshold=threshold, **more)
+    return code, results_in(out)
+
+
+def results_in(out):
+    return json.loads(Path(out, "predictions.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -142,10 +150,7 @@ def test_a_stopped_run_keeps_its_detections_and_a_rerun_goes_on(mask_run, monkey
     monkeypatch.setattr(predict, "_save", save)
     with pytest.raises(KeyboardInterrupt):
         run(mask_run, ["in"])
-    assert json.loads(Path("out/predictions.json").read_text()) == whole | {
-        "images": whole["images"][:3],
-        "finished": False,
-    }
+    assert results_in("out") == whole | {"images": whole["images"][:3], "finished": False}
     with Path("out/predictions.jsonl").open("a") as journal:
         journal.write('{"path": "in/3.p')  # As a kill leaves it.
     photo(names[1], (61, 40))
@@ -172,9 +177,8 @@ def test_a_file_of_the_users_in_the_folder_is_not_replaced(mask_run):
 
 
 def test_the_copies_beside_saved_labels_are_no_inputs(mask_run):
-    scan = photo("in/scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
-    inputs = [photo("in/a.png"), photo("in/deep/a.png", (50, 50)), scan]
-    predict.run(mask_run, ["in"], out="in/pre", device="cpu", precision=None, score_threshold=0, save_labels="yolo")
+    inputs = [photo("in/a.png"), photo("in/deep/a.png", (50, 50)), scan("in/scan.tif")]
+    run(mask_run, ["in"], out="in/pre", save_labels="yolo")
     added = photo("in/pre/images/a-9.png", (40, 40))
     assert find_images(["in"])[0] == sorted([*inputs, added])
     assert len(find_images(["in/pre"])[0]) == 5
@@ -184,7 +188,7 @@ def test_the_copies_beside_saved_labels_are_no_inputs(mask_run):
 def test_labels_saved_inside_a_data_set_do_not_take_the_place_of_its_own(mask_run, format):
     write_voc(Path("set"))
     before = read_dataset("set")
-    predict.run(mask_run, ["set"], out="set/pre", device="cpu", precision=None, score_threshold=0, save_labels=format)
+    run(mask_run, ["set"], out="set/pre", save_labels=format)
     after = read_dataset("set")
     assert (after.format, after.problems, labels_of(after)) == ("voc", before.problems, labels_of(before))
     assert read_dataset("set/pre").format == format
@@ -203,7 +207,7 @@ def test_two_commands_on_one_folder_do_not_mix(mask_run, monkeypatch, is_removed
     monkeypatch.setattr(predict, "_save", meanwhile)
     with pytest.raises(InputError, match="was removed") if is_removed else nullcontext():
         run(mask_run, [photo("a.png"), photo("b.png")])
-    listed = [each["path"] for each in json.loads(Path("out/predictions.json").read_text())["images"]]
+    listed = [each["path"] for each in results_in("out")["images"]]
     assert listed == (["other.png"] if is_removed else ["a.png", "b.png"])
     assert len(os.listdir("out")) == len(listed) + 1
 
@@ -223,8 +227,7 @@ def test_no_name_stops_the_rest(mask_run):
 
 
 def test_each_page_of_a_tiff_is_an_image(mask_run):
-    photo("scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
-    images = run(mask_run, ["scan.tif"])[1]["images"]
+    images = run(mask_run, [scan("scan.tif")])[1]["images"]
     assert [(each["page"], each["width"], each["picture"]) for each in images] == [
         (0, 90, "scan-page0.pred.jpg"),
         (1, 30, "scan-page1.pred.jpg"),
@@ -233,18 +236,14 @@ def test_each_page_of_a_tiff_is_an_image(mask_run):
 
 def test_a_video_gives_a_video_and_a_line_for_each_frame(mask_run):
     av = pytest.importorskip("av")
-    with av.open("clip.mp4", "w") as container:
-        stream = container.add_stream("mpeg4", 10, width=91, height=61)
-        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", (91, 61), (40 * n, 0, 0))) for n in range(5)), None]:
-            container.mux(stream.encode(frame))
+    write_film("clip.mp4", [np.full((61, 91, 3), 40 * n, np.uint8) for n in range(5)], "mpeg4", rate=10)
     Path("list.mp4").write_text("ffconcat version 1.0\nfile clip.mp4\n")
     code, results = run(mask_run, ["list.mp4", "clip.mp4"])
     assert code == 1 and [each["path"] for each in results["unreadable"]] == ["list.mp4"]
     (entry,) = results["videos"]
     rows = [json.loads(line) for line in Path("out", entry["lines"]).read_text().splitlines()]
-    assert [(row["frame"], row["seconds"], len(row["detections"])) for row in rows] == [
-        (n, n / 10, 4) for n in range(5)
-    ]
+    found = [(row["frame"], row["seconds"], len(row["detections"])) for row in rows]
+    assert found == [(n, n / 10, 4) for n in range(5)]
     with av.open(f"out/{entry['video']}") as container:
         assert [frame.time for frame in container.decode(video=0)] == pytest.approx([n / 10 for n in range(5)])
     assert sorted(os.listdir("out")) == ["clip.pred.jsonl", "clip.pred.mp4", "predictions.json"]
@@ -254,22 +253,20 @@ def test_a_video_gives_a_video_and_a_line_for_each_frame(mask_run):
 @pytest.mark.parametrize("name", ["fasterrcnn", "maskrcnn", "keypointrcnn"])
 def test_saved_labels_read_back_and_are_never_replaced(name, format):
     checkpoint, inputs = untrained_run(Path("run"), name), [photo("in/a.jpg"), photo("in/deep/a.png", (70, 60))]
-    arguments = {"out": "out", "device": "cpu", "precision": None, "score_threshold": 0, "save_labels": format}
-    assert predict.run(checkpoint, inputs, **arguments) == 0
+    code, results = run(checkpoint, inputs, save_labels=format)
+    assert code == 0
     dataset = read_dataset("out")
     (split,) = dataset.splits.values()
     assert (dataset.format, split.classes, dataset.has_masks) == (format, CLASSES, name == "maskrcnn")
     assert dataset.has_keypoints == (name == "keypointrcnn")
     assert [record.path.name for record in split.records] == ["a.jpg", "a-2.png"]
-    for record, image in zip(
-        split.records, json.loads(Path("out/predictions.json").read_text())["images"], strict=True
-    ):
+    for record, image in zip(split.records, results["images"], strict=True):
         found = [each for each in image["detections"] if "mask" not in each or coco_mask.area(each["mask"])]
         assert [each.label for each in record.annotations] == [each["label"] for each in found] != []
         if name != "maskrcnn":
             np.testing.assert_allclose([a.box for a in record.annotations], [d["box"] for d in found], atol=1e-3)
     with pytest.raises(InputError, match="labels are never replaced"):
-        predict.run(checkpoint, inputs, **arguments)
+        run(checkpoint, inputs, save_labels=format)
 
 
 def test_outlines_cover_a_mask_of_two_parts_also_as_one_yolo_row():
@@ -285,8 +282,7 @@ def test_outlines_cover_a_mask_of_two_parts_also_as_one_yolo_row():
 
 def test_predictions_json_is_scored_by_paths_and_names(capsys):
     checkpoint = untrained_run(Path("run"), "fasterrcnn")
-    inputs = [photo("in/a.jpg"), photo("in/b.jpg", (70, 60))]
-    predict.run(checkpoint, inputs, out="out", device="cpu", precision=None, score_threshold=0, save_labels="coco")
+    run(checkpoint, [photo("in/a.jpg"), photo("in/b.jpg", (70, 60))], save_labels="coco")
     assert main(["evaluate", "--results", "out/predictions.json", "--data", "out", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["box_ap"] == pytest.approx(100)
 
@@ -319,8 +315,8 @@ def test_saved_labels_of_a_video_are_those_of_its_frames(mask_run, flags, number
 
 @pytest.mark.parametrize("moment", ["copying", "moving", "ending"])
 def test_labels_that_were_stopped_are_written_again_unless_corrected(mask_run, monkeypatch, capsys, moment):
-    scan = photo("scan.tif", save_all=True, append_images=[Image.new("L", (30, 50))])
-    command = f"predict {photo('a.png')} {scan} --checkpoint {mask_run} --device cpu --save-labels yolo --out out"
+    inputs = f"{photo('a.png')} {scan('scan.tif')}"
+    command = f"predict {inputs} --checkpoint {mask_run} --device cpu --save-labels yolo --out out"
     owner, name, is_last = {
         "copying": (shutil, "copyfile", lambda source, target: "page1" in target.name),
         "moving": (shutil, "move", lambda source, target: target.name == "labels"),

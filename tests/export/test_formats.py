@@ -1,6 +1,8 @@
 import json
 import re
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -8,10 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate, load
 from tpu_detection.cli import main
+from tpu_detection.commands.export_checks import Reference
 from tpu_detection.export import pt2, torchvision_format
 from tpu_detection.export.destination import appearing_whole, check_destination
 
@@ -27,14 +31,6 @@ def export(run, format, out, *flags):
 def results(source, data, path):
     evaluate(source, data, split="all", device="cpu", save_results=path)
     return json.loads(path.read_text())
-
-
-def run_without(blocked, script, folder):
-    """In a process that cannot import those packages."""
-    guard = f"import sys; sys.modules.update(dict.fromkeys({blocked!r}))\n"
-    result = subprocess.run([sys.executable, "-c", guard + script], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +112,8 @@ def test_an_export_cannot_be_loaded_as_a_model(exported):
 
 def test_two_formats_load_without_this_package(exported):
     script = f"""
+import sys
+sys.modules.update(tpu_detection=None, torch_xla=None)
 import torch
 program = torch.export.load({str(exported("pt2") / "detector_64x96.pt2")!r}).module()
 image = torch.rand(3, 64, 96)
@@ -125,21 +123,12 @@ stock = model.load()
 assert type(stock) is torchvision.models.detection.MaskRCNN
 torch.testing.assert_close(stock([image])[0]["boxes"], boxes[0], rtol=0, atol=1e-2)
 """
-    run_without(["tpu_detection", "torch_xla"], script, exported("torchvision"))
+    subprocess.run([sys.executable, "-c", script], cwd=exported("torchvision"), check=True)
 
 
 def test_predict_takes_an_export_and_any_shape_of_image(exported, tmp_path, capsys):
-    from PIL import Image
-
-    Image.effect_noise((50, 300), 60).save(tmp_path / "tall.png")
-    flags = [
-        "predict",
-        "--checkpoint",
-        str(exported("onnx")),
-        str(tmp_path / "tall.png"),
-        "--out",
-        str(tmp_path / "out"),
-    ]
+    Image.effect_noise((50, 300), 60).save(tall := tmp_path / "tall.png")
+    flags = ["predict", "--checkpoint", str(exported("onnx")), str(tall), "--out", str(tmp_path / "out")]
     assert main([*flags, "--score-threshold", "0"]) == 0
     (image,) = json.loads((tmp_path / "out" / "predictions.json").read_text())["images"]
     assert image["detections"][0]["mask"]["size"] == [300, 50]
@@ -158,11 +147,8 @@ def test_a_wrong_export_is_caught_and_leaves_the_earlier_one(mask_run, exported,
     assert export(mask_run, "torchvision", earlier) == 1 and "--overwrite" in capsys.readouterr().err
     assert export(mask_run, "torchvision", mask_run, "--overwrite") == 1 and "not an export" in capsys.readouterr().err
     monkeypatch.setattr(torchvision_format, "write", spoilt)
-    assert (
-        export(mask_run, "torchvision", tmp_path / "new")
-        == export(mask_run, "torchvision", earlier, "--overwrite")
-        == 1
-    )
+    assert export(mask_run, "torchvision", tmp_path / "new") == 1
+    assert export(mask_run, "torchvision", earlier, "--overwrite") == 1
     assert "so it was not kept" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [earlier] and (earlier / "weights.pth").read_bytes() == before
 
@@ -209,11 +195,6 @@ def test_a_pt2_file_that_could_run_code_is_refused(exported, tmp_path, entry, ol
 
 
 def export_under_faults(run, out, format):
-    import resource
-    import signal
-
-    from tpu_detection.commands.export_checks import Reference
-
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
     assert export(run, format, out) == 1
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)

@@ -126,9 +126,8 @@ def test_the_compiler_is_called_and_its_files_get_the_delegate(mask_run, labelle
     monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", lambda: "delegate")
     monkeypatch.setattr("tpu_detection.export.runner.detector.LiteStage", lambda *each: opened.append(each))
     assert Detector(tmp_path / "compiled").uses_edge_tpu and not Detector(tmp_path / "plain").uses_edge_tpu
-    assert [(path.stem.endswith("_edgetpu"), used) for path, _, used in opened] == [(True, "delegate")] * 4 + [
-        (False, None)
-    ] * 4
+    stages_opened = [(path.stem.endswith("_edgetpu"), used) for path, _, used in opened]
+    assert stages_opened == [(True, "delegate")] * 4 + [(False, None)] * 4
     monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", None)
     assert not Detector(tmp_path / "compiled", edge_tpu=False).uses_edge_tpu
 
@@ -164,10 +163,8 @@ def test_the_coral_config_trains_and_fits_the_cache(labelled, tmp_path, capsys):
 
 def test_litert_needs_images(mask_run, tmp_path, capsys):
     assert export(mask_run, "litert", tmp_path / "out") == 1 and "Give --data" in capsys.readouterr().err
-    assert (
-        export(mask_run, "litert", tmp_path / "out", "--data", tmp_path) == 1
-        and str(tmp_path) in capsys.readouterr().err
-    )
+    assert export(mask_run, "litert", tmp_path / "out", "--data", tmp_path) == 1
+    assert str(tmp_path) in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
 
 
@@ -177,9 +174,8 @@ def test_the_hosts_roi_align_and_pasting_are_torchvisions():
     corners = torch.rand(40, 2, 2) * torch.tensor([80, 48])
     boxes = torch.cat([corners.sort(1).values.flatten(1), torch.tensor([[79.5, 47.5, 80, 48], [0, 0, 80, 48]])])
     settings = {"side": 7, "samples": 2, "scales": [0.25], "level_areas": []}
-    found = sampling.roi_align(
-        [stages.Quantized(features.permute(0, 2, 3, 1).numpy(), 0.1, 7)], boxes.numpy(), settings
-    )
+    quantized = stages.Quantized(features.permute(0, 2, 3, 1).numpy(), 0.1, 7)
+    found = sampling.roi_align([quantized], boxes.numpy(), settings)
     expected = torchvision.ops.roi_align((features.float() - 7) * 0.1, [boxes], 7, 0.25, 2)
     torch.testing.assert_close(torch.from_numpy(found).permute(0, 3, 1, 2), expected, rtol=0, atol=1e-4)
 

@@ -57,23 +57,7 @@ def islands(pixels):
         yield left & (np.asarray(picture) == 0)
 
 
-def assert_joined(image, in_pieces):
-    """in_pieces: whether a tile gives a detection for each island of an object."""
-
-    def found_in(pixels, split=in_pieces):
-        layers = [(number, each) for number, each in enumerate(pixels.transpose(2, 0, 1)) if each.any()]
-        masks = [(number, each) for number, layer in layers for each in (islands(layer) if split else [layer])]
-        # Neighbouring tiles are sure of different objects.
-        return [
-            replace(perfect(mask[:, :, None].astype(np.uint8))[0], score=0.55 + (number + mask.sum()) % 2 * 0.4)
-            for number, mask in masks
-        ]
-
-    ((_, found),) = tiled(OneAtATime(found_in), 64).predict([(0, image)])
-    expected = found_in(image, split=False)
-    assert sorted((d.box, d.mask["counts"]) for d in found) == sorted((d.box, d.mask["counts"]) for d in expected)
-
-
+TWO_TILES = {(0, 0): Window(0, 0, 64, 64), (0, 1): Window(2, 0, 66, 64)}
 TURN = np.linspace(0, 2 * np.pi, 60)
 RING = np.stack([np.cos(TURN), np.sin(TURN)], 1)
 STROKES = {
@@ -90,20 +74,32 @@ STROKES = {
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("name", STROKES)
 def test_masks_decide_which_pieces_are_one_object(name, in_pieces):
-    assert_joined(drawn(STROKES[name]), in_pieces)
+    """in_pieces: whether a tile gives a detection for each island of an object."""
+    image = drawn(STROKES[name])
+
+    def found_in(pixels, split=in_pieces):
+        layers = [(number, each) for number, each in enumerate(pixels.transpose(2, 0, 1)) if each.any()]
+        masks = [(number, each) for number, layer in layers for each in (islands(layer) if split else [layer])]
+        # Neighbouring tiles are sure of different objects.
+        return [
+            replace(perfect(mask[:, :, None].astype(np.uint8))[0], score=0.55 + (number + mask.sum()) % 2 * 0.4)
+            for number, mask in masks
+        ]
+
+    ((_, found),) = tiled(OneAtATime(found_in), 64).predict([(0, image)])
+    expected = found_in(image, split=False)
+    assert sorted((d.box, d.mask["counts"]) for d in found) == sorted((d.box, d.mask["counts"]) for d in expected)
 
 
 def test_equal_boxes_with_other_masks_stay_two_objects():
     rising, falling = (perfect(drawn([ends], (64, 64)))[0] for ends in ([(0, 60), (63, 4)], [(0, 4), (63, 60)]))
-    grid = {(0, 0): Window(0, 0, 64, 64), (0, 1): Window(2, 0, 66, 64)}
-    assert len(join_tiles({(0, 0): [rising], (0, 1): [falling]}, grid, (64, 66))) == 2
+    assert len(join_tiles({(0, 0): [rising], (0, 1): [falling]}, TWO_TILES, (64, 66))) == 2
 
 
 def test_a_speck_in_two_masks_does_not_join_them():
     masks = np.zeros((2, 64, 64, 1), np.uint8)
     masks[0, :20], masks[1, 40:], masks[0, 30, 32], masks[1, 30, 30] = 1, 1, 1, 1
-    grid = {(0, 0): Window(0, 0, 64, 64), (0, 1): Window(2, 0, 66, 64)}
-    assert len(join_tiles(dict(zip(grid, map(perfect, masks), strict=True)), grid, (64, 66))) == 2
+    assert len(join_tiles(dict(zip(TWO_TILES, map(perfect, masks), strict=True)), TWO_TILES, (64, 66))) == 2
 
 
 def test_an_object_that_is_hidden_at_a_seam_keeps_its_far_part():
@@ -141,7 +137,8 @@ def test_a_tiled_run_has_one_canvas_and_goes_on_tiling(tmp_path):
     assert json.loads((run / "run.json").read_text())["config"]["data"]["canvases"] == [[64, 64]]
     evaluate(run, data, device="cpu", save_results=tmp_path / "found.json")
     assert (tmp_path / "found.json").read_text() == (run / "results.json").read_text()
-    (cut,), (whole,) = (predict(run, data / "shapes_0001.png", score_threshold=0, tile=each) for each in (None, 0))
+    image = data / "shapes_0001.png"
+    (cut,), (whole,) = (predict(run, image, score_threshold=0, tile=each) for each in (None, 0))
     assert len(whole) == 4 < len(cut) and cut.masks.shape[1:] == (64, 96)
 
     export = tmp_path / "export"
@@ -154,9 +151,7 @@ def test_a_tiled_run_has_one_canvas_and_goes_on_tiling(tmp_path):
     with pytest.raises(InputError, match="tiles of 48"):
         to_torchvision(loaded)
     for source in (loaded, export):
-        counts = [
-            len(predict(source, data / "shapes_0001.png", score_threshold=0, tile=each)[0]) for each in (None, 0, 64)
-        ]
+        counts = [len(predict(source, image, score_threshold=0, tile=each)[0]) for each in (None, 0, 64)]
         assert counts[:2] == [len(cut), 4] and counts[2] >= 4
     loaded.trained_tile = None
     assert len(to_torchvision(loaded)([torch.rand(3, 64, 96)])) == 1

@@ -62,9 +62,8 @@ def describe(result: dict[str, Any]) -> str:
     measured = f"{result['images_per_second_per_chip']:.1f} images a second a chip with {result['model']}"
     if ratio is not None:
         return f"{measured}, which is {ratio:.2f} times our estimate of {throughputs[result['device']]}"
-    return f"{measured}. We estimate {STANDARD} at " + ", ".join(
-        f"{each} on a {name}" for name, each in throughputs.items()
-    )
+    estimates = ", ".join(f"{each} on a {name}" for name, each in throughputs.items())
+    return f"{measured}. We estimate {STANDARD} at {estimates}"
 
 
 def _time_steps(config: Config, device: Device, per_chip: int) -> tuple[float, float, int]:
@@ -77,10 +76,8 @@ def _time_steps(config: Config, device: Device, per_chip: int) -> tuple[float, f
         if name.endswith("bn3.weight"):  # Otherwise random weights overflow, and NMS has nothing to do.
             buffer.fill_(0.1)
     rows = per_chip * device.chips // device.hosts.count
-    batch, step = (
-        _generated(config, rows, step_canvas(config, "train")),
-        TrainStep(model, device, config.optimizer),
-    )
+    batch = _generated(config, rows, step_canvas(config, "train"))
+    step = TrainStep(model, device, config.optimizer)
 
     def timed(steps: int) -> float:
         start = time.perf_counter()

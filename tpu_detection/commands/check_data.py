@@ -28,14 +28,7 @@ PREVIEWS_A_SPLIT = 12
 log = logging.getLogger(__name__)
 
 
-def run(
-    path: str | Path,
-    *,
-    as_json: bool = False,
-    write_coco: str | Path | None = None,
-    preview: str | Path | None = None,
-    options: ReadOptions,
-) -> int:
+def run(path: str, *, as_json: bool, write_coco: Path | None, preview: Path | None, options: ReadOptions) -> int:
     """Print what the data set holds and all that is wrong with it. Return 1 if that would stop training."""
     dataset = survey_dataset(path, options, "decode")
     if dataset.splits:
@@ -44,13 +37,13 @@ def run(
     encoding = sys.stdout.encoding or "utf-8"  # The terminal may lack the letters of a class's name.
     print(report.encode(encoding, "backslashreplace").decode(encoding))
     if preview is not None and dataset.splits:
-        _write_previews(dataset, Path(preview))
+        _write_previews(dataset, preview)
     if any(problem.fatal for problem in dataset.problems):
         if write_coco is not None:
             log.warning("%s was not written: it would lack the records that have errors.", write_coco)
         return 1
     if write_coco is not None:
-        _write_coco(dataset, Path(write_coco))
+        _write_coco(dataset, write_coco)
     return 0
 
 
@@ -66,10 +59,7 @@ def _write_coco(dataset: DataSet, path: Path) -> None:
     if path.is_file() and path.read_bytes() not in (b"", content.getvalue().encode(errors="backslashreplace")):
         raise InputError(f"{path} holds other labels, and is never overwritten. Give --write-coco a new file.")
     if any(record.path.suffix.lower() == ".json" for split in dataset.splits.values() for record in split.records):
-        log.warning(
-            "Some images exist only inside labelme files. %s names those, which other tools cannot open.",
-            path,
-        )
+        log.warning("Some images exist only inside labelme files. %s names those, which other tools cannot open.", path)
     with replacing(path) as file:
         file.write(content.getvalue())
     log.info("Wrote %s", path)

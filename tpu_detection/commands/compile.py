@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,6 @@ from tpu_detection.runtime.batch_layout import images_per_chip, inference_batch
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
-from tpu_detection.runtime.offline.costs import Exchange
 from tpu_detection.runtime.offline.isolation import in_tracing_process
 from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.storage.location import Location
@@ -37,6 +36,7 @@ from tpu_detection.training import schedule
 from tpu_detection.training.planning.collect import collect
 from tpu_detection.training.planning.request import Request
 from tpu_detection.training.step import TrainStep
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +70,10 @@ def estimate(
     batch = images_per_chip(config, chips) if mode == "train" else None
     require_compiler()
     config = with_layers_of_weights(config)
-    if save_hlo is not None:
-        save_hlo.parent.mkdir(parents=True, exist_ok=True)
-
     device = Device("tpu", config.train.precision or "bf16", torch.device("xla"), chips)
     batch = batch or inference_batch(config, device) // chips
     if save_hlo is not None:
+        save_hlo.parent.mkdir(parents=True, exist_ok=True)
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
     traced, canvas = trace_step(config, device, mode, batch)
     logger.info("Compiling for a %s. That takes between 30 seconds and 20 minutes, depending on the model.", name)
@@ -123,9 +121,8 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
         target |= {"masks": torch.zeros(0, RASTER, RASTER), "mask_windows": torch.zeros(0, 4)}
     if config.model.task == "keypoint":
         target["keypoints"] = torch.zeros(0, COCO_KEYPOINTS, 3)
-    return pad_images([image] * batch, canvas), pad_targets(
-        [target] * batch, config.data.object_slots or _ASSUMED_SLOTS
-    )
+    slots = config.data.object_slots or _ASSUMED_SLOTS
+    return pad_images([image] * batch, canvas), pad_targets([target] * batch, slots)
 
 
 def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
@@ -179,6 +176,9 @@ def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[st
         row = stages.setdefault(cost.stage, {"estimated": 0.0, "charged": 0.0})
         row["estimated" if cost.kind == "estimate" else "charged"] += mcycles
         kinds[cost.kind] += mcycles
+    sizes = defaultdict(list)
+    for exchange in compiled.exchanges:
+        sizes[exchange.kind].append(exchange.bytes / 2**20)
     estimated = kinds.pop("estimate", 0.0)
     charged = sum(kinds.values())
     cycles = (estimated + charged) * 1e6
@@ -190,15 +190,8 @@ def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[st
         "estimated_share_of_peak": compiled.flops / batch / (cycles * chip.flops_per_cycle),
         "stages": dict(sorted(stages.items(), key=lambda item: -sum(item[1].values()))),
         "charges": dict(sorted(kinds.items(), key=lambda item: -item[1])),
-        "collectives": _collectives(compiled.exchanges),
+        "collectives": {kind: {"count": len(mib), "mib": sum(mib)} for kind, mib in sorted(sizes.items())},
     }
-
-
-def _collectives(exchanges: Sequence[Exchange]) -> dict[str, dict[str, float]]:
-    sizes = defaultdict(list)
-    for each in exchanges:
-        sizes[each.kind].append(each.bytes / 2**20)
-    return {kind: {"count": len(mib), "mib": sum(mib)} for kind, mib in sorted(sizes.items())}
 
 
 def _batch_to_try(batch: int, needed: float, available: float) -> int:
@@ -234,18 +227,13 @@ def describe(summary: Mapping[str, Any]) -> str:
         "",
         f"{'Mcycles an image':<18}{'estimated':>10}{'charged':>10}",
     ]
-    total = {
-        "estimated": summary["estimated_mcycles_per_image"],
-        "charged": summary["charged_mcycles_per_image"],
-    }
+    total = {"estimated": summary["estimated_mcycles_per_image"], "charged": summary["charged_mcycles_per_image"]}
     for name, row in (*summary["stages"].items(), ("total", total)):
         lines.append(f"  {name:<16}{row['estimated']:>10.2f}{row['charged']:>10.2f}")
     lines += ["", "Charged by rule, where the compiler gives no estimate:"]
     lines += [f"  {kind:<16}{mcycles:>20.2f}" for kind, mcycles in summary["charges"].items()]
     if summary["collectives"]:
         lines += ["", "Exchanged between chips:"]
-    lines += [
-        f"  {kind:<16}{row['count']:>6} op{'s' * (row['count'] != 1)}, {row['mib']:.1f} MiB"
-        for kind, row in summary["collectives"].items()
-    ]
+    for kind, row in summary["collectives"].items():
+        lines.append(f"  {kind:<16}{counted(row['count'], 'op'):>10}, {row['mib']:.1f} MiB")
     return "\n".join(lines)

@@ -8,14 +8,13 @@ import numpy as np
 from tpu_detection.core.records import Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.reading.problems import printable
-
-SUMMARY_VERSION = 1
+from tpu_detection.wording import counted
 
 
 def summarise(dataset: DataSet) -> dict[str, Any]:
     first = next(iter(dataset.splits.values()), None)
     return {
-        "version": SUMMARY_VERSION,
+        "version": 1,
         "path": str(dataset.path),
         "ok": not any(problem.fatal for problem in dataset.problems),
         "format": dataset.format,
@@ -55,11 +54,9 @@ def describe(dataset: DataSet) -> str:
     splits = summary["splits"]
     blocks = []
     if splits:
-        kinds = [
-            "boxes",
-            *["masks"] * dataset.has_masks,
-            *[f"{len(summary['keypoints'])} keypoints"] * dataset.has_keypoints,
-        ]
+        kinds = ["boxes", "masks"] if dataset.has_masks else ["boxes"]
+        if dataset.has_keypoints:
+            kinds.append(counted(len(summary["keypoints"]), "keypoint"))
         blocks.append(f"Format: {dataset.format}\nLabels: {', '.join(kinds)}")
         header = ["split", "images", "background", "objects", "crowds", "objects an image: min / median / max"]
         blocks.append(_table([header, *(_split_row(name, split) for name, split in splits.items())]))

@@ -57,7 +57,8 @@ def run(out: Path, *, device: str | None, precision: str | None, max_steps: int 
     shapes, saved_config = out / "shapes", out / run_folder.CONFIG
     earlier = load_config(saved_config) if shapes.is_dir() and saved_config.exists() else None
     is_rerun = earlier is not None and earlier.model == CONFIG.model
-    if not is_rerun and out.is_dir() and any(path != shapes or _is_foreign(shapes) for path in out.iterdir()):
+    has_our_shapes = (shapes / "shapes_0001.png").exists()  # A demo leaves them even if it is stopped before it trains.
+    if not is_rerun and out.is_dir() and any(path != shapes or not has_our_shapes for path in out.iterdir()):
         raise InputError(f"{out} holds files that are not from a demo. Choose another --out.")
     device = device or ("tpu" if has_tpu() else "xla")
     # More chips take larger batches, and the same number of steps.
@@ -84,11 +85,6 @@ def _add_missing_shapes(shapes: Path) -> None:
             if not (shapes / path.name).exists():
                 with output_file(shapes / path.name) as draft:
                     draft.write_bytes(path.read_bytes())
-
-
-def _is_foreign(shapes: Path) -> bool:
-    """True unless a demo wrote this folder, as one does even if it is stopped before it trains."""
-    return not (shapes / "shapes_0001.png").exists()
 
 
 def _draw_pictures(out: Path, shapes: Path) -> None:

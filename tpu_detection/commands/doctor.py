@@ -128,7 +128,7 @@ def _try_chip(name: str | None, benchmark: bool) -> _Report:
         "bf16": on_device.compare_bf16,
         "Replay": on_device.compare_replay,
     }
-    for each in (checks | ({"Benchmark": time_steps} if benchmark else {})).items():
-        report.check(*each)
+    for title, check in (checks | ({"Benchmark": time_steps} if benchmark else {})).items():
+        report.check(title, check)
     report.add("Host memory", f"{peak_host_memory() / 2**30:.1f} GiB at the peak, in this process")
     return report

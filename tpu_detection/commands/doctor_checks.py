@@ -24,6 +24,7 @@ from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.program import Program
 from tpu_detection.training.step import TrainStep
+from tpu_detection.wording import counted
 
 Nest = TypeVar("Nest")
 
@@ -59,9 +60,8 @@ class DeviceChecks:
         self.device = device = open_device(name, "fp32")
         self._cpu, self._rows = Device("cpu", "fp32", torch.device("cpu")), max(device.chips, 2)
         note = ", which is XLA's CPU backend and not a TPU" if device.front_end.runs_on_the_cpu_backend() else ""
-        return (
-            f"{device.chips} x {device.name} through {device.front_end.name}, in {device.hosts.count} process(es){note}"
-        )
+        processes = counted(device.hosts.count, "process", "processes")
+        return f"{device.chips} x {device.name} through {device.front_end.name}, in {processes}{note}"
 
     def compare_ops(self) -> str:
         generator, device = torch.Generator().manual_seed(0), self.device.torch

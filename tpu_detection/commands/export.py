@@ -31,6 +31,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runs.load import require_config, restore
 from tpu_detection.runs.saved_model import SavedModel, open_saved
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def run(*, checkpoint: str, format: str, out: Path, data: str | None, overwrite:
     has_split = saved.kind == "checkpoint" or SPLIT_FILE in folder.names()
     split = SavedSplit.read(folder) if has_split else SavedSplit((), ())
     paths = [] if data is None else _image_paths(data, config, split)
-    manifest = _describe(saved, model, format)
+    manifest = _describe(saved, config, model, format)
     model.score_threshold = 0.0  # The reader applies it, and so can choose another.
     reference = Reference(model, manifest, list(_model_inputs(spread(paths, _CHECKED_IMAGES), manifest)))
     samples, notes = spread(paths, _CALIBRATION_IMAGES), []
@@ -76,9 +77,9 @@ def run(*, checkpoint: str, format: str, out: Path, data: str | None, overwrite:
         manifest.write(draft)
     if tile := manifest.data.tile:
         notes.append(f"It trained on tiles: give it at most {tile}x{tile} pixels at once. `predict` cuts the tiles.")
-    subject, images = "Before quantizing, it" if unquantized else "It", checked["images"]
+    subject = "Before quantizing, it" if unquantized else "It"
     result = f"gives {checked['matched']} of the checkpoint's {checked['detections']} detections"
-    print(f"Wrote {out}. {subject} {result} on {images} image{'s' * (images != 1)}.", *notes, sep="\n")
+    print(f"Wrote {out}. {subject} {result} on {counted(checked['images'], 'image')}.", *notes, sep="\n")
     return 0
 
 
@@ -95,8 +96,8 @@ def _check_format(settings: ModelConfig, format: str) -> None:
         raise InputError(f"{subject} has no {format} export. Use one of: {', '.join(usable)}.")
 
 
-def _describe(saved: SavedModel, model: Detector, format: str) -> ExportManifest:
-    config, inputs = require_config(saved), model.inputs
+def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -> ExportManifest:
+    inputs = model.inputs
     stretched: dict[str, Any] = {"fixed_size": inputs.fixed_size, "resize": "to fixed_size; bilinear, no antialiasing"}
     return ExportManifest(
         format=format,
@@ -131,7 +132,7 @@ def _check_edge_tpu(manifest: ExportManifest, checked: dict[str, int], folder: P
     if checked["confident_detections"] < checked["compared_in_int8"]:
         notes.append("Few of them are confident, so that says little. Score the export with `evaluate`.")
     notes += edge_tpu.describe(manifest.edge_tpu, backbones=len(manifest.canvases))
-    command = f"cd {shlex.quote(str(out))} && {shlex.join(edge_tpu.compile_command(files))}"
+    command = f"cd {shlex.quote(str(out))} && {shlex.join([edge_tpu.COMPILER, *files])}"
     compiled = edge_tpu.compile_stages(folder, files)
     return [*notes, f"For an Edge TPU, install Coral's compiler and run: {command}" if compiled is None else compiled]
 

@@ -42,16 +42,15 @@ class Reference:
             raise InputError(
                 "The checkpoint proposes no box, so its export cannot be checked. Give --data of its kind."
             )
-        matched = {key: count_matches(expected, found[key], EXACT) for key, expected in self._expected.items()}
+        counts = [count_matches(expected, found[key], EXACT) for key, expected in self._expected.items()]
         # An image on which nothing matches points to a fault in one canvas's file.
-        if sum(matched.values()) < _LEAST_EXACT_SHARE * total or any(
-            self._expected[k] and not matched[k] for k in found
-        ):
+        has_miss = any(expected and not count for expected, count in zip(self._expected.values(), counts, strict=True))
+        if (matched := sum(counts)) < _LEAST_EXACT_SHARE * total or has_miss:
             raise InputError(
-                f"The export gives only {sum(matched.values())} of the checkpoint's {total} detections, so it was not "
+                f"The export gives only {matched} of the checkpoint's {total} detections, so it was not "
                 "kept. Try another --format, and please report this with the output of `tpu-detection doctor`."
             )
-        return {"images": len(self._images), "detections": total, "matched": sum(matched.values())}
+        return {"images": len(self._images), "detections": total, "matched": matched}
 
     def require_similar(self, predictor: Predicts) -> dict[str, int]:
         """Check an int8 export loosely, on the confident detections, or on the best ones if few are confident."""

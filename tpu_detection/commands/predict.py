@@ -26,6 +26,7 @@ from tpu_detection.process.progress import progress_bar
 from tpu_detection.process.signals import handling_signals
 from tpu_detection.storage.atomic_file import output_file, replacing
 from tpu_detection.storage.ownership import PICTURE_MARK
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def run(
             if save_labels:
                 hand_over(out)
     if unreadable and ready.hosts.is_first:
-        logger.warning("\n  ".join([f"{_count(len(unreadable), 'input')} had a fault:", *unreadable.values()]))
+        logger.warning("\n  ".join([f"{counted(len(unreadable), 'input')} had a fault:", *unreadable.values()]))
     return 1 if unreadable else 0
 
 
@@ -92,7 +93,7 @@ def _predict(
         return {(entry["path"], entry.get("page")) for entry in journal.entries()}
 
     if done := ready.hosts.on_first(begin):
-        logger.info("Resuming in %s, after %s.", out, _count(len(done), "finished input"))
+        logger.info("Resuming in %s, after %s.", out, counted(len(done), "finished input"))
 
     def note(name: str, error: InputError) -> None:
         unreadable[name] = str(error)
@@ -112,10 +113,10 @@ def _predict(
         return
     try:
         for result in results:
-            journal.confirm()
+            journal.lock.confirm()
             add(_write_image(result, out, places, unreadable))
         for path in videos:
-            journal.confirm()
+            journal.lock.confirm()
             entry = _write_video(predictor.stream(path, note), path, out, places, unreadable)
             if entry["frames"]:
                 add(entry)
@@ -136,7 +137,7 @@ def _save_labels(predictor: Predictor, out: Path, journal: Journal, format: Labe
     except KeyboardInterrupt:
         logger.info("The labels in %s are not finished. Run the same command again to resume.", out)
         raise
-    logger.info("%s is now a data set of %s, with the model's %s labels.", out, _count(count, "image"), format)
+    logger.info("%s is now a data set of %s, with the model's %s labels.", out, counted(count, "image"), format)
     if not stride and any(journal.entries("frames")):
         logger.info("It has one frame for each second of video. --frame-stride N takes every Nth frame instead.")
     if format == "yolo" and ready.task == "mask":
@@ -195,17 +196,13 @@ def _detections(result: Prediction) -> list[Entry]:
 def _summarise(journal: Journal, out: Path, limit: int | None) -> None:
     counts = [len(entry["detections"]) for entry in journal.entries("detections")]
     if counts:
-        found = f"{_count(sum(counts), 'object')} in {_count(len(counts), 'image')}"
+        found = f"{counted(sum(counts), 'object')} in {counted(len(counts), 'image')}"
         logger.info(f"Found {found}. Wrote {out / RESULTS_NAME} and pictures.")
     for entry in journal.entries("frames"):
         files = " and ".join(str(out / entry[key]) for key in ("video", "lines") if entry[key])
-        logger.info(f"Wrote {files}, of {_count(entry['frames'], 'frame')}.")
+        logger.info(f"Wrote {files}, of {counted(entry['frames'], 'frame')}.")
     if limit and (full := counts.count(limit)):
-        logger.warning(f"{_count(full, 'image')} reached the model's limit of {limit} detections, and may hold more.")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+        logger.warning(f"{counted(full, 'image')} reached the model's limit of {limit} detections, and may hold more.")
 
 
 def _save(picture: Image.Image, path: Path) -> None:

@@ -1,8 +1,8 @@
 """`evaluate --results`: score a results file against annotations, with no model and no images."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tpu_detection.core.records import Detection, Split
@@ -17,6 +17,7 @@ from tpu_detection.evaluation.metrics import Task, require_objects, score
 from tpu_detection.evaluation.results import ResultsFile
 from tpu_detection.runs.run_folder import RESULTS
 from tpu_detection.storage.location import Location
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def run(
     """Return the metrics of each task that both the file and the annotations have."""
     file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
-        options = dataclasses.replace(options, keypoints=True)
+        options = replace(options, keypoints=True)
     datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
     history = _history_in(file, results) or _history_beside(Path(results), datasets)
 
@@ -51,7 +52,7 @@ def run(
         unseen = scored_split(sets, split, history)
         if split is None and Path(results).name == RESULTS:
             held_out = tuple(record for record in unseen.records if history.side(record) == "held out")
-            return dataclasses.replace(unseen, records=held_out or unseen.records)
+            return replace(unseen, records=held_out or unseen.records)
         return unseen
 
     truth = scored(chosen_classes(datasets, options.classes))
@@ -76,7 +77,7 @@ def run(
         detections = file.detections(truth, renaming)
     else:
         detections = _renamed(file, scored(datasets), truth, options.classes)
-    logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
+    logger.info("Scoring %s.", counted(len(truth.records), "image"))
     if missed := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
         logger.warning(
             f"{missed} of {len(truth.records)} images have objects but no detections, and count as "
@@ -112,9 +113,7 @@ def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[st
     labels = {old: truth.classes.index(names[name]) + 1 for old, name in enumerate(stored.classes, 1) if name in names}
     found = file.detections(stored)
     return {
-        key: [
-            dataclasses.replace(each, label=labels[each.label]) for each in found.get(key, ()) if each.label in labels
-        ]
+        key: [replace(each, label=labels[each.label]) for each in found.get(key, ()) if each.label in labels]
         for key in (record.image_id for record in truth.records)
     }
 

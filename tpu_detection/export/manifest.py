@@ -20,7 +20,6 @@ from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned
 
 MANIFEST = "export.json"
-VERSION = 1
 
 
 class TensorSpec(pydantic.BaseModel):
@@ -55,7 +54,7 @@ class Preprocessing(pydantic.BaseModel):
 class ExportManifest(pydantic.BaseModel):
     """What export.json holds. Unknown keys are ignored, so adding one needs no new version."""
 
-    version: int = VERSION
+    version: int = 1
     format: FormatName
     task: Task
     classes: tuple[str, ...] = pydantic.Field(min_length=1)

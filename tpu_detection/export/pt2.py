@@ -30,10 +30,7 @@ _EXPRESSIONS = ("as_expr", "expr_str", "guards_code", "range_constraints", "use_
 
 def write(model: Detector, canvas: Size, path: Path) -> None:
     ops = torch.ops.tpu_detection
-    loops: dict[Any, Any] = {
-        ops.nms_keep.default: nms_rounds.keep_mask,
-        ops.nms_top.default: nms_rounds.top_indices,
-    }
+    loops: dict[Any, Any] = {ops.nms_keep.default: nms_rounds.keep_mask, ops.nms_top.default: nms_rounds.top_indices}
     detector = WholeDetector(model, loops)
     with torch.no_grad():
         program = torch.export.export(detector, example_inputs(model, canvas))

@@ -34,6 +34,7 @@ from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
 from tpu_detection.process.prefetch import THREADS, prefetch
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def evaluate(
     if may_derive_tile and detector.scale:
         tile = tile_at_trained_scale(truth.records, detector.inputs, detector.scale)
     warn_of_vanishing(truth.records, detector.inputs, tile, detector.scale)
-    logger.info("Scoring %d image%s.", len(truth.records), "s" * (len(truth.records) != 1))
+    logger.info("Scoring %s.", counted(len(truth.records), "image"))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
     most = most_objects(truth.records, tile)
     with detector.reaching(min(most, max_detections or most)):

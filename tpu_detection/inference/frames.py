@@ -50,7 +50,11 @@ def frames_of(inputs: Any, on_error: OnError) -> Iterator[Frame]:
             on_error(name, InputError(message))
         for path in paths:
             try:
-                yield from frames_in(path)
+                if is_video(path):
+                    for number, (pixels, seconds) in enumerate(read_video(path)):
+                        yield Frame(path, pixels, number, seconds)
+                else:
+                    yield from still_frames(path)
             except InputError as error:
                 on_error(str(path), error)
     elif isinstance(inputs, Image.Image):
@@ -62,12 +66,6 @@ def frames_of(inputs: Any, on_error: OnError) -> Iterator[Frame]:
             yield from frames_of(each, on_error)
     else:
         raise InputError(f"An image is of the type {type(inputs).__name__}. Pass paths, PIL images, arrays or tensors.")
-
-
-def frames_in(path: Path) -> Iterator[Frame]:
-    if is_video(path):
-        return (Frame(path, pixels, number, seconds) for number, (pixels, seconds) in enumerate(read_video(path)))
-    return still_frames(path)
 
 
 def still_frames(path: Path) -> Iterator[Frame]:

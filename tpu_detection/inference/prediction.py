@@ -81,9 +81,8 @@ class Prediction:
         if not self._has_masks:
             return None
         masks = np.zeros((len(self), *self.size), bool)
-        for mask, (pixels, top, left) in zip(
-            masks, (crop_of(each.mask or {}) for each in self._detections), strict=True
-        ):
+        for mask, each in zip(masks, self._detections, strict=True):
+            pixels, top, left = crop_of(each.mask or {})
             mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
         return masks
 

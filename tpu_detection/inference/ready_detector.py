@@ -3,11 +3,10 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
@@ -56,11 +55,8 @@ class ReadyDetector:
     """Makes the predictor. That may take long, so call it after all checks."""
     batch_size: int = 1
     """The number of images in a step, on all hosts together."""
-    weights: Location | None = None
-    """The folder that the weights were read from."""
     model: Detector | None = None
     """The model itself, or None for an export."""
-    trained_images: Mapping[str, Any] | None = None
     scale: Scale | None = None
     has_explicit_range: bool = False
 
@@ -77,8 +73,8 @@ class ReadyDetector:
         return replace(self, data=self.data.model_copy(update={"pixel_range": ranges}), has_explicit_range=True)
 
     def history(self) -> History:
-        if self.trained_images is not None:
-            return History.from_dict(self.trained_images)
+        if self.model is not None and self.model.trained_images is not None:
+            return History.from_dict(self.model.trained_images)
         return self.hosts.on_first(lambda: SavedSplit.read(self.folder).history if self.folder else History())
 
     def is_early(self) -> bool:
@@ -113,8 +109,9 @@ class ReadyDetector:
 
     def digest(self) -> str:
         """Return a digest that differs between checkpoints or exports."""
-        folder = self.weights
-        assert folder is not None
+        origin = self.folder if self.model is None else self.model.trained_checkpoint
+        assert origin is not None
+        folder = Location.of(origin)
 
         def read() -> bytes:
             if checkpoint.MANIFEST in (names := folder.names()):
@@ -181,8 +178,6 @@ def open_detector(
             model, opened, canvases=model.canvases, batch_size=batch_size, label_zero=label_zero
         ),
         batch_size=batch_size,
-        weights=Location.of(model.trained_checkpoint) if model.trained_checkpoint else None,
-        trained_images=model.trained_images,
         scale=Scale(*model.trained_scale) if model.trained_scale else None,
         model=model,
     )
@@ -218,7 +213,6 @@ def _from_export(saved: SavedModel, classes: Sequence[str] | None, score_thresho
         folder=folder,
         hosts=ONE_HOST,
         predictor=lambda: export_predictor(folder.path, manifest, threshold),
-        weights=folder,
         scale=saved.scale,
     )
 

@@ -18,6 +18,7 @@ from tpu_detection.data.reading.problems import Fault
 from tpu_detection.errors import InputError
 from tpu_detection.extras import install_command
 from tpu_detection.inference.video_endings import is_cut_short
+from tpu_detection.wording import counted
 
 _USUAL_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".avi", ".mkv", ".webm", ".ogv", ".wmv", ".asf", ".flv", ".mxf"),
@@ -170,9 +171,7 @@ def _decoded(av: Any, path: Path, container: Any, stream: Any) -> Iterator[Any]:
         is_cut = end < (container.duration or 0) / av.time_base - max(1.5 * _interval(stream), _PRIMING)
     if is_cut or is_torn or lost:
         cause = "cut short" if is_cut else "damaged or cut short"
-        raise InputError(
-            f"{path}: The video is {cause}, and only {count} frame{'s' * (count != 1)} could be read. Replace it."
-        )
+        raise InputError(f"{path}: The video is {cause}, and only {counted(count, 'frame')} could be read. Replace it.")
 
 
 def _as_shown(av: Any, stream: Any, frame: Any) -> Any:

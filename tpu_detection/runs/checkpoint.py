@@ -25,7 +25,6 @@ from tpu_detection.errors import InputError
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned
 
-VERSION = 1
 MANIFEST, WEIGHTS, TRAINING, PROGRESS = "checkpoint.json", "model.safetensors", "training.safetensors", "progress.json"
 
 
@@ -36,7 +35,7 @@ class Damaged(InputError):
 class Manifest(pydantic.BaseModel):
     """What checkpoint.json holds. Unknown keys are ignored, so adding one needs no new version."""
 
-    version: int = VERSION
+    version: int = 1
     step: int
     classes: tuple[str, ...] = pydantic.Field(min_length=1)
     keypoints: KeypointSchema | None

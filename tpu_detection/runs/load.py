@@ -57,12 +57,10 @@ def restore(saved: SavedModel, given: nn.Module | None = None) -> Detector:
         num_keypoints = len(saved.keypoints.names) if saved.keypoints else None
         model = build_model(config, len(saved.classes) + 1, num_keypoints=num_keypoints, load_weights=False)
     if misfit := _first_misfit(model.state_dict(), saved.state):
-        if given is not None:
-            raise InputError(
-                f"The weights in {saved.source} do not fit this model: {misfit}. Build it as for training."
-            )
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model in {MANIFEST}: {misfit}. Take both from one run, unedited."
+            if given is None
+            else f"The weights in {saved.source} do not fit this model: {misfit}. Build it as for training."
         )
     if given is not None and (change := _first_change(model.inputs, config.model.inputs)):
         raise InputError(

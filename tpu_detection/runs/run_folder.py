@@ -38,13 +38,12 @@ _SIGNATURES = {
 }
 """How each of these files begins when we wrote it. The user may have put a file of their own under its name."""
 _UPLOAD_SECONDS = 60
-_VERSION = 1
 
 
 class RunRecord(pydantic.BaseModel):
     """What run.json holds: how the run was started. config.yaml cannot say, since users edit it."""
 
-    version: int = _VERSION
+    version: int = 1
     request: str
     """A digest of the config and flags as they were given."""
     data_digest: str

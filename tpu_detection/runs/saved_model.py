@@ -25,6 +25,7 @@ from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
 from tpu_detection.runs.weights_file import read_weights_file
 from tpu_detection.storage.location import Location
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def _open_transformers(place: Location, folder: Location, to_train: bool) -> Sav
     own = exports.read_export_manifest(folder) if exports.MANIFEST in folder.names() else None
     config, scale = Config(model=settings, data=own.data if own else DataConfig()), own.scale if own else None
     classes = tuple(model.class_names[1:])
-    logger.info("Loaded a %s with %d class%s from %s.", settings.name, len(classes), "es" * (len(classes) != 1), place)
+    logger.info("Loaded a %s with %s from %s.", settings.name, counted(len(classes), "class", "classes"), place)
     state, built = model.state_dict(), None if to_train else model
     return SavedModel("transformers", str(place), folder, state, classes, scale=scale, config=config, built=built)
 

@@ -37,9 +37,8 @@ def output_file(path: Path) -> Iterator[Path]:
         # Renaming would replace a link, a pipe or /dev/stdout itself, so those are written through.
         in_place = path.is_symlink() or (path.exists() and not path.is_file())
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            nullcontext(path) if in_place else atomic_write(path, path.parent / f".{uuid.uuid4().hex}.partial") as file
-        ):
+        draft = path.parent / f".{uuid.uuid4().hex}.partial"
+        with nullcontext(path) if in_place else atomic_write(path, draft) as file:
             yield file
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error

@@ -29,7 +29,10 @@ def begins_with(file: Location, signature: bytes) -> bool:
 
 def check_replaceable(file: Location, signature: bytes, way_out: str) -> None:
     """Raise an error if the file has content that does not begin with `signature`, and so is not ours to replace."""
-    has_content = file.name in file.parent.names() if file.is_remote else _is_filled(file.path)
+    if file.is_remote:
+        has_content = file.name in file.parent.names()
+    else:  # A pipe or a device may always be written to.
+        has_content = file.path.is_file() and file.path.stat().st_size > 0
     if has_content and not begins_with(file, signature):
         raise InputError(f"{file} exists, and was not written by this command, so it is never overwritten. {way_out}")
 
@@ -41,8 +44,3 @@ def is_our_picture(path: Path) -> bool:
 def is_preview(folder: Path, name: str) -> bool:
     """True if `check-data --preview` drew this file. It is opened only if it has a preview's name."""
     return _PREVIEW_NAME.fullmatch(name) is not None and is_our_picture(folder / name)
-
-
-def _is_filled(path: Path) -> bool:
-    """True for a regular file with content. A pipe or a device may always be written to."""
-    return path.is_file() and path.stat().st_size > 0

@@ -33,11 +33,11 @@ class Journal:
         self._head = json.dumps({"version": FORMAT_VERSION, **settings}) + "\n"
         self._threshold = settings["score_threshold"]
         self._stamps = {str(path): _stamp(path) for path in inputs}
-        self._lock = FolderLock(out / LOCK_NAME, str(out))
+        self.lock = FolderLock(out / LOCK_NAME, str(out))
 
     def begin(self) -> None:
         """Lock the folder, and keep the earlier lines of inputs that are still wanted and unchanged."""
-        self._lock.acquire()
+        self.lock.acquire()
         is_resumed = False
         with suppress(OSError, UnicodeError), self._path.open() as earlier:
             is_resumed = earlier.readline() == self._head
@@ -47,18 +47,14 @@ class Journal:
                 if entry["stamp"] == self._stamps.get(entry["path"]):
                     file.write(json.dumps(entry) + "\n")
 
-    def confirm(self) -> None:
-        """Raise an error if the folder was removed. Call it before writing there."""
-        self._lock.confirm()
-
     def close(self) -> None:
-        if self._lock.is_held:
+        if self.lock.is_held:
             with suppress(OSError):  # Windows cannot remove an open file.
                 self._path.with_name(LOCK_NAME).unlink()
-        self._lock.release()
+        self.lock.release()
 
     def add(self, entry: Entry) -> None:
-        self.confirm()
+        self.lock.confirm()
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps(entry | {"stamp": self._stamps[entry["path"]]}) + "\n")
@@ -74,7 +70,7 @@ class Journal:
     def write_results(
         self, classes: Sequence[str], unreadable: Mapping[str, str], history: History, finished: bool = True
     ) -> None:
-        self.confirm()
+        self.lock.confirm()
         with replacing(self._results) as file:
             file.write(f'{{"version": {FORMAT_VERSION}, "classes": {json.dumps(classes)}, "images": [')
             for number, entry in enumerate(self.entries("detections")):
@@ -88,7 +84,7 @@ class Journal:
             file.write("\n], " + json.dumps(rest | ({} if finished else {"finished": False}))[1:] + "\n")
 
     def remove(self) -> None:
-        self.confirm()
+        self.lock.confirm()
         self._path.unlink()
 
     def _lines(self) -> Iterator[Entry]:

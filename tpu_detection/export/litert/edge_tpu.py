@@ -51,16 +51,11 @@ def describe(reports: Sequence[dict[str, Any]], backbones: int) -> list[str]:
     return [*lines, f"The stages hold {total / 2**20:.1f} MB, and the chip caches about 8. {verdict}.{advice}"]
 
 
-def compile_command(files: Sequence[str]) -> list[str]:
-    """Return one command for all stages. Compiled together, they share the cache and do not evict one another."""
-    return [COMPILER, *files]
-
-
 def compile_stages(folder: Path, files: Sequence[str]) -> str | None:
-    """Run the compiler and return its output, or return None if it is not on the PATH."""
+    """Return the compiler's output, or None if it is not on the PATH. Stages compiled together share the cache."""
     if shutil.which(COMPILER) is None:
         return None
-    result = subprocess.run(compile_command(files), cwd=folder, capture_output=True, text=True, errors="replace")
+    result = subprocess.run([COMPILER, *files], cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise InputError(
             f"{COMPILER} failed. Try a smaller canvas or model.\n{(result.stdout + result.stderr)[-2000:]}"
