@@ -18,12 +18,13 @@ def ordered(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+MOST_SLOTS = 100_000
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 OffIsZero = BeforeValidator(lambda value: 0 if value is False else value)
 """Accepts `off`, which YAML reads as False, for a number whose 0 turns something off."""
 Count = Annotated[Integer, Field(gt=0)]
-Slots = Annotated[Count, Field(le=100_000)]
+Slots = Annotated[Count, Field(le=MOST_SLOTS)]
 """How many proposals, samples or detections an image has room for."""
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]

@@ -15,11 +15,12 @@ from tpu_detection.config.section import (
     OffIsZero,
     Positive,
     Section,
+    Slots,
     ordered,
 )
 from tpu_detection.core.tiling import LEAST_TILE
 
-MOST_BATCH, MOST_SLOTS, MOST_EPOCHS, MOST_SIDE = 65_536, 100_000, 1_000_000, 16_384
+MOST_BATCH, MOST_EPOCHS, MOST_SIDE = 65_536, 1_000_000, 16_384
 
 
 def _as_pairs(value: Any) -> Any:
@@ -54,7 +55,7 @@ class DataConfig(Section):
     val_fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
     split_seed: Annotated[Integer, Field(ge=0)] = 0
     canvases: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] | None = None
-    object_slots: Annotated[Count, Field(le=MOST_SLOTS)] | None = None
+    object_slots: Slots | None = None
     min_visible_keypoints: Count | None = None
     crowds_as_objects: bool = False
     skip_bad_images: bool = False

@@ -71,16 +71,13 @@ def find_mistakes(split: Split, detections: Detections) -> Mistakes:
     best = THRESHOLDS[f1 == f1.max()]
     threshold = float(best[len(best) // 2])
     images = [matching.mistakes(threshold) for matching in matchings]
-    confusion: Counter[tuple[int, int]] = Counter()
-    for image in images:
-        confusion.update(image.pairs)
     return Mistakes(
         precision=correct / np.where(kept > 0, kept, np.nan),
         recall=correct / max(objects, 1),
         f1=f1,
         threshold=threshold if f1.any() else None,
         images=sorted(images, key=lambda image: (-image.total, image.mean_iou)),
-        confusion=confusion,
+        confusion=Counter(pair for image in images for pair in image.pairs.elements()),
     )
 
 

@@ -132,9 +132,7 @@ def _class_rows(split: Split, scores: Scores, objects: Counter[int], mistakes: M
     """Return a table row for each class, with the lowest AP first and the classes without objects last."""
     aps = {task: scores.class_ap(task).tolist() for task in scores.precision}
     first_curves = next(iter(scores.precision.values()))[0, ::2]
-    predicted: Counter[int] = Counter()
-    for (_, label), count in mistakes.confusion.items():
-        predicted[label] += count
+    predicted = Counter(label for _, label in mistakes.confusion.elements())
     rows: list[dict] = []
     for label, name in enumerate(split.classes, 1):
         correct = mistakes.confusion[label, label]

@@ -54,7 +54,7 @@ class Audit:
     def __init__(self) -> None:
         _wait_for_device()
         self.steps: list[StepRecord] = []
-        self._compiled, self._executed = _compiles(), _executions()
+        self._compiled, self._executed = _compiles_and_executions()
         self._counters = _fallback_counters()
         self._fallbacks: Counter[tuple[str, str]] = Counter()
         self._inputs: dict[str, str] = {}
@@ -93,7 +93,8 @@ class Audit:
 
     def _current(self) -> StepRecord:
         self._collect_fallbacks()
-        compiles = _compiles() - self._compiled
+        compiled, executed = _compiles_and_executions()
+        compiles = compiled - self._compiled
         changed = [
             f"{name} changed from {self._earlier_inputs.get(name, 'absent')} to {self._inputs.get(name, 'absent')}"
             for name in self._earlier_inputs | self._inputs
@@ -101,7 +102,7 @@ class Audit:
             if self._earlier_inputs.get(name) != self._inputs.get(name)
         ]
         fallbacks = tuple(Fallback(op, count, caller) for (op, caller), count in self._fallbacks.items())
-        return StepRecord(len(self.steps) + 1, compiles, _executions() - self._executed, fallbacks, tuple(changed))
+        return StepRecord(len(self.steps) + 1, compiles, executed - self._executed, fallbacks, tuple(changed))
 
     def _collect_fallbacks(self, caller: str = "an unknown line") -> None:
         counters = _fallback_counters()
@@ -163,12 +164,9 @@ def _wait_for_device() -> None:
         front_end.wait()
 
 
-def _executions() -> int:
-    return sum(front_end.counters().executions for front_end in imported_front_ends())
-
-
-def _compiles() -> int:
-    return sum(front_end.counters().compiles for front_end in imported_front_ends())
+def _compiles_and_executions() -> tuple[int, int]:
+    counters = [front_end.counters() for front_end in imported_front_ends()]
+    return sum(each.compiles for each in counters), sum(each.executions for each in counters)
 
 
 def _fallback_counters() -> Counter[str]:

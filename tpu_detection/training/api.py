@@ -29,7 +29,6 @@ from tpu_detection.models.build import build_model
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.limits import make_room
 from tpu_detection.models.transfer import transfer
-from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, saved_steps
 from tpu_detection.runs.load import with_saved_weights
@@ -37,10 +36,7 @@ from tpu_detection.runs.run_folder import RunFolder
 from tpu_detection.runs.saved_model import SavedModel, open_saved
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
-from tpu_detection.runtime.profiler import Profiler
-from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.storage.location import Location
-from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, checked_callbacks
 from tpu_detection.training.delegation import on_every_chip
 from tpu_detection.training.loop import Trainer
@@ -225,10 +221,10 @@ class _Run:
                     "train.batch_size or the image size, raise train.micro_batches, or use bf16."
                 ):
                     model = _initial_model(plan, request.model, weights, data, device)
-                    trainer = _prepare(plan, model, data, device, folder, self.profile)
+                    trainer = _prepare(plan, model, data, device, folder)
                     # Free a second copy of the weights and the optimiser's state.
                     plan, weights = replace(plan, snapshot=None), None
-                    stop, metrics = trainer.train(self.watch, callbacks)
+                    stop, metrics = trainer.train(self.watch, callbacks, profile=self.profile)
             return stop, metrics, out.text
 
     def _read_weights(self, place: str | None, out: Location, run: resume.EarlierRun | None) -> SavedModel | None:
@@ -275,9 +271,7 @@ def _initial_model(
     return model
 
 
-def _prepare(
-    plan: Plan, model: Detector, data: TrainingData, device: Device, folder: RunFolder, profile: bool
-) -> Trainer:
+def _prepare(plan: Plan, model: Detector, data: TrainingData, device: Device, folder: RunFolder) -> Trainer:
     """Build the trainer. The folder is first written to here, once the model has been built."""
     config, snapshot = plan.record.config, plan.snapshot
     saved = snapshot.training if snapshot else None
@@ -296,10 +290,4 @@ def _prepare(
         logger.info("%s", describe(plan, data, device, folder.location))
 
     device.hosts.on_first(start)
-    programs = StoredPrograms(
-        folder.location / f"{run_folder.PROGRAMS}-{device.hosts.index}", device.front_end.program_folder()
-    )
-    programs.restore()
-    profiler = Profiler(device, folder.location / run_folder.PROFILE) if profile and device.hosts.is_first else None
-    outputs = Outputs(folder, plan.record, data, progress)
-    return Trainer(config, data, plan.order, step, device, progress, outputs, programs, profiler)
+    return Trainer(plan, data, step, device, progress, folder)

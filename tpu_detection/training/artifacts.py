@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 class Outputs:
     def __init__(self, folder: RunFolder, record: RunRecord, data: TrainingData, progress: Progress) -> None:
         self._folder, self._record, self._data, self._progress = folder, record, data, progress
-        self.location = folder.location
         self._latest: tuple[Split, Detections, Scores] | None = None
 
     def log(self, row: LogRow) -> None:

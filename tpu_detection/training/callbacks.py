@@ -101,30 +101,28 @@ class Callbacks:
             seen[name := type(each).__name__] += 1
             self._by_name[f"{name}-{seen[name]}"] = each
 
-    def each(self, call: Callable[[Callback], object]) -> None:
-        for callback in self._by_name.values():
+    def each(self, call: Callable[[Callback], object]) -> dict[str, Any]:
+        """Return the result of `call` for each callback that did not fail, by the callback's name."""
+        results = {}
+        for name, callback in self._by_name.items():
             try:
                 with time_limit():
-                    call(callback)
+                    results[name] = call(callback)
             except Exception as error:
                 self.failure = self.failure or error
+        return results
 
     def restore(self, states: Mapping[str, Any]) -> None:
         for name in states.keys() & self._by_name.keys():
             self._by_name[name].load_state_dict(states[name])
 
-    def states(self) -> dict[str, Any]:
-        states, names = {}, {id(each): name for name, each in self._by_name.items()}
 
-        def keep(callback: Callback) -> None:
-            state = callback.state_dict()
-            try:
-                states[names[id(callback)]] = json.loads(json.dumps(state))
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"{type(callback).__name__}.state_dict cannot be saved: {error}. Return only numbers, text, lists "
-                    "and dicts."
-                ) from error
-
-        self.each(keep)
-        return states
+def saved_state(callback: Callback) -> Any:
+    state = callback.state_dict()
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(callback).__name__}.state_dict cannot be saved: {error}. Return only numbers, text, lists "
+            "and dicts."
+        ) from error

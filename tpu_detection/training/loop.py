@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpu_detection.backend.peers import PeerLost
-from tpu_detection.config import Config
 from tpu_detection.core.padding import with_slots
 from tpu_detection.data.loading.batch_maker import BatchMaker, Padded
-from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.loader import default_workers, load_batches
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
@@ -24,6 +22,7 @@ from tpu_detection.inference.tiles import tiled
 from tpu_detection.process.hurry import waiting_for
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runs.checkpoint import Progress
+from tpu_detection.runs.run_folder import PROFILE, PROGRAMS, RunFolder
 from tpu_detection.runtime.audit import Audit, audit
 from tpu_detection.runtime.batch_layout import host_positions, inference_batch
 from tpu_detection.runtime.device import Device
@@ -31,9 +30,10 @@ from tpu_detection.runtime.profiler import Profiler
 from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
-from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult
+from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult, saved_state
 from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
 from tpu_detection.training.planning.corrections import objects_to_reach
+from tpu_detection.training.planning.plan import Plan
 from tpu_detection.training.signals import Stop, StopRequest
 from tpu_detection.training.standard_callbacks import EarlyStopping, ProgressBar, RunLog, SpeedReport
 from tpu_detection.training.step import Outcome, TrainStep
@@ -64,35 +64,31 @@ class _Launched(NamedTuple):
 
 
 class Trainer:
-    """Runs the loop in lockstep on every host. Only the first host uses `outputs` and the callbacks."""
+    """Runs the loop in lockstep on every host. Only the first host writes the outputs and calls the callbacks."""
 
     def __init__(
-        self,
-        config: Config,
-        data: TrainingData,
-        order: BatchOrder,
-        step: TrainStep,
-        device: Device,
-        progress: Progress,
-        outputs: Outputs,
-        programs: StoredPrograms,
-        profiler: Profiler | None,
+        self, plan: Plan, data: TrainingData, step: TrainStep, device: Device, progress: Progress, folder: RunFolder
     ) -> None:
-        self._programs, self._profiler = programs, profiler
-        self._config, self._data, self._order, self._step = config, data, order, step
-        self._device, self._hosts, self._progress, self._outputs = device, device.hosts, progress, outputs
-        self._total_steps = schedule.total_steps(config, order.steps_per_epoch)
+        config, self._folder = plan.record.config, folder.location
+        self._config, self._data, self._order, self._step = config, data, plan.order, step
+        self._device, self._hosts, self._progress = device, device.hosts, progress
+        self._outputs, self._total_steps = Outputs(folder, plan.record, data, progress), plan.total_steps
+        programs = self._folder / f"{PROGRAMS}-{device.hosts.index}"
+        self._programs = StoredPrograms(programs, device.front_end.program_folder())
+        self._programs.restore()
         batch_size = inference_batch(config, device)
         predictor = PaddedPredictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
         self._predictor = tiled(predictor, data.tile)
-        self._run = RunView(outputs.location.text, config, data.train.classes, self._total_steps, progress)
+        self._run = RunView(self._folder.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
         self._max_detections = detection_limit(data.val, scored_tasks(data.task))
         self._max_slots = data.slot_counts(config)[-1]
         self._saved_at, self._saved_step = time.monotonic(), progress.step
         self._shapes: set[Hashable] = set()
 
-    def train(self, stop_request: StopRequest, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any]]:
+    def train(
+        self, stop_request: StopRequest, callbacks: Sequence[Callback], *, profile: bool
+    ) -> tuple[Stop, dict[str, Any]]:
         """Train until the end or a stop. Return the reason for stopping (`Stop.NO` if finished) and the metrics."""
         progress, first, is_first = self._progress, self._progress.step, self._hosts.is_first
         if self._device.front_end.compiles and is_first:
@@ -101,11 +97,12 @@ class Trainer:
         own = [RunLog(self._outputs.log), ProgressBar(bar), SpeedReport(), EarlyStopping()]
         self._callbacks = Callbacks([*own, *callbacks] if is_first else [], self._run)
         self._callbacks.restore(progress.callbacks)
+        self._profiler = Profiler(self._device, self._folder / PROFILE) if profile and is_first else None
         with audit(lines=False) as report, self._device.reproducible(), bar, ExitStack() as stack:
             if self._profiler:
                 stack.callback(self._profiler.close)
             self._callbacks.each(lambda each: each.on_start(self._run))
-            self._callbacks.states()  # Fail early if a callback's state cannot be saved.
+            self._callbacks.each(saved_state)  # Fail early if a callback's state cannot be saved.
             batches = stack.enter_context(closing(self._batches(range(first, self._total_steps))))
             stop, scores = self._train_and_validate(batches, stop_request, report)
 
@@ -269,7 +266,7 @@ class Trainer:
             return
         if self._profiler:
             self._profiler.interrupt()
-        self._progress.callbacks |= self._callbacks.states()
+        self._progress.callbacks |= self._callbacks.each(saved_state)
         folder = self._hosts.on_first(lambda: self._outputs.save(self._step))
         self._saved_at, self._saved_step, self._run.save_requested = time.monotonic(), self._progress.step, False
         self._callbacks.each(lambda each: each.on_checkpoint(self._run, folder))

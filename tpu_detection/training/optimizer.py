@@ -44,17 +44,11 @@ def parameter_groups(model: Detector, settings: OptimizerConfig) -> dict[str, Gr
 
 
 class Optimizer:
-    """Updates `weights`. `saved` is a checkpoint's `state` to resume from, and `groups` overrides `settings`."""
+    """Updates the model's trainable `weights`. `saved` is a checkpoint's `state` to resume from."""
 
-    def __init__(
-        self,
-        weights: Mapping[str, Tensor],
-        settings: OptimizerConfig,
-        saved: Mapping[str, Tensor] | None = None,
-        groups: Mapping[str, Group] | None = None,
-    ) -> None:
-        self._weights, self._settings = weights, settings
-        self._groups = dict.fromkeys(weights, Group(1, settings.weight_decay)) | dict(groups or {})
+    def __init__(self, model: Detector, settings: OptimizerConfig, saved: Mapping[str, Tensor] | None) -> None:
+        self.weights = weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._settings, self._groups = settings, parameter_groups(model, settings)
         moments = ("momentum", "square") if settings.name == "adamw" else ("momentum",)
         shapes = {f"{moment}/{name}": each.shape for moment in moments for name, each in weights.items()}
         device = next(iter(weights.values())).device
@@ -75,7 +69,7 @@ class Optimizer:
         scale = (limit / (norm + 1e-6)).clamp(max=1) if limit else None
         rule = self._adamw if self._settings.name == "adamw" else self._sgd
         for name, gradient in gradients.items():
-            weight, lr_scale = self._weights[name], self._groups[name].lr_scale
+            weight, lr_scale = self.weights[name], self._groups[name].lr_scale
             direction, moments = rule(name, weight, gradient if scale is None else gradient * scale)
             for key, value in moments.items():
                 assign_if(allowed, self.state[key], value)

@@ -15,7 +15,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.training.buffers import Buffers
-from tpu_detection.training.optimizer import Optimizer, WeightEma, parameter_groups
+from tpu_detection.training.optimizer import Optimizer, WeightEma
 
 UNAVERAGED = "unaveraged/"
 
@@ -59,9 +59,9 @@ class TrainStep:
         """The model to evaluate and to save: the EMA copy if there is one."""
         self.loss_names: list[str] = []
         self._device, self._micro_batches = device, micro_batches
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._buffers = Buffers(model, accumulates=micro_batches > 1)
-        self.optimizer = Optimizer(self._weights, settings, saved, parameter_groups(model, settings))
+        self.optimizer = Optimizer(model, settings, saved)
+        self._weights = self.optimizer.weights
         accumulated = self._weights if micro_batches > 1 else {}
         self._sums = {name: torch.zeros(weight.shape).to(device.torch) for name, weight in accumulated.items()}
         models = nn.ModuleList([self.model, self.result])

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
+from tpu_detection.config.section import MOST_SLOTS
 from tpu_detection.core.canvas import round_up
 
-_MOST_SLOTS = 100_000
-"""The largest limit that a config allows."""
 _SLOTS_A_DETECTION = {
     "detections_per_img": 1,
     "box_detections_per_img": 1,
@@ -28,4 +27,4 @@ def raised(limits: Mapping[str, int], objects: int) -> dict[str, int]:
     if all(limit >= objects for limit in limits.values()):
         return {}
     room = detections_for(objects)
-    return {key: max(limit, min(_SLOTS_A_DETECTION[key] * room, _MOST_SLOTS)) for key, limit in limits.items()}
+    return {key: max(limit, min(_SLOTS_A_DETECTION[key] * room, MOST_SLOTS)) for key, limit in limits.items()}

@@ -17,7 +17,7 @@ from tpu_detection.data.loading.examples import Example
 from tpu_detection.errors import InputError
 
 _LOCKS: "WeakKeyDictionary[UserTransform, threading.Lock]" = WeakKeyDictionary()
-"""A transform may keep state during a call. The locks are no attributes, because they cannot be sent to a worker."""
+"""A transform may keep state during a call. The locks live here, because a lock cannot be sent to a worker."""
 
 
 def checked_transforms(transforms: Any) -> list[Transform]:

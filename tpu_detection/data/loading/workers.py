@@ -65,7 +65,7 @@ def in_workers(
 
 
 class _Lost(Exception):
-    """Says what became of a worker."""
+    """A worker has died or hung. The message says how."""
 
 
 class _Worker:

@@ -52,7 +52,7 @@ def partition_as_torch_xla(options: Any) -> None:
 
 
 def sharded(bytecode: bytes, count: int, batched: set[int]) -> bytes:
-    """Annotate the arguments as `runtime/sharding.py` does on a real slice."""
+    """Annotate the arguments as `backend/xla/sharding.py` does on a real slice."""
     from jax._src.interpreters import mlir
     from jax._src.lib.mlir import ir
     from jax._src.lib.mlir.dialects import hlo as stablehlo

@@ -49,7 +49,7 @@ def total_steps(settings: Settings, data: TrainingData) -> int:
 
 
 def fit_limits(model: Detector, data: TrainingData, has_begun: bool) -> None:
-    """Raise the detection limits of a model that was passed, or whose run has begun. `correct` sees to any other."""
+    """Raise the detection limits of a model that was passed, or whose run has begun. `correct` handles the others."""
     make_room(model, most := objects_to_reach(data))
     if (limit := min(model.outputs.max_detections, model.most_objects or most)) < most and not has_begun:
         raise InputError(

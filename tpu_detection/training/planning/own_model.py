@@ -15,6 +15,7 @@ from tpu_detection.models.convert import as_detector
 from tpu_detection.models.detector import BACKGROUND, Detector
 from tpu_detection.models.transfer import transfer
 from tpu_detection.training.planning.settings import digest
+from tpu_detection.wording import counted
 
 
 def working_copy(model: nn.Module) -> Detector:
@@ -33,8 +34,9 @@ def check_fit(model: Detector, data: TrainingData) -> None:
     """Refuse a model that cannot learn this data, and give it the data's order of classes."""
     outputs, needed = model.outputs, len(data.train.classes) + 1
     if outputs.num_classes not in (None, needed):
+        classes = counted(needed - 1, "class", "classes")
         raise InputError(
-            f"The model has num_classes={outputs.num_classes}, but the data needs {needed}: its {needed - 1} classes "
+            f"The model has num_classes={outputs.num_classes}, but the data needs {needed}: its {classes} "
             f"and the background. Build the model, or its predictors, with num_classes={needed}. If it is saved, or on "
             "the Hub, pass that place as `weights` instead, which fits it to the data's classes."
         )

@@ -2,14 +2,11 @@
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from tpu_detection.config import Config
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
-from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
@@ -92,20 +89,20 @@ def make_plan(
 
 def training_canvases(config: Config, data: TrainingData) -> list[Size]:
     """Return each example's canvas. Refuse an image that fits none, and warn if resizing makes objects vanish."""
-    own_canvas = partial(_own_canvas, config.model.inputs, model_canvases(config), data.tile)
+    inputs, canvases = config.model.inputs, model_canvases(config)
+
+    def own_canvas(record: Record) -> Size:
+        size = tile_size((record.height, record.width), data.tile)
+        try:
+            return smallest_canvas([inputs.resized(size, max(inputs.min_sizes))], canvases)
+        except InputError as error:
+            raise InputError(f"{record.path} does not fit data.canvases. {error}") from None
+
     for record in data.val.records:
         own_canvas(record)
     side = config.augment.large_scale_jitter
-    warn_of_vanishing(data.train.records, config.model.inputs, data.tile)
+    warn_of_vanishing(data.train.records, inputs, data.tile)
     return [(side, side) if side else own_canvas(each) for each in data.examples]
-
-
-def _own_canvas(inputs: InputSpec, canvases: Sequence[Size], tile: int | None, record: Record) -> Size:
-    size = tile_size((record.height, record.width), tile)
-    try:
-        return smallest_canvas([inputs.resized(size, max(inputs.min_sizes))], canvases)
-    except InputError as error:
-        raise InputError(f"{record.path} does not fit data.canvases. {error}") from None
 
 
 def _check_memory(config: Config, data: TrainingData, device: Device, canvas: Size) -> None:

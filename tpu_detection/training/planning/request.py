@@ -1,4 +1,4 @@
-"""What the user asked `train` for, as it was given, and the digest by which the same command is recognised."""
+"""The arguments of `train` as the user gave them, and the digest that identifies a rerun of the same command."""
 
 import os
 import re

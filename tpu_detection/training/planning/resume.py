@@ -10,14 +10,7 @@ from tpu_detection.config import Config
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.runs.checkpoint import (
-    Damaged,
-    Snapshot,
-    read_file,
-    read_manifest,
-    read_snapshot,
-    write_checkpoint,
-)
+from tpu_detection.runs.checkpoint import Damaged, Snapshot, read_file, read_manifest, read_snapshot, write_checkpoint
 from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, find_checkpoints, read_latest, saved_steps
 from tpu_detection.runs.run_folder import RunRecord, default_folder, record_in
 from tpu_detection.runtime.hosts import Hosts
