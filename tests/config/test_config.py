@@ -94,6 +94,5 @@ def test_an_update_reaches_nested_keys_and_gives_another_optimizer_its_own_rate(
     adamw = config.updated(optimizer={"name": "adamw"})
     assert (adamw.optimizer.lr, adamw.optimizer.clip_norm) == (1e-4, 10)
     assert adamw.updated(optimizer={"name": "sgd"}).optimizer.lr == 0.01
-    assert (
-        config.updated(optimizer={"name": "adamw", "lr": 0.3}).updated(optimizer={"name": "adamw"}).optimizer.lr == 0.3
-    )
+    explicit = config.updated(optimizer={"name": "adamw", "lr": 0.3})
+    assert explicit.updated(optimizer={"name": "adamw"}).optimizer.lr == 0.3

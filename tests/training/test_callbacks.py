@@ -8,7 +8,7 @@ from tests.tiny_runs import tiny_config
 from tpu_detection import Callback, InputError, load, train
 from tpu_detection.training.artifacts import Outputs
 
-CONFIG = tiny_config("fasterrcnn", model={"stages": 3}, train={"epochs": 6, "max_steps": None})
+CONFIG = tiny_config("fasterrcnn", train={"epochs": 6, "max_steps": None})
 """Three steps an epoch."""
 
 

@@ -21,7 +21,7 @@ from tpu_detection.storage import location as storage
 from tpu_detection.training import callbacks, loop, schedule
 from tpu_detection.training.step import TrainStep
 
-CONFIG = tiny_config("fasterrcnn", model={"stages": 3}, train={"epochs": 4, "max_steps": None, "eval_every": 2})
+CONFIG = tiny_config("fasterrcnn", train={"epochs": 4, "max_steps": None, "eval_every": 2})
 SKIP = ReadOptions(skip_bad_images=True)
 
 
@@ -154,7 +154,6 @@ def test_a_damaged_outbox_costs_only_its_steps(store, shapes, tmp_path, caplog, 
 @pytest.mark.parametrize("what", ["the loader", "a callback", "the store"])
 def test_sigterm_saves_while_something_hangs(store, shapes, monkeypatch, caplog, what):
     released, stepped, signalled = threading.Event(), threading.Event(), threading.Event()
-
     steps = itertools.count(1)
 
     def hang(where):
@@ -216,7 +215,7 @@ def test_a_crowded_image_has_its_own_slots_and_nothing_is_unsaved_while_they_com
     monkeypatch.setattr(TrainStep, "__call__", spy)
     monkeypatch.setattr(type(device.front_end), "compiles", True)
     data = tiny_shapes(tmp_path / "data", edit=crowd)
-    train(data, tmp_path / "run", config=tiny_config("fasterrcnn", model={"stages": 3}), max_steps=3, device="cpu")
+    train(data, tmp_path / "run", config=tiny_config("fasterrcnn"), max_steps=3, device="cpu")
     slots, objects, saved, exits_at_once = zip(*seen, strict=True)
     assert sorted(slots) == [8, 8, 208] and max(objects) > 200
     compiling = {slots.index(each) for each in slots}

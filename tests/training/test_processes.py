@@ -147,17 +147,13 @@ def test_the_commands_join_a_job_that_torchrun_started(shapes, tmp_path):
         launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tpu_detection", *map(str, words)]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        return output_of(
-            subprocess.Popen([*command, "--device", "cpu"], env=environment, stdout=subprocess.PIPE, text=True)
-        )
+        return output_of(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True))
 
     (config := tmp_path / "config.yaml").write_text(CONFIG.to_yaml())
-    flags = ["train", "--data", shapes, "--config", config, "--out"]
+    flags = ["train", "--data", shapes, "--config", config, "--device", "cpu", "--out"]
     torchrun(*flags, tmp_path / "two")
-    assert main([*map(str, flags), str(tmp_path / "one"), "--device", "cpu"]) == 0
+    assert main([*map(str, flags), str(tmp_path / "one")]) == 0
     assert_trained_alike(tmp_path / "two", tmp_path / "one")
     metrics = json.loads((tmp_path / "two" / "metrics.json").read_text())
-    scores = json.loads(
-        torchrun("evaluate", "--checkpoint", tmp_path / "two", "--data", shapes, "--json").splitlines()[-1]
-    )
-    assert metrics["devices"] == 2 and scores["box_ap"] == metrics["box_ap"]
+    printed = torchrun("evaluate", "--checkpoint", tmp_path / "two", "--data", shapes, "--json", "--device", "cpu")
+    assert metrics["devices"] == 2 and json.loads(printed.splitlines()[-1])["box_ap"] == metrics["box_ap"]

@@ -4,20 +4,15 @@ from tests.tiny_runs import tiny_config
 from tpu_detection.training.schedule import learning_rate
 
 
-def learning_rates(steps, max_steps=None, **schedule):
+@pytest.mark.parametrize(
+    ("schedule", "max_steps", "expected"),
+    [
+        ({"warmup_steps": 10}, None, {0: 0.2, 4: 1, 9: 2, 10: 2, 30: 1, 50: 0}),
+        ({"warmup_steps": 0}, 20, {0: 2, 10: 1, 20: 0}),
+        ({"warmup_steps": 0, "decay": "step", "milestones": [2, 4]}, None, {19: 2, 20: 0.2, 40: 0.02}),
+    ],
+    ids=["warm-up then cosine", "a shortened run decays sooner", "drops after the milestone epochs"],
+)
+def test_the_learning_rate_at_each_step(schedule, max_steps, expected):
     config = tiny_config(train={"epochs": 5, "max_steps": max_steps}, optimizer={"lr": 2}, schedule=schedule)
-    return [learning_rate(config, step, steps_per_epoch=10) for step in steps]
-
-
-def test_warm_up_then_cosine():
-    assert learning_rates([0, 4, 9, 10, 30, 50], warmup_steps=10) == pytest.approx([0.2, 1, 2, 2, 1, 0])
-
-
-def test_a_shortened_run_decays_sooner():
-    assert learning_rates([0, 10, 20], max_steps=20, warmup_steps=0) == pytest.approx([2, 1, 0])
-
-
-def test_drops_after_the_milestone_epochs():
-    assert learning_rates([19, 20, 40], warmup_steps=0, decay="step", milestones=[2, 4]) == pytest.approx(
-        [2, 0.2, 0.02]
-    )
+    assert {step: learning_rate(config, step, steps_per_epoch=10) for step in expected} == pytest.approx(expected)

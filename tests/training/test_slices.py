@@ -49,9 +49,8 @@ def assert_trained_alike(many, one):
     for key, value in start.items():
         # A norm's weight of 1 moves by only a few steps of float32, and may round to either neighbour.
         rounding = torch.finfo().eps / 2 * expected[key].float().norm()
-        assert (ours[key] - expected[key]).float().norm() <= 0.01 * (expected[key] - value).float().norm() + rounding, (
-            key
-        )
+        error, moved = (ours[key] - expected[key]).float().norm(), (expected[key] - value).float().norm()
+        assert error <= 0.01 * moved + rounding, key
     found, wanted = (json.loads((run / "results.json").read_text()) for run in (many, one))
     assert [each["image_id"] for each in found] == [each["image_id"] for each in wanted] != []
     assert [each["score"] for each in found] == pytest.approx([each["score"] for each in wanted], abs=1e-4)
@@ -136,10 +135,8 @@ class Growing(torch.utils.data.Dataset):
     def __getitem__(self, index):
         self.reads += 1
         count = 9 if self.host and self.reads > 10 else 1
-        return torch.rand(3, 64, 96), {
-            "boxes": torch.tensor([[4.0, 4, 40, 40]] * count),
-            "labels": torch.ones(count).long(),
-        }
+        target = {"boxes": torch.tensor([[4.0, 4, 40, 40]] * count), "labels": torch.ones(count).long()}
+        return torch.rand(3, 64, 96), target
 
 
 def be_a_host(index, home):
@@ -206,9 +203,8 @@ def test_two_hosts_run_the_same_programs_on_different_images_and_one_writes(tmp_
     first, second = (json.loads((tmp_path / f"seen{index}.json").read_text()) for index in (0, 1))
 
     assert first["programs"] == second["programs"]
-    assert {(1, 3, 64, 96, 8), (1, 3, 96, 64, 8), (1, 3, 96, 64, 0), (1, 3, 64, 96, 16)} <= {
-        *map(tuple, first["programs"])
-    }
+    for shape in [1, 3, 64, 96, 8], [1, 3, 96, 64, 8], [1, 3, 96, 64, 0], [1, 3, 64, 96, 16]:
+        assert shape in first["programs"]
     assert all(ours != theirs for ours, theirs in zip(first["first"]["pixels"], second["first"]["pixels"], strict=True))
     assert (first["first"]["scored"], second["first"]["scored"]) == ([1, 7], [4, 10])
     assert first["metrics"] == second["metrics"] and first["metrics"]["resumed_from_step"] == 2

@@ -10,23 +10,19 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests import tiny_runs
-from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_shapes
+from tests.tiny_runs import add_keypoints, drop_masks, logged_losses, tiny_config, tiny_shapes
 from tpu_detection import load
 from tpu_detection.config import load_config
 from tpu_detection.data.for_training import Needs, from_datasets
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.errors import InputError
 from tpu_detection.inference.evaluate import evaluate
+from tpu_detection.inference.step import InferenceStep
 from tpu_detection.runtime.audit import Audit
 from tpu_detection.training import monitors
 from tpu_detection.training.api import train
 from tpu_detection.training.loop import Trainer
-
-
-def tiny_config(name="maskrcnn", **sections):
-    """Three stages of the backbone are enough here, and make the checkpoints far smaller."""
-    return tiny_runs.tiny_config(name, model={"stages": 3}).updated(**sections)
+from tpu_detection.training.step import TrainStep
 
 
 def read_json(path):
@@ -199,8 +195,8 @@ def test_a_diverged_run_stops_with_a_reason(shapes, tmp_path):
     assert not (tmp_path / "metrics.json").exists()
 
 
-@pytest.mark.parametrize("step", ["TrainStep", "InferenceStep"])
-def test_running_out_of_memory_is_explained(shapes, tmp_path, monkeypatch, step):
+@pytest.mark.parametrize(("step", "advice"), [(TrainStep, "Lower train.batch_size"), (InferenceStep, "Inference on")])
+def test_running_out_of_memory_is_explained(shapes, tmp_path, monkeypatch, step, advice):
     def exhaust(*_, **__):
         """torch_xla raises the compiler's message as a ValueError, without its status code."""
         raise ValueError(
@@ -208,10 +204,7 @@ def test_running_out_of_memory_is_explained(shapes, tmp_path, monkeypatch, step)
             "Total hbm usage >= 18.50G:"
         )
 
-    monkeypatch.setattr(
-        f"tpu_detection.{'training' if step == 'TrainStep' else 'inference'}.step.{step}.compute", exhaust
-    )
-    advice = "Lower train.batch_size" if step == "TrainStep" else "Inference on"
+    monkeypatch.setattr(step, "compute", exhaust)
     with pytest.raises(InputError, match=rf"{advice}.*15\.75G hbm\.\)$"):
         train(shapes, tmp_path, config=tiny_config(), device="cpu")
 

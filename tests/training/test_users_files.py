@@ -12,7 +12,7 @@ from tpu_detection.cli import main
 from tpu_detection.runs import run_lock
 from tpu_detection.storage.location import Location
 
-CONFIG = tiny_config("fasterrcnn", model={"stages": 3}, train={"max_steps": 1})
+CONFIG = tiny_config("fasterrcnn", train={"max_steps": 1})
 
 
 @pytest.fixture(scope="module")
@@ -85,14 +85,9 @@ def test_a_lease_that_was_removed_is_lost(monkeypatch):
 
 
 def test_saved_results_replace_only_results(shapes, run, tmp_path, capsys):
-    (link := tmp_path / "link.json").symlink_to(shapes / "annotations.json")
-    for path in (
-        shapes / "annotations.json",
-        link,
-        shapes / "shapes_0001.png",
-        run / "split.json",
-        run / "results.json",
-    ):
+    labels, link = shapes / "annotations.json", tmp_path / "link.json"
+    link.symlink_to(labels)
+    for path in (labels, link, shapes / "shapes_0001.png", run / "split.json", run / "results.json"):
         with pytest.raises(InputError, match="never overwritten"):
             evaluate(run, shapes, device="cpu", save_results=path)
     earlier = shutil.copy(run / "results.json", tmp_path / "earlier.json")

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.tiny_runs import saved_tensors
 from tpu_detection import InputError, InputSpec
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.rle import MaskCrop
@@ -36,9 +37,12 @@ def example(index, objects=1):
     return Example(image, torch.tensor([[2.0, 3, 20, 30]] * objects), torch.ones(objects))
 
 
-def load_batches(read, augment, order, steps, slots, parts, workers=0):
-    """An index stands for its record."""
-    return loader.load_batches(BatchMaker(read, augment, order.seed, [slots]), range(99), order, steps, parts, workers)
+def load_batches(read, steps, order=None, parts=WHOLE, workers=0):
+    """Load batches with two object slots. `read` gets an image's index."""
+    order = order or BatchOrder(CANVASES, 2, 0)
+    records = [SimpleNamespace(index=index, path=f"{index}.png") for index in range(99)]
+    make = BatchMaker(lambda record: read(record.index), AUGMENT, order.seed, [2])
+    return loader.load_batches(make, records, order, steps, parts, workers)
 
 
 def test_each_epoch_has_every_image_in_full_batches_of_one_canvas():
@@ -54,7 +58,7 @@ def test_each_epoch_has_every_image_in_full_batches_of_one_canvas():
 
 def test_a_batch_depends_only_on_the_seed_and_the_step():
     def last_batch(steps, seed):
-        *_, ((images, targets),) = load_batches(example, AUGMENT, BatchOrder(CANVASES, 2, seed), steps, 2, WHOLE)
+        *_, ((images, targets),) = load_batches(example, steps, BatchOrder(CANVASES, 2, seed))
         return images.pixels.tolist(), targets.boxes.tolist()
 
     assert last_batch(range(10), seed=0) == last_batch(range(9, 10), seed=0) != last_batch(range(10), seed=1)
@@ -62,7 +66,7 @@ def test_a_batch_depends_only_on_the_seed_and_the_step():
 
 def test_the_parts_of_a_batch_add_up_to_it():
     def pixels(*parts):
-        (padded,) = load_batches(example, AUGMENT, BatchOrder(CANVASES, 4, 0), range(3, 4), 2, parts)
+        (padded,) = load_batches(example, range(3, 4), BatchOrder(CANVASES, 4, 0), parts)
         return torch.cat([images.pixels for images, _ in padded])
 
     assert torch.equal(pixels(range(4)), torch.cat([pixels(range(1), range(1, 2)), pixels(range(2, 4))]))
@@ -78,21 +82,20 @@ def test_the_loader_holds_no_more_in_later_epochs():
         alive[next(numbers)] = loaded.image
         return loaded
 
-    for ((images, _),) in load_batches(load, AUGMENT, order, range(200), 2, WHOLE):
+    for ((images, _),) in load_batches(load, range(200), order):
         alive[next(numbers)] = images.pixels
         assert len(alive) < 50
     assert len(order._epochs) == 1
 
 
 def test_augmentation_adds_no_shape():
-    batches = load_batches(example, AUGMENT, BatchOrder(CANVASES, 2, 0), range(20), 2, WHOLE)
+    batches = load_batches(example, range(20))
     shapes = {(images.pixels.shape, targets.boxes.shape) for ((images, targets),) in batches}
     assert shapes == {((2, 3, *WIDE), (2, 2, 4)), ((2, 3, *TALL), (2, 2, 4))}
 
 
 def test_more_objects_than_slots_gives_more_slots():
-    order = BatchOrder(CANVASES, 2, 0)
-    (((_, targets),),) = load_batches(lambda index: example(index, 5), AUGMENT, order, range(1), 2, WHOLE)
+    (((_, targets),),) = load_batches(lambda index: example(index, 5), range(1))
     assert targets.valid.sum(dim=1).tolist() == [5, 5]
 
 
@@ -114,7 +117,7 @@ def test_workers_give_the_threads_batches_and_then_an_error_as_it_was_raised():
     def batches(workers):
         order, found, previous = BatchOrder([(160, 160)] * 41, 2, 0), [], []
         with pytest.raises(InputError, match=r"^6\.png is damaged\. Or go on without such images, with --skip-bad"):
-            for parts in load_batches(read, AUGMENT, order, range(21), 2, [range(1), range(1, 2)], workers):
+            for parts in load_batches(read, range(21), order, [range(1), range(1, 2)], workers):
                 time.sleep(0.02)  # The workers run as far ahead as they may, and must leave the last step alone.
                 found += [(images.pixels.clone(), targets.masks.clone(), targets.boxes) for images, targets in previous]
                 previous = parts
@@ -127,9 +130,7 @@ def test_workers_give_the_threads_batches_and_then_an_error_as_it_was_raised():
 
 
 def numbered_batches(read, count):
-    records = [SimpleNamespace(index=index, path=f"{index}.png") for index in range(7)]
-    make = BatchMaker(lambda record: read(record.index), AUGMENT, 0, [2])
-    batches = loader.load_batches(make, records, BatchOrder(CANVASES, 2, 0), range(8), WHOLE, count)
+    batches = load_batches(read, range(8), workers=count)
     return [(images.pixels.clone(), targets.boxes) for ((images, targets),) in batches]
 
 
@@ -158,7 +159,7 @@ def test_a_batch_that_ends_every_worker_is_named(monkeypatch):
         numbered_batches(example, 1)
 
 
-def test_without_shared_memory_the_batches_are_the_same():
+def test_without_shared_memory_the_batches_are_the_same(monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def refused(_, allocate=workers.nameless_file):
@@ -168,9 +169,8 @@ def test_without_shared_memory_the_batches_are_the_same():
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workers, "nameless_file", refused)
-        torch.testing.assert_close(numbered_batches(example, 1), numbered_batches(example, 0), rtol=0, atol=0)
+    monkeypatch.setattr(workers, "nameless_file", refused)
+    torch.testing.assert_close(numbered_batches(example, 1), numbered_batches(example, 0), rtol=0, atol=0)
 
 
 def test_a_thread_that_hangs_is_named(monkeypatch):
@@ -188,9 +188,7 @@ def test_a_thread_that_hangs_is_named(monkeypatch):
 
 def test_threads_take_over_where_workers_cannot_be_used(caplog):
     lock = threading.Lock()
-    assert next(
-        load_batches(lambda at: lock and example(at), AUGMENT, BatchOrder(CANVASES, 2, 0), range(1), 2, WHOLE, 1)
-    )
+    assert next(load_batches(lambda at: lock and example(at), range(1), workers=1))
     assert "cannot be sent to worker processes" in caplog.text
 
 
@@ -226,8 +224,6 @@ tpu_detection.train(Noise(), sys.argv[1], config=config, device="cpu")
 
 @pytest.mark.slow
 def test_workers_need_no_guard_resume_exactly_and_die_with_their_parent(tmp_path):
-    from tests.tiny_runs import saved_tensors
-
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
 
     def run(name, stop):

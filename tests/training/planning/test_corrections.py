@@ -99,11 +99,9 @@ def test_a_runs_config_flips_other_classes_again():
 
 
 def test_evaluate_makes_room_and_leaves_the_model_as_it_was(crowded, tmp_path):
-    model = load(untrained_run(tmp_path / "run", "fasterrcnn"))
-    evaluate(
-        model, crowded, classes=["circle", "square"], split="all", device="cpu", save_results=tmp_path / "found.json"
-    )
-    assert len(json.loads((tmp_path / "found.json").read_text())) >= 2 * 30 and model.outputs.max_detections == 4
+    model, found = load(untrained_run(tmp_path / "run", "fasterrcnn")), tmp_path / "found.json"
+    evaluate(model, crowded, classes=["circle", "square"], split="all", device="cpu", save_results=found)
+    assert len(json.loads(found.read_text())) >= 2 * 30 and model.outputs.max_detections == 4
 
 
 def test_a_passed_model_gets_room_and_the_metrics_record_the_scorers_limit(crowded, tmp_path):
@@ -131,15 +129,13 @@ def test_learned_queries_grow_and_keep_the_trained_ones(name, table, groups, que
 
 def test_a_crowded_image_adds_picked_queries_only_to_its_own_step():
     options = {"architecture": ARCHITECTURES["rt_detr_v2"], "min_size": 96, "max_size": 192}
-    model = build_model(
-        chosen(one_crowded_image("train", 70), {"model": {"name": "rt_detr_v2", "options": options}}), 2
-    )
+    config = chosen(one_crowded_image("train", 70), {"model": {"name": "rt_detr_v2", "options": options}})
+    model = build_model(config, 2)
     counts = []
     model.enc_bbox_head.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[1]))
+    target = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}
     for model.object_slots in (8, 72):
-        model(
-            [torch.rand(3, 96, 192)] * 2, [{"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}] * 2
-        )
+        model([torch.rand(3, 96, 192)] * 2, [target] * 2)
     assert counts == [10, 90] and model.outputs.max_detections == 90
 
 

@@ -35,12 +35,10 @@ def _with_the_log(caplog):
 def first(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), folder / "backbone.safetensors")
-    config = tiny_config(model={"stages": 3, "weights_backbone": str(folder / "backbone.safetensors")})
+    config = tiny_config(model={"weights_backbone": str(folder / "backbone.safetensors")})
     train(shapes, folder / "run", config=config, device="cpu")
     (folder / "backbone.safetensors").unlink()
-    assert (
-        main(["export", "--checkpoint", str(folder / "run"), "--format", "torchvision", "--out", f"{folder}/out"]) == 0
-    )
+    assert main(["export", "--checkpoint", f"{folder}/run", "--format", "torchvision", "--out", f"{folder}/out"]) == 0
     return folder
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import runpy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +41,12 @@ def test_the_example_learns_and_is_taken_back(tmp_path, capsys):
     assert "CentreDetector" not in (run / "config.yaml").read_text()
 
     loaded = load(run, model=CentreDetector(4, 64))
-    assert (
-        evaluate(loaded, data, device="cpu")["box_ap"]
-        == evaluate(model, data, device="cpu")["box_ap"]
-        == metrics["box_ap"]
-    )
+    for each in (loaded, model):
+        assert evaluate(each, data, device="cpu")["box_ap"] == metrics["box_ap"]
     path = data / "shapes_0001.png"
     array = np.array(Image.open(path))
-    results = predict(
-        loaded,
-        [path, Image.open(path), array, torch.tensor(array).permute(2, 0, 1) / 255],
-        score_threshold=0.2,
-        device="cpu",
-    )
+    images = [path, Image.open(path), array, torch.tensor(array).permute(2, 0, 1) / 255]
+    results = predict(loaded, images, score_threshold=0.2, device="cpu")
     assert [each.path for each in results] == [path, None, None, None] and loaded.score_threshold == 0.05
     for each in results:
         assert len(each.boxes) and set(each.names) <= {"circle", "square", "triangle"} and each.draw().size == (96, 64)
@@ -78,9 +72,10 @@ def test_a_stock_model_trains_resumes_and_gets_its_weights(shapes, tmp_path):
     first = tpu_detection.to_torchvision(tiny_model(classes=4))
     first.rpn.eval()
     second, start = copy.deepcopy(first), copy.deepcopy(first.state_dict())
-    train(shapes, tmp_path / "whole", model=first, config=SHORT, device="cpu")
-    train(shapes, tmp_path / "parts", model=copy.deepcopy(second), config=SHORT, device="cpu", max_hours=1e-9)
-    assert train(shapes, tmp_path / "parts", model=second, config=SHORT, device="cpu")["resumed_from_step"] == 1
+    run = partial(train, shapes, config=SHORT, device="cpu")
+    run(tmp_path / "whole", model=first)
+    run(tmp_path / "parts", model=copy.deepcopy(second), max_hours=1e-9)
+    assert run(tmp_path / "parts", model=second)["resumed_from_step"] == 1
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
     changed = {key.partition(".")[0] for key, value in first.state_dict().items() if not value.equal(start[key])}
     assert changed == {"backbone", "roi_heads"} and not isinstance(first, tpu_detection.Detector)
@@ -88,13 +83,7 @@ def test_a_stock_model_trains_resumes_and_gets_its_weights(shapes, tmp_path):
     assert found.masks.shape == (6, 64, 96) and found.keypoints is None
 
     with pytest.raises(InputError, match=r"other settings:\s+model.options.layers"):
-        train(
-            shapes,
-            tmp_path / "parts",
-            model=tiny_model(classes=4, mask_head=nn.Conv2d(8, 8, 1)),
-            config=SHORT,
-            device="cpu",
-        )
+        run(tmp_path / "parts", model=tiny_model(classes=4, mask_head=nn.Conv2d(8, 8, 1)))
 
 
 def test_without_a_config_the_settings_are_chosen_and_no_model_is_built(shapes, tmp_path, monkeypatch):
@@ -119,15 +108,14 @@ def train_shared(data, out, device):
 
 
 def test_an_own_class_with_tied_weights_on_two_chips(xla, shapes, tmp_path):
-    process = in_new_process(train_shared, shapes, tmp_path / "two", "xla", CPU_NUM_DEVICES="2")
-    train_shared(shapes, tmp_path / "one", "cpu")
+    one, two = tmp_path / "one", tmp_path / "two"
+    process = in_new_process(train_shared, shapes, two, "xla", CPU_NUM_DEVICES="2")
+    train_shared(shapes, one, "cpu")
     output_of(process)
-    metrics = json.loads((tmp_path / "two" / "metrics.json").read_text())
+    metrics = json.loads((two / "metrics.json").read_text())
     assert [metrics[key] for key in ("devices", "compiles", "fallbacks")] == [2, 2, 0]
-    assert logged_losses(tmp_path / "two") == pytest.approx(logged_losses(tmp_path / "one"), rel=1e-4)
-    torch.testing.assert_close(
-        saved_tensors(tmp_path / "two", 2), saved_tensors(tmp_path / "one", 2), rtol=1e-3, atol=1e-4
-    )
+    assert logged_losses(two) == pytest.approx(logged_losses(one), rel=1e-4)
+    torch.testing.assert_close(saved_tensors(two, 2), saved_tensors(one, 2), rtol=1e-3, atol=1e-4)
 
 
 def resizing_on_its_own():
@@ -144,7 +132,7 @@ def changed(**methods):
     ("new_model", "message"),
     [
         (lambda: nn.Linear(1, 1), "subclasses tpu_detection.Detector"),
-        (lambda: tpu_detection.Detector(), "inputs is missing"),
+        (tpu_detection.Detector, "inputs is missing"),
         (lambda: retinanet(91), "num_classes=91, but the data needs 4"),
         (resizing_on_its_own, "replaced transform.resize"),
         (lambda: changed(losses=lambda *_: torch.zeros(())), "Mine.losses must return a dict"),

@@ -68,6 +68,7 @@ def test_a_complete_config_keeps_its_defaults_and_follows_the_flags(plan, caplog
         "schedule.milestones": [8, 11],
         "schedule.warmup_steps": 7,
     }
+    assert plan(config=config, epochs=3, max_steps=5)["train.max_steps"] == 5
     assert plan(config=config, image_size=128)["data.canvases"][0] == [128, 192]
     assert plan(config=config, batch_size=4)["optimizer.lr"] == 0.01 and "The learning rate stays 0.01" in caplog.text
     assert plan(config=config, batch_size=4, overrides={"optimizer.lr": None})["optimizer.lr"] == 0.02
@@ -136,11 +137,6 @@ def test_the_plan_shows_the_ema_and_clipping(shapes, tmp_path, monkeypatch, caps
     assert f"backbone at 0.5 times the learning rate, {shown}" in capsys.readouterr().out
 
 
-def test_epochs_lift_a_configs_max_steps(plan):
-    assert "train.max_steps" not in plan(config=tiny_config(), epochs=3)
-    assert plan(config=tiny_config(), epochs=3, max_steps=5)["train.max_steps"] == 5
-
-
 def test_the_command_takes_a_config_from_a_store(shapes, tmp_path, capsys):
     config = Location.of(f"memory://{tmp_path.name}/config.yaml")
     config.write(b"optimizer: {lr: 0.0123}")
@@ -158,7 +154,7 @@ def test_the_plan_says_where_each_value_came_from(shapes, tmp_path):
     assert (found["learning rate"], found["epochs"], found["weight decay"]) == ("flags", "the config", "defaults")
     assert (found["batch size"], found["optimiser"]) == ("derived from the data and device", "the model's recipe")
     assert found["warm-up"] == "corrected to suit this run"
-    config = tiny_config(model={"stages": 3}, train={"max_steps": 1})
+    config = tiny_config(train={"max_steps": 1})
     train(shapes, tmp_path, config=config, device="cpu")
     assert origins(tmp_path, config=config)["learning rate"] == "the earlier run"
     assert origins(weights=tmp_path)["image size"] == "the weights"
