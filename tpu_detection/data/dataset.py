@@ -18,7 +18,7 @@ from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusa
 from tpu_detection.data.reading.raw_labels import Draft
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
-from tpu_detection.data.reading.widening import finds_images, keep_within, wider_roots
+from tpu_detection.data.reading.widening import finds_images, keep_within, wider_sources
 from tpu_detection.process.garbage import collector_paused
 
 _DEFAULTS = ReadOptions()
@@ -130,8 +130,7 @@ def _widened(first: _Reading, options: ReadOptions) -> _Reading:
     takes_all = not first.source.is_file and first.format in (None, "yolo")
     nearby: list[tuple[Fault, Path]] = []
     with suppress(Fault):  # A folder is past a limit.
-        for root in wider_roots(first.source):
-            source = Source(path, root, takes_all_labels=takes_all)
+        for source in wider_sources(first.source, takes_all):
             wider = _read(source, replace(options, format="yolo") if first.format == "yolo" else options)
             if wider.draft and takes_all:
                 keep_within(path, wider.draft, source, wider.problems)
@@ -140,9 +139,8 @@ def _widened(first: _Reading, options: ReadOptions) -> _Reading:
             if wider.has_images and not best.has_images:
                 best = wider
             elif wider.format:
-                nearby.append(
-                    (Fault(f"There are {wider.format} labels nearby", f"To read them, give {root}"), wider.files[0])
-                )
+                fault = Fault(f"There are {wider.format} labels nearby", f"To read them, give {source.root}")
+                nearby.append((fault, wider.files[0]))
     if best.format is None and nearby:
         best.problems.error(*nearby[0])
     return best

@@ -56,6 +56,8 @@ def test_coco_labels_apart_from_their_images(tmp_path, folder, given):
 def test_another_sets_images_are_not_borrowed(tmp_path):
     WRITERS["coco"](tmp_path / "sets/other")
     assert "missing" in refusal(write(tmp_path / "sets/mine/a.json", coco()))
+    (tmp_path / "sets/old_labels").mkdir()  # Its name makes `sets` look like one set's folder.
+    assert "missing" in refusal(tmp_path / "sets/mine/a.json")
 
 
 @pytest.mark.parametrize(("place", "cause"), [("a.xyz", "format that is not read"), ("a/b/c/d/e/a.jpg", "below")])

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -62,23 +62,26 @@ def path_parts(name: str) -> list[str]:
 class Source:
     """The path that the user gave, and the files around it."""
 
-    def __init__(self, path: Path, root: Path | None = None, *, takes_all_labels: bool = False) -> None:
+    def __init__(
+        self, path: Path, root: Path | None = None, *, takes_all_labels: bool = False, unrelated: Collection[Path] = ()
+    ) -> None:
         """Look at the files around `path`.
 
         root: the folder of the whole data set, if `path` is only a part of it.
         takes_all_labels: whether to read label files outside `path` too.
+        unrelated: the folders in `root` that are not searched.
         """
         self.path = Path(os.path.abspath(path))
         self.is_file = self.path.is_file()
         folder = self.path.parent if self.is_file else self.path
         self.root = root or (folder.parent if _holds_only_labels(folder) else folder)
-        self.is_part, self._takes_all_labels = root is not None, takes_all_labels
+        self.is_part, self._takes_all_labels, self._unrelated = root is not None, takes_all_labels, unrelated
 
     @cached_property
     def _by_suffix(self) -> dict[str, list[Path]]:
         groups = defaultdict(list)
         # A root that the user did not name may be as large as a home folder.
-        files = walk(self.root, None if self.root == self.path else NEARBY_DEPTH)
+        files = walk(self.root, None if self.root == self.path else NEARBY_DEPTH, self._unrelated)
         for file in without_saved_labels(files, self.root):
             groups[file.suffix.lower()].append(file)
         return groups
@@ -119,7 +122,7 @@ class Source:
     @cached_property
     def _deep_images(self) -> dict[str, Path]:
         """The images far below the root. They are sought only if none is near, as the root may be a home folder."""
-        files = () if self.images.files else walk(self.root, 2 * NEARBY_DEPTH)
+        files = () if self.images.files else walk(self.root, 2 * NEARBY_DEPTH, self._unrelated)
         return {fold(file.stem): file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
 
     def split_of(self, file: Path) -> str:
@@ -233,7 +236,7 @@ def _holds_only_labels(folder: Path) -> bool:
     return all(file.suffix.lower() == ".png" and not is_image_folder(file.parent.name) for file in images)
 
 
-def walk(root: Path, depth: int | None = None, *, odd_ones: bool = False) -> list[Path]:
+def walk(root: Path, depth: int | None = None, skipped: Collection[Path] = (), *, odd_ones: bool = False) -> list[Path]:
     """List the visible files under `root` in a fixed order. Follow links, except those that lead back up.
 
     odd_ones: whether to list broken links, pipes and devices too.
@@ -244,7 +247,7 @@ def walk(root: Path, depth: int | None = None, *, odd_ones: bool = False) -> lis
     while pending:
         folder, above = pending.popleft()
         real = os.path.join(os.path.realpath(folder), "")
-        if len(above) - 1 == depth or any(ancestor.startswith(real) for ancestor in above):
+        if folder in skipped or len(above) - 1 == depth or any(ancestor.startswith(real) for ancestor in above):
             continue
         try:
             with os.scandir(folder) as scan:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from tpu_detection.data.reading.discovery import PART_WORDS, SPLIT_WORDS, Source, words
@@ -11,16 +12,18 @@ from tpu_detection.data.reading.raw_labels import Draft, DraftImage
 _LEVELS = 3
 
 
-def wider_roots(source: Source) -> Iterator[Path]:
-    """Yield the folders above that may hold the whole set, the nearest first. Unrelated neighbours are not searched."""
+def wider_sources(source: Source, takes_all_labels: bool) -> Iterator[Source]:
+    """Yield the path as seen from each folder above it that may hold the whole set, the nearest first."""
     folder = source.path.parent if source.is_file else source.path
-    for _ in range(_LEVELS):
-        if folder == folder.parent:
-            return
-        is_inside = _is_part(folder.name) or _is_part(folder.parent.name)
-        if not is_inside and (source.images.files or not _has_part(folder.parent)):
-            return
-        yield (folder := folder.parent)
+    for root in folder.parents[:_LEVELS]:
+        unrelated: set[Path] = set()
+        if not (_is_part(folder.name) or _is_part(root.name)):
+            if source.images.files or not any(_is_part(each.name) for each in _folders_in(root)):
+                return
+            # The root may be a home folder or /tmp, so only neighbours that are named like a set's parts count.
+            unrelated = {each for each in _folders_in(root) if each != folder and not _is_part(each.name)}
+        yield Source(source.path, root, takes_all_labels=takes_all_labels, unrelated=unrelated)
+        folder = root
 
 
 def _is_part(name: str) -> bool:
@@ -31,11 +34,8 @@ def _is_part(name: str) -> bool:
     return len(own) <= 2 and not PART_WORDS.isdisjoint(own)
 
 
-def _has_part(folder: Path) -> bool:
-    try:
-        return any(_is_part(name) and (folder / name).is_dir() for name in os.listdir(folder))
-    except OSError:
-        return False
+def _folders_in(folder: Path) -> list[Path]:
+    return [folder / name for _, names, _ in islice(os.walk(folder), 1) for name in names]
 
 
 def finds_images(draft: Draft, source: Source) -> bool:
