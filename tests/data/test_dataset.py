@@ -50,12 +50,8 @@ def test_files_as_windows_and_macos_leave_them(tmp_path, name, encoding):
     for file in files_in(tmp_path):
         if file.suffix in (".json", ".txt", ".yaml", ".xml"):
             write(file, file.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
-        for clutter in (
-            file.with_name(f"._{file.name}"),
-            file.with_name(".DS_Store"),
-            tmp_path / "__MACOSX" / file.name,
-        ):
-            write(clutter, b"\0\5\26\7")
+        for clutter in (f"._{file.name}", ".DS_Store", tmp_path / "__MACOSX" / file.name):
+            write(file.parent / clutter, b"\0\5\26\7")
         if file.suffix == ".JPG":
             file.rename(file.with_name(unicodedata.normalize("NFD", file.stem) + ".jpg"))
     before = {file: file.read_bytes() for file in files_in(tmp_path)}

@@ -180,25 +180,9 @@ def rich_yolo():
     return {"path": ".", "train": ["."], "val": "a.txt", "nc": 1, "names": {"0": "cat"}, **pose}
 
 
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0.5,
-    10**400,
-    1e14,
-    float("nan"),
-    "",
-    "x",
-    "/",
-    "\0",
-    "\ud800",
-    "x" * 300,
-    [],
-    [[]],
-    [[1]],
-    {},
-]
+ODD_NUMBERS = [-1, 0.5, 10**400, 1e14, float("nan")]
+ODD_TEXTS = ["", "x", "/", "\0", "\ud800", "x" * 300]
+ODD_VALUES = [None, True, *ODD_NUMBERS, *ODD_TEXTS, [], [[]], [[1]], {}]
 
 
 @pytest.mark.parametrize(("name", "make"), [("a.json", rich_coco), ("a.json", rich_labelme), ("data.yaml", rich_yolo)])

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tpu_detection.core.records import Split
-from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
@@ -22,7 +21,6 @@ from tpu_detection.data.reading.widening import finds_images, keep_within, wider
 from tpu_detection.process.garbage import collector_paused
 
 _DEFAULTS = ReadOptions()
-_SAMPLED_FILES = 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class DataSet:
     has_keypoints: bool
     entries: Account = field(default_factory=Account)
     """What became of the label files' rows and objects."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return next(iter(self.splits.values())).classes if self.splits else ()
 
     @property
     def skipped(self) -> int:
@@ -67,8 +69,7 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
     if problems.fatal and not any(record.annotations for split in splits.values() for record in split.records):
         with suppress(Fault):  # The folder is past a limit, which is already reported.
             # A reader that took another tool's files for its own would blame the wrong thing.
-            own = spread(reading.files, _SAMPLED_FILES) if name != "yolo" else ()
-            if found := unread.recognise_among(own) if own else unread.recognise(reading.source):
+            if found := unread.recognise(reading.source, reading.files if name != "yolo" else ()):
                 name, splits, problems = None, {}, Problems()
                 problems.error(*found)
     return DataSet(

@@ -148,8 +148,6 @@ def test_other_names_concern_one_axis_or_none(names, axes):
 
 
 def test_cocos_classes_carry_no_side(tiny_coco):
-    classes = [
-        each["name"]
-        for each in json.loads((tiny_coco / "annotations/instances_val2017.json").read_text())["categories"]
-    ]
+    categories = json.loads((tiny_coco / "annotations/instances_val2017.json").read_text())["categories"]
+    classes = [each["name"] for each in categories]
     assert len(classes) == 80 and not sided_classes(classes, vertical=False)

@@ -7,7 +7,13 @@ from tests.data.exports import LABELS, assert_mentions, labels_of, read, refusal
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.reading.early_reading import EarlyReading
 
+CORNERS = "image,class,x1,y1,x2,y2"
 OBJECTS = [(image, name, *box) for image, objects in LABELS.items() for name, box in objects]
+
+
+def lines(folder, *rows, name="labels.csv", images=LABELS):
+    save_images(folder / "images", images)
+    return write(folder / name, "\n".join(rows) + "\n")
 
 
 def table(folder, header, row, objects=OBJECTS, name="labels.csv"):
@@ -59,7 +65,7 @@ def test_the_usual_tables_give_the_same_labels(tmp_path, layout, give_file):
 
 
 def test_a_row_without_a_box_is_an_image_without_objects(tmp_path):
-    table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, [*OBJECTS[:2], ("b.jpg", "No finding", "", "", "", "")])
+    table(tmp_path, CORNERS, with_corners, [*OBJECTS[:2], ("b.jpg", "No finding", "", "", "", "")])
     assert labels_of(read(tmp_path)) == LABELS | {"b.jpg": []}
 
 
@@ -92,13 +98,13 @@ def test_a_confidence_and_a_bad_row_are_named(tmp_path):
     assert labels_of(dataset := read(tmp_path)) == LABELS
     assert "confidence" in warnings_of(dataset)
 
-    table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, [*OBJECTS, ("b.jpg", "dog", 1, "two", 3, 4)])
+    table(tmp_path, CORNERS, with_corners, [*OBJECTS, ("b.jpg", "dog", 1, "two", 3, 4)])
     assert_mentions(refusal(tmp_path), "labels.csv", "line 5", "two")
 
 
 def test_tables_named_after_splits_are_those_splits(tmp_path):
-    table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, OBJECTS[:2], "train.csv")
-    table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, OBJECTS[2:], "valid.csv")
+    table(tmp_path, CORNERS, with_corners, OBJECTS[:2], "train.csv")
+    table(tmp_path, CORNERS, with_corners, OBJECTS[2:], "valid.csv")
     write(tmp_path / "sample_submission.csv", "image_id,PredictionString\nc,1.0 0 0 50 50\n")
     dataset = read(tmp_path)
     assert (list(labels_of(dataset, "train")), list(labels_of(dataset, "val"))) == (["a.jpg"], ["b.jpg"])
@@ -137,16 +143,8 @@ def test_groups_and_classes_as_pandas_writes_them(tmp_path):
 
 def test_two_tables_of_the_same_images_ask_for_one(tmp_path):
     for name in ("train.csv", "train_folds.csv"):
-        table(tmp_path, "image,class,x1,y1,x2,y2", with_corners, name=name)
+        table(tmp_path, CORNERS, with_corners, name=name)
     assert_mentions(refusal(tmp_path), "train.csv", "train_folds.csv", "Give the path of one")
-
-
-CORNERS = "image,class,x1,y1,x2,y2"
-
-
-def lines(folder, *rows, name="labels.csv", images=LABELS):
-    save_images(folder / "images", images)
-    return write(folder / name, "\n".join(rows) + "\n")
 
 
 @pytest.mark.parametrize("last", ["", '5"', '"dark"'])

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from tests.data.exports import assert_mentions, coco, first_record, noise, read, refusal, save_image, save_images, write
-from tpu_detection.errors import InputError
 
 BAR = {"a.jpg": [("cat", (12, 20, 52, 28))]}
 TURNED = (28, 4, 36, 44)
@@ -87,8 +86,3 @@ def test_masks_that_cannot_be_paired_or_read(tmp_path, mask, cause):
         save_image(tmp_path / f"images/image_{number}.png", noise(number))
         save_image(tmp_path / "masks" / mask.format(number), Image.fromarray(np.tri(48, 64, dtype=np.uint8)))
     assert cause in refusal(tmp_path) and "is missing" not in refusal(tmp_path)
-
-
-def test_an_unknown_encoding_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"--encoding ansi is unknown.*cp1252"):
-        read(tmp_path, encoding="ansi")

@@ -38,9 +38,8 @@ def hub_dataset():
 def test_metadata_beside_the_images(tmp_path, as_list):
     def objects(image):
         fields = objects_of(image)
-        return (
-            [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)] if as_list else fields
-        )
+        records = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        return records if as_list else fields
 
     write_metadata(tmp_path / "train", [{"file_name": image, "objects": objects(image)} for image in LABELS])
     assert labels_of(read(tmp_path), "train") == LABELS

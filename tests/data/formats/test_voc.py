@@ -65,10 +65,8 @@ def test_image_sets(tmp_path):
     for name, text in {"trainval": "a\nb\nc\ngone\n", "val": "b.jpg\r\n", "cat_val": "a  1\n"}.items():
         write(tmp_path / "VOC2007" / "ImageSets" / "Main" / f"{name}.txt", text)
     dataset = read(tmp_path)
-    assert {name: list(labels_of(dataset, name)) for name in dataset.splits} == {
-        "train": ["a.jpg", "c.jpg"],
-        "val": ["b.jpg"],
-    }
+    images = {name: list(labels_of(dataset, name)) for name in dataset.splits}
+    assert images == {"train": ["a.jpg", "c.jpg"], "val": ["b.jpg"]}
     assert_mentions(warnings_of(dataset), "trainval.txt: line 4: gone", "none of the splits", "d.xml")
 
 
@@ -87,11 +85,8 @@ def test_broken_files_are_named(tmp_path, old, new, parts):
 
 
 def test_cvats_corners_count_from_zero(tmp_path):
-    write_voc(tmp_path)
-    file = tmp_path / "Annotations" / "a.xml"
     source = "<source><database>Unknown</database><annotation>Unknown</annotation></source>"
-    write(file, file.read_text().replace("<size>", source + "<size>"))
-    assert labels_of(read(tmp_path))["a.jpg"][0] == ("cat", (5, 7, 24, 36))
+    assert labels_of(read(edited(tmp_path, "<size>", source + "<size>")))["a.jpg"][0] == ("cat", (5, 7, 24, 36))
 
 
 def test_objects_in_a_list_and_further_boxes_are_read(tmp_path):

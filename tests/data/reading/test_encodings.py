@@ -56,8 +56,8 @@ def test_an_encoding_that_is_unknown_or_does_not_fit_is_refused(tmp_path):
     WRITERS["yolo"](tmp_path, config="")
     write(tmp_path / "classes.txt", "車\n人\n".encode("shift_jis"))
     assert_mentions(refusal(tmp_path, encoding="cp1252"), "classes.txt", "neither Unicode nor cp1252")
-    for name in ("ansi-ish", "hex"):
-        assert_mentions(refusal(tmp_path, encoding=name), "is unknown", name)
+    for name in ("ansi", "hex"):
+        assert_mentions(refusal(tmp_path, encoding=name), f"--encoding {name} is unknown", "cp1252")
 
 
 def test_an_image_inside_labels_needs_no_encoding(shapes, tmp_path):

@@ -154,9 +154,5 @@ def test_the_command_reports_the_sum_and_takes_the_way_out(tmp_path, capsys):
     assert "Of 4 labels, 1 were read and 3 dropped" in capsys.readouterr().out
     assert main(["check-data", str(tmp_path), "--json", "--allow-losses"]) == 0
     dropped = {"An object that lies outside its image was dropped": 3}
-    assert json.loads(capsys.readouterr().out)["entries"] == {
-        "seen": 4,
-        "read": 1,
-        "passed_over": 0,
-        "dropped": dropped,
-    }
+    entries = json.loads(capsys.readouterr().out)["entries"]
+    assert entries == {"seen": 4, "read": 1, "passed_over": 0, "dropped": dropped}

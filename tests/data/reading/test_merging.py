@@ -67,10 +67,8 @@ def test_check_data_and_results_follow_the_choice(shapes, tmp_path, capsys):
     def command(*words):
         return main([*map(str, words), "--json"]), capsys.readouterr()
 
-    assert json.loads(command("check-data", shapes, "--classes", '"circle=a, b",square')[1].out)["classes"] == [
-        "a, b",
-        "square",
-    ]
+    _, printed = command("check-data", shapes, "--classes", '"circle=a, b",square')
+    assert json.loads(printed.out)["classes"] == ["a, b", "square"]
     code, printed = command("check-data", shapes, "--classes", "circel")
     assert code == 1 and "Did you mean 'circle'" in printed.err
     truth = json.loads((shapes / "annotations.json").read_text())["annotations"]

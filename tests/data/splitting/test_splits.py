@@ -28,10 +28,7 @@ def test_existing_splits_win():
 
 
 def test_every_nth_in_sorted_order():
-    assert divide({"train": split([5, 4, 3, 2, 1]), "test": split([9], labelled=[])}, every=4) == [
-        [2, 3, 4],
-        [1, 5],
-    ]
+    assert divide({"train": split([5, 4, 3, 2, 1]), "test": split([9], labelled=[])}, every=4) == [[2, 3, 4], [1, 5]]
 
 
 def test_a_seeded_split_depends_only_on_the_names_and_the_seed():
@@ -44,10 +41,7 @@ def test_a_seeded_split_depends_only_on_the_names_and_the_seed():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_both_sides_get_objects_among_many_backgrounds(seed):
-    assert [len({7, 8} & set(part)) for part in divide({"all": split(range(50), [7, 8])}, seed=seed)] == [
-        1,
-        1,
-    ]
+    assert [len({7, 8} & set(part)) for part in divide({"all": split(range(50), [7, 8])}, seed=seed)] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -47,19 +47,18 @@ def check_choice(choice: Sequence[str], datasets: Sequence[DataSet]) -> None:
 
 
 def all_classes(datasets: Sequence[DataSet]) -> list[str]:
-    return list(dict.fromkeys(name for dataset in datasets for name in _classes(dataset)))
+    return list(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
 
 
 def spelt_alike(datasets: Sequence[DataSet]) -> list[DataSet]:
     """Give each class the spelling that it has in the first set that knows it."""
     alike = []
-    for dataset, changes in zip(datasets, common_spellings(map(_classes, datasets)), strict=True):
+    for dataset, changes in zip(datasets, common_spellings(each.classes for each in datasets), strict=True):
         if changes:
             logger.info("The classes of %s are read with an earlier set's names: %s", dataset.path, show(changes))
-        classes = tuple(changes.get(name, name) for name in _classes(dataset))
-        alike.append(
-            replace(dataset, splits={key: replace(each, classes=classes) for key, each in dataset.splits.items()})
-        )
+        classes = tuple(changes.get(name, name) for name in dataset.classes)
+        splits = {key: replace(each, classes=classes) for key, each in dataset.splits.items()}
+        alike.append(replace(dataset, splits=splits))
     return alike
 
 
@@ -81,8 +80,7 @@ def with_classes(dataset: DataSet, choice: Sequence[str] | None, among: Sequence
     """
     if not choice or not dataset.splits:
         return dataset
-    own = _classes(dataset)
-    names = {old: new for old, new in new_names(choice, among or own).items() if old in own}
+    names = {old: new for old, new in new_names(choice, among or dataset.classes).items() if old in dataset.classes}
     splits = {key: renamed(split, names, tuple(dict.fromkeys(names.values()))) for key, split in dataset.splits.items()}
     if all(each.crowd for each in annotations_of(splits.values())):
         raise InputError(f"No object of {dataset.path} is left with the classes {show(list(choice))}. Keep more.")
@@ -100,10 +98,6 @@ def renamed(split: Split, names: dict[str, str], classes: tuple[str, ...]) -> Sp
     ids = {new: split.category_ids[old - 1] for old, new in reversed(labels.items())}
     spare = max(split.category_ids, default=0)
     return Split(records, classes, tuple(ids.get(label, spare + label) for label in places.values()), split.keypoints)
-
-
-def _classes(dataset: DataSet) -> tuple[str, ...]:
-    return next(iter(dataset.splits.values())).classes if dataset.splits else ()
 
 
 def _pair(item: str, classes: Sequence[str]) -> tuple[str, str]:

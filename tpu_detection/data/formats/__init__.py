@@ -50,13 +50,13 @@ def _no_labels(source: Source, options: ReadOptions, problems: Problems) -> Faul
         return Fault("No labels were found outside an archive", "Unpack it, and give that folder", archives[0].name)
     if tables := source.given(*csv_table.SUFFIXES):
         return csv_table.unknown_columns(tables[0], options)
-    if table := next(filter(csv_table.is_table_by_another_name, source.given(".txt", ".tab")[:10]), None):
+    texts = source.given(".txt", ".tab")[:10]
+    if table := next((file for file in texts if csv_table.is_table(file, ReadOptions())), None):
         return Fault("A table of labels is not named as one", "End its name in .csv or .tsv", table.name)
     masks = (file for file in source.given(*IMAGE_SUFFIXES) if {"mask", "masks"} & {*words(file.parent.name)})
     if mask := next((file for file in masks if file.suffix.lower() != ".png"), None):
-        return Fault(
-            "No labels were found, and masks are read only as PNG", "If these are masks, convert them", str(mask)
-        )
+        cause = "No labels were found, and masks are read only as PNG"
+        return Fault(cause, "If these are masks, convert them", str(mask))
     # A label file may be too damaged to recognise.
     for file in source.given(*_PARSERS)[:10]:
         with problems.at(file):

@@ -7,7 +7,7 @@ from tpu_detection.core.records import Box
 from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats.csv_columns import LIST_ROLES, column_key
 from tpu_detection.data.formats.table_reading import TableReading
-from tpu_detection.data.reading.check_objects import OVERHANG
+from tpu_detection.data.reading.check_objects import OVERHANG, overhang
 from tpu_detection.data.reading.problems import Fault
 from tpu_detection.data.reading.raw_labels import DraftImage
 
@@ -44,8 +44,7 @@ def around_turned(box: Box, radians: float, aspect: float = 1) -> Box:
 
 
 def fits(box: Box, size: tuple[int, int] | None) -> bool:
-    x1, y1, x2, y2 = box
-    return size is None or max(-x1, -y1, x2 - size[1], y2 - size[0]) <= OVERHANG
+    return size is None or overhang(box, size) <= OVERHANG
 
 
 def role_of_list(column: str, boxes: Sequence[Placed], reading: TableReading) -> str:

@@ -34,11 +34,8 @@ class ClassMasks:
                     self._by_colour[values] = parsing.class_name(name, "a class")
             elif fold(file.name) in _NAME_LISTS:
                 names = [parsing.class_name(line, "a class") for _, line in parsing.read_lines(file)]
-                # 0 is the background, whether or not the list begins with it.
-                self._by_index = [
-                    "background",
-                    *parsing.class_names(name for name in names if name.lower() not in _BACKGROUND),
-                ]
+                names = parsing.class_names(name for name in names if name.lower() not in _BACKGROUND)
+                self._by_index = ["background", *names]  # 0 is the background, whether or not it is listed.
         self._by_colour |= told_apart(
             {key: name for key, name in self._by_colour.items() if name.lower() not in _BACKGROUND}
         )

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,11 +39,11 @@ def find(source: Source, options: ReadOptions) -> list[Path]:
 def read(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> Draft:
     draft = Draft()
     schemas: dict[tuple[str, ...], tuple[KeypointSchema, Path]] = {}
-    for split, file in _one_file_a_split(files, source, options, problems).items():
+    splits = {file: source.split_of_table(file) for file in files}
+    for split, file in _one_file_a_split(splits, options, problems).items():
         with problems.at(file):
             for schema in _read_file(file, split, draft, options, problems):
                 schemas.setdefault(schema.names, (schema, file))
-    splits = {file: source.split_of_table(file) for file in files}
     if "train" in splits.values():
         for file in (file for file in files if splits[file] == UNSPLIT):
             _note_unread(file, draft, problems)
@@ -68,15 +67,10 @@ def _without_split(file: Path) -> tuple[str, ...]:
     return tuple(word for word in words(file.stem) if word not in SPLIT_WORDS)
 
 
-def _one_file_a_split(files: list[Path], source: Source, options: ReadOptions, problems: Problems) -> dict[str, Path]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[source.split_of_table(file)].append(file)
-    if "train" in groups:
-        groups.pop(UNSPLIT, None)
+def _one_file_a_split(splits: dict[Path, str], options: ReadOptions, problems: Problems) -> dict[str, Path]:
     chosen = {}
-    for split in ("train", UNSPLIT, "val", "test"):
-        group = groups[split]
+    for split in ("train" if "train" in splits.values() else UNSPLIT, "val", "test"):
+        group = [file for file in splits if splits[file] == split]
         group = [file for file in group if ("keypoints" in words(file.stem)) == bool(options.keypoints)] or group
         if len(group) > 1:
             fault = Fault("Several COCO files are for the same split", "Give the path of one, or move the others away")

@@ -30,11 +30,9 @@ def by_id(content: dict, file: Path, problems: Problems) -> dict[int | str, dict
 
 def _is_parent(key: int | str, categories: dict[int | str, dict]) -> bool:
     """True if this is the category that Roboflow puts above the others."""
-    if key != 0 or categories[key].get("supercategory") not in ("none", None):
-        return False
-    return shared_name(categories[key]["name"]) in {
-        str(each.get("supercategory")).strip() for each in categories.values()
-    }
+    is_top = key == 0 and categories[key].get("supercategory") in ("none", None)
+    parents = (str(each.get("supercategory")).strip() for each in categories.values())
+    return is_top and shared_name(categories[key]["name"]) in parents
 
 
 def class_of(entry: dict, names: dict[int | str, str]) -> tuple[int | str | None, str]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tpu_detection.data.formats.table_reading import NO_COLUMN, is_empty
+from tpu_detection.data.reading.discovery import named_split
 from tpu_detection.data.reading.problems import Fault, show
-from tpu_detection.data.reading.split_names import named_split
 
 IMAGE_AND_CLASS = ("imageidclassid", "imagelabel")
 """Kaggle's columns with values such as a.jpg_2."""
@@ -14,11 +14,9 @@ CLASS_LISTS = ("classes", "labels", "categories", "classnames")
 SPLIT_FLAGS = {"isvalid": ("train", "val"), "isval": ("train", "val"), "istest": ("train", "test")}
 SPLIT_FLAGS |= {"istrain": ("val", "train")}
 """What false and true mean in such a column."""
-LIST_ROLES, RUN_ROLES, ANGLE_ROLES = (
-    ("xywh", "xyxy", "cxcywh", "yxyx"),
-    ("runs_down", "runs_across"),
-    ("degrees", "radians"),
-)
+LIST_ROLES = ("xywh", "xyxy", "cxcywh", "yxyx")
+RUN_ROLES = ("runs_down", "runs_across")
+ANGLE_ROLES = ("degrees", "radians")
 _COLUMN_OF = dict.fromkeys(LIST_ROLES, "box") | dict.fromkeys(RUN_ROLES, "runs") | dict.fromkeys(ANGLE_ROLES, "angle")
 """These roles name a column, and also say how to read it."""
 _NAMES = {
@@ -168,9 +166,8 @@ def _find(
     for role in dict.fromkeys([*geometry, *optional, "crowd", "score", "angle"]):
         if len(found := candidates(role, columns)) > 1:
             names = [header[index] for index in found]
-            raise Fault(
-                "Several columns could hold the same thing", f"Name one, as in --columns {role}={names[0]}", show(names)
-            )
+            remedy = f"Name one, as in --columns {role}={names[0]}"
+            raise Fault("Several columns could hold the same thing", remedy, show(names))
         if found:
             columns[role] = found[0]
     return columns

@@ -35,18 +35,7 @@ _ROW_OF_A_BOX = re.compile(r"^(?=.*\.(jpe?g|png|tiff?|bmp|webp)\b)(.*?[,;\t|\[] 
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
-    def is_table(file: Path) -> bool:
-        try:
-            # Names outside ASCII do not survive a peek.
-            given = options.columns or {}
-            if not all(map(str.isascii, given.values())):
-                return True
-            header = find_header(parsing.peek(file), given)
-            return header is not None and not (options.early_rules and next(iter(header.columns)) == "runs")
-        except Fault:  # Reading it reports what is ambiguous.
-            return True
-
-    tables = list(filter(is_table, source.given(*SUFFIXES)))
+    tables = [file for file in source.given(*SUFFIXES) if is_table(file, options)]
     # A competition's sample of a submission has the labels' columns, and made-up values.
     return [file for file in tables if "submission" not in file.stem.casefold()] or tables
 
@@ -58,7 +47,12 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     tables = []
     for file in files:
         with problems.at(file):
-            tables.append(table := _read_table(file, objects))
+            text = parsing.read_text(file, limits.JSON_BYTES)
+            if (header := find_header(text, reading.given)) is None:
+                raise unknown_columns(file, options)
+            table = _Table(file, header, objects)
+            table.read(data_rows(text, header, file, reading))
+            tables.append(table)
             for image in table.images.values():
                 if (owner := owners.setdefault((image.split, image.names, file.parent), file)) != file:
                     raise Fault("Two tables label the same images", "Give the path of one", f"as does {owner}")
@@ -71,11 +65,15 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     return draft
 
 
-def is_table_by_another_name(file: Path) -> bool:
-    try:
-        return find_header(parsing.peek(file), {}) is not None
-    except Fault:
+def is_table(file: Path, options: ReadOptions) -> bool:
+    given = options.columns or {}
+    if not all(map(str.isascii, given.values())):  # Names outside ASCII do not survive a peek.
         return True
+    try:
+        header = find_header(parsing.peek(file), given)
+    except Fault:  # Reading it reports what is ambiguous.
+        return True
+    return header is not None and not (options.early_rules and next(iter(header.columns)) == "runs")
 
 
 def unknown_columns(file: Path, options: ReadOptions) -> Fault:
@@ -98,16 +96,6 @@ def _check_other_tables(files: Sequence[Path], reading: TableReading) -> None:
             remedy = "Give it the same header, or move it out of the data set"
             with reading.problems.at(file):
                 reading.ask(Fault("A table seems to hold boxes, but lacks the other tables' columns", remedy))
-
-
-def _read_table(file: Path, objects: TableObjects) -> "_Table":
-    reading = objects.reading
-    text = parsing.read_text(file, limits.JSON_BYTES)
-    if (header := find_header(text, reading.given)) is None:
-        raise unknown_columns(file, reading.options)
-    table = _Table(file, header, objects)
-    table.read(data_rows(text, header, file, reading))
-    return table
 
 
 def _with_decimal_points(rows: Sequence[Row], sides: Sequence[int]) -> Sequence[Row]:
@@ -154,10 +142,8 @@ class _Table:
         for line, row, _ in rows:
             with reading.problems.at(self.file, record := f"line {line}"):
                 if any(row[len(names) :]):
-                    remedy = "Put values that hold the separator in quotes"
-                    raise Fault(
-                        "A row is longer than the header", remedy, f"{len(row)} values for {len(names)} columns"
-                    )
+                    sizes = f"{len(row)} values for {len(names)} columns"
+                    raise Fault("A row is longer than the header", "Quote the values that hold the separator", sizes)
                 cells = self._cells(row, columns)
                 image, others = self._image(cells, own_split), [(names[index], row[index]) for index in unread]
                 entry = _Entry(image, record, cells, titles, others)
@@ -231,9 +217,8 @@ class _Table:
     def _add(self, entry: _Entry) -> None:
         image, record, cells, titles, others = entry
         if str(cells.get("class")).casefold() in _NULLS:
-            self.objects.reading.ask(
-                Fault("An object's class is null", "Fill it in, or remove the row", cells["class"])
-            )
+            fault = Fault("An object's class is null", "Fill it in, or remove the row", cells["class"])
+            self.objects.reading.ask(fault)
         name = table_class(cells["class"]) if "class" in cells else self.objects.without_class(self.file, others)
         self.objects.add(image, DraftObject(record, name), cells, titles)
 

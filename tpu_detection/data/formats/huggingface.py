@@ -110,8 +110,8 @@ class _Table:
                 problems.ledger.see(self.file, len(found))
                 for index, entry in enumerate(found, 1):
                     if name := class_field(entry, given):
-                        path = f"{holder}.{name}" if holder != _TOP and _has(row[holder], name) else name
-                        if path in self.class_names:
+                        is_nested = holder != _TOP and any(name in each for each in _records(row[holder]))
+                        if (path := f"{holder}.{name}" if is_nested else name) in self.class_names:
                             names = declared.setdefault(path, self.class_names[path])
                             entry = entry | {name: _named(entry[name], names)}
                     add_entry(objects, image, f"row {number}, object {index}", entry)
@@ -149,10 +149,6 @@ def _named(label: Any, names: Sequence[str]) -> Any:
 
 def _records(value: Any) -> list[dict[str, Any]]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
-
-
-def _has(holder: Any, name: str) -> bool:
-    return any(name in each for each in _records(holder))
 
 
 def _holders(row: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:

@@ -27,6 +27,7 @@ _SIGNATURE = re.compile(r'"(shapes|shape_type|imagePath|imageData)"\s*:')
 _NOT_CLASSES = ("_background_", "__ignore__")
 _REGIONS = ("polygon", "rectangle", "circle", "mask", "oriented_rectangle", "rotation", "quadrilateral")
 _MARKS = ("point", "points", "line", "linestrip")
+_COORDINATES = {"circle": 4, "mask": 4, "point": 2}
 
 
 class _Shape(NamedTuple):
@@ -65,7 +66,7 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
 def _image(content: dict, file: Path, source: Source) -> DraftImage:
     size = parsing.image_size(content.get("imageHeight"), content.get("imageWidth"))
     image = DraftImage(file, source.split_of(file), image_names(file, content.get("imagePath")), size=size)
-    if content.get("imageData") and not any(source.images.find(name, file, image.split) for name in image.names):
+    if content.get("imageData") and not image.file_among(source.images):
         image.path = file
     return image
 
@@ -81,14 +82,9 @@ def _shapes(entries: list, file: Path, problems: Problems) -> list[_Shape]:
             if kind not in _REGIONS + _MARKS:
                 raise Fault("A shape_type is unknown", f"Use one of {', '.join(_REGIONS)}", show(kind))
             points = parsing.numbers(entry.get("points"), "points")
-            if (
-                len(points) % 2
-                or (kind in ("circle", "mask") and len(points) != 4)
-                or (kind == "point" and len(points) != 2)
-            ):
-                raise Fault(
-                    "A shape's points do not fit its type", EXPORT_AGAIN, f"{len(points)} numbers for {show(kind)}"
-                )
+            if len(points) % 2 or len(points) != _COORDINATES.get(kind, len(points)):
+                detail = f"{len(points)} numbers for {show(kind)}"
+                raise Fault("A shape's points do not fit its type", EXPORT_AGAIN, detail)
             group = entry.get("group_id")
             group = None if group in (None, "") else parsing.class_name(group, "group_id").removesuffix(".0")
             if label in _NOT_CLASSES:

@@ -10,7 +10,6 @@ from tpu_detection.core.records import Rle
 from tpu_detection.core.rle import crop_of, from_crop
 from tpu_detection.data import masks
 from tpu_detection.data.reading.ledger import is_much
-from tpu_detection.data.reading.problems import Fault
 
 _SPECK = 0.02
 """A region below this share of the largest one is a slip of the brush."""
@@ -49,14 +48,6 @@ def doubt_about(values: Mapping[Path, Mapping[int, Rle]], names: list[str]) -> t
         lacking = next(file for file, own in marked.items() if common not in own)
         return f"the same {len(uses):,} values come and go from mask to mask", lacking
     return None
-
-
-def question(reason: str) -> Fault:
-    remedy = (
-        "If each object has its own value, pass --mask-values objects. If the masks are semantic or binary, pass "
-        "--mask-values classes, which makes an object of each separate region"
-    )
-    return Fault("The masks' values could be objects or classes", remedy, reason)
 
 
 def _area(mask: Rle) -> float:

@@ -18,7 +18,6 @@ _CLASSES = (
     *("category", "categories", "label", "labels", "category_id", "class", "classes", "class_id", "class_labels"),
     *("name", *_LONGER_NAMES),
 )
-_BY_OBJECT = (*_CLASSES, "segmentation", "iscrowd")
 
 
 def box_fields(record: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, str]:
@@ -58,7 +57,7 @@ def spread_over(fields: Mapping[str, Any], count: int, required: Sequence[str | 
         if not isinstance(value, list):
             value = [value] * count
         elif len(value) != count:
-            if name in _CLASSES or (value and name in (*_BY_OBJECT, *required)):
+            if name in _CLASSES or (value and name in ("segmentation", "iscrowd", *required)):
                 raise Fault("A row's lists differ in length", EXPORT_AGAIN, f"{len(value)} of {name}, not {count}")
             continue
         for record, own in zip(records, value, strict=True):
@@ -91,9 +90,8 @@ def add_entry(objects: TableObjects, image: DraftImage, record: str, entry: Mapp
     elif "class" in given:
         raise Fault("An object lacks the field that --columns names", "Name a field that it has", show(list(entry)))
     else:
-        name = objects.without_class(
-            image.label_file, (each for each in entry.items() if each[0] not in names.values())
-        )
+        unread = (each for each in entry.items() if each[0] not in names.values())
+        name = objects.without_class(image.label_file, unread)
     cells.setdefault("crowd", entry.get("iscrowd"))
     objects.add(image, DraftObject(record, name, segmentation=segmentation), cells, names)
 

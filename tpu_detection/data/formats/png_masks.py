@@ -9,7 +9,7 @@ from PIL import Image
 from tpu_detection.core.records import Rle
 from tpu_detection.data import masks
 from tpu_detection.data.formats.class_masks import ClassMasks, is_class_mask
-from tpu_detection.data.formats.mask_values import doubt_about, question, regions
+from tpu_detection.data.formats.mask_values import doubt_about, regions
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import open_image, orientation_of, upright
 from tpu_detection.data.reading.discovery import LABEL_WORDS, FileIndex, Source, words
@@ -21,6 +21,11 @@ _SUFFIX = re.compile(r"[-_. ](masks?|seg|segmentation|instances?|instanceids|lab
 _FOLDER_WORDS = LABEL_WORDS | {"mask", "masks", "instance", "instances", "segmentation", "gt"}
 _INSTANCE_WORDS = {"instance", "instances", "instanceids", "object"}
 _VOC_VOID = [224, 224, 192]
+_IN_DOUBT = (
+    "The masks' values could be objects or classes",
+    "If each object has its own value, pass --mask-values objects. If the masks are semantic or binary, pass "
+    "--mask-values classes, which makes an object of each separate region",
+)
 
 
 def find(source: Source, options: ReadOptions) -> list[Path]:
@@ -48,9 +53,8 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
     others = sorted(set(source.images.files).difference(files))
     if is_class_mask(files[0], source):  # Instance masks beside them are no photos.
         others = [file for file in others if not (file.suffix.lower() == ".png" and _is_mask(file, source))] or others
-    beside = FileIndex(
-        source, [file for file in others if file.suffix.lower() == ".png" and is_class_mask(file, source)]
-    )
+    pngs = (file for file in others if file.suffix.lower() == ".png")
+    beside = FileIndex(source, (file for file in pngs if is_class_mask(file, source)))
     photos = FileIndex(source, sorted(set(others).difference(beside.files)))
     is_paired = bool(beside.files and photos.files)
     is_open = not (is_paired or options.mask_values or options.early_rules)
@@ -82,28 +86,19 @@ def read(files: list[Path], source: Source, options: ReadOptions, problems: Prob
             for part in (regions(rle) if are_classes else [rle])
         ]
         problems.ledger.see(file, len(image.objects))
+    is_named_for_objects = not _INSTANCE_WORDS.isdisjoint([*words(files[0].parent.name), *words(files[0].stem)])
     if are_classes and len(names) <= 1 and len({key for own in values.values() for key in own}) == 1:
         draft.classes = names or [DEFAULT_CLASS]  # A binary mask's 255 is not an index into a list of classes.
         for item in (item for image in draft.images for item in image.objects):
             item.name = draft.classes[0]
     elif (is_paired or are_classes) and not names:
-        unnamed = Fault(
-            "The class masks' values have no names", "List them in class_names.txt, or rename with --classes"
-        )
-        problems.warn(unnamed, (beside.files or files)[0].parent)
-    elif is_open and (doubt := _doubt(values, names, files[0], source)):
-        problems.error(question(doubt[0]), doubt[1])
+        remedy = "List them in class_names.txt, or rename with --classes"
+        problems.warn(Fault("The class masks' values have no names", remedy), (beside.files or files)[0].parent)
+    elif is_open and is_class_mask(files[0], source):
+        problems.error(Fault(*_IN_DOUBT, "their folder is named for classes"), files[0])
+    elif is_open and not is_named_for_objects and (doubt := doubt_about(values, names)):
+        problems.error(Fault(*_IN_DOUBT, doubt[0]), doubt[1])
     return draft
-
-
-def _doubt(
-    values: dict[Path, dict[int, Rle]], names: list[str], first: Path, source: Source
-) -> tuple[str, Path] | None:
-    if is_class_mask(first, source):
-        return "their folder is named for classes", first
-    if not _INSTANCE_WORDS.isdisjoint([*words(first.parent.name), *words(first.stem)]):
-        return None
-    return doubt_about(values, names)
 
 
 def _instance_ids(mask: Image.Image) -> np.ndarray:

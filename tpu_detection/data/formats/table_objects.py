@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,12 +23,6 @@ _BOX_ROLES = ("box", "xmin", "x", "cx", "ymin", "y", "cy", "xmax", "ymax", "w", 
 _LARGEST_FRACTION = 1.5
 
 
-class _Boxed(NamedTuple):
-    image: DraftImage
-    item: DraftObject
-    numbers: Box
-
-
 def table_class(value: object) -> str:
     """Return a cell's class name. pandas writes 1 as 1.0 in a column that has a gap."""
     return re.sub(r"^(\d+)\.0$", r"\1", parsing.class_name(value, "the class"))
@@ -42,7 +36,7 @@ def has_box(cells: Mapping[str, Any]) -> bool:
 class TableObjects:
     def __init__(self, reading: TableReading) -> None:
         self.reading = reading
-        self._boxes: dict[tuple[tuple[str, str], ...], list[_Boxed]] = defaultdict(list)
+        self._boxes: dict[tuple[tuple[str, str], ...], list[tuple[DraftImage, DraftObject, Box]]] = defaultdict(list)
         """The boxes are grouped by the roles and names of their columns."""
         self._runs: dict[str, list[tuple[DraftImage, DraftObject, np.ndarray]]] = defaultdict(list)
         self._angles: dict[str, list[tuple[DraftImage, DraftObject, float]]] = defaultdict(list)
@@ -56,8 +50,8 @@ class TableObjects:
         """Add an object. `cells` has its values and `names` their columns, both by role."""
         if has_box(cells):
             columns = tuple((role, names[role]) for role in _BOX_ROLES if role in cells)
-            boxed = _Boxed(image, item, _numbers(cells, names))
-            self._boxes[columns].append(boxed)
+            numbers = _numbers(cells, names)
+            self._boxes[columns].append((image, item, numbers))
             if angle := self._angle(cells.get("angle")):
                 self._angles[names["angle"]].append((image, item, angle))
         if not is_empty(cells.get("runs")):
@@ -114,12 +108,12 @@ class TableObjects:
 
     def _settle_boxes(self) -> None:
         for columns, boxes in self._boxes.items():
-            role = self._role(dict(columns), boxes)
-            for each in boxes:
-                each.item.box = box_lists.as_corners(each.numbers, role)
+            role = self._role(dict(columns), [(image, numbers) for image, _, numbers in boxes])
+            for _, item, numbers in boxes:
+                item.box = box_lists.as_corners(numbers, role)
 
-    def _role(self, names: Mapping[str, str], boxes: Sequence[_Boxed]) -> str:
-        reading, placed = self.reading, [(each.image, each.numbers) for each in boxes]
+    def _role(self, names: Mapping[str, str], placed: Sequence[box_lists.Placed]) -> str:
+        reading = self.reading
         in_pixels = {image.split for image, numbers in placed if max(map(abs, numbers)) > _LARGEST_FRACTION}
         for image, _ in placed:
             image.in_fractions = image.split not in in_pixels

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import ImageInfo, inspect_image
-from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source
+from tpu_detection.data.reading.discovery import SPLIT_WORDS, UNSPLIT, Source, named_split
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
-from tpu_detection.data.reading.split_names import named_split
 
 NO_COLUMN = "none"
 """The value that switches a role off, as in --columns class=none."""
@@ -62,7 +61,7 @@ class TableReading:
         """Inspect the image's file. Return None if it is missing or damaged, which is reported later."""
         if (key := (image.label_file, image.split, image.names[0])) not in self._infos:
             try:
-                path = image.path or self.source.images.find(image.names[0], image.label_file, image.split)
+                path = image.file_among(self.source.images)
                 self._infos[key] = inspect_image(path, decode=False) if path else None
             except Fault:
                 self._infos[key] = None

@@ -77,10 +77,11 @@ _FORMATS = (
 )
 
 
-def recognise(source: Source) -> tuple[Fault, Path] | None:
-    """Return advice on a known but unsupported format, and the file that revealed it."""
+def recognise(source: Source, suspects: Sequence[Path]) -> tuple[Fault, Path] | None:
+    """Return advice on a known but unsupported format, and the file that shows it. Without suspects, search all."""
     suffixes = dict.fromkeys(suffix for each in _FORMATS for suffix in each.suffixes)
-    return recognise_among([file for suffix in suffixes for file in spread(source.given(suffix), _SAMPLED_FILES)])
+    groups = [suspects] if suspects else [source.given(suffix) for suffix in suffixes]
+    return recognise_among([file for files in groups for file in spread(files, _SAMPLED_FILES)])
 
 
 def recognise_among(files: Sequence[Path]) -> tuple[Fault, Path] | None:

@@ -89,10 +89,8 @@ def _names(config: dict, source: Source) -> dict[int, str]:
 
 
 def _listed_names(source: Source) -> list[str]:
-    files = [
-        *source.nearby(".names"),
-        *(file for file in source.nearby(".txt", ".labels") if fold(file.name) in NAME_FILES),
-    ]
+    texts = source.nearby(".txt", ".labels")
+    files = source.nearby(".names") + [file for file in texts if fold(file.name) in NAME_FILES]
     lists = {tuple(line for _, line in parsing.read_lines(file)): file for file in files}
     longest = max(lists, key=len, default=())
     # labelImg leaves a classes.txt in each folder, and appends to it as classes appear.

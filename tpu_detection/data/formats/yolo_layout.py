@@ -24,6 +24,7 @@ from tpu_detection.data.reading.discovery import (
 from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.problems import Fault, Problems, show
 from tpu_detection.data.reading.raw_labels import DraftImage
+from tpu_detection.wording import counted
 
 NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
 ROW_SIGNATURE = re.compile(r"^[ \t]*\d[\d.]*([ \t,;]+[-+\d.e]+){4}", re.MULTILINE)
@@ -46,12 +47,12 @@ class Layout:
         self._label_files: dict[Path, dict[str, Path]] = {}
         self._label_folders: dict[Path, list[Path]] = {}
 
-    def images(self, config: dict) -> Iterator[DraftImage]:
-        """Yield each image with its label file. An image without one counts as its own label file."""
+    def images(self, config: dict) -> list[DraftImage]:
+        """Return each image with its label file. An image without one counts as its own label file."""
         images = list(self._images(config))
         self._note_bare_images(images)
         self._note_spare_labels(images)
-        return iter(images)
+        return images
 
     def _note_bare_images(self, images: list[DraftImage]) -> None:
         """Report images without labels, except in a test split or a folder whose name says that it has no objects."""
@@ -60,14 +61,8 @@ class Layout:
         bare = Counter(path.parent for _, path, is_bare in paths if is_bare)
         splits = {path.parent: split for split, path, _ in paths}
         sizes = Counter(split for split, _, _ in paths)
-        unexplained = {
-            folder: count
-            for folder, count in bare.items()
-            if splits[folder] != "test" and _BACKGROUND_WORDS.isdisjoint(words(folder.name))
-        }
-        in_split: Counter[str] = Counter()
-        for folder, count in unexplained.items():
-            in_split[splits[folder]] += count
+        unexplained = {each for each in bare if splits[each] != "test" and not _BACKGROUND_WORDS & {*words(each.name)}}
+        in_split = Counter(splits[folder] for folder in bare.elements() if folder in unexplained)
         for folder, count in bare.items():
             remedy = "If they show objects, check where their labels lie. An empty label file marks a background"
             fault = Fault("Images without a label file were read as background", remedy)
@@ -95,14 +90,12 @@ class Layout:
         lost = {folder: sum(map(is_lost, files)) for folder, files in spare.items()}
         count = sum(lost.values())
         is_fatal = is_much(count, count + len(taken) - len(bare)) or (self._has_lost_split and count > 0)
+        remedy = "Check its place, and train, val and test in data.yaml"
+        fault = Fault("A folder of label files belongs to none of the images", remedy)
         for folder, files in spare.items():
-            fault = Fault(
-                "A folder of label files belongs to none of the images",
-                "Check its place, and train, val and test in data.yaml",
-            )
             report = self._problems.lose if is_fatal and lost[folder] else self._problems.warn
             if files:
-                report(fault, folder, f"{len(files):,} files, such as {files[0].name}")
+                report(fault, folder, f"{counted(len(files), 'file')}, such as {files[0].name}")
 
     @cached_property
     def _row_folders(self) -> list[Path]:
@@ -192,9 +185,8 @@ class Layout:
         if re.match(r"[\\/~]|\.\.|[A-Za-z]:", entry) or len(parts) > 2:
             named = split_in("/".join(parts[-2:]))
             tails = [parts[start:] for start in range(len(parts)) if split_in("/".join(parts[start:][-2:])) == named]
-        local = next(
-            filter(None, (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))), None
-        )
+        found = (_descend(self._home, tail) for tail in tails if tail or entry.startswith("."))
+        local = next(filter(None, found), None)
         if stated == stated.parent or not os.path.exists(stated):
             if local is None:
                 detail = f"{show(entry)} is not in {self._home}, nor at {stated}"

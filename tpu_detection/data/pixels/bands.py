@@ -1,6 +1,5 @@
 """Convert pixels of any depth and any number of bands to 8-bit arrays of [height, width, channels]."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -8,8 +7,6 @@ import numpy as np
 from PIL import Image
 
 from tpu_detection.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 Pixels = Image.Image | np.ndarray
 """A picture, or an array [height, width, channels]."""

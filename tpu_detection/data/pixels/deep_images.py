@@ -9,18 +9,19 @@ import tifffile
 from tpu_detection.data.pixels.tiff_pages import tiff_page
 from tpu_detection.data.reading.parsing import check_pixels
 
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG = b"\x89PNG"
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
 
-def is_tiff(path: Path) -> bool:
+def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+        return file.read(26)
 
 
 def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
     """Return the (height, width) of a TIFF that `read_deep` has to read, and None for any other file."""
-    if not is_tiff(path):
+    if not _head(path).startswith(_TIFF):
         return None
     with tiff_page(path, page) as found:
         bands = found.samplesperpixel - sum(each in _ALPHAS for each in found.extrasamples)
@@ -38,9 +39,7 @@ def deep_size(path: Path, page: int = 0) -> tuple[int, int] | None:
 
 def may_be_deep(path: Path) -> bool:
     """False if the header shows that the image has 8 bits. Nothing more is read."""
-    with path.open("rb") as file:
-        head = file.read(26)
-    if is_tiff(path):
+    if (head := _head(path)).startswith(_TIFF):
         with tiff_page(path, 0) as found:
             return found.dtype not in (np.uint8, np.bool_)
     is_grey_ppm_or_jpeg_2000 = head.startswith((b"P2", b"P5", b"Pf", b"\0\0\0\x0cjP", b"\xff\x4f"))
@@ -49,8 +48,7 @@ def may_be_deep(path: Path) -> bool:
 
 def read_deep(path: Path, page: int, keep_alpha: bool) -> np.ndarray | None:
     """Return [height, width, bands] as stored, or None for a file that Pillow reads without loss."""
-    with path.open("rb") as png:
-        head = png.read(26)
+    head = _head(path)
     if head.startswith(_PNG) and head[24:25] == b"\x10" and head[25:] != b"\0":  # 16 bits, and not plain grey.
         check_pixels((int.from_bytes(head[20:24], "big"), int.from_bytes(head[16:20], "big")))
         values = imagecodecs.png_decode(path.read_bytes())

@@ -82,9 +82,8 @@ class ImageReader:
     def convert(self, pixels: Pixels, name: str) -> np.ndarray:
         """Return [height, width, channels] of uint8."""
         self.check(pixels, name)
-        return to_array(
-            to_bytes(pixels, self.ranges) if isinstance(pixels, np.ndarray) else pixels, self.channels, name
-        )
+        pixels = to_bytes(pixels, self.ranges) if isinstance(pixels, np.ndarray) else pixels
+        return to_array(pixels, self.channels, name)
 
     def check(self, pixels: Pixels, name: str) -> None:
         if self.checks_depth:

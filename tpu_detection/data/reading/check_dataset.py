@@ -10,6 +10,7 @@ from tpu_detection.data.identity.copies import copy_finder
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.keypoints import unpaired
 from tpu_detection.data.reading.problems import Fault, Problems, show
+from tpu_detection.wording import counted
 
 CROWD_SHARE = 0.1
 """COCO has about 1% of crowds. Many more suggest a tool that marks every mask as one."""
@@ -36,7 +37,7 @@ def review(splits: dict[str, Split], path: Path, options: ReadOptions, problems:
     _review_names(next(iter(splits.values())).classes, path, problems)
     _review_folders(splits, problems)
     if all(item.crowd for item in objects):
-        problems.error(Fault(f"All objects are {_CROWDS}", _IF_SINGLE, f"{len(objects):,} objects"), path)
+        problems.error(Fault(f"All objects are {_CROWDS}", _IF_SINGLE, counted(len(objects), "object")), path)
     else:
         for name, split in splits.items():
             _review_crowds(list(annotations_of([split])), path, name, problems)
@@ -70,7 +71,7 @@ def _review_folders(splits: dict[str, Split], problems: Problems) -> None:
         labelled = {record.path.parent for record in split.records if record.annotations}
         for folder in sorted(images.keys() - labelled) if labelled else ():
             remedy = "If they show objects, their labels were not found: check those"
-            problems.warn(Fault("A whole folder is background", remedy, f"{images[folder]:,} images"), folder)
+            problems.warn(Fault("A whole folder is background", remedy, counted(images[folder], "image")), folder)
 
 
 def _review_crowds(objects: list[Annotation], path: Path, split: str, problems: Problems) -> None:
@@ -113,9 +114,8 @@ def _review_held_out(splits: dict[str, Split], path: Path, problems: Problems) -
     for name in [name for name in splits if name != "train"]:
         labels = {item.label for item in annotations_of([splits[name]])}
         if not labels:
-            problems.warn(
-                Fault("A split has no objects, and is not scored on", "Check that it has its labels"), path, name
-            )
+            fault = Fault("A split has no objects, and is not scored on", "Check that it has its labels")
+            problems.warn(fault, path, name)
         for label in sorted(labels - learnt.keys()) if learnt else ():
             fault = Fault("A class has no training objects", "Check its spelling, or label some")
             problems.warn(fault, path, f"{show(train.classes[label - 1])} in {name}")

@@ -25,6 +25,12 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_SPLIT_VALUES = {
+    **SPLIT_WORDS,
+    "trainval": "train",
+    **dict.fromkeys(["dev", "development", "eval", "evaluation", "validate"], "val"),
+    **dict.fromkeys(["holdout", "heldout"], "test"),
+}
 LABEL_WORDS = {"ann", "anns", "annotation", "annotations", "label", "labels", "json", "jsons", "xml", "xmls"}
 PART_WORDS = LABEL_WORDS | {"image", "images", "img", "imgs", "photos", "mask", "masks", "segmentation", "gt"}
 """These words occur in the names of folders that hold a set's images or its labels."""
@@ -42,6 +48,11 @@ def split_in(name: str) -> str:
     """Return the split that a name such as `instances_val2017` mentions."""
     splits = {SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else UNSPLIT
+
+
+def named_split(name: str) -> str | None:
+    """Return the split that a table or a Hugging Face data set means by a word such as `dev` or `val2017`."""
+    return _SPLIT_VALUES.get(re.sub(r"[\W\d_]|set$", "", name.casefold()))
 
 
 @lru_cache(maxsize=4096)
@@ -180,11 +191,8 @@ class FileIndex:
             *(self.with_stem(name) or (files if name.lower().endswith(IMAGE_SUFFIXES) else ()))
         ]
         # A spreadsheet takes 000001 for a number, and pandas writes that as 1.0.
-        if (
-            not files
-            and label_file.suffix.lower() in (".csv", ".tsv")
-            and (number := re.fullmatch(r"(0|[1-9]\d*)(\.0)?", name))
-        ):
+        is_table = label_file.suffix.lower() in (".csv", ".tsv")
+        if is_table and not files and (number := re.fullmatch(r"(0|[1-9]\d*)(\.0)?", name)):
             files = self._by_number.get(number[1], [])
         # valid/1.jpg is no stand-in for a missing train/1.jpg.
         if (home := self.source.split_of(label_file)) == UNSPLIT:

@@ -10,8 +10,8 @@ from typing import Any
 from filelock import FileLock
 
 from tpu_detection.data.pixels.images import IMAGE_SUFFIXES
+from tpu_detection.data.reading.discovery import named_split
 from tpu_detection.data.reading.problems import Fault, show
-from tpu_detection.data.reading.split_names import named_split
 from tpu_detection.errors import InputError
 from tpu_detection.extras import install_command
 from tpu_detection.storage.atomic_file import atomic_write
@@ -78,9 +78,8 @@ def unpack_parquet(file: Path) -> Path:
             features = datasets.Features.from_arrow_schema(table.schema_arrow)
             _write(folder, features, table.iter_batches(_ROWS_AT_ONCE), file.parent)
         except pyarrow.ArrowException as error:
-            raise Fault(
-                "The file is not valid Parquet", "Download it again; with git, run git lfs pull", str(error)
-            ) from None
+            remedy = "Download it again; with git, run git lfs pull"
+            raise Fault("The file is not valid Parquet", remedy, str(error)) from None
 
     status = file.stat()
     return _cached(f"{file.resolve()} {status.st_size} {status.st_mtime_ns}", unpack) / METADATA
@@ -107,9 +106,8 @@ def _write(folder: Path, features: Mapping[str, Any], batches: Iterable[Any], ho
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             image = row[column] or {}
             source = Path(image.get("path") or "image")
-            name = (
-                f"{number:07d}_{source.stem[:80]}{source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else '.jpg'}"
-            )
+            suffix = source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg"
+            name = f"{number:07d}_{source.stem[:80]}{suffix}"
             if image.get("bytes"):
                 (folder / name).write_bytes(image["bytes"])
             elif "://" in (image.get("path") or ""):

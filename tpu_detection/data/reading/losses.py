@@ -35,11 +35,8 @@ def review_losses(made: Sequence[tuple[DraftImage, Record]], path: Path, problem
     parts: dict[tuple[Path, str], Counter[str]] = defaultdict(Counter)
     for image, record in made:
         size = record.height, record.width
-        counts = {
-            "given": len(image.objects),
-            "dropped": len(image.objects) - len(record.annotations),
-            "past": sum(overhang(item.box, size) > OVERHANG for item in record.annotations),
-        }
+        past = sum(overhang(item.box, size) > OVERHANG for item in record.annotations)
+        counts = {"given": len(image.objects), "dropped": len(image.objects) - len(record.annotations), "past": past}
         parts[path, image.split].update(counts)
         parts[record.path.parent, ""].update(counts)
     for (place, split), part in sorted(parts.items(), key=lambda item: not item[0][1]):

@@ -25,11 +25,8 @@ _SHOWN_PROBLEMS = 10
 def as_places(data: Any) -> list[str] | None:
     """Return `data` as a list of paths, or None if it is neither a path nor a list of them."""
     listed = data if isinstance(data, list | tuple) else [data]
-    return (
-        [os.fspath(each) for each in listed]
-        if listed and all(isinstance(each, str | os.PathLike) for each in listed)
-        else None
-    )
+    are_paths = listed and all(isinstance(each, str | os.PathLike) for each in listed)
+    return [os.fspath(each) for each in listed] if are_paths else None
 
 
 def read_and_warn(place: Place, options: ReadOptions, need_images: bool = True) -> DataSet:
@@ -86,9 +83,8 @@ def review_together(datasets: Sequence[DataSet]) -> None:
             "side of the split. If one set corrects another, give it in place of that one.",
             *(len(copies), show(copies)),
         )
-    classes = [next(iter(each.splits.values())).classes for each in datasets]
-    for dataset, own in zip(datasets, classes, strict=True):
-        if absent := sorted({name for names in classes for name in names}.difference(own)):
+    for dataset in datasets:
+        if absent := sorted(set(all_classes(datasets)).difference(dataset.classes)):
             logger.warning(
                 "%s has no class %s, so any such object in its images is learnt as background. If it has another name "
                 "there, join them with --classes 'old=new,*'.",

@@ -84,12 +84,8 @@ def ascii_value(path: Path, key: str) -> str | None:
 def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         if (size := path.stat().st_size) > limit:
-            raise Fault(
-                f"The file is over the limit of {limit // limits.MIB:,} MiB",
-                "Check that it is a label file, and divide it if so",
-                f"{size:,} bytes",
-                path,
-            )
+            cause = f"The file is over the limit of {limit // limits.MIB:,} MiB"
+            raise Fault(cause, "Check that it is a label file, and divide it if so", f"{size:,} bytes", path)
         return path.read_bytes()
     except OSError as error:
         raise Fault("The file cannot be read", "Check its permissions", str(error.strerror), path) from None
@@ -226,9 +222,7 @@ def check_pixels(size: tuple[int, int], bands: int = 1) -> None:
     if size[0] * size[1] > limits.PIXELS:
         raise too_many_pixels(f"{size[1]}x{size[0]}")
     if size[0] * size[1] * bands > limits.VALUES:
-        cause = (
-            f"The image is over the limit of {limits.VALUES // 10**6} million values, which counts pixels times bands"
-        )
+        cause = f"The image is over the limit of {limits.VALUES // 10**6} million values (pixels times bands)"
         raise Fault(cause, "Keep fewer bands, or cut it into tiles", f"{size[1]}x{size[0]} with {bands} bands")
 
 

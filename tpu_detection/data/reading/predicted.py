@@ -46,11 +46,11 @@ def own_copies(paths: Sequence[Path]) -> set[Path]:
     parents = {path.parent for path in paths}
     if not (folders := {each for each in parents if each.name == COPIES and _holds(each.parent, SIGNATURES)}):
         return set()
-    originals, stems = defaultdict(list), set()
+    originals = defaultdict(list)
     for path in paths:
         if path.parent not in folders and path.is_file():
             originals[copy_name(next(numbered_stems(path, None)), path)].append(path)
-            stems.add(Path(copy_name(next(numbered_stems(path, None)), path)).stem)
+    stems = {Path(name).stem for name in originals}
 
     def is_copy(path: Path, stem: str) -> bool:
         if (page := re.fullmatch(r"(.*)-page\d+", stem)) and originals[page[1] + path.suffix]:

@@ -113,9 +113,7 @@ class Problems:
 
     def _add(self, fatal: bool, fault: Fault, file: Path, record: str) -> None:
         kind = (fatal, fault.cause, fault.remedy)
-        if kind not in self._by_kind:
-            self._by_kind[kind] = Problem(*kind)
-        self._by_kind[kind].places.append(Place(fault.file or file, record, fault.detail))
+        self._by_kind.setdefault(kind, Problem(*kind)).places.append(Place(fault.file or file, record, fault.detail))
 
 
 def refusal(path: Path, problems: Sequence[Problem]) -> InputError:

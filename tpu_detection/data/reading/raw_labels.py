@@ -47,6 +47,10 @@ class DraftImage:
     def record(self) -> str:
         return f"image {self.names[0]}"
 
+    def file_among(self, files: FileIndex) -> Path | None:
+        found = (files.find(name, self.label_file, self.split) for name in self.names)
+        return self.path or next(filter(None, found), None)
+
 
 @dataclass
 class Draft:

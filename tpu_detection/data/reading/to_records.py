@@ -21,6 +21,7 @@ from tpu_detection.data.reading.ledger import is_most, is_much
 from tpu_detection.data.reading.losses import check_balance, review_losses
 from tpu_detection.data.reading.problems import Fault, Problems, show, show_size
 from tpu_detection.data.reading.raw_labels import Draft, DraftImage, DraftObject
+from tpu_detection.wording import counted
 
 ImageCheck = Literal["optional", "quick", "decode"]
 """"optional" opens an image only if its labels give no size. "quick" does not fully decode large sets."""
@@ -157,11 +158,15 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
         if image.fault:
             return image.fault
         try:
-            found = (index.find(name, image.label_file, image.split) for name in image.names)
-            image.path = image.path or next(filter(None, found), None)
+            image.path = image.file_among(index)
             if image.path is None:
                 return index.source.absent_image(image.names[0], f"no such file under {index.source.root}")
-            return _matching(inspect_image(image.path, decode=decode, with_pixels=is_small), image.size)
+            info = inspect_image(image.path, decode=decode, with_pixels=is_small)
+            if image.size and not info.has_size(image.size):
+                sizes = f"it is {show_size(info.size)}, and the labels are for {show_size(image.size)}"
+                cause = "The image's size is not that of its labels or mask"
+                raise Fault(cause, "Use the image that was labelled", sizes)
+            return info
         except Fault as fault:
             return Fault(fault.cause, fault.remedy, ": ".join(map(str, filter(None, [image.path, fault.detail]))))
 
@@ -174,16 +179,6 @@ def _inspect(images: list[DraftImage], index: FileIndex, check: ImageCheck) -> l
         details = (f"{image.names[0]}, where the images are named like {index.files[0].name}" for image in images)
         return [Fault("No label's name fits an image that is there", remedy, detail) for detail in details]
     return infos
-
-
-def _matching(info: ImageInfo, annotated: tuple[int, int] | None) -> ImageInfo:
-    if annotated is None or info.has_size(annotated):
-        return info
-    raise Fault(
-        "The image's size is not that of its labels or mask",
-        "Use the image that was labelled",
-        f"it is {show_size(info.size)}, and the labels are for {show_size(annotated)}",
-    )
 
 
 def _bad_image(fault: Fault, image: DraftImage, options: ReadOptions, problems: Problems) -> None:
@@ -222,7 +217,7 @@ def _note_unlabelled(draft: Draft, source: Source, problems: Problems) -> None:
                 problems.lose(Fault(cause, "Check that all label files were copied", detail), folder)
     for folder, names in left_out.items():
         fault = Fault("A folder has images that no label names, which were left out", "Label them to use them")
-        problems.warn(fault, folder, f"{len(names):,} images, such as {names[0]}")
+        problems.warn(fault, folder, f"{counted(len(names), 'image')}, such as {names[0]}")
 
 
 def _record(image: DraftImage, info: ImageInfo, number: int, checker: ObjectChecker) -> Record:

@@ -56,8 +56,7 @@ def keep_within(folder: Path, draft: Draft, source: Source, problems: Problems) 
 
 
 def _file_of(image: DraftImage, draft: Draft, source: Source) -> Path | None:
-    found = ((draft.images_among or source.images).find(name, image.label_file, image.split) for name in image.names)
     try:
-        return image.path or next(filter(None, found), None)
+        return image.file_among(draft.images_among or source.images)
     except Fault:  # Several files fit, which is reported with the images' other faults.
         return image.label_file

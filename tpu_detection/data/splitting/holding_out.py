@@ -9,6 +9,7 @@ from tpu_detection.core.records import Record
 from tpu_detection.data.identity.copies import alike_groups, copy_groups, frame_order
 from tpu_detection.data.identity.history import History, Side
 from tpu_detection.errors import InputError
+from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ def _blocks(clip: Sequence[Record], wanted: int) -> set[int]:
     if not wanted:
         return set()
     count = min(max(wanted // _LEAST_BLOCK, 1), _MOST_BLOCKS)
-    blocks = "1 block" if count == 1 else f"{count} blocks"
+    blocks = counted(count, "block")
     logger.info("%d images are nearly equal, as in one clip, so they are held out in %s.", len(clip), blocks)
     ends = [len(frames) * (block + 1) // count for block in range(count)]
     return {index for end in ends for copies in frames[end - wanted // count : end] for index in copies}

@@ -60,10 +60,8 @@ def _divided(datasets: Sequence[DataSet], rule: SplitRule, history: History) -> 
     scored = [History().extended(held_out=val.records) for _, val in pairs]
     for place, ((train, val), dataset) in enumerate(zip(pairs, datasets, strict=True)):
         others = reduce(operator.or_, scored[:place] + scored[place + 1 :])
-        pairs[place] = (
-            _without(train, others.side, "training", dataset, "are held out in another of the data sets"),
-            val,
-        )
+        cause = "are held out in another of the data sets"
+        pairs[place] = _without(train, others.side, "training", dataset, cause), val
     return pairs
 
 
