@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiny_runs import tiny_config
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.splitting.holding_out import SplitRule
@@ -44,14 +45,12 @@ def test_both_sides_get_objects_among_many_backgrounds(seed):
     assert [len({7, 8} & set(part)) for part in divide({"all": split(range(50), [7, 8])}, seed=seed)] == [1, 1]
 
 
-@pytest.mark.parametrize(
-    ("count", "arguments", "cause"),
-    [
-        (1, {}, "one image"),
-        (5, {"every": 1}, "val_every is 1"),
-        (5, {"fraction": 20}, "val_fraction is 20"),
-    ],
-)
-def test_impossible_splits(count, arguments, cause):
-    with pytest.raises(InputError, match=cause):
-        divide({"all": split(range(count))}, **arguments)
+def test_one_image_cannot_be_split():
+    with pytest.raises(InputError, match="one image"):
+        divide({"all": split([1])})
+
+
+@pytest.mark.parametrize(("key", "value"), [("val_every", 1), ("val_fraction", 20)])
+def test_a_rule_that_leaves_nothing_to_train_on_is_refused(key, value):
+    with pytest.raises(InputError, match=key):
+        tiny_config(data={key: value})

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tpu_detection.core.records import Record
 from tpu_detection.data.identity.copies import alike_groups, copy_groups, frame_order
 from tpu_detection.data.identity.history import History, Side
-from tpu_detection.errors import InputError
 from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -27,12 +26,6 @@ class SplitRule:
     seed: int = 0
     ignores_copies: bool = False
     """True for a run that an earlier release began, which keeps the split that it had."""
-
-    def __post_init__(self) -> None:
-        if self.every is not None and self.every < 2:
-            raise InputError(f"val_every is {self.every}, which leaves nothing to train on. Use 2 or more.")
-        if not 0 < self.fraction < 1:
-            raise InputError(f"val_fraction is {self.fraction}. It must lie between 0 and 1.")
 
 
 def hold_out(records: Sequence[Record], rule: SplitRule, history: History, others: Sequence[Record]) -> set[int]:
