@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tpu_detection.core.records import Split
-from tpu_detection.core.sampling import spread
 from tpu_detection.data.formats import READERS, detect, unread
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.check_dataset import all_have_masks, review
@@ -18,11 +17,10 @@ from tpu_detection.data.reading.problems import Fault, Problem, Problems, refusa
 from tpu_detection.data.reading.raw_labels import Draft
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.reading.to_records import SKIPPED, ImageCheck, assemble
-from tpu_detection.data.reading.widening import finds_images, keep_within, wider_roots
+from tpu_detection.data.reading.widening import finds_images, keep_within, wider_sources
 from tpu_detection.process.garbage import collector_paused
 
 _DEFAULTS = ReadOptions()
-_SAMPLED_FILES = 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class DataSet:
     has_keypoints: bool
     entries: Account = field(default_factory=Account)
     """What became of the label files' rows and objects."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return next(iter(self.splits.values())).classes if self.splits else ()
 
     @property
     def skipped(self) -> int:
@@ -67,8 +69,7 @@ def survey_dataset(path: str | Path, options: ReadOptions, image_check: ImageChe
     if problems.fatal and not any(record.annotations for split in splits.values() for record in split.records):
         with suppress(Fault):  # The folder is past a limit, which is already reported.
             # A reader that took another tool's files for its own would blame the wrong thing.
-            own = spread(reading.files, _SAMPLED_FILES) if name != "yolo" else ()
-            if found := unread.recognise_among(own) if own else unread.recognise(reading.source):
+            if found := unread.recognise(reading.source, reading.files if name != "yolo" else ()):
                 name, splits, problems = None, {}, Problems()
                 problems.error(*found)
     return DataSet(
@@ -130,8 +131,7 @@ def _widened(first: _Reading, options: ReadOptions) -> _Reading:
     takes_all = not first.source.is_file and first.format in (None, "yolo")
     nearby: list[tuple[Fault, Path]] = []
     with suppress(Fault):  # A folder is past a limit.
-        for root in wider_roots(first.source):
-            source = Source(path, root, takes_all_labels=takes_all)
+        for source in wider_sources(first.source, takes_all):
             wider = _read(source, replace(options, format="yolo") if first.format == "yolo" else options)
             if wider.draft and takes_all:
                 keep_within(path, wider.draft, source, wider.problems)
@@ -140,9 +140,8 @@ def _widened(first: _Reading, options: ReadOptions) -> _Reading:
             if wider.has_images and not best.has_images:
                 best = wider
             elif wider.format:
-                nearby.append(
-                    (Fault(f"There are {wider.format} labels nearby", f"To read them, give {root}"), wider.files[0])
-                )
+                fault = Fault(f"There are {wider.format} labels nearby", f"To read them, give {source.root}")
+                nearby.append((fault, wider.files[0]))
     if best.format is None and nearby:
         best.problems.error(*nearby[0])
     return best
