@@ -3,7 +3,6 @@
 python benchmarks/crowded_image.py [--device xla]
 """
 
-import argparse
 import json
 import statistics
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import command_line
 
 import tpu_detection
 from tpu_detection.data.synthetic import write_shapes
@@ -35,27 +35,19 @@ def crowd(file: Path, objects: int) -> None:
     file.write_text(json.dumps(document))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="xla")
-    parser.add_argument("--config", help="default: the automatic settings")
-    parser.add_argument("--images", type=int, default=60)
-    parser.add_argument("--objects", type=int, default=3000)
-    arguments = parser.parse_args()
+def main(*, device: str = "xla", config: str | None = None, images: int = 60, objects: int = 3000) -> None:
     for is_crowded in (False, True):
         with tempfile.TemporaryDirectory() as folder:
-            write_shapes(data := Path(folder, "data"), arguments.images, size=(SIDE, SIDE))
+            write_shapes(data := Path(folder, "data"), images, size=(SIDE, SIDE))
             if is_crowded:
-                crowd(data / "annotations.json", arguments.objects)
+                crowd(data / "annotations.json", objects)
             times, run = StepTimes(), Path(folder, "run")
             settings: dict[str, Any] = {"epochs": 1, "image_size": SIDE, "overrides": {"data.val_every": 20}}
-            tpu_detection.train(
-                data, run, config=arguments.config, device=arguments.device, callbacks=[times], **settings
-            )
+            tpu_detection.train(data, run, config=config, device=device, callbacks=[times], **settings)
             proposals = dict(tpu_detection.load_config(run / "config.yaml").model.options)["rpn_post_nms_top_n_train"]
         median = statistics.median(times.seconds)
         print(f"{'With' if is_crowded else 'Without'} it: a median step of {median:.2f} s, {proposals} proposals")
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -6,13 +6,12 @@ RoIAlign pools 7x7 from [2, 32, 50, 76] features, forward and backward. Each cas
 peak memory includes the libraries and, on XLA, the compiler. Each time is the best of two runs after a warm-up.
 """
 
-import argparse
 import multiprocessing
-import resource
-import time
-from typing import Any
+from typing import Any, Literal, get_args
 
-OPS = ("roi_align 2 samples", "roi_align adaptive", "quantized_roi_align", "nms", "batched_nms")
+from harness import command_line, in_own_process, peak_mib, timed
+
+Op = Literal["roi_align 2 samples", "roi_align adaptive", "quantized_roi_align", "nms", "batched_nms"]
 
 
 def measure(op: str, count: int, side: str) -> tuple[float, float]:
@@ -29,11 +28,8 @@ def measure(op: str, count: int, side: str) -> tuple[float, float]:
     corner = torch.rand(count, 2) * torch.tensor([900, 500])
     boxes = torch.cat([corner, corner + 16 + torch.rand(count, 2) * 284], 1)
     rois = torch.cat([torch.randint(2, (count, 1)), boxes], 1).to(device)
-    boxes, scores, classes = (
-        boxes.to(device),
-        torch.rand(count).to(device),
-        torch.randint(80, (count,)).to(device),
-    )
+    boxes = boxes.to(device)
+    scores, classes = torch.rand(count).to(device), torch.randint(80, (count,)).to(device)
     features = torch.randn(2, 32, 50, 76).to(device).requires_grad_()
     integers = torch.randint(256, features.shape, dtype=torch.uint8).to(device)
 
@@ -52,33 +48,23 @@ def measure(op: str, count: int, side: str) -> tuple[float, float]:
         pooled = ops.roi_align(features, rois, 7, 1 / 16, -1 if "adaptive" in op else 2)
         return list(torch.autograd.grad(pooled, features, pooled.detach()))
 
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        fetch(run())
-        seconds.append(time.perf_counter() - start)
-    return min(seconds[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds = [timed(lambda: fetch(run())) for _ in range(3)]
+    return min(seconds[1:]), peak_mib() / 1024
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
-    parser.add_argument("--boxes", nargs="+", type=int, default=[1000, 30_000])
-    arguments = parser.parse_args()
+def main(*, ops: tuple[Op, ...] = get_args(Op), boxes: tuple[int, ...] = (1000, 30_000)) -> None:
     sides = ("torchvision", "CPU", "XLA")
     # Each process is forked from a server that has imported torch and run nothing.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torchvision"])
+    multiprocessing.set_forkserver_preload(["torch", "torchvision"])
     print(f"| Op | Boxes | {' | '.join(sides)} |")
-    for op in arguments.ops:
-        for count in arguments.boxes:
+    for op in ops:
+        for count in boxes:
             cells = []
             for side in sides:
-                with context.Pool(1) as pool:
-                    seconds, gib = pool.apply(measure, (op, count, side))
+                seconds, gib = in_own_process(measure, op, count, side, method="forkserver")
                 cells.append(f"{seconds * 1000:.0f} ms, {gib:.1f} GiB")
             print(f"| {op} | {count:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

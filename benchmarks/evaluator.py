@@ -3,7 +3,6 @@
 python benchmarks/evaluator.py [--images 5000]
 """
 
-import argparse
 import contextlib
 import io
 import json
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import command_line
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -100,10 +100,7 @@ def reference(truth: Path, results: Path, iou_type: str) -> tuple[float, float, 
     return read - start, time.perf_counter() - read, 100 * evaluator.stats[0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=5000)
-    images = parser.parse_args().images
+def main(*, images: int = 5000) -> None:
     for task, kind in TASKS.items():
         with tempfile.TemporaryDirectory() as folder:
             files = generate(Path(folder), images, kind["field"], kind["classes"], kind["objects"])
@@ -118,4 +115,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -6,7 +6,6 @@ Each side goes from a decoded image to boxes and whole masks, one image at a tim
 The sides take turns, and each figure is the median round.
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from harness import command_line, timed
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
@@ -42,34 +42,25 @@ def export_side(folder: Path) -> Callable[[Image.Image], Any]:
 
 def milliseconds(detect: Callable[[Image.Image], Any], images: list[Image.Image]) -> float:
     time.sleep(0.5)  # The last side's threads stop spinning.
-    start = time.perf_counter()
-    for image in images:
-        detect(image)
-    return (time.perf_counter() - start) * 1000 / len(images)
+    return sum(timed(detect, image) for image in images) * 1000 / len(images)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("exports", type=Path, nargs="+")
-    parser.add_argument("--no-scores", action="store_true", help="only time them")
-    arguments = parser.parse_args()
-    split = scored_split([read_dataset(arguments.data)], None, history_in(Location.of(arguments.run)))
+def main(run: Path, data: Path, exports: tuple[Path, ...], *, no_scores: bool = False) -> None:
+    split = scored_split([read_dataset(data)], None, history_in(Location.of(run)))
     images = [load_image(record.path) for record in split.records]
 
-    sides = {arguments.run: stock_side(arguments.run)} | {each: export_side(each) for each in arguments.exports}
+    sides = {run: stock_side(run)} | {each: export_side(each) for each in exports}
     for detect in sides.values():
         milliseconds(detect, images[:5])
     rounds = [[milliseconds(detect, images) for detect in sides.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(each) for each in zip(*rounds, strict=True)]
     for folder, median in zip(sides, medians, strict=True):
-        name, scores = "stock torchvision" if folder == arguments.run else str(folder), ""
-        if not arguments.no_scores:
-            metrics = tpu_detection.evaluate(folder, arguments.data, device="cpu")
+        name, scores = "stock torchvision" if folder == run else str(folder), ""
+        if not no_scores:
+            metrics = tpu_detection.evaluate(folder, data, device="cpu")
             scores = "".join(f", {key} {value:.2f}" for key, value in metrics.items() if key.endswith("_ap"))
         print(f"{name}: {median:.0f} ms an image, {medians[0] / median:.2f}x{scores}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

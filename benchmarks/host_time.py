@@ -7,11 +7,12 @@ Tracing is timed at the standard size, where it runs nothing. Replay has to exec
 images; its work on the host, binding the weights, is the same. Neither includes sending a full-sized batch.
 """
 
-import argparse
 import statistics
 import time
+from typing import Literal
 
 import torch
+from harness import command_line, timed
 
 import tpu_detection
 from tpu_detection.backend.tracing import tensors_in
@@ -33,12 +34,10 @@ def tracing(config: Config, device: Device) -> float:
     tracer, inputs, seconds = device.front_end.tracer(step.compute, device.torch), (images, targets, controls), []
     assert tracer is not None
     for _ in range(4):
-        start = time.perf_counter()
         if device.torch.type == "xla":  # Its tracer would wait for the state that the last trace left pending.
-            step.compute(*inputs)
+            seconds.append(timed(step.compute, *inputs))
         else:
-            tracer.trace(inputs, [*tensors_in(inputs), *step.state])
-        seconds.append(time.perf_counter() - start)
+            seconds.append(timed(tracer.trace, inputs, [*tensors_in(inputs), *step.state]))
     return statistics.median(seconds[1:])
 
 
@@ -48,24 +47,20 @@ def replay(config: Config, device: Device) -> tuple[float, float]:
     step, batch = new_step(config, device), blank_batch(config, "train", 1, (64, 64))
     seconds, busy = [], []
     for _ in range(15):
-        start, busy_before = time.perf_counter(), time.thread_time()
-        step(*batch, 0.0)
-        seconds.append(time.perf_counter() - start)
+        busy_before = time.thread_time()
+        seconds.append(timed(step, *batch, 0.0))
         busy.append(time.thread_time() - busy_before)
         device.wait()
     return statistics.median(seconds[1:]), statistics.median(busy[1:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=("xla", "tpu"))
-    parser.add_argument("--config", default="maskrcnn_r50_fpn_v5e", help="an R-CNN's")
-    arguments = parser.parse_args()
-    config, device = tpu_detection.load_config(arguments.config), open_device(arguments.device, "bf16")
-    print(f"tracing anew: {tracing(config, device) * 1000:.0f} ms a step", flush=True)
-    seconds, busy = replay(config, device)
+def main(device: Literal["xla", "tpu"], *, config: str = "maskrcnn_r50_fpn_v5e") -> None:
+    """The config must be an R-CNN's."""
+    settings, opened = tpu_detection.load_config(config), open_device(device, "bf16")
+    print(f"tracing anew: {tracing(settings, opened) * 1000:.0f} ms a step", flush=True)
+    seconds, busy = replay(settings, opened)
     print(f"replaying: {seconds * 1000:.0f} ms a step, of which the host computes for {busy * 1000:.0f} ms")
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -7,15 +7,13 @@ the detector's own resize, in one thread. Ours also pads to the canvas and stack
 to COCO's count. The training process reads one byte of each page of a batch, as an upload would fault them in.
 """
 
-import argparse
-import re
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import torch
+from harness import command_line, peak_mib
 from torchvision import datasets
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.transforms import v2
@@ -29,12 +27,13 @@ from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.examples import load_example
 from tpu_detection.data.loading.loader import load_batches
+from tpu_detection.wording import counted
 
 MIN_SIZE, MAX_SIZE, SLOTS = 800, 1333, 128
-COCO_IMAGES, WARM_UP_STEPS, PAGE = 118_287, 8, 4096
+COCO_IMAGES, WARM_UP_STEPS, STOCK_EPOCHS, PAGE = 118_287, 8, 5, 4096
 
 
-def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
+def stock_speed(images: Path, annotations: Path) -> float:
     steps = v2.Compose(
         [v2.ToImage(), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()]
     )
@@ -42,13 +41,10 @@ def stock_epoch(images: Path, annotations: Path) -> Callable[[], int]:
     coco.ids = [each for each in coco.ids if coco.coco.getAnnIds(each)]  # Its wrapper fails without objects.
     wrapped = datasets.wrap_dataset_for_transforms_v2(coco, target_keys=("boxes", "labels", "masks"))
     transform = GeneralizedRCNNTransform(MIN_SIZE, MAX_SIZE, [0.0] * 3, [1.0] * 3)
-
-    def epoch() -> int:
-        for index in range(len(wrapped)):
-            transform.resize(*wrapped[index])
-        return len(wrapped)
-
-    return epoch
+    start = time.monotonic()
+    for index in [*range(len(wrapped))] * STOCK_EPOCHS:
+        transform.resize(*wrapped[index])
+    return STOCK_EPOCHS * len(wrapped) / (time.monotonic() - start)
 
 
 def measure(annotations: Path, batch: int, workers: int, steps: int) -> str:
@@ -69,31 +65,24 @@ def measure(annotations: Path, batch: int, workers: int, steps: int) -> str:
                 tensor.view(-1)[::PAGE].sum()
         wall, cpu = time.monotonic() - wall, time.process_time() - cpu
         children = [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
-        peaks = [Path(f"/proc/{pid}/status").read_text() for pid in children]
-    memory = max((int(re.findall(r"VmHWM:\s*(\d+)", each)[0]) for each in peaks), default=0) / 2**20
+        memory = max(map(peak_mib, children), default=0) / 1024
     return (
-        f"{workers} worker{'s' * (workers != 1)}: {steps * batch / wall:.0f} images a second, "
+        f"{counted(workers, 'worker')}: {steps * batch / wall:.0f} images a second, "
         f"{1e3 * cpu / steps / batch:.2f} ms of the training process's CPU an image"
         + (f", a worker's peak {memory:.2f} GiB" if workers else "")
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path)
-    parser.add_argument("annotations", type=Path)
-    parser.add_argument("--batch", type=int, default=16, help="the batch size of one host")
-    parser.add_argument("--steps", type=int, default=125)
-    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2])
-    arguments = parser.parse_args()
+def main(
+    images: Path, annotations: Path, *, batch: int = 16, steps: int = 125, workers: tuple[int, ...] = (0, 1, 2)
+) -> None:
+    """`batch` is the batch size of one host."""
     torch.set_num_threads(1)
-    libraries = int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
-    print(f"The libraries alone: {libraries:.2f} GiB")
-    for workers in arguments.workers:
-        print(measure(arguments.annotations, arguments.batch, workers, arguments.steps))
-    epoch, start = stock_epoch(arguments.images, arguments.annotations), time.monotonic()
-    print(f"torchvision: {sum(epoch() for _ in range(5)) / (time.monotonic() - start):.0f} images a second")
+    print(f"The libraries alone: {peak_mib() / 1024:.2f} GiB")
+    for count in workers:
+        print(measure(annotations, batch, count, steps))
+    print(f"torchvision: {stock_speed(images, annotations):.0f} images a second")
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

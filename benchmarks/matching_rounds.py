@@ -6,11 +6,11 @@
 The model is a checkpoint, or a name for random weights. A batch of 8 takes as many rounds as its slowest problem.
 """
 
-import argparse
 import statistics
 from unittest import mock
 
 import torch
+from harness import command_line
 from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
@@ -25,24 +25,19 @@ BATCH = 8
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("data")
-    arguments = parser.parse_args()
-
-    data = from_files(arguments.data, Needs(DataConfig(), "box"))
+def main(source: str, data: str) -> None:
+    split = from_files(data, Needs(DataConfig(), "box")).val
     torch.manual_seed(0)
-    if arguments.model in MODELS:
-        config = parse_config({"model": {"name": arguments.model}}, "the model")
-        model = build_model(config, len(data.val.classes) + 1)
-        model.class_names = ["", *data.val.classes]
+    if source in MODELS:
+        config = parse_config({"model": {"name": source}}, "the model")
+        model = build_model(config, len(split.classes) + 1)
+        model.class_names = ["", *split.classes]
     else:
-        model = tpu_detection.load(arguments.model)
-    labels = torch.tensor([0, *(model.class_names.index(name) for name in data.val.classes)])
+        model = tpu_detection.load(source)
+    labels = torch.tensor([0, *(model.class_names.index(name) for name in split.classes)])
 
     rounds, objects = [], []
-    for record in data.val.records:
+    for record in split.records:
         kept = [each for each in record.annotations if not each.crowd]
         boxes = torch.tensor([each.box for each in kept]).view(-1, 4)
         target = {"boxes": boxes, "labels": labels[[each.label for each in kept]]}
@@ -56,4 +51,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

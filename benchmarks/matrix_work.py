@@ -7,12 +7,12 @@ its peak, so they are a floor under `tpu-detection compile`'s estimate. A loop's
 such as matching and softmax, not at all.
 """
 
-import argparse
 import math
 from collections import defaultdict
 from typing import Any
 
 import torch
+from harness import command_line
 from jaxlib.mlir.dialects import stablehlo
 
 import tpu_detection
@@ -56,12 +56,10 @@ def report(name: str) -> str:
     return f"{name} at {height}x{width}: {sum(stages.values()):.2f} Mcycles an image ({parts})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="+")
-    for name in parser.parse_args().configs:
+def main(configs: tuple[str, ...]) -> None:
+    for name in configs:
         print(report(name), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

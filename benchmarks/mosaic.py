@@ -3,12 +3,12 @@
 python benchmarks/mosaic.py runs/quickstart
 """
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from harness import command_line
 from PIL import Image
 
 import tpu_detection
@@ -34,12 +34,8 @@ def write_mosaics(plain: Path, out: Path, across: int) -> None:
     (out / "annotations.json").write_text(json.dumps(document))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    parser.add_argument("--across", type=int, default=8, help="the images along each side of a mosaic")
-    arguments = parser.parse_args()
-    run, across = arguments.run, arguments.across
+def main(run: str, *, across: int = 8) -> None:
+    """`across` is the number of images along each side of a mosaic."""
     with tempfile.TemporaryDirectory() as folder:
         plain, mosaics = Path(folder, "plain"), Path(folder, "mosaics")
         write_shapes(plain, MOSAICS * across**2, size=(SIDE, SIDE), seed=1)
@@ -50,4 +46,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

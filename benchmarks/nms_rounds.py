@@ -6,11 +6,11 @@ The RPN of the checkpoint proposes at the standard size, 2,000 boxes a level, on
 rounds as its slowest level and image.
 """
 
-import argparse
 import statistics
 from unittest import mock
 
 import torch
+from harness import command_line
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
@@ -29,30 +29,22 @@ def rounds_of_tiles(boxes: Tensor, valid: Tensor, threshold: float) -> list[int]
         suppresses = (pairwise_iou(boxes[:, tile], boxes) > threshold).triu(start + 1)
         kept, before, count = keep[:, tile], None, 0
         while before is None or not torch.equal(kept, before):
-            kept, before, count = (
-                keep[:, tile] & ~(kept[..., None] & suppresses[..., tile]).any(1),
-                kept,
-                count + 1,
-            )
+            before, count = kept, count + 1
+            kept = keep[:, tile] & ~(before[..., None] & suppresses[..., tile]).any(1)
         keep &= ~(kept[..., None] & suppresses).any(1)
         rounds.append(count)
     return rounds
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", required=True)
-    parser.add_argument("images", nargs="+")
-    arguments = parser.parse_args()
-
-    model = tpu_detection.load(arguments.checkpoint)
+def main(paths: tuple[str, ...], *, checkpoint: str) -> None:
+    model = tpu_detection.load(checkpoint)
     model.transform.min_size, model.transform.max_size, model.canvases = (800,), 1333, None
     model.rpn._pre_nms_top_n["testing"] = 2000
     rounds = []
-    for start in range(0, len(arguments.images), 8):
+    for start in range(0, len(paths), 8):
         with mock.patch.object(rpn, "nms_keep", wraps=rpn.nms_keep) as nms:
-            for path in arguments.images[start : start + 8]:
+            for path in paths[start : start + 8]:
                 images, _ = model.pad([to_tensor(load_image(path))])
                 model.rpn(images, Pyramid.of(model.backbone(model.normalize(images))))
         boxes, valid = (torch.cat([call.args[index] for call in nms.call_args_list]) for index in (0, 1))
@@ -61,4 +53,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

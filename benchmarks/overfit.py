@@ -1,13 +1,14 @@
 """Show that each task can learn: train on a few images of COCO, and score on the same images.
 
-python benchmarks/overfit.py COCO_FOLDER [TASK ...]
+python benchmarks/overfit.py COCO_FOLDER [box] [mask] [keypoint]
 """
 
-import argparse
 import json
 import os
 import tempfile
 from pathlib import Path
+
+from harness import command_line
 
 import tpu_detection
 from tpu_detection.config import parse_config
@@ -44,29 +45,29 @@ def write_subset(coco: Path, task: str, folder: Path) -> None:
             os.symlink((coco / "train2017" / image["file_name"]).resolve(), folder / split / image["file_name"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("coco", type=Path)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of {', '.join(TASKS)}; default: all")
-    parser.add_argument("--device")
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--weights-backbone", default="timm/resnet18.a1_in1k")
-    arguments = parser.parse_args()
-    for task in arguments.tasks or TASKS:
+def main(
+    coco: Path,
+    tasks: tuple[str, ...] = tuple(TASKS),
+    *,
+    device: str | None = None,
+    steps: int = 400,
+    weights_backbone: str = "timm/resnet18.a1_in1k",
+) -> None:
+    for task in tasks:
         model = {"name": TASKS[task], "backbone": "resnet18", "channels": 48, "options": OPTIONS}
         settings = {
-            "model": model | {"weights_backbone": arguments.weights_backbone, "trainable_backbone_layers": 1},
+            "model": model | {"weights_backbone": weights_backbone, "trainable_backbone_layers": 1},
             "augment": {"horizontal_flip": 0},
-            "train": {"batch_size": 1, "epochs": arguments.steps // IMAGES, "eval_every": arguments.steps},
+            "train": {"batch_size": 1, "epochs": steps // IMAGES, "eval_every": steps},
             "optimizer": {"name": "adamw", "lr": 1e-3, "clip_norm": 10},
             "schedule": {"warmup_steps": 20},
         }
         with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as out:
-            write_subset(arguments.coco, task, Path(data))
-            tpu_detection.train(data, out, config=parse_config(settings, __file__), device=arguments.device)
-            metrics = tpu_detection.evaluate(out, data, split="train", device=arguments.device)
+            write_subset(coco, task, Path(data))
+            tpu_detection.train(data, out, config=parse_config(settings, __file__), device=device)
+            metrics = tpu_detection.evaluate(out, data, split="train", device=device)
         print(f"{task}: AP {metrics[f'{task}_ap']:.1f}, AP50 {metrics[f'{task}_ap50']:.1f}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

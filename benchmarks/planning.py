@@ -5,13 +5,13 @@
 It makes the set in FOLDER unless that exists, so that two checkouts can be timed on the same files.
 """
 
-import argparse
 import io
 import json
 import time
 from pathlib import Path
 
 import numpy as np
+from harness import command_line
 from PIL import Image
 
 import tpu_detection
@@ -41,18 +41,14 @@ def generate(folder: Path, count: int) -> None:
     (folder / "annotations.json").write_text(json.dumps(document))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=int, default=100_000)
-    arguments = parser.parse_args()
-    if not arguments.folder.exists():
-        generate(arguments.folder, arguments.images)
+def main(folder: Path, *, images: int = 100_000) -> None:
+    if not folder.exists():
+        generate(folder, images)
     train = tpu_detection.train  # The import is not timed.
     start, cpu_start = time.perf_counter(), time.process_time()
-    print(train(arguments.folder, config=CONFIG, device="cpu", dry_run=True)["plan"])
+    print(train(folder, config=CONFIG, device="cpu", dry_run=True)["plan"])
     print(f"{time.perf_counter() - start:.1f} s, {time.process_time() - cpu_start:.1f} s of CPU")
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -3,17 +3,16 @@
 python benchmarks/predict_memory.py [--device cpu]
 """
 
-import argparse
 import json
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from harness import command_line, timed
 from PIL import Image
 from pycocotools import mask as coco_mask
 
@@ -37,18 +36,13 @@ def write_run(folder: Path, masks: int) -> None:
     write_checkpoint(Location.of(folder), manifest, {WEIGHTS: safetensors.torch.save(state)})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--masks", type=int, default=500)
-    arguments = parser.parse_args()
+def main(*, device: str = "cpu", masks: int = 500) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_run(Path(folder), arguments.masks)
+        write_run(Path(folder), masks)
         Image.effect_noise(SIZE, 60).convert("RGB").save(Path(folder, "large.jpg"))
         command = [sys.executable, "-m", "tpu_detection", "predict", "large.jpg", "--checkpoint", "."]
-        start = time.perf_counter()
-        subprocess.run([*command, "--score-threshold", "0", "--device", arguments.device], cwd=folder, check=True)
-        seconds = time.perf_counter() - start
+        command += ["--score-threshold", "0", "--device", device]
+        seconds = timed(lambda: subprocess.run(command, cwd=folder, check=True))
         (image,) = json.loads(Path(folder, "predictions", "predictions.json").read_text())["images"]
     areas = [int(coco_mask.area(each["mask"])) for each in image["detections"]]
     mean_area = sum(areas) // len(areas)
@@ -58,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -5,18 +5,15 @@
 Each read is a fresh process, and includes finding and checking every image file.
 """
 
-import argparse
 import json
 import os
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import command_line, in_own_process, peak_mib
 from PIL import Image
 
 from tpu_detection.data.dataset import read_dataset
@@ -66,37 +63,25 @@ def generate(folder: Path, images: int, objects: int) -> Path:
     return path
 
 
-def measure(folder: Path) -> dict[str, float]:
+def measure(folder: str) -> tuple[int, int, float, float, float]:
+    """Return the numbers of images and objects, the seconds of wall and CPU time, and the peak in GiB."""
     start, cpu_start = time.perf_counter(), time.process_time()
     records = read_dataset(folder).splits["train"].records
-    return {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": time.process_time() - cpu_start,
-        "peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-        "images": len(records),
-        "objects": sum(len(record.annotations) for record in records),
-    }
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+    return len(records), sum(len(record.annotations) for record in records), seconds, cpu, peak_mib() / 1024
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fractions", type=float, nargs="+", default=[0.1, 1], help="of train2017's size")
-    parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        print(json.dumps(measure(arguments.measure)))
-        return 0
+def main(*, fractions: tuple[float, ...] = (0.1, 1)) -> int:
     print("| Images | Objects | JSON, MB | Wall, s | CPU, s | Peak memory, GiB |\n|---|---|---|---|---|---|")
     met = True
-    for fraction in arguments.fractions:
+    for fraction in fractions:
         with tempfile.TemporaryDirectory() as folder:
             megabytes = generate(Path(folder), int(IMAGES * fraction), int(OBJECTS * fraction)).stat().st_size / 1e6
-            result = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", folder]))
-        row = "| {images:,} | {objects:,} | {mb:.0f} | {seconds:.1f} | {cpu_seconds:.1f} | {peak_gib:.2f} |"
-        print(row.format(mb=megabytes, **result), flush=True)
-        met &= result["seconds"] < TARGET_SECONDS and result["peak_gib"] < TARGET_GIB
+            images, objects, seconds, cpu, gib = in_own_process(measure, folder)
+        print(f"| {images:,} | {objects:,} | {megabytes:.0f} | {seconds:.1f} | {cpu:.1f} | {gib:.2f} |", flush=True)
+        met &= seconds < TARGET_SECONDS and gib < TARGET_GIB
     return 0 if met else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    command_line(main)

@@ -7,21 +7,17 @@ work raises that process's resident peak, as Linux counts it. Each WORD selects 
 The exit code is 1 if a row is over the limit.
 """
 
-import argparse
 import logging
 import math
-import re
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import tifffile
+from harness import command_line, in_own_process, peak_mib
 from PIL import Image
 
 from tpu_detection.config import Task
@@ -101,10 +97,6 @@ ROWS: dict[str, tuple[Callable[[int, Path], Work], int]] = {
 }
 
 
-def peak_mib() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def measure(row: str, count: int) -> tuple[float, float]:
     """Return the seconds of CPU time, and the MiB of memory."""
     logging.disable(logging.WARNING)
@@ -121,26 +113,19 @@ def run_once(row: str, count: int) -> tuple[float, float]:
         return time.process_time() - start, max(peak_mib() - before, LEAST_MIB)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--limit", type=float, default=15)
-    arguments = parser.parse_args()
-    words, worst = arguments.words or [""], 0.0
+def main(words: tuple[str, ...] = ("",), *, limit: float = 15) -> int:
+    worst = 0.0
     print("| Work | Sizes | CPU seconds | Ratio | MiB | Ratio |\n|---|---|---|---|---|---|")
     for row, (_, count) in ROWS.items():
         if not any(word.lower() in row.lower() for word in words):
             continue
-        results = []
-        for size in (count, 10 * count):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results.append(process.submit(measure, row, size).result())
+        results = [in_own_process(measure, row, size) for size in (count, 10 * count)]
         pairs = list(zip(*results, strict=True))
         cells = " | ".join(f"{few:.3g}, {many:.3g} | {many / few:.1f}" for few, many in pairs)
         print(f"| {row} | {count}, {10 * count} | {cells} |", flush=True)
         worst = max(worst, *(many / few for few, many in pairs))
-    return int(worst > arguments.limit)
+    return int(worst > limit)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    command_line(main)

@@ -6,27 +6,30 @@ Both sides get the same model, images and optimiser, in one process, and take tu
 both. Each timing runs from a list of decoded images to the updated weights and the loss on the host.
 """
 
-import argparse
 import statistics
-import time
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
+from harness import command_line, timed
 from torchvision.transforms.functional import to_tensor
 
 import tpu_detection
+from tpu_detection import ImageBatch
+from tpu_detection.config import Config
 from tpu_detection.core.records import Record
 from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.masks import decode_mask
 from tpu_detection.data.pixels.images import load_image
 from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.models.build import build_model
+from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
 from tpu_detection.training.step import TrainStep
 
-CONFIG = Path(__file__).parents[1] / "configs" / "finetune" / "pennfudan_r18.yaml"
+CONFIG = "pennfudan_r18"
 WARM_UP_STEPS = 3
 LR = 1e-3
 
@@ -40,51 +43,47 @@ def example(record: Record) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="the Penn-Fudan folder")
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--config", default=CONFIG)
-    parser.add_argument("--device", default="xla")
-    arguments = parser.parse_args()
+def batches(data: str) -> Iterator[tuple]:
+    """Yield the images and targets of two landscape images at a time, without end."""
+    records = cycle(each for each in read_dataset(data).splits["all"].records if each.width > each.height)
+    while True:
+        yield tuple(zip(*map(example, islice(records, 2)), strict=True))
 
-    keep_freed_memory()  # As the command does.
-    device = open_device(arguments.device)
-    torch.zeros(1, device=device.torch)  # autograd must know of XLA before its first backward pass
-    config = tpu_detection.load_config(arguments.config)
-    sgd: dict[str, Any] = {"momentum": config.optimizer.momentum, "weight_decay": config.optimizer.weight_decay}
+
+def new_model(config: Config) -> Detector:
     model = build_model(config, num_classes=2)
     model.object_slots = 8
+    return model
+
+
+def take_step(step: TrainStep, images: ImageBatch, targets: Any) -> None:
+    step(images, targets, LR).losses.cpu()
+
+
+def main(*, data: str, steps: int = 30, config: str = CONFIG, device: str = "xla") -> None:
+    keep_freed_memory()  # As the command does.
+    opened = open_device(device)
+    torch.zeros(1, device=opened.torch)  # autograd must know of XLA before its first backward pass
+    settings = tpu_detection.load_config(config)
+    recipe, model = settings.optimizer, new_model(settings)
     stock = tpu_detection.to_torchvision(model).train()
-    optimizer = torch.optim.SGD([each for each in stock.parameters() if each.requires_grad], lr=LR, **sgd)
-    step = TrainStep(model, device, config.optimizer)
+    trained = [each for each in stock.parameters() if each.requires_grad]
+    optimizer = torch.optim.SGD(trained, lr=LR, momentum=recipe.momentum, weight_decay=recipe.weight_decay)
 
     def stock_step(images: tuple, targets: tuple) -> None:
         optimizer.zero_grad()
         torch.stack(list(stock(images, targets).values())).sum().backward()
-        torch.nn.utils.clip_grad_norm_(stock.parameters(), config.optimizer.clip_norm or torch.inf)
+        torch.nn.utils.clip_grad_norm_(stock.parameters(), recipe.clip_norm or torch.inf)
         optimizer.step()
 
-    def our_step(images: tuple, targets: tuple) -> None:
-        batch, objects = model.pad(images, targets)
-        assert objects is not None
-        step(batch, objects, LR).losses.cpu()
-
-    records = [each for each in read_dataset(arguments.data).splits["all"].records if each.width > each.height]
-    seconds: dict[str, list[float]] = {"stock torchvision, eager": [], f"tpu_detection on {device.name}": []}
-    for index in range(WARM_UP_STEPS + arguments.steps):
-        batch = list(zip(*(example(records[(2 * index + offset) % len(records)]) for offset in (0, 1)), strict=True))
-        for times, run in zip(seconds.values(), (stock_step, our_step), strict=True):
-            start = time.perf_counter()
-            run(*batch)
-            times.append(time.perf_counter() - start)
-
-    medians = {name: statistics.median(times[WARM_UP_STEPS:]) for name, times in seconds.items()}
-    for name, median in medians.items():
-        print(f"{name}: {median:.3f} s a step")
-    stock_median, our_median = medians.values()
+    step = TrainStep(model, opened, recipe)
+    sides = stock_step, lambda *batch: take_step(step, *model.pad(*batch))
+    rounds = [[timed(side, *batch) for side in sides] for batch in islice(batches(data), WARM_UP_STEPS + steps)]
+    stock_median, our_median = map(statistics.median, zip(*rounds[WARM_UP_STEPS:], strict=True))
+    print(f"stock torchvision, eager: {stock_median:.3f} s a step")
+    print(f"tpu_detection on {opened.name}: {our_median:.3f} s a step")
     print(f"ratio: {our_median / stock_median:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -6,11 +6,11 @@ It starts from the same weights and sees the same images. The model, its padding
 transformers', and the optimiser and the EMA are PyTorch's. It supports only models that predict boxes alone.
 """
 
-import argparse
 import json
 from typing import Any
 
 import torch
+from harness import command_line
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 from torchvision.ops import box_convert
@@ -114,15 +114,10 @@ def train(config: Config, data: TrainingData) -> torch.nn.Module:
     return average.module.eval()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config")
-    parser.add_argument("data")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    plan = tpu_detection.train(arguments.data, config=arguments.config, seed=arguments.seed, device="cpu", dry_run=True)
-    config = parse_config(plan["config"], arguments.config)
-    data = from_files(arguments.data, Needs(config.data, "box"))
+def main(recipe: str, folder: str, *, seed: int = 0) -> None:
+    plan = tpu_detection.train(folder, config=recipe, seed=seed, device="cpu", dry_run=True)
+    config = parse_config(plan["config"], recipe)
+    data = from_files(folder, Needs(config.data, "box"))
     model, detections = train(config, data), {}
     for record in data.val.records:
         with torch.no_grad():
@@ -133,4 +128,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

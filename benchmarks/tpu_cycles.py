@@ -5,14 +5,13 @@
 Every figure is the compiler's estimate plus the charges of docs/performance.md. None is a timing.
 """
 
-import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
+from harness import command_line
 from torch import Tensor
 
 import tpu_detection
@@ -29,7 +28,7 @@ from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import compile_for
 from tpu_detection.runtime.offline.tracing import trace
 
-CONFIG = tpu_detection.load_config(Path(__file__).parents[1] / "configs/coco/maskrcnn_r50_fpn_v5e.yaml")
+CONFIG = tpu_detection.load_config("maskrcnn_r50_fpn_v5e")
 CHIP, BATCH, CANVAS, STRIDES = CHIPS["v5e"], 8, (800, 1344), (4, 8, 16, 32)
 ROIS = {7: 512, 14: 128}
 """The RoIs per image for each output size."""
@@ -138,12 +137,9 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
-    names = parser.parse_args().cases or CASES
+def main(names: tuple[str, ...] = tuple(CASES)) -> None:
     if unknown := set(names) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
+        raise SystemExit(f"There is no case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
     for name in names:
         result = CASES[name]()
         print(
@@ -155,4 +151,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)
