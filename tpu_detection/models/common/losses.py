@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
+from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.select import pick, positions
 
 _SMOOTH_L1_BETA = 1 / 9
@@ -50,16 +51,23 @@ def focal_loss(logits: Tensor, labels: Tensor, positive: Tensor) -> Tensor:
     return (weight * chance * chance * F.softplus(wrong)).sum(2)
 
 
+def iou_and_giou(a: Corners, b: Corners, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return the IoU and the generalised IoU. `epsilon` is added to both denominators."""
+    shared = _area([*map(torch.maximum, a[:2], b[:2]), *map(torch.minimum, a[2:], b[2:])])
+    hull = _area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
+    union = _area(a) + _area(b) - shared
+    iou = shared / (union + epsilon)
+    return iou, iou - (hull - union) / (hull + epsilon)
+
+
 def iou_loss(boxes: Tensor, targets: Tensor, kind: str) -> Tensor:
     """Return the loss [...] of boxes [..., 4] against targets [..., 4]. `kind` is giou, diou or ciou."""
+    overlap, generalised = iou_and_giou(boxes.unbind(-1), targets.unbind(-1), _EPSILON)
+    if kind == "giou":
+        return 1 - generalised
     (low, high), (target_low, target_high) = boxes.split(2, -1), targets.split(2, -1)
     size, target_size = high - low, target_high - target_low
-    shared = _area((torch.minimum(high, target_high) - torch.maximum(low, target_low)).relu())
-    union = _area(size) + _area(target_size) - shared
     hull = torch.maximum(high, target_high) - torch.minimum(low, target_low)
-    overlap = shared / (union + _EPSILON)
-    if kind == "giou":
-        return 1 - overlap + (_area(hull) - union) / (_area(hull) + _EPSILON)
     offset = (low + high - target_low - target_high) * 0.5
     loss = 1 - overlap + (offset * offset).sum(-1) / ((hull * hull).sum(-1) + _EPSILON)
     if kind == "diou":
@@ -69,8 +77,8 @@ def iou_loss(boxes: Tensor, targets: Tensor, kind: str) -> Tensor:
     return loss + (mismatch / (1 - overlap + mismatch + _EPSILON)).detach() * mismatch
 
 
-def _area(size: Tensor) -> Tensor:
-    return size[..., 0] * size[..., 1]
+def _area(boxes: Corners) -> Tensor:
+    return (boxes[2] - boxes[0]).clamp(min=0) * (boxes[3] - boxes[1]).clamp(min=0)
 
 
 def _total(losses: Tensor, valid: Tensor) -> Tensor:

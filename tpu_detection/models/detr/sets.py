@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.core.step_parts import step_part
+from tpu_detection.models.common.losses import iou_and_giou
 from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.hungarian import hungarian_match
 from tpu_detection.ops.select import look_up, positions, take
@@ -59,15 +60,7 @@ def centres(boxes: Corners) -> Tensor:
 
 def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Return the IoU and the generalised IoU. As in transformers, and unlike `iou_loss`, there is no epsilon."""
-    a, b = corners(first), corners(second)
-    shared = _area([*map(torch.maximum, a[:2], b[:2]), *map(torch.minimum, a[2:], b[2:])])
-    hull = _area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
-    union = _area(a) + _area(b) - shared
-    return shared / union, shared / union - (hull - union) / hull
-
-
-def _area(boxes: Corners) -> Tensor:
-    return (boxes[2] - boxes[0]).clamp(min=0) * (boxes[3] - boxes[1]).clamp(min=0)
+    return iou_and_giou(corners(first), corners(second), epsilon=0)
 
 
 def match(
