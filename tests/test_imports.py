@@ -10,7 +10,7 @@ import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = [
-    "credentials moved",
+    "credentials moved wording",
     "errors",
     "extras machine process",
     "backend storage",

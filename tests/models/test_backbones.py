@@ -12,8 +12,8 @@ import torchvision
 from PIL import Image
 
 import tpu_detection
-from tests.conformance.test_models import batch, training
-from tests.detectors import assert_one_program, assert_same_training, inference_step
+from tests.conformance.test_models import batch, losses_and_gradients_of
+from tests.detectors import assert_one_program, assert_same_training, inference_step, train_step
 from tests.export.test_formats import export
 from tests.families import small_config
 from tests.tiny_runs import tiny_shapes
@@ -44,10 +44,11 @@ def assert_xla_trains_as_the_cpu(config, xla):
         return build_model(config, 3, load_weights=False)
 
     batches = [model().pad(*batch((3, 1), seed)) for seed in range(2)]
-    expected, found = list(training(model(), CPU, "fp32", batches)), []
+    on_cpu, on_xla, found = train_step(model(), CPU), train_step(model(), xla), []
+    expected = [losses_and_gradients_of(on_cpu, each) for each in batches]
     with tpu_detection.audit(lines=False) as report:
-        for each in training(model(), xla, "fp32", batches):
-            found.append(each)
+        for each in batches:
+            found.append(losses_and_gradients_of(on_xla, each))
             report.step()
     assert_one_program(report, 2)
     assert_same_training(found[1], expected[1])
