@@ -59,12 +59,15 @@ def tiny_model(kind="mask", classes=3, **settings):
     if kind == "keypoint":
         parts["keypoint_head"] = KeypointRCNNHeads(CHANNELS, (CHANNELS,))
         parts["keypoint_predictor"] = KeypointRCNNPredictor(CHANNELS, KEYPOINTS)
-    cls = {
-        "box": tpu_detection.FasterRCNN,
-        "mask": tpu_detection.MaskRCNN,
-        "keypoint": tpu_detection.KeypointRCNN,
-    }
+    cls = {"box": tpu_detection.FasterRCNN, "mask": tpu_detection.MaskRCNN, "keypoint": tpu_detection.KeypointRCNN}
     return prepared(cls[kind](tiny_backbone(), **(parts | SMALL | settings)))
+
+
+def model_with_every_head(**settings):
+    model, keypoint_heads = tiny_model(**settings), tiny_model("keypoint").roi_heads
+    for name in ("keypoint_roi_pool", "keypoint_head", "keypoint_predictor"):
+        setattr(model.roi_heads, name, getattr(keypoint_heads, name))
+    return model
 
 
 def prepared(model):
@@ -203,6 +206,10 @@ def assert_same_training(ours, expected, term_norms=None):
         assert error <= 1e-3, name
 
 
+def assert_trains_like(model, stock, images, targets):
+    assert_same_training(losses_and_gradients(model, images, targets), losses_and_gradients(stock, images, targets))
+
+
 def rounding_noise(stock, images, expected):
     """Return how far float32's rounding can move a box, in pixels, on any CPU and in any order of summation.
 
@@ -247,6 +254,29 @@ def assert_same_detections(ours, expected, noise=None):
 def assert_one_program(report, steps):
     assert [(step.compiles, step.executions) for step in report.steps] == [(1, 1)] + [(0, 1)] * (steps - 1), str(report)
     assert report.fallback_count == 0, str(report)
+
+
+def assert_tpu_arithmetic_decides_alike(model, images, targets, chip, box_tolerance):
+    from tpu_detection.testing.programs import trace_call
+    from tpu_detection.testing.quotients import fragile_uses
+    from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
+
+    images, targets = model.pad(images, targets)
+
+    def results(device):
+        with torch.no_grad():
+            found = model.eval()(images.to(device))
+            return found.boxes, found.valid, found.labels, model.train()(images.to(device), targets.to(device))
+
+    boxes, *exact, losses = results("cpu")
+    model.to(chip)
+    with open_device(chip.type, "fp32").matmul_precision():
+        assert fragile_uses(trace_call(lambda: results(chip)).bytecode) == []
+        outcomes = with_tpu_arithmetic(lambda: results(chip))
+    for outcome in outcomes:
+        torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=box_tolerance)
+        torch.testing.assert_close(list(outcome[1:3]), exact)
+        torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
 
 
 def varying_batch(seed, device):

@@ -11,6 +11,7 @@ from tests.detectors import (
     assert_one_program,
     assert_same_detections,
     assert_same_training,
+    assert_tpu_arithmetic_decides_alike,
     drawn,
     gradients_of,
     inference_step,
@@ -25,7 +26,6 @@ from tpu_detection.config.families.registry import FAMILIES
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.rcnn.repeatable import make_repeatable
 from tpu_detection.models.replayed_calls import call_padded
-from tpu_detection.runtime.device import open_device
 
 CPU = torch.device("cpu")
 
@@ -140,30 +140,11 @@ def test_an_rcnn_is_one_program_whatever_the_padding_holds(chip):
 @pytest.mark.slow
 def test_a_tpus_arithmetic_decides_alike(new_model, chip):
     pytest.importorskip("jaxlib")
-    from tpu_detection.testing.programs import trace_call
-    from tpu_detection.testing.quotients import fragile_uses
-    from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
-
     model = new_model()
-    images, targets = model.pad(*batch((4, 2)))
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 0.0  # So that every call is of the same model.
-
-    def results(device):
-        with torch.no_grad():
-            found = model.eval()(images.to(device))
-            return found.boxes, found.valid, found.labels, model.train()(images.to(device), targets.to(device))
-
-    boxes, *exact, losses = results(CPU)
-    model.to(chip)
-    with open_device(chip.type, "fp32").matmul_precision():
-        assert fragile_uses(trace_call(lambda: results(chip)).bytecode) == []
-        outcomes = with_tpu_arithmetic(lambda: results(chip))
-    for outcome in outcomes:
-        torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-2)
-        torch.testing.assert_close(list(outcome[1:3]), exact)
-        torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
+    assert_tpu_arithmetic_decides_alike(model, *batch((4, 2)), chip, box_tolerance=1e-2)
 
 
 def losses_and_gradients_of(step, batch):

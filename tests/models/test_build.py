@@ -50,10 +50,7 @@ def resnet18(tmp_path_factory):
 def test_without_a_download_the_architecture_is_torchvisions(name, arguments, monkeypatch):
     monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
     monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *_, **__: None)
-    for initialiser in (
-        "kaiming_uniform_",
-        "kaiming_normal_",
-    ):  # Most of the time, and no part of the layout.
+    for initialiser in ("kaiming_uniform_", "kaiming_normal_"):  # Most of the time, and no part of the layout.
         monkeypatch.setattr(torch.nn.init, initialiser, lambda *_, **__: None)
     theirs = torchvision.models.get_model(name, **({"weights_backbone": None} | arguments))
     classes = theirs.roi_heads.box_predictor.cls_score.out_features

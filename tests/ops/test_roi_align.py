@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torchvision
@@ -37,10 +39,12 @@ def value_and_gradients(function, features, device):
     return [each.detach().cpu() for each in (pooled, *gradients)]
 
 
-def assert_matches(ours, stock, features, device):
+def assert_matches(call, features, device):
+    """Compare `call(library, device, *features)` of our ops on the device with that of torchvision's on the CPU."""
     with tpu_detection.audit(lines=False) as report:
-        found = value_and_gradients(ours, features, device)
-    torch.testing.assert_close(found, value_and_gradients(stock, features, "cpu"), rtol=0, atol=1e-5)
+        found = value_and_gradients(partial(call, ops, device), features, device)
+    expected = value_and_gradients(partial(call, torchvision.ops, "cpu"), features, "cpu")
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert report.fallback_count == 0, str(report)
 
 
@@ -48,23 +52,13 @@ def assert_matches(ours, stock, features, device):
 @pytest.mark.parametrize(("ratio", "size", "shape"), [(2, 7, (2, 3, 23, 31)), (-1, (3, 5), (3, 2, 31, 23))])
 def test_matches_torchvision(device, aligned, ratio, size, shape):
     features, rois = scene(shape=shape)
-    assert_matches(
-        lambda x: ops.roi_align(x, rois.to(device), size, 0.5, ratio, aligned),
-        lambda x: torchvision.ops.roi_align(x, rois, size, 0.5, ratio, aligned),
-        [features],
-        device,
-    )
+    assert_matches(lambda lib, on, x: lib.roi_align(x, rois.to(on), size, 0.5, ratio, aligned), [features], device)
 
 
 def test_far_cells_of_a_large_map_and_a_scale_that_rounds(device):
     features, rois = scene(shape=(1, 2, 200, 336))
     rois = rois[:40] * 15
-    assert_matches(
-        lambda x: ops.roi_align(x, rois.to(device), 7, 0.3, 3, True),
-        lambda x: torchvision.ops.roi_align(x, rois, 7, 0.3, 3, True),
-        [features],
-        device,
-    )
+    assert_matches(lambda lib, on, x: lib.roi_align(x, rois.to(on), 7, 0.3, 3, True), [features], device)
 
 
 def test_a_list_of_boxes_in_chunks(device, monkeypatch):
@@ -72,12 +66,7 @@ def test_a_list_of_boxes_in_chunks(device, monkeypatch):
     monkeypatch.setattr(pooling, "_TAPS", 5000)
     features, rois = scene(shape=(3, 2, 23, 31))
     boxes = [rois[:9, 1:], rois[:0, 1:], rois[9:, 1:]]
-    assert_matches(
-        lambda x: ops.RoIAlign((4, 2), 0.5, 2)(x, [each.to(device) for each in boxes]),
-        lambda x: torchvision.ops.RoIAlign((4, 2), 0.5, 2)(x, boxes),
-        [features],
-        device,
-    )
+    assert_matches(lambda lib, on, x: lib.RoIAlign((4, 2), 0.5, 2)(x, [b.to(on) for b in boxes]), [features], device)
 
 
 @pytest.mark.parametrize("image", [(448, 640), (640, 448)])
@@ -90,13 +79,11 @@ def test_pyramid(device, image):
         torch.cat([on_boundaries, torch.tensor([[5.0, 5, 5, 5], [-90, -9, -4, 30]])]),
     ]
 
-    def run(cls, device):
-        pooler = cls(list("0123"), 7, 2)
-        return lambda *x: pooler(dict(zip("0123", x, strict=True)), [each.to(device) for each in boxes], [image] * 2)
+    def pooled(lib, on, *maps):
+        pooler = lib.MultiScaleRoIAlign(list("0123"), 7, 2)
+        return pooler(dict(zip("0123", maps, strict=True)), [each.to(on) for each in boxes], [image] * 2)
 
-    assert_matches(
-        run(ops.MultiScaleRoIAlign, device), run(torchvision.ops.MultiScaleRoIAlign, "cpu"), features, device
-    )
+    assert_matches(pooled, features, device)
 
 
 @pytest.mark.parametrize("as_list", [False, True])

@@ -7,14 +7,7 @@ from torchvision.models import detection
 
 import tpu_detection
 from tests.conformance.test_models import assert_parity, batch
-from tests.detectors import (
-    assert_same_detections,
-    assert_same_training,
-    inference_step,
-    losses_and_gradients,
-    photos,
-    rounding_noise,
-)
+from tests.detectors import assert_same_detections, assert_trains_like, inference_step, photos, rounding_noise
 from tests.families import fcos, retinanet, small_ssd, stock_counterpart
 
 BUILDERS = [
@@ -58,7 +51,7 @@ def test_a_builder_gives_torchvisions_model(name, monkeypatch):
         elif isinstance(layer, nn.Conv2d) and path.startswith("head"):  # Otherwise scores tie.
             nn.init.kaiming_normal_(layer.weight, a=100 if "vgg" in name else 1)
     stock = stock_counterpart(model, images)
-    assert_same_training(*(losses_and_gradients(each, images, targets) for each in (model, stock)))
+    assert_trains_like(model, stock, images, targets)
     with torch.no_grad():
         expected = stock.eval()(images)
         assert_same_detections(model.eval()(images), expected, rounding_noise(stock, images, expected))
@@ -77,9 +70,7 @@ def test_label_zero_is_a_class_in_lists_and_never_in_the_engine(new_model):
     model.head.classification_head.cls_logits.bias.data[::3] += 0.5
     for target in targets:
         target["labels"].zero_()
-    assert_same_training(
-        *(losses_and_gradients(each, images, targets) for each in (model, stock_counterpart(model, images)))
-    )
+    assert_trains_like(model, stock_counterpart(model, images), images, targets)
     padded = model.pad(images)[0]
     every, objects = model.eval()(padded), inference_step(model, CPU)(padded)
     assert (every.labels[every.valid] == 0).any()
@@ -91,6 +82,4 @@ def test_objects_that_coincide_or_that_no_anchor_fits(new_model):
     model, (images, targets) = new_model(), batch((4, 4))
     targets[0]["boxes"][1] = targets[0]["boxes"][0]
     targets[1]["boxes"][:2] = torch.tensor([[5.0, 5, 6, 6], [0, 50, 200, 51]])
-    assert_same_training(
-        *(losses_and_gradients(each, images, targets) for each in (model, stock_counterpart(model, images)))
-    )
+    assert_trains_like(model, stock_counterpart(model, images), images, targets)

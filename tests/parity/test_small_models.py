@@ -3,20 +3,12 @@
 import pytest
 import torch
 
-from tests.detectors import (
-    assert_same_detections,
-    assert_same_training,
-    drawn,
-    losses_and_gradients,
-    oracle,
-    photos,
-    tiny_model,
-)
+from tests.detectors import assert_same_detections, assert_trains_like, drawn, oracle, photos, tiny_model
 
 
 def check_training(model, images, targets, device):
-    expected = losses_and_gradients(oracle(model, images), images, targets)
-    assert_same_training(losses_and_gradients(model.to(device), images, targets), expected)
+    stock = oracle(model, images)
+    assert_trains_like(model.to(device), stock, images, targets)
 
 
 def check_detections(model, images, device):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tpu_detection
-from tests.detectors import assert_same_detections, assert_same_training, drawn, losses_and_gradients, tiny_model
+from tests.detectors import assert_same_detections, assert_trains_like, drawn, tiny_model
 from tests.detrs import ARCHITECTURES, Oracle, repeatable, small_detr, stock_detr, stock_processor
 from tpu_detection.errors import InputError
 
@@ -19,11 +19,6 @@ each_model = pytest.mark.parametrize("name", ARCHITECTURES)
 
 def batch(counts=(3, 1)):
     return drawn([(100, 125), (120, 200)], counts)
-
-
-def assert_parity(stock, counts=(3, 1)):
-    ours = repeatable(tpu_detection.from_transformers(stock, stock_processor(stock.config.model_type)))
-    assert_same_training(*(losses_and_gradients(each, *batch(counts)) for each in (ours, Oracle(ours, stock))))
 
 
 @each_model
@@ -69,7 +64,9 @@ def test_a_model_can_be_copied_and_pickled(name):
     ids=str,
 )
 def test_parity_with_the_very_model_that_was_converted(name, settings):
-    assert_parity(stock_detr(name, **settings))
+    stock = stock_detr(name, **settings)
+    ours = repeatable(tpu_detection.from_transformers(stock, stock_processor(name)))
+    assert_trains_like(ours, Oracle(ours, stock), *batch())
 
 
 def test_more_objects_than_queries_are_refused():
@@ -98,7 +95,7 @@ def test_the_same_pixels_give_the_same_boxes_whatever_the_image_fills(name):
 def test_parity_on_a_canvas_that_the_image_does_not_fill(name):
     model = small_detr(name)
     model.canvases = [(192, 192)]
-    assert_same_training(*(losses_and_gradients(each, *batch()) for each in (model, Oracle(model))))
+    assert_trains_like(model, Oracle(model), *batch())
     with torch.no_grad():
         assert_same_detections(model.eval()(batch()[0]), Oracle(model).eval()(batch()[0]))
 

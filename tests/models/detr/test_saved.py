@@ -26,10 +26,6 @@ def save(name, folder, classes=CLASSES):
     return stock.eval()
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 def planned(shapes, out, **arguments):
     return parse_config(tpu_detection.train(shapes, out, device="cpu", dry_run=True, **arguments)["config"], "the plan")
 
@@ -207,7 +203,7 @@ def test_a_saved_folder_can_be_exported(shapes, tmp_path, capsys):
 def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shapes, tmp_path, capsys):
     save("detr", folder := tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    edit_config(folder, **changes)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     commands = [["evaluate", "--checkpoint", folder], ["train", "--weights", folder, "--out", tmp_path / "run"]]
     for command in commands:
         assert main([*map(str, command), "--data", str(shapes), "--device", "cpu"]) == 1

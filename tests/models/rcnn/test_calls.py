@@ -21,9 +21,8 @@ from tests.detectors import (
     CHANNELS,
     SMALL,
     assert_same_detections,
-    assert_same_training,
+    assert_trains_like,
     drawn,
-    losses_and_gradients,
     oracle,
     photos,
     prepared,
@@ -34,7 +33,7 @@ from tpu_detection import InputError
 
 def assert_like_torchvision(model, images, targets):
     stock = oracle(model, images)
-    assert_same_training(losses_and_gradients(model, images, targets), losses_and_gradients(stock, images, targets))
+    assert_trains_like(model, stock, images, targets)
     with torch.no_grad():
         assert_same_detections(model.eval()(images), stock.eval()(images))
 

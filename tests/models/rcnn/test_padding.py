@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.detectors import drawn, gradients_of, inference_step, photos, tiny_model, train_step
+from tests.detectors import drawn, gradients_of, inference_step, model_with_every_head, photos, tiny_model, train_step
 from tpu_detection import ImageBatch, Instances
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.models.rcnn.masks import mask_targets
@@ -27,9 +27,7 @@ def with_garbage(images, targets):
 
 
 def test_garbage_changes_no_loss_gradient_or_detection(device):
-    model, keypoint_heads = tiny_model(), tiny_model("keypoint").roi_heads
-    for name in ("keypoint_roi_pool", "keypoint_head", "keypoint_predictor"):
-        setattr(model.roi_heads, name, getattr(keypoint_heads, name))
+    model = model_with_every_head()
     images, targets = model.pad(*drawn([(100, 200), (150, 160)], (3, 0)))
     targets = targets._replace(mask_windows=torch.tensor([0.0, 0, 160, 128]).repeat(2, 8, 1))
     step = train_step(model, device)

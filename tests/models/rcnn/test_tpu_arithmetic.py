@@ -3,21 +3,13 @@
 import pytest
 import torch
 
-from tests.detectors import drawn, tiny_model
+from tests.detectors import assert_tpu_arithmetic_decides_alike, drawn, model_with_every_head
 from tpu_detection.backend import mark_step
 from tpu_detection.runtime.device import open_device
 
 pytest.importorskip("jaxlib")
 from tpu_detection.testing.programs import kind, opened, operations, trace_call
 from tpu_detection.testing.quotients import fragile_uses
-from tpu_detection.testing.tpu_arithmetic import with_tpu_arithmetic
-
-
-def model_with_every_head(**settings):
-    model, keypoint_heads = tiny_model(**settings), tiny_model("keypoint").roi_heads
-    for name in ("keypoint_roi_pool", "keypoint_head", "keypoint_predictor"):
-        setattr(model.roi_heads, name, getattr(keypoint_heads, name))
-    return model
 
 
 def test_a_model_decides_as_on_the_cpu(chip):
@@ -26,21 +18,7 @@ def test_a_model_decides_as_on_the_cpu(chip):
     with torch.no_grad():  # Or scores nearly tie.
         model.roi_heads.box_predictor.cls_score.weight.mul_(50)
     model.canvases = [(164, 328)]
-    images, targets = model.pad(*drawn([(164, 328), (150, 300)], (4, 2)))
-
-    def results(images, targets):
-        with torch.no_grad():
-            found = model.eval()(images)
-            return found.boxes, found.valid, found.labels, model.train()(images, targets)
-
-    boxes, *exact, losses = results(images, targets)
-    model.to(chip)
-    with open_device(chip.type, "fp32").matmul_precision():
-        outcomes = with_tpu_arithmetic(lambda: results(images.to(chip), targets.to(chip)))
-    for outcome in outcomes:
-        torch.testing.assert_close(outcome[0], boxes, rtol=0, atol=1e-3)
-        torch.testing.assert_close(list(outcome[1:3]), exact)
-        torch.testing.assert_close(outcome[3], losses, rtol=0, atol=1e-4)
+    assert_tpu_arithmetic_decides_alike(model, *drawn([(164, 328), (150, 300)], (4, 2)), chip, box_tolerance=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
