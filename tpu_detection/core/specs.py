@@ -6,6 +6,7 @@ from typing import Literal
 
 from tpu_detection.core.canvas import Size, canvases_holding, default_canvases, resized_size, round_up, smallest_canvas
 from tpu_detection.errors import InputError
+from tpu_detection.wording import counted
 
 Task = Literal["box", "mask", "keypoint"]
 
@@ -69,7 +70,7 @@ class InputSpec:
             object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
         if len(self.mean) != len(self.std):
             raise InputError(
-                f"mean has {len(self.mean)} values and std has {len(self.std)}. Give one for each channel."
+                f"mean has {counted(len(self.mean), 'value')} and std has {len(self.std)}. Give one for each channel."
             )
 
 

@@ -93,7 +93,7 @@ class Detector(nn.Module):
     ) -> tuple[ImageBatch, Instances | None]:
         """Check, resize and pad torchvision's lists on the host, for a call on padded batches."""
         if not torch.compiler.is_dynamo_compiling():
-            self.check_changes()  # torch.compile would leave it out of that call.
+            self.check_changes()  # Under torch.compile, the call on the padded batch skips this check.
         return pad_inputs(self, images, targets)
 
     def forward_padded(self, images: ImageBatch, targets: Instances | None = None) -> dict[str, Tensor] | Instances:

@@ -17,6 +17,7 @@ from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
 from tpu_detection.errors import InputError
 from tpu_detection.models.postprocess import unpad
 from tpu_detection.models.replayed_calls import call_padded
+from tpu_detection.wording import counted
 
 if TYPE_CHECKING:
     from tpu_detection.models.detector import Detector
@@ -66,7 +67,9 @@ def pad_inputs(
         raise InputError("The list of images is empty. Pass at least one.")
     if targets is not None and (isinstance(targets, Mapping) or len(targets) != len(images)):
         given = "a single dict" if isinstance(targets, Mapping) else len(targets)
-        raise InputError(f"There are {len(images)} images, so targets must be a list of as many dicts, not {given}.")
+        raise InputError(
+            f"Got {counted(len(images), 'image')}, so targets must be a list of as many dicts, not {given}."
+        )
 
     pixels = _checked_images(model, images)
     if not model.training:

@@ -112,7 +112,7 @@ def class_names(config: Any) -> list[str]:
 
 
 def take_over(stock: Any, settings: ModelConfig) -> SetDetector:
-    """Return what `build` would, but made of the layers of a transformers model that nobody else uses."""
+    """Return our model, made of the layers of a transformers model that nobody else uses."""
     model = _adopt(stock, settings)
     _freeze_stages(model, settings)
     model.class_names = [BACKGROUND, *class_names(stock.config)]
