@@ -12,7 +12,8 @@ PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = [
     "credentials moved wording",
     "errors",
-    "extras machine process",
+    "extras",
+    "machine process",
     "backend storage",
     "core",
     "config ops",
