@@ -10,9 +10,10 @@ import tpu_detection
 
 PACKAGE = Path(tpu_detection.__file__).parent
 LAYERS = [
-    "credentials moved",
+    "credentials moved wording",
     "errors",
-    "extras machine process",
+    "extras",
+    "machine process",
     "backend storage",
     "core",
     "config ops",
