@@ -48,6 +48,12 @@ def is_static(device: torch.device) -> bool:
     return device.type in STATIC_DEVICE_TYPES
 
 
+def runs_eagerly(device: torch.device) -> bool:
+    """True if ops run one by one on a CPU or GPU and nothing records them, so that shapes may follow the data."""
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return device.type in ("cpu", "cuda") and not (is_static(device) or is_recorded)
+
+
 def host_of(device: torch.device) -> torch.device:
     """Return the device for work with data-dependent shapes: `device` itself, or the CPU if it would recompile."""
     return torch.device("cpu") if is_static(device) else device

@@ -12,6 +12,7 @@ from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.credentials import without_secrets
 from tpu_detection.errors import InputError
+from tpu_detection.models.eager_rewrites import eager_rewrites
 from tpu_detection.models.list_api import pad_inputs, run_on_lists
 from tpu_detection.ops.boxes import fill_padding
 from tpu_detection.ops.rewrites import tpu_rewrites
@@ -37,6 +38,8 @@ class Detector(nn.Module):
     """Whether a batch that fits none of `canvases` gets a default one, instead of an error. `load` sets it."""
     object_slots: int = 128
     """How many objects each image's targets are padded to. It doubles when an image has more."""
+    head_slots: int | None = None
+    """In training, an R-CNN's mask or keypoint head takes a random sample of at most so many RoIs of each image."""
     class_names: Sequence[str] = ()
     """The name of each label, from 0. `load` and `train` set it."""
     trained_checkpoint: str | None = None
@@ -100,7 +103,8 @@ class Detector(nn.Module):
         """Call `losses` or `detect` with a TPU's kernels. This neither resizes the images nor checks their values."""
         if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot tell whose method a part has.
             self.check_changes()
-        with tpu_rewrites(images.pixels.device):
+        device = images.pixels.device
+        with tpu_rewrites(device), eager_rewrites(self, device):
             return self.losses(images, self._ground_truth(targets)) if self.training else self.detect(images)
 
     def __getstate__(self) -> dict[str, Any]:

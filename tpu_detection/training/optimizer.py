@@ -6,12 +6,14 @@ without reading from the device.
 
 import copy
 from collections.abc import Container, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
-from tpu_detection.backend import constant
+from tpu_detection.backend import constant, runs_eagerly
 from tpu_detection.config import OptimizerConfig
 from tpu_detection.errors import InputError
 from tpu_detection.models.detector import Detector
@@ -67,6 +69,28 @@ class Optimizer:
         """Clip the gradients, whose global norm is `norm`, and apply them. Nothing changes unless `allowed`."""
         limit = self._settings.clip_norm
         scale = (limit / (norm + 1e-6)).clamp(max=1) if limit else None
+        can_fuse = runs_eagerly(norm.device) and all(map(_suits_fused_kernels, self.weights.values()))
+        (self._update_fused if can_fuse else self._update_each)(gradients, scale, lr, allowed)
+        self.state["updates"].add_(allowed.float())
+
+    def _update_fused(self, gradients: Mapping[str, Tensor], scale: Tensor | None, lr: Tensor, allowed: Tensor) -> None:
+        """Use torch's fused kernels for CPUs and GPUs, which pass over each weight once and can skip a step too."""
+        settings, divisor = self._settings, None if scale is None else 1 / scale
+        shared = {"fused": True, "maximize": False, "grad_scale": divisor, "found_inf": (~allowed).float()}
+        for group in {self._groups[name] for name in gradients}:
+            names = [name for name in gradients if self._groups[name] == group]
+            weights, momenta = [self.weights[n] for n in names], [self.state[f"momentum/{n}"] for n in names]
+            # The kernels scale a gradient in place, and autograd may have given two weights the same tensor.
+            own = [gradients[name].clone(memory_format=torch.contiguous_format) for name in names]
+            options: dict[str, Any] = shared | {"lr": lr * group.lr_scale, "weight_decay": group.weight_decay}
+            if settings.name == "adamw":
+                squares, steps = [self.state[f"square/{n}"] for n in names], [self.updates.clone() for _ in names]
+                betas = {"beta1": settings.momentum, "beta2": settings.beta2}
+                adamw(weights, own, momenta, squares, [], steps, amsgrad=False, eps=_ADAM_EPSILON, **betas, **options)
+            else:
+                sgd(weights, own, momenta, momentum=settings.momentum, dampening=0, nesterov=False, **options)
+
+    def _update_each(self, gradients: Mapping[str, Tensor], scale: Tensor | None, lr: Tensor, allowed: Tensor) -> None:
         rule = self._adamw if self._settings.name == "adamw" else self._sgd
         for name, gradient in gradients.items():
             weight, lr_scale = self.weights[name], self._groups[name].lr_scale
@@ -74,7 +98,6 @@ class Optimizer:
             for key, value in moments.items():
                 assign_if(allowed, self.state[key], value)
             assign_if(allowed, weight, weight - (lr if lr_scale == 1 else lr * lr_scale) * direction)
-        self.state["updates"].add_(allowed.float())
 
     def _sgd(self, name: str, weight: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         key, settings = f"momentum/{name}", self._settings
@@ -91,6 +114,10 @@ class Optimizer:
         mean = unbiased(f"momentum/{name}", settings.momentum, gradient)
         square = unbiased(f"square/{name}", settings.beta2, gradient * gradient)
         return mean / (square.sqrt() + _ADAM_EPSILON) + self._groups[name].weight_decay * weight, moments
+
+
+def _suits_fused_kernels(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and weight.is_contiguous()
 
 
 class WeightEma:

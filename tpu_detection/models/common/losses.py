@@ -18,8 +18,13 @@ _EPSILON = 1e-7
 
 def binary_loss(logits: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
     """Return the mean binary cross-entropy. logits, targets: [B, R, ...]. valid: [B, R]."""
+    return _total(binary_losses(logits, targets), valid) / batch_count(valid)
+
+
+def binary_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each RoI's mean binary cross-entropy, as [B, R]. logits, targets: [B, R, ...]."""
     losses = F.binary_cross_entropy_with_logits(logits.float(), targets.float(), reduction="none")
-    return _total(losses.view(*valid.shape, -1).mean(2), valid) / batch_count(valid)
+    return losses.reshape(*logits.shape[:2], -1).mean(2)
 
 
 def class_loss(logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
@@ -27,7 +32,11 @@ def class_loss(logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
 
     torch's `cross_entropy` has NaN gradients on XLA if all samples are ignored.
     """
-    return _total(-pick(logits.float().log_softmax(-1), labels), valid) / batch_count(valid)
+    return _total(class_losses(logits, labels), valid) / batch_count(valid)
+
+
+def class_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    return -pick(logits.float().log_softmax(-1), labels)
 
 
 def box_loss(deltas: Tensor, targets: Tensor, positive: Tensor, valid: Tensor) -> Tensor:

@@ -18,15 +18,11 @@ from tpu_detection.ops.select import pick, positions, take
 _STOCK_LAYERS = [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
 
 
-def class_mask_logits(predictor: nn.Module, features: Tensor, rois: Instances) -> Tensor:
-    """Return each RoI's logits for its own label, [B, R, M, M]. features: [B * R, C, h, w]."""
-    assert rois.labels is not None
-    labels = rois.labels.flatten()
+def class_mask_logits(predictor: nn.Module, features: Tensor, valid: Tensor, labels: Tensor) -> Tensor:
+    """Return each RoI's logits for its own label, as [N, M, M]. features: [N, C, h, w]. valid, labels: [N]."""
     if _is_stock(predictor):
-        logits = _own_class_only(predictor, features, labels)
-    else:
-        logits = pick(run_head(predictor, features, rois.valid.flatten()).movedim(1, -1), labels[:, None, None])
-    return logits.unflatten(0, rois.valid.shape)
+        return _own_class_only(predictor, features, labels)
+    return pick(run_head(predictor, features, valid).movedim(1, -1), labels[:, None, None])
 
 
 def _is_stock(predictor: Any) -> bool:

@@ -59,7 +59,9 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
         """Return the losses of the RPN and the RoI heads. As in torchvision, a part in eval mode gives none."""
         features = self._features(images)
         proposals, rpn_losses = self.rpn(images, features, targets if self.rpn.training else None)
-        return (self.roi_heads(images, features, proposals, targets) if self.roi_heads.training else {}) | rpn_losses
+        if not self.roi_heads.training:
+            return rpn_losses
+        return self.roi_heads(images, features, proposals, targets, self.head_slots) | rpn_losses
 
     def detect(self, images: ImageBatch) -> Instances:
         features = self._features(images)

@@ -1,41 +1,30 @@
 """The box, mask and keypoint heads, on a fixed number of RoIs."""
 
-from typing import NamedTuple
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models.detection import roi_heads
-from torchvision.ops import MultiScaleRoIAlign
 
 from tpu_detection.backend import constant
+from tpu_detection.backend.peers import batch_count
 from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.common.box_coder import BoxCoder
 from tpu_detection.models.common.detections import best_detections
-from tpu_detection.models.common.losses import binary_loss, box_loss, class_loss
+from tpu_detection.models.common.losses import binary_losses, box_loss, class_loss, class_losses
 from tpu_detection.models.common.matcher import Matcher, closest_object
 from tpu_detection.models.rcnn.keypoints import keypoint_targets
 from tpu_detection.models.rcnn.masked_norm import run_head
 from tpu_detection.models.rcnn.masks import class_mask_logits, mask_targets
 from tpu_detection.models.rcnn.part_checks import require_padded
 from tpu_detection.models.rcnn.sampler import Sampler
+from tpu_detection.models.rcnn.scene import Scene, first_slots
 from tpu_detection.ops.boxes import clip_boxes, fill_padding, has_sides
-from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
+from tpu_detection.ops.pyramid import Pyramid
 from tpu_detection.ops.select import pick, positions, take
 
 LEAST_DETECTION_SIDE = 1e-2
-
-
-class _Scene(NamedTuple):
-    images: ImageBatch
-    features: Pyramid
-
-    def describe(self, rois: Instances, pooler: MultiScaleRoIAlign, head: nn.Module) -> Tensor:
-        """Pool the RoIs and run a head on them: [B * R, ...]."""
-        with step_part("pooling"):
-            pooled = pool_pyramid(pooler, self.features, rois.boxes, self.images.pixels.shape[2])
-        with step_part("heads"):
-            return run_head(head, pooled.flatten(0, 1), rois.valid.flatten())
 
 
 class RoIHeads(roi_heads.RoIHeads):
@@ -51,16 +40,17 @@ class RoIHeads(roi_heads.RoIHeads):
         features: Pyramid | None = None,
         proposals: Instances | None = None,
         gt: Instances | None = None,
+        head_slots: int | None = None,
         **stock: object,
     ) -> dict[str, Tensor] | Instances:
         """Return the losses if there is ground truth, and otherwise the detections."""
         require_padded("roi_heads", images, stock)
         assert images is not None and features is not None and proposals is not None
-        scene = _Scene(images, features)
+        scene = Scene(images, features)
         proposals = proposals._replace(boxes=fill_padding(proposals.boxes, proposals.valid))
-        return self._detect(scene, proposals) if gt is None else self._losses(scene, proposals, gt)
+        return self._detect(scene, proposals) if gt is None else self._losses(scene, proposals, gt, head_slots)
 
-    def _detect(self, scene: _Scene, proposals: Instances) -> Instances:
+    def _detect(self, scene: Scene, proposals: Instances) -> Instances:
         logits, deltas = self._box_predictions(scene, proposals)
         with step_part("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
@@ -79,7 +69,7 @@ class RoIHeads(roi_heads.RoIHeads):
         candidates = Instances(boxes, valid, labels, scores.flatten(1))
         return best_detections(candidates, self.nms_thresh, self.detections_per_img)
 
-    def _losses(self, scene: _Scene, proposals: Instances, gt: Instances) -> dict[str, Tensor]:
+    def _losses(self, scene: Scene, proposals: Instances, gt: Instances, head_slots: int | None) -> dict[str, Tensor]:
         with step_part("matching"):
             rois, positive, matches = self._sample(proposals, gt)
         assert rois.labels is not None
@@ -96,9 +86,9 @@ class RoIHeads(roi_heads.RoIHeads):
         first = slice(max(self.fg_bg_sampler.most_positives, 1))
         objects = Instances(rois.boxes[:, first], positive[:, first], rois.labels[:, first])
         if self.has_mask():
-            losses["loss_mask"] = self._mask_loss(scene, objects, gt, matches[:, first])
+            losses["loss_mask"] = self._mask_loss(scene, objects, gt, matches[:, first], head_slots)
         if self.has_keypoint():
-            losses["loss_keypoint"] = self._keypoint_loss(scene, objects, gt, matches[:, first])
+            losses["loss_keypoint"] = self._keypoint_loss(scene, objects, gt, matches[:, first], head_slots)
         return losses
 
     def _sample(self, proposals: Instances, gt: Instances) -> tuple[Instances, Tensor, Tensor]:
@@ -116,33 +106,50 @@ class RoIHeads(roi_heads.RoIHeads):
         rois = Instances(boxes, samples.valid, torch.where(samples.positive, labels, 0))
         return rois, samples.positive, matches
 
-    def _mask_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
-        logits = self._mask_logits(scene, objects)
+    def _mask_loss(self, scene: Scene, objects: Instances, gt: Instances, matches: Tensor, slots: int | None) -> Tensor:
+        sample = first_slots(objects, slots)
+        logits = self._mask_logits(scene, sample)
         with step_part("losses"):
-            targets = mask_targets(scene.images, gt, matches, objects.boxes, (logits.shape[2], logits.shape[3]))
-            return binary_loss(logits, torch.where(objects.valid[..., None, None], targets, 0), objects.valid)
+            size = (logits.shape[2], logits.shape[3])
+            targets = mask_targets(scene.images, gt, matches[:, :slots], sample.boxes, size)
+            losses = binary_losses(logits, torch.where(sample.valid[..., None, None], targets, 0))
+            return _estimated_sum(losses, sample.valid, objects.valid) / batch_count(objects.valid)
 
-    def _keypoint_loss(self, scene: _Scene, objects: Instances, gt: Instances, matches: Tensor) -> Tensor:
+    def _keypoint_loss(
+        self, scene: Scene, objects: Instances, gt: Instances, matches: Tensor, slots: int | None
+    ) -> Tensor:
         assert gt.keypoints is not None
-        heatmaps = self._heatmaps(scene, objects)
+        sample = first_slots(objects, slots)
+        heatmaps = self._heatmaps(scene, sample)
         with step_part("losses"):
             size = (heatmaps.shape[3], heatmaps.shape[4])
             cells, visible = keypoint_targets(take(gt.keypoints, matches), objects.boxes, size)
-            return class_loss(heatmaps.flatten(3), cells, visible & objects.valid[..., None])
+            visible = visible & objects.valid[..., None]
+            losses = torch.where(visible[:, :slots], class_losses(heatmaps.flatten(3), cells[:, :slots]), 0).sum(2)
+            return _estimated_sum(losses, sample.valid, objects.valid) / batch_count(visible)
 
-    def _box_predictions(self, scene: _Scene, rois: Instances) -> tuple[Tensor, Tensor]:
+    def _box_predictions(self, scene: Scene, rois: Instances) -> tuple[Tensor, Tensor]:
         """Return logits [B, R, classes] and deltas [B, R, classes, 4]."""
-        features = scene.describe(rois, self.box_roi_pool, self.box_head)
+        pooled = scene.pool(rois, self.box_roi_pool)
         with step_part("heads"):
-            logits, deltas = self.box_predictor(features)
+            logits, deltas = self.box_predictor(run_head(self.box_head, pooled, rois.valid.flatten()))
         return logits.reshape(*rois.valid.shape, -1), deltas.reshape(*rois.valid.shape, -1, 4)
 
-    def _mask_logits(self, scene: _Scene, rois: Instances) -> Tensor:
-        features = scene.describe(rois, self.mask_roi_pool, self.mask_head)
-        with step_part("heads"):
-            return class_mask_logits(self.mask_predictor, features, rois)
+    def _mask_logits(self, scene: Scene, rois: Instances) -> Tensor:
+        return scene.predict(rois, self.mask_roi_pool, self.mask_head, partial(class_mask_logits, self.mask_predictor))
 
-    def _heatmaps(self, scene: _Scene, rois: Instances) -> Tensor:
-        features = scene.describe(rois, self.keypoint_roi_pool, self.keypoint_head)
-        with step_part("heads"):
-            return run_head(self.keypoint_predictor, features, rois.valid.flatten()).unflatten(0, rois.valid.shape)
+    def _heatmaps(self, scene: Scene, rois: Instances) -> Tensor:
+        def predictor(features: Tensor, valid: Tensor, _: Tensor) -> Tensor:
+            return run_head(self.keypoint_predictor, features, valid)
+
+        return scene.predict(rois, self.keypoint_roi_pool, self.keypoint_head, predictor)
+
+
+def _estimated_sum(losses: Tensor, sampled: Tensor, positive: Tensor) -> Tensor:
+    """Estimate the sum of the losses of all positive RoIs [B, R] from those [B, S] of each image's first ones.
+
+    The sampler's order is random, so scaling an image's sum by the share that was left out makes the estimate unbiased.
+    It is exact for an image whose positives all have a slot.
+    """
+    sums = torch.where(sampled, losses, 0).sum(1)
+    return (sums * positive.float().sum(1) / sampled.float().sum(1).clamp(min=1)).sum()
