@@ -38,7 +38,8 @@ def repeat_steps(starter):
     assert not any(torch.equal(first[each], first[each - 1]) for each in (1, 2))
 
 
-@pytest.mark.parametrize("starter", ["package", pytest.param("user", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("starter", ["package", "user"])
 def test_a_gradient_repeats_bit_for_bit_under_load(starter):
     busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
     try:

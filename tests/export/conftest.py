@@ -22,7 +22,7 @@ def untrained(tmp_path_factory):
     """Makes a run whose random weights give scores, masks and heatmaps that are far from tied."""
 
     def make(name, canvases=((64, 96),)):
-        builder = {"name": name, "backbone": None, "channels": None} if "_" in name else {"name": name}
+        builder = {"name": name, "backbone": None, "channels": None, "stages": None} if "_" in name else {"name": name}
         config = tiny_config(model=builder, data={"canvases": canvases})
         torch.manual_seed(0)
         built = build_model(config, 4, num_keypoints=3, load_weights=False)

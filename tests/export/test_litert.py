@@ -149,7 +149,7 @@ def test_the_edge_tpu_check_finds_each_kind_of_fault(folder, tmp_path):
     report = edge_tpu.check(tmp_path / "faulty.tflite")
     causes = ["PADV2 is not", "has version 3", "outside the flatbuffer", "not 8-bit", "not fixed", "three innermost"]
     assert [cause in problem for cause, problem in zip(causes, report["problems"], strict=True)] == [True] * 6
-    assert "streams from the host" in edge_tpu.describe([report], 1)[-1]
+    assert "streams from the host" in edge_tpu.describe([report] * 4, 1)[-1]  # Each has 2.7 MB.
 
 
 def test_the_coral_config_trains_and_fits_the_cache(labelled, tmp_path, capsys):

@@ -36,10 +36,7 @@ def test_coco_v1_weights_load_with_no_epsilon_and_old_keys(served):
 
     with pytest.warns(UserWarning, match="pretrained"):
         legacy = tpu_detection.fasterrcnn_resnet50_fpn(pretrained=True, progress=False)
-    for model in (
-        legacy,
-        *(tpu_detection.fasterrcnn_resnet50_fpn(weights=each) for each in (WEIGHTS, "DEFAULT")),
-    ):
+    for model in (legacy, *(tpu_detection.fasterrcnn_resnet50_fpn(weights=each) for each in (WEIGHTS, "DEFAULT"))):
         assert {each.eps for each in model.modules() if isinstance(each, FrozenBatchNorm2d)} == {0.0}
         torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
 

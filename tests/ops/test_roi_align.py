@@ -74,10 +74,7 @@ def test_pyramid(device, image):
     torch.manual_seed(0)
     features = [torch.randn(2, 3, image[0] // stride, image[1] // stride) for stride in (4, 8, 16, 32)]
     on_boundaries = torch.tensor([[0.0, 0, side, side] for side in (111.99, 112, 223.99, 224, 447.99, 448)])
-    boxes = [
-        scene()[1][:40, 1:] * 9,
-        torch.cat([on_boundaries, torch.tensor([[5.0, 5, 5, 5], [-90, -9, -4, 30]])]),
-    ]
+    boxes = [scene()[1][:40, 1:] * 9, torch.cat([on_boundaries, torch.tensor([[5.0, 5, 5, 5], [-90, -9, -4, 30]])])]
 
     def pooled(lib, on, *maps):
         pooler = lib.MultiScaleRoIAlign(list("0123"), 7, 2)

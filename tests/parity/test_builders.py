@@ -24,13 +24,7 @@ from tests.detectors import (
 from tpu_detection.models.postprocess import unpad
 
 BUILDERS = [name for name in tpu_detection.__all__ if "rcnn_" in name]
-SETTINGS = SMALL | {
-    "weights": None,
-    "weights_backbone": None,
-    "num_classes": 3,
-    "min_size": 96,
-    "max_size": 128,
-}
+SETTINGS = SMALL | {"weights": None, "weights_backbone": None, "num_classes": 3, "min_size": 96, "max_size": 128}
 
 
 def build(name, device):

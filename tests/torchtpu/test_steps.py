@@ -26,9 +26,7 @@ from tpu_detection.training import schedule
 from tpu_detection.training.step import TrainStep
 
 CONFIG = tiny_config(
-    data={"canvases": [(64, 96)]},
-    train={"epochs": 4, "max_steps": 12, "eval_every": 4},
-    optimizer={"ema": 0.9},
+    data={"canvases": [(64, 96)]}, train={"epochs": 4, "max_steps": 12, "eval_every": 4}, optimizer={"ema": 0.9}
 )
 
 

@@ -121,5 +121,5 @@ def test_what_is_passed_on_has_no_paths_and_still_resumes(shapes, finished, tmp_
     ],
 )
 def test_a_shared_path_keeps_its_last_name(settings, expected):
-    shared = tiny_config(model=settings).shareable().updated()
+    shared = tiny_config(model=settings | {"stages": None}).shareable().updated()
     assert getattr(shared.model, *settings) == expected

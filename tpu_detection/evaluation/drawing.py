@@ -143,11 +143,7 @@ def _tint(picture: Image.Image, mask: Rle, fill: Colour) -> None:
 
 
 def _draw_pose(
-    pen: ImageDraw.ImageDraw,
-    keypoints: np.ndarray,
-    skeleton: Sequence[tuple[int, int]],
-    fill: Colour,
-    line: int,
+    pen: ImageDraw.ImageDraw, keypoints: np.ndarray, skeleton: Sequence[tuple[int, int]], fill: Colour, line: int
 ) -> None:
     # The third number is a visibility or a logit. Either way, above 0 means that the point is there.
     points = {i: (x, y) for i, (x, y, present) in enumerate(keypoints.tolist()) if present > 0}

@@ -164,14 +164,8 @@ class Residual(nn.Module):
         (lambda m: overriding(m.roi_heads.fg_bg_sampler, "__call__"), "roi_heads.fg_bg_sampler is a Custom"),
         (lambda m: overriding(m.rpn.anchor_generator, "forward"), "rpn.anchor_generator is a Custom"),
         (lambda m: overriding(m.transform, "normalize"), "transform is a Custom with its own normalize"),
-        (
-            lambda m: setattr(m.roi_heads, "box_roi_pool", nn.Identity()),
-            "roi_heads.box_roi_pool is a Identity",
-        ),
-        (
-            lambda m: m.roi_heads.mask_head.append(Residual()),
-            "roi_heads.mask_head.1 is a Residual with batch norm",
-        ),
+        (lambda m: setattr(m.roi_heads, "box_roi_pool", nn.Identity()), "roi_heads.box_roi_pool is a Identity"),
+        (lambda m: m.roi_heads.mask_head.append(Residual()), "roi_heads.mask_head.1 is a Residual with batch norm"),
     ],
 )
 def test_a_part_that_cannot_be_static_is_refused_by_name(spoil, message):

@@ -5,8 +5,7 @@ from tpu_detection.models.rcnn.sampler import Sampler
 
 
 @pytest.mark.parametrize(
-    ("positives", "negatives", "expected"),
-    [(50, 50, (4, 12)), (2, 50, (2, 14)), (50, 3, (4, 3)), (0, 0, (0, 0))],
+    ("positives", "negatives", "expected"), [(50, 50, (4, 12)), (2, 50, (2, 14)), (50, 3, (4, 3)), (0, 0, (0, 0))]
 )
 def test_negatives_fill_what_positives_leave(positives, negatives, expected):
     place = torch.arange(200)[None]

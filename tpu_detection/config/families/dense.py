@@ -32,5 +32,5 @@ FAMILY = Family(
         "retinanet_resnet50_fpn": replace(_RETINANET, backbone="resnet50", weights_without_eps="COCO_V1"),
         "retinanet_resnet50_fpn_v2": replace(_RETINANET, backbone="resnet50", frozen_norm=False),
         "fcos_resnet50_fpn": replace(_FCOS, backbone="resnet50"),
-    },
+    }
 )

@@ -38,5 +38,5 @@ FAMILY = Family(
             frozen_norm=False,
             limits={"detections_per_img": 300, "topk_candidates": 300},
         ),
-    },
+    }
 )

@@ -69,4 +69,4 @@ def _how_known(history: History) -> str:
 
 def _way_out(dataset: DataSet) -> str:
     name = next(name for name, split in dataset.splits.items() if split is default_split(dataset))
-    return f"`--split {name}` scores trained images all the same."
+    return f"`--split {name}` also scores the images that it was trained on."

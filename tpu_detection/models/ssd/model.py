@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from typing import ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -104,10 +105,20 @@ class SSD(OneStageDetector, ssd.SSD):
         generator = self.anchor_generator
         # The settings are passed so that torch.compile notices when they change.
         settings = f"{generator.aspect_ratios} {generator.scales} {generator.steps} {generator.clip}"
-        anchors = made_on_host(images.pixels.device, _default_boxes, generator, settings, canvas, *sizes)
+        anchors = made_on_host(images.pixels.device, _default_boxes, self._generator_key(), settings, canvas, *sizes)
         counts = zip(generator.num_anchors_per_location(), sizes, strict=True)
         return anchors, [shapes * height * width for shapes, (height, width) in counts]
 
+    @torch.compiler.assume_constant_result
+    def _generator_key(self) -> int:
+        """Return a number that stands for the anchor generator, since torch 2.9 takes no module for a constant."""
+        _generators[id(self.anchor_generator)] = self.anchor_generator
+        return id(self.anchor_generator)
 
-def _default_boxes(generator: DefaultBoxGenerator, _: str, canvas: Size, *sizes: Size) -> Tensor:
-    return generator(ImageList(torch.empty(0, 0, *canvas), [canvas]), [torch.empty(0, 0, *size) for size in sizes])[0]
+
+_generators: WeakValueDictionary[int, DefaultBoxGenerator] = WeakValueDictionary()
+
+
+def _default_boxes(key: int, _: str, canvas: Size, *sizes: Size) -> Tensor:
+    maps = [torch.empty(0, 0, *size) for size in sizes]
+    return _generators[key](ImageList(torch.empty(0, 0, *canvas), [canvas]), maps)[0]
