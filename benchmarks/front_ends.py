@@ -12,13 +12,11 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
-from harness import command_line, timed
-from step_time import CONFIG, batches, new_model, take_step
+from harness import command_line
+from step_time import batches, our_step, planned
 
-from tpu_detection import load_config
 from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.runtime.device import open_device
-from tpu_detection.training.step import TrainStep
 
 ROOT = Path(__file__).parents[1]
 WARM_UP_STEPS = 4
@@ -27,16 +25,22 @@ WARM_UP_STEPS = 4
 def take_steps(name: str, precision: str, data: str, config_name: str) -> None:
     """Take one step for each line of input, and print its seconds."""
     keep_freed_memory()
-    device, config = open_device(name, precision), load_config(config_name)
-    device.seed(0)
-    model = new_model(config)
-    step = TrainStep(model, device, config.optimizer)
-    for _, batch in zip(sys.stdin, batches(data), strict=False):
-        print("seconds", timed(take_step, step, *model.pad(*batch)), flush=True)
+    device = open_device(name, precision)
+    config, read, model = planned(config_name, data, name)
+    step, loaded = our_step(model, config, device), batches(config, read, 10**6)
+    first = next(loaded)
+    alike = (each for each in loaded if each[0].pixels.shape == first[0].pixels.shape)  # They need one compile.
+    for _, batch in zip(sys.stdin, alike, strict=False):
+        print("seconds", step(*batch), flush=True)
 
 
 def main(
-    *, data: str, precision: Literal["bf16", "fp32"] = "bf16", steps: int = 20, config: str = CONFIG, side: str = ""
+    *,
+    data: str,
+    precision: Literal["bf16", "fp32"] = "bf16",
+    steps: int = 20,
+    config: str = "pennfudan_r18",
+    side: str = "",
 ) -> None:
     """`side` is set only in the two child processes, and names their device."""
     if side:

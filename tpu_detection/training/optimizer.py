@@ -5,6 +5,7 @@ without reading from the device.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
@@ -77,11 +78,11 @@ class Optimizer:
         """Use torch's fused kernels for CPUs and GPUs, which pass over each weight once and can skip a step too."""
         settings, divisor = self._settings, None if scale is None else 1 / scale
         shared = {"fused": True, "maximize": False, "grad_scale": divisor, "found_inf": (~allowed).float()}
+        gradients = _unshared(gradients)
         for group in {self._groups[name] for name in gradients}:
             names = [name for name in gradients if self._groups[name] == group]
             weights, momenta = [self.weights[n] for n in names], [self.state[f"momentum/{n}"] for n in names]
-            # The kernels scale a gradient in place, and autograd may have given two weights the same tensor.
-            own = [gradients[name].clone(memory_format=torch.contiguous_format) for name in names]
+            own = [gradients[name] for name in names]
             options: dict[str, Any] = shared | {"lr": lr * group.lr_scale, "weight_decay": group.weight_decay}
             if settings.name == "adamw":
                 squares, steps = [self.state[f"square/{n}"] for n in names], [self.updates.clone() for _ in names]
@@ -120,6 +121,15 @@ def _suits_fused_kernels(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 and weight.is_contiguous()
 
 
+def _unshared(gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give each gradient contiguous memory of its own, which a fused kernel scales in place."""
+    storages = Counter(each.untyped_storage().data_ptr() for each in gradients.values())
+    return {
+        name: (each if storages[each.untyped_storage().data_ptr()] == 1 else each.clone()).contiguous()
+        for name, each in gradients.items()
+    }
+
+
 class WeightEma:
     """An exponential moving average of a model's weights and statistics, held in a copy of the model."""
 
@@ -137,7 +147,10 @@ class WeightEma:
         for key, value in latest.items():
             path, _, name = key.rpartition(".")
             own = getattr(self.model.get_submodule(path), name)
-            assign_if(allowed, own, own + share * (value - own) if key in averaged else value)
+            if key in averaged and runs_eagerly(own.device):  # A skipped step has left `value` finite.
+                own.lerp_(value, share * allowed)
+            else:
+                assign_if(allowed, own, own + share * (value - own) if key in averaged else value)
 
 
 def assign_if(condition: Tensor, target: Tensor, value: Tensor) -> None:

@@ -43,19 +43,18 @@ class OneStageDetector(DropInDetector):
 
     def predictions(self, images: ImageBatch) -> Predictions:
         """Run the backbone and the head."""
-        with step_part("backbone"):
-            features = self.backbone(self.normalize(images))
-        maps = [features] if isinstance(features, Tensor) else list(features.values())
+        maps = self._feature_maps(images)
         with step_part("heads"):
             outputs = self._head_outputs(maps)
         with step_part("matching"):
             anchors, level_sizes = self._anchors(images, maps)
-        if (predicted := outputs["cls_logits"].shape[1]) != len(anchors):
-            raise InputError(
-                f"The head predicts {predicted} anchors, but anchor_generator makes {len(anchors)}. Build the head "
-                "for anchor_generator.num_anchors_per_location()."
-            )
+        check_anchor_count(outputs["cls_logits"], anchors)
         return Predictions(outputs, anchors, level_sizes)
+
+    def _feature_maps(self, images: ImageBatch) -> list[Tensor]:
+        with step_part("backbone"):
+            features = self.backbone(self.normalize(images))
+        return [features] if isinstance(features, Tensor) else list(features.values())
 
     def _head_outputs(self, maps: list[Tensor]) -> dict[str, Tensor]:
         return self.head(maps)
@@ -70,6 +69,14 @@ class OneStageDetector(DropInDetector):
 
     def _anchors(self, images: ImageBatch, maps: list[Tensor]) -> tuple[Tensor, list[int]]:
         raise NotImplementedError
+
+
+def check_anchor_count(logits: Tensor, anchors: Tensor) -> None:
+    if logits.shape[1] != len(anchors):
+        raise InputError(
+            f"The head predicts {logits.shape[1]} anchors, but anchor_generator makes {len(anchors)}. Build the head "
+            "for anchor_generator.num_anchors_per_location()."
+        )
 
 
 def static_coder(stock: _utils.BoxCoder) -> BoxCoder:
