@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpu_detection.backend import constant
 from tpu_detection.backend.peers import batch_count
-from tpu_detection.ops.boxes import Corners, area
+from tpu_detection.ops.boxes import Corners
 from tpu_detection.ops.select import pick, positions
 
 _SMOOTH_L1_BETA = 1 / 9
@@ -55,8 +55,8 @@ def iou_and_giou(a: Corners, b: Corners, epsilon: float) -> tuple[Tensor, Tensor
     """Return the IoU and the generalised IoU. `epsilon` is added to both denominators."""
     left, top, right, bottom = *map(torch.maximum, a[:2], b[:2]), *map(torch.minimum, a[2:], b[2:])
     shared = (right - left).clamp(min=0) * (bottom - top).clamp(min=0)
-    hull = area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
-    union = area(a) + area(b) - shared
+    hull = _signed_area([*map(torch.minimum, a[:2], b[:2]), *map(torch.maximum, a[2:], b[2:])])
+    union = _signed_area(a) + _signed_area(b) - shared
     iou = shared / (union + epsilon)
     return iou, iou - (hull - union) / (hull + epsilon)
 
@@ -76,6 +76,10 @@ def iou_loss(boxes: Tensor, targets: Tensor, kind: str) -> Tensor:
     angle = (target_size[..., 0] / target_size[..., 1]).atan() - (size[..., 0] / size[..., 1]).atan()
     mismatch = 4 / math.pi**2 * angle * angle
     return loss + (mismatch / (1 - overlap + mismatch + _EPSILON)).detach() * mismatch
+
+
+def _signed_area(boxes: Corners) -> Tensor:
+    return (boxes[2] - boxes[0]) * (boxes[3] - boxes[1])
 
 
 def _total(losses: Tensor, valid: Tensor) -> Tensor:
