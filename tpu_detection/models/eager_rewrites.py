@@ -24,7 +24,7 @@ def may_take_shortcuts(model: nn.Module, device: torch.device) -> bool:
 
 
 def eager_rewrites(model: nn.Module, device: torch.device) -> AbstractContextManager[object]:
-    """Keep feature maps in channels-last order, and fold frozen norms into their convolutions."""
+    """Fold frozen norms into their convolutions. Under autocast, also keep feature maps in channels-last order."""
     return _Convolutions(_norms_after_convolutions(model)) if may_take_shortcuts(model, device) else nullcontext()
 
 
@@ -47,7 +47,9 @@ class _Convolutions(TorchFunctionMode):
         if norm := self._norms.get(weight):
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             weight, bias = weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
-        output = F.conv2d(maps.contiguous(memory_format=torch.channels_last), weight, bias, *settings, **options)
+        if torch.is_autocast_enabled(maps.device.type):  # In float32 it can double the time of a backward pass.
+            maps = maps.contiguous(memory_format=torch.channels_last)
+        output = F.conv2d(maps, weight, bias, *settings, **options)
         self._normalised = output if norm else None
         return output
 

@@ -6,7 +6,7 @@ without reading from the device.
 
 import copy
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +115,12 @@ class Optimizer:
         mean = unbiased(f"momentum/{name}", settings.momentum, gradient)
         square = unbiased(f"square/{name}", settings.beta2, gradient * gradient)
         return mean / (square.sqrt() + _ADAM_EPSILON) + self._groups[name].weight_decay * weight, moments
+
+
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    if runs_eagerly(gradients[0].device):  # This stores no squares.
+        return nn.utils.get_total_norm(gradients)
+    return torch.stack([(each * each).sum() for each in gradients]).sum().sqrt()
 
 
 def _suits_fused_kernels(weight: Tensor) -> bool:

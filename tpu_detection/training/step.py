@@ -15,7 +15,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.training.buffers import Buffers
-from tpu_detection.training.optimizer import Optimizer, WeightEma
+from tpu_detection.training.optimizer import Optimizer, WeightEma, total_norm
 
 UNAVERAGED = "unaveraged/"
 
@@ -106,7 +106,7 @@ class TrainStep:
                 gradients = dict(zip(gradients, means, strict=True))
             if self._sums:
                 gradients = self._accumulate(gradients, last)
-            norm = torch.stack([(each * each).sum() for each in gradients.values()]).sum().sqrt()
+            norm = total_norm(list(gradients.values()))
             finite = norm < constant(torch.inf, norm)
             self._buffers.commit_or_undo(snapshot, finite, last)
             self.optimizer.update(gradients, norm, lr, finite & last)

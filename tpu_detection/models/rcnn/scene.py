@@ -47,8 +47,8 @@ class Scene(NamedTuple):
         chosen[0, 0] |= ~chosen.any()  # Every weight needs a gradient, for the other processes to add theirs to.
         images, slots = chosen.nonzero(as_tuple=True)
         used = int(slots.max()) + 1
-        pooled = self.pool(first_slots(rois, used), pooler).movedim(1, -1).index_select(0, images * used + slots)
-        found = run(pooled.movedim(-1, 1), rois.valid[images, slots], rois.labels[images, slots])
+        pooled = self.pool(first_slots(rois, used), pooler).index_select(0, images * used + slots)
+        found = run(pooled, rois.valid[images, slots], rois.labels[images, slots])
         return found.new_zeros((*chosen.shape, *found.shape[1:])).index_put((images, slots), found)
 
 
