@@ -98,7 +98,7 @@ def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, e
     if key not in target:
         raise InputError(f"The target of {image} has no '{key}', which this model trains on. It has {list(target)}.")
     if not isinstance(target[key], Tensor):
-        raise InputError(f"'{key}' of {image} is a {type(target[key]).__name__}. Convert it with torch.as_tensor.")
+        raise InputError(f"The {key} of {image} are a {type(target[key]).__name__}. Convert them with torch.as_tensor.")
     value = on_host(target[key]).detach()
     if value.numel() == 0 and not count:
         return value.new_zeros(0, *(length or 0 for length in each))
@@ -113,7 +113,7 @@ def _field(target: Mapping[str, Any], key: str, image: str, count: int | None, e
             "masks": "one for each box, of the image's own height and width",
             "keypoints": "x, y and visibility for each box and each of the model's keypoints",
         }[key]
-        raise InputError(f"'{key}' of {image} has shape {list(value.shape)}, but must be [{shape}]: {meaning}.")
+        raise InputError(f"The {key} of {image} have shape {list(value.shape)}, but must be [{shape}]: {meaning}.")
     return value
 
 
@@ -125,8 +125,10 @@ def _check_boxes(boxes: Tensor, image: str) -> None:
     if (bad := _first((boxes[:, 2:] <= boxes[:, :2]).any(1))) is not None:
         inverted = bool((boxes[bad, 2:] < boxes[bad, :2]).any())
         advice = "Drop it, for instance with torchvision.transforms.v2.SanitizeBoundingBoxes."
+        if inverted:
+            advice = "After a flip, swap x1 with x2, or y1 with y2."
         if inverted and (boxes[:, 2:] > 0).all():
-            advice = "If boxes are xywh, convert them with torchvision.ops.box_convert(boxes, 'xywh', 'xyxy')."
+            advice += " If boxes are xywh, convert them with torchvision.ops.box_convert(boxes, 'xywh', 'xyxy')."
         raise InputError(
             f"Box {bad} of {image} is {boxes[bad].tolist()}, which is {'inverted' if inverted else 'empty'}: a box "
             f"is (x1, y1, x2, y2) with positive width and height. {advice}"

@@ -82,6 +82,8 @@ def test_a_transform_that_changes_nothing_changes_no_batch():
         ({"labels": [10]}, "from 1 to 9"),
         ({"labels": ["cat"]}, "not an array of numbers"),
         ({"boxes": [[40, 0, 50, 9]]}, "outside its image"),
+        ({"boxes": [[0.1, 0.1, 0.6, 0.9]]}, "normalised. Return them in pixels"),
+        ({"boxes": [[30, 3, 12, 30]]}, "After a flip, swap"),
         ({"masks": None}, "has no 'masks'"),
     ],
 )

@@ -40,36 +40,47 @@ class UserTransform(Transform):
         given, others = _unpacked(example), list(map(_unpacked, more))
         with _LOCKS.setdefault(self, threading.Lock()):
             result = self._transform(given, others, rng, step)
-        return self._checked(result, example)
+        try:
+            return _checked(result, example, self._class_count)
+        except InputError as error:
+            name = type(self._transform).__name__
+            raise InputError(f"The transform {name} returned an example that cannot be used. {error}") from None
 
-    def _checked(self, result: Any, before: Example) -> Example:
-        name = f"the result of the transform {type(self._transform).__name__}"
-        if not isinstance(result, Example):
-            raise InputError(f"Return a tpu_detection.Example: {name} is a {type(result).__name__}.")
-        fields = {key: _tensor(value, f"'{key}' of {name}") for key, value in vars(result).items() if value is not None}
-        image, channels = fields.pop("image", torch.empty(0)), len(before.image)
-        if image.dtype != torch.uint8 or image.dim() != 3 or len(image) != channels or not image.numel():
-            raise InputError(
-                f"The image of {name} is {image.dtype} of shape {list(image.shape)}. Return uint8 of shape "
-                f"[{channels}, height, width], and do not normalise it: the model does that."
-            )
-        target = check_target(
-            fields,
-            image=name,
-            size=(image.shape[1], image.shape[2]),
-            num_classes=self._class_count + 1,
-            masks=before.masks is not None,
-            num_keypoints=None if before.keypoints is None else before.keypoints.shape[1],
+
+def _checked(result: Any, before: Example, class_count: int) -> Example:
+    if not isinstance(result, Example):
+        raise InputError(f"It is a {type(result).__name__}. Return a tpu_detection.Example.")
+    fields = {key: _tensor(value, key) for key, value in vars(result).items() if value is not None}
+    image, channels = fields.pop("image", torch.empty(0)), len(before.image)
+    if image.dtype != torch.uint8 or image.dim() != 3 or len(image) != channels or not image.numel():
+        raise InputError(
+            f"Its image is {image.dtype} of shape {list(image.shape)}. Return uint8 of shape "
+            f"[{channels}, height, width], and do not normalise it: the model does that."
         )
-        if (target["labels"] == 0).any():
-            raise InputError(f"An object of {name} has the label 0, which is the background. Labels count from 1.")
-        if len(outside := target["boxes"][~_is_visible(target["boxes"], image)]):
-            raise InputError(
-                f"The box {outside[0].tolist()} of {name} lies outside its image of shape {list(image.shape)}. Move "
-                "the boxes with the pixels, and drop the objects that leave the image."
-            )
-        masks = map(MaskCrop.of, target["masks"].numpy()) if "masks" in target else None
-        return Example(image.as_subclass(Tensor), target["boxes"], target["labels"], masks, target.get("keypoints"))
+    target = check_target(
+        fields,
+        image="the example",
+        size=(image.shape[1], image.shape[2]),
+        num_classes=class_count + 1,
+        masks=before.masks is not None,
+        num_keypoints=None if before.keypoints is None else before.keypoints.shape[1],
+    )
+    boxes = target["boxes"]
+    if (target["labels"] == 0).any():
+        raise InputError("An object has the label 0, which is the background. Count labels from 1.")
+    if len(outside := boxes[~_is_visible(boxes, image)]):
+        raise InputError(
+            f"The box {outside[0].tolist()} lies outside its image of shape {list(image.shape)}. Move the boxes with "
+            "the pixels, and drop the objects that leave the image."
+        )
+    # A crop can leave a sliver in the corner, but that one starts at the image's edges.
+    if len(boxes) and boxes.max() <= 1 and (boxes[:, :2] > 0).any():
+        raise InputError(
+            f"Its boxes, such as {boxes[0].tolist()}, all lie within 0..1, so they seem to be normalised. Return "
+            "them in pixels: multiply x by the image's width and y by its height."
+        )
+    masks = map(MaskCrop.of, target["masks"].numpy()) if "masks" in target else None
+    return Example(image.as_subclass(Tensor), boxes, target["labels"], masks, target.get("keypoints"))
 
 
 def _unpacked(example: Example) -> Example:
@@ -92,4 +103,6 @@ def _tensor(value: Any, name: str) -> Tensor:
     try:
         return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not an array of numbers ({error}). Return a tensor or a NumPy array.") from None
+        raise InputError(
+            f"Its field '{name}' is not an array of numbers ({error}). Return a tensor or a NumPy array."
+        ) from None
