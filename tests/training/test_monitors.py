@@ -73,11 +73,13 @@ def test_a_series_of_bad_steps_stops_the_run(loss, norm, cause):
             count_step(progress, result(step, loss, norm), 100)
 
 
-@pytest.mark.parametrize(("waiting", "warnings", "steps", "hours"), [(0.01, 0, 36_000, 5), (0.3, 1, 200, 0.028)])
-def test_throughput_and_waiting_for_input_are_each_reported_once(caplog, waiting, warnings, steps, hours):
+@pytest.mark.parametrize(
+    ("waiting", "warnings", "steps", "time"), [(0.01, 0, 36_000, "5.0 hours"), (0.3, 1, 200, "2 minutes")]
+)
+def test_throughput_and_waiting_for_input_are_each_reported_once(caplog, waiting, warnings, steps, time):
     caplog.set_level("INFO", "tpu_detection")
     report, run = SpeedReport(), view(steps)
     for step in range(200):
         report.on_step(run, result(step, waiting=waiting))
     assert caplog.text.count("60% of their time waiting for input") == len(caplog.messages) - 1 == warnings
-    assert f"16 images per second. At that throughput training takes {hours} h" in caplog.messages[0]
+    assert f"16 images per second. At that throughput training takes about {time}" in caplog.messages[0]

@@ -31,6 +31,12 @@ def _for_both_kinds(value: Any) -> Any:
     return value if isinstance(value, dict) else {"integer": value, "float": value}
 
 
+def _listed_names(value: Any) -> Any:
+    if isinstance(value, str | int | float | dict):
+        raise ValueError("give a list of names, such as [cat, dog] or [cat]")
+    return value
+
+
 def _spanning(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] >= pair[1]:
         raise ValueError("give the value of black, then a larger one of white")
@@ -43,6 +49,7 @@ def _off_or_usable(tile: int) -> int:
     return tile
 
 
+_Names = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Field(min_length=1)]
 _Range = Annotated[tuple[Number, Number], AfterValidator(_spanning)]
 PixelRanges = Annotated[
     dict[Literal["integer", "float"], Annotated[tuple[_Range, ...], BeforeValidator(_as_pairs), Field(min_length=1)]],
@@ -62,7 +69,7 @@ class DataConfig(Section):
     boxes_as_masks: bool = False
     format: Literal["coco", "yolo", "voc", "labelme", "masks", "csv", "huggingface"] | None = None
     workers: Annotated[Integer, Field(ge=0, le=256)] | None = None
-    classes: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Field(min_length=1)] | None = None
+    classes: Annotated[_Names, BeforeValidator(_listed_names)] | None = None
     tile: Annotated[Integer, OffIsZero, AfterValidator(_off_or_usable)] | None = None
     pixel_range: PixelRanges | None = None
     columns: dict[str, str] | None = None

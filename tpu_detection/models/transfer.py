@@ -114,7 +114,9 @@ def _with_class_rows(
     pairs = matching_labels(ours, theirs or ())
     if not widths or (not pairs and all(own[key].shape == state[key].shape for key in widths)):
         if widths and ours:
-            logger.info("%s has as many classes under other names, or none. Each keeps the rows of its place.", source)
+            logger.info(
+                "%s has as many classes as the data, but none of their names. Its classes are matched in order.", source
+            )
         return state
     for key, width in widths.items():
         new, old = own[key].clone(), state[key].to(own[key].dtype)

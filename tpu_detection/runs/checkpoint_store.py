@@ -27,8 +27,11 @@ def saved_steps(run: Location) -> list[int]:
     return [step for step in _begun_steps(run) if MANIFEST in checkpoint_at(run, step).names()]
 
 
-def find_checkpoints(place: Location) -> list[Location]:
-    """Return the checkpoints, oldest first, that a run folder, a checkpoint's folder or RUN/best refers to."""
+def find_checkpoints(place: Location, or_file: bool = False) -> list[Location]:
+    """Return the checkpoints, oldest first, that a run folder, a checkpoint's folder or RUN/best refers to.
+
+    or_file: the caller would also take a file of weights, which an error then mentions.
+    """
     if place.name in (MANIFEST, WEIGHTS) or (place.name == CHECKPOINTS and saved_steps(place.parent)):
         place = place.parent
     if MANIFEST in (names := place.names()):
@@ -46,7 +49,8 @@ def find_checkpoints(place: Location) -> list[Location]:
     exists = names or (not place.is_remote and place.path.exists())
     cause = "holds no checkpoint" if exists else "does not exist"
     hint = _transformers_hint(place, names)
-    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint.{hint}")
+    other = ", or a file of weights (.pth or .safetensors)" if or_file else ""
+    raise InputError(f"{place} {cause}. Give the --out folder of a run that has saved a checkpoint{other}.{hint}")
 
 
 def _transformers_hint(place: Location, names: Sequence[str]) -> str:

@@ -41,7 +41,9 @@ def with_saved_weights(path: str | os.PathLike[str], hosts: Hosts, given: nn.Mod
 def require_config(saved: SavedModel) -> Config:
     if saved.config is None:
         raise InputError(
-            f"{saved.source} holds no checkpoint, but an export, which only predicts. Give its run instead."
+            f"{saved.source} holds no checkpoint, but an export, which cannot be loaded as a model or exported again. "
+            "Give its run instead. `predict` and `evaluate` take any export, and --weights a torchvision or "
+            "transformers one."
         )
     return saved.config
 

@@ -22,7 +22,7 @@ from tpu_detection.export.torchvision_format import STATE_DICT
 from tpu_detection.models import transformers_folder
 from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
-from tpu_detection.runs.checkpoint_store import find_checkpoints, read_latest
+from tpu_detection.runs.checkpoint_store import CHECKPOINTS, find_checkpoints, read_latest
 from tpu_detection.runs.weights_file import read_weights_file
 from tpu_detection.storage.location import Location
 from tpu_detection.wording import counted
@@ -81,6 +81,11 @@ def open_saved(place: str | os.PathLike[str], *, to_train: bool = False) -> Save
         processor, since training learns whatever preprocessing it gets. An export must hold a state dict.
     """
     kind, found = identify(given := Location.of(place), to_train)
+    if kind == "file" and not to_train:
+        raise InputError(
+            f"{found} is only a file of weights, which says nothing of its model and classes. Give the run or export "
+            "folder that it came from. A lone file can start a new run, as --weights."
+        )
     if kind == "file":
         state, history = read_weights_file(found)
         return SavedModel(kind, str(found), found, state, history=history)
@@ -89,7 +94,7 @@ def open_saved(place: str | os.PathLike[str], *, to_train: bool = False) -> Save
     elif kind == "export":
         saved = _open_export(found, to_train)
     else:
-        _, saved = read_latest(find_checkpoints(found), _open_checkpoint)
+        _, saved = read_latest(find_checkpoints(found, or_file=to_train), _open_checkpoint)
     try:
         return replace(saved, history=history_in(saved.location))
     except InputError:
@@ -111,8 +116,9 @@ def identify(place: Location, to_train: bool = False) -> tuple[Kind, Location]:
         return "export", home
     if checkpoint.MANIFEST in names:
         return "checkpoint", home
-    is_file = place.name.lower().endswith(_SUFFIXES) if place.is_remote else place.path.is_file()
-    return "file" if is_file and to_train else "checkpoint", place
+    has_suffix = place.name.lower().endswith(_SUFFIXES) and CHECKPOINTS not in names
+    is_file = has_suffix if place.is_remote else place.path.is_file() and (has_suffix or to_train)
+    return "file" if is_file else "checkpoint", place
 
 
 def _open_checkpoint(folder: Location) -> SavedModel:

@@ -206,16 +206,19 @@ class _Run:
             )
             check_passed(plan.record.config.augment.transforms, self.transforms)
             device = device.at_precision(plan.record.config.train.precision or device.precision)
+            stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
             if dry_run:
                 if weights:  # This logs the layers that the weights do not fit.
                     _initial_model(plan, request.model, weights, data, device)
-                text = describe(plan, data, device, out, dry_run)
+                text = describe(plan, data, device, out, dry_run, has_finished=metrics is not None)
                 config = plan.record.config.model_dump(mode="json", exclude_none=True)
                 return Stop.NO, {"finished": False, "plan": text, "config": config}, out.text
 
             # Train.
-            stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
-            if metrics is None:
+            if metrics is not None:
+                if hosts.is_first:
+                    logger.info("The run in %s has already finished. --overwrite trains it again.", out)
+            else:
                 with explaining_lack_of_memory(
                     f"A batch of {plan.record.config.train.batch_size} does not fit in the device's memory. Lower "
                     "train.batch_size or the image size, raise train.micro_batches, or use bf16."
@@ -239,10 +242,7 @@ class _Run:
 
 def _finished_metrics(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     metrics = None if plan.is_new or plan.snapshot is None else folder.finished_metrics()
-    if not (metrics and plan.snapshot and metrics.get("steps") == plan.snapshot.progress.step):
-        return None
-    logger.info("The run in %s has already finished. --overwrite trains it again.", folder.location)
-    return metrics
+    return metrics if metrics and plan.snapshot and metrics.get("steps") == plan.snapshot.progress.step else None
 
 
 def _initial_model(

@@ -86,9 +86,11 @@ class SpeedReport(Callback):
         if not self._reported:
             self._reported = True
             seconds = statistics.median(each.seconds for each in self._recent)
+            minutes = math.ceil(run.total_steps * seconds / 60)
+            duration = counted(minutes, "minute") if minutes < 120 else f"{minutes / 60:.1f} hours"
             logger.info(
                 f"Measured: {run.config.train.batch_size / seconds:.3g} images per second. At that throughput "
-                f"training takes {run.total_steps * seconds / 3600:.2g} h, plus the time to compile and evaluate."
+                f"training takes about {duration}, plus the time to compile and evaluate."
             )
         share = sum(each.waiting for each in self._recent) / sum(each.seconds for each in self._recent)
         if share > _MAX_WAITING_SHARE and not self._warned:

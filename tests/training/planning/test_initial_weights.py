@@ -88,7 +88,7 @@ def test_a_training_scripts_file_of_stock_torchvision_by_url(shapes, tmp_path, c
         server.shutdown()
     assert load_config(tmp_path / "run" / "config.yaml").model.name == MOBILENET
     torch.testing.assert_close(dict(load(tmp_path / "run").named_parameters()), dict(stock.named_parameters()))
-    assert "keeps the rows of its place" in caplog.text
+    assert "classes are matched in order" in caplog.text
 
 
 class Planted:

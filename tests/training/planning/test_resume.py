@@ -151,6 +151,12 @@ def test_a_run_without_a_sound_checkpoint_is_not_started_over(shapes, stopped):
         train(shapes, stopped, config=CONFIG, device="cpu")
 
 
+def test_a_lone_file_of_weights_is_told_to_bring_its_folder(whole, tmp_path):
+    file = shutil.copy(whole / "checkpoints" / "step-00000004" / "model.safetensors", tmp_path)
+    with pytest.raises(InputError, match=r"only a file of weights.*run or export folder"):
+        load(file)
+
+
 def test_a_full_disk_loses_no_checkpoint(shapes, whole, stopped, monkeypatch):
     writes = itertools.count()
 
@@ -172,6 +178,8 @@ def test_other_settings_other_data_and_a_second_process_are_refused(shapes, stop
         train(shapes, stopped, config=CONFIG.updated(optimizer={"lr": 0.5}), device="cpu")
     with pytest.raises(InputError, match=r"--overwrite\. To use less memory, keep the batch"):
         train(shapes, stopped, config=CONFIG.updated(train={"batch_size": 2}), device="cpu")
+    with pytest.raises(InputError, match=r"--overwrite\.$"):
+        train(shapes, stopped, config=CONFIG.updated(train={"batch_size": 2}, model={"channels": 16}), device="cpu")
     with pytest.raises(InputError, match="other images, labels or splits"):
         train(tiny_shapes(tmp_path / "other", seed=1), stopped, config=CONFIG, device="cpu")
     lock = run_lock.RunLock(Location.of(stopped))

@@ -101,6 +101,10 @@ def test_an_edited_config_yaml_is_recomputed(plan, shapes, tmp_path):
         ({"overrides": {"train.epoch": 3}}, "Did you mean train.epochs"),
         ({"epochs": 3, "overrides": {"train.epochs": 4}}, "given twice"),
         ({"model": "yolo"}, "model.name: .*retinanet"),
+        ({"config": {"data": {"classes": False}}}, r"data.classes: give a list of names, such as \[cat"),
+        ({"config": {"data": {"classes": "no,on"}}}, "give a list of names"),
+        ({"config": {"data": {"classes": ["cow"]}}}, "'cow' is among the classes to keep .*data.classes"),
+        ({"weights": "./absent.pth"}, "does not exist.*a file of weights"),
         ({"image_size": "big"}, "Give the short side"),
         ({"batch_size": 10**9}, "train.batch_size: .*65536"),
         ({"overrides": {"data.object_slots": 10**9}}, "object_slots: .*100000"),
@@ -157,7 +161,12 @@ def test_the_plan_says_where_each_value_came_from(shapes, tmp_path):
     config = tiny_config(train={"max_steps": 1})
     train(shapes, tmp_path, config=config, device="cpu")
     assert origins(tmp_path, config=config)["learning rate"] == "the earlier run"
-    assert origins(weights=tmp_path)["image size"] == "the weights"
+    assert "has already finished" in train(shapes, tmp_path, config=config, device="cpu", dry_run=True)["plan"]
+    found = origins(weights=tmp_path, config={"data": {"classes": ["circle"]}})
+    assert found["image size"] == found["channels=8"] == found["box_detections_per_img=4"] == "the weights"
+    assert found['classes=["circle"]'] == "the config"
+    plan = train(shapes, config="maskrcnn_resnet50_fpn", device="cpu", dry_run=True)["plan"]
+    assert "short side of 800 pixels" in plan and origins(config="maskrcnn_resnet50_fpn")["image size"] == "defaults"
 
 
 def test_every_key_that_the_trainer_spells_out_exists():

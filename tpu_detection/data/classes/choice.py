@@ -15,6 +15,7 @@ from tpu_detection.errors import InputError
 logger = logging.getLogger(__name__)
 
 THE_REST = "*"
+_SETTING = "--classes, or data.classes in a config"
 
 
 def new_names(choice: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
@@ -22,7 +23,7 @@ def new_names(choice: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
     pairs = [_pair(item, classes) for item in choice]
     stated = dict(pairs)
     if twice := [old for old, new in pairs if stated[old] != new]:
-        raise InputError(f"--classes gives {twice[0]!r} two names. Remove one.")
+        raise InputError(f"The classes to keep ({_SETTING}) give {twice[0]!r} two names. Remove one.")
     meant = match_or_join(classes, list(stated))
     rest = [name for name in classes if name not in meant]
     # Labels that were made with the trained model already have the new names.
@@ -43,7 +44,9 @@ def check_choice(choice: Sequence[str], datasets: Sequence[DataSet]) -> None:
     for old in named:
         if old not in known:
             hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(old, classes, n=1))
-            raise InputError(f"--classes names {old!r}, but the data's classes are {show(classes)}.{hint}")
+            raise InputError(
+                f"{old!r} is among the classes to keep ({_SETTING}), but the data's classes are {show(classes)}.{hint}"
+            )
 
 
 def all_classes(datasets: Sequence[DataSet]) -> list[str]:
@@ -105,5 +108,7 @@ def _pair(item: str, classes: Sequence[str]) -> tuple[str, str]:
     if item in classes or not sign:
         return (item, item) if item in classes else (new, new)
     if not (old and new):
-        raise InputError(f"--classes has {item!r}. Write a name to keep it, or old=new to rename it.")
+        raise InputError(
+            f"The classes to keep ({_SETTING}) have {item!r}. Write a name to keep it, or old=new to rename it."
+        )
     return old, new

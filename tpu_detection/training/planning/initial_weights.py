@@ -35,8 +35,9 @@ def recognise(weights: SavedModel, explicit: Sections) -> Sections:
     if "name" not in explicit:
         if score < _LEAST_LIKENESS:
             raise InputError(
-                f"{weights.source} is like none of torchvision's detectors. Name its model with --model, or pass the "
-                "model to tpu_detection.train. For a classifier's weights, set model.weights_backbone."
+                f"{weights.source} is like none of torchvision's detectors. Name its model with --model, describe it "
+                "with --config, or pass the model to tpu_detection.train. For a classifier's weights, set "
+                "model.weights_backbone."
             )
         logger.info(
             "%s has the layers of %s.", weights.source, " ".join(filter(None, [best["name"], best["backbone"]]))

@@ -1,9 +1,12 @@
 """Describe a plan for the user, with the origin of each setting."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 
-from tpu_detection.config import OptimizerConfig
+from tpu_detection.config import Config, OptimizerConfig
+from tpu_detection.config.nested import set_values
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runs.run_folder import CONFIG
@@ -26,9 +29,11 @@ _ORIGINS = {
 }
 _ALWAYS_SHOWN = {
     "model.name": "model",
+    MIN_SIZE: "image size",
     CANVASES: "canvas",
     "data.object_slots": "object slots",
     "train.batch_size": "batch size",
+    "train.precision": "precision",
     "train.epochs": "epochs",
     "optimizer.name": "optimiser",
     "optimizer.lr": "learning rate",
@@ -43,15 +48,25 @@ _SHOWN_IF_SET = {
     "model.weights": "initial weights",
     "model.weights_backbone": "initial weights",
     "model.num_classes": "number of classes",
-    MIN_SIZE: "image size",
+    "model.options.fixed_size": "image size",
     MAX_SIZE: "longest side",
     "data.tile": "tile",
+    "data.pixel_range": "pixel range",
     "train.max_steps": "step limit",
 }
-_PLAIN_NAMES = {"train.eval_every": "evaluation interval", "optimizer.backbone_lr_scale": "backbone's learning rate"}
+_NAMED_ONLY = {
+    "model.options.architecture": "architecture",
+    "model.vit": "architecture",
+    "model.options.layers": "layers",
+}
+"""These have too many values to print, or none that a user could read."""
+_MOST_DEFAULTS_LISTED = 3
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-def describe(plan: Plan, data: TrainingData, device: Device, out: Location, dry_run: bool = False) -> str:
+def describe(
+    plan: Plan, data: TrainingData, device: Device, out: Location, dry_run: bool = False, has_finished: bool = False
+) -> str:
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
     canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
@@ -65,6 +80,7 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location, dry_
         "Task": f"{data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
         "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
         "Images": f"{len(data.train.records)} to train on, {len(data.val.records)} held out{tiles}",
+        "Size": _describe_size(model.inputs),
         "Canvas": f"{canvases} (height x width), {' or '.join(map(str, slots))} object slots",
         "Batch": f"{config.train.batch_size}{parts}, on {chips} in {device.precision}",
         "Schedule": f"{_count(steps, 'step')} ({_count(float(f'{steps / order.steps_per_epoch:.3g}'), 'epoch')}) of "
@@ -77,17 +93,26 @@ def describe(plan: Plan, data: TrainingData, device: Device, out: Location, dry_
     for kind, pairs in (config.data.pixel_range or {}).items():
         spans = ", ".join(f"{low:g} to {high:g}" for low, high in pairs)
         rows["Pixels"] = f"{rows.get('Pixels', '')} {kind} values from {spans} become 0 to 1.".strip()
-    if plan.snapshot:
+    if has_finished:
+        rows["Finished"] = f"The run in {out} has already finished. --overwrite trains it again."
+    elif plan.snapshot:
         rows["Resuming"] = f"from step {plan.snapshot.progress.step} of {plan.borrowed_from or out}"
     lines = [
         *rows.items(),
-        *(("" if n else "Origins", text) for n, text in enumerate(_describe_origins(plan.settings))),
+        *(("" if n else "Origins", text) for n, text in enumerate(_describe_origins(plan.settings, config))),
     ]
     return "\n".join(f"{name:<9} {printable(text)}" for name, text in lines)
 
 
 def _count(number: float, noun: str) -> str:
     return f"{number:.12g} {noun}{'' if number == 1 else 's'}"
+
+
+def _describe_size(inputs: InputSpec) -> str:
+    if inputs.fixed_size:
+        return f"images are stretched to {inputs.fixed_size[0]}x{inputs.fixed_size[1]} pixels"
+    sides = " or ".join(map(str, inputs.min_sizes))
+    return f"images are resized to a short side of {sides} pixels, and a longest side of at most {inputs.max_size}"
 
 
 def _describe_updates(optimizer: OptimizerConfig) -> str:
@@ -99,15 +124,24 @@ def _describe_updates(optimizer: OptimizerConfig) -> str:
     return ", ".join(parts)
 
 
-def _describe_origins(settings: Settings) -> Iterator[str]:
-    """Name the plan's settings by origin, and any other that a flag, a rule or a correction has set."""
-    names = _ALWAYS_SHOWN | {key: name for key, name in _SHOWN_IF_SET.items() if key in settings}
-    for key in settings.values:
-        if settings.origin(key) in (Origin.FLAG, Origin.DERIVED, Origin.CORRECTED):
-            name = key.split(".")[:2][-1].replace("options", "model options")
-            names.setdefault(key, _PLAIN_NAMES.get(key, name))
+def _describe_origins(settings: Settings, config: Config) -> Iterator[str]:
+    """List each layer's settings. Give the values that the plan does not show, but only count those at the default."""
+    named = _ALWAYS_SHOWN | {key: name for key, name in (_SHOWN_IF_SET | _NAMED_ONLY).items() if key in settings}
+    values = set_values(config.model_dump(mode="json"))
+    defaults = set_values(Config.model_construct(model=config.model).model_dump(mode="json", exclude={"model"}))
+    others = [key for key in settings.values if not f"{key}.".startswith(tuple(f"{each}." for each in named))]
     for origin, title in _ORIGINS.items():
-        if found := dict.fromkeys(name for key, name in names.items() if settings.origin(key) is origin):
-            text = f"{title}: {', '.join(name.replace(' ', '_') for name in found)}"  # No line break within a name.
+        items = list(dict.fromkeys(name for key, name in named.items() if settings.origin(key) is origin))
+        own = {key: values.get(key) for key in others if settings.origin(key) is origin}
+        usual = [key for key, value in own.items() if value == defaults.get(key)]
+        usual = usual if len(usual) > _MOST_DEFAULTS_LISTED else []
+        items += [f"{key.rpartition('.')[2]}={_as_in_a_flag(value)}" for key, value in own.items() if key not in usual]
+        items += [f"{len(usual)} more keys at their defaults"] if usual else []
+        if items:
+            text = f"{title}: {', '.join(item.replace(' ', _NO_BREAK) for item in items)}"
             lines = textwrap.wrap(text, 100, subsequent_indent="  ", break_on_hyphens=False)
-            yield from (line.replace("_", " ") for line in lines)
+            yield from (line.replace(_NO_BREAK, " ") for line in lines)
+
+
+def _as_in_a_flag(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -31,6 +31,7 @@ _MAY_CHANGE = (
 """These keys may change in any rerun. They fit a run to its hardware, or the data's digest shows their effect."""
 _FIXED = ("model.", "data.", "train.batch_size", "optimizer.name")
 """The saved tensors or the position in the data depend on these keys. With --resume-from the others may change."""
+_FOLLOW_THE_BATCH = {"optimizer.lr", "schedule.warmup_steps", "train.epochs", "train.eval_every"}
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ def _refused(earlier: Config, now: Config) -> list[str]:
 
 
 def _batch_advice(changes: Sequence[str]) -> str:
-    is_about_batch = any(change.startswith("train.batch_size") for change in changes)
+    keys = {change.partition(" ")[0] for change in changes}
+    is_about_batch = keys - _FOLLOW_THE_BATCH == {"train.batch_size"}
     return " To use less memory, keep the batch and raise train.micro_batches." if is_about_batch else ""
 
 
