@@ -25,3 +25,8 @@ def test_the_search_is_close_to_trying_every_choice(count):
 def test_rare_sizes_fit_and_no_canvas_is_spare():
     assert best_canvases([(50, 100)] * 9, 6, 56, rare=[(120, 50)]) == [(56, 112), (168, 56)]
     assert best_canvases([(301, 301)], 6, 1) == [(301, 301)]
+
+
+def test_two_canvases_give_up_the_square_that_one_needs():
+    sizes = [(800, 1066)] * 5 + [(800, 1333), (1333, 800)] * 3
+    assert best_canvases(sizes, 2, 32) == [(800, 1344), (1344, 800)]

@@ -37,8 +37,13 @@ def best_canvases(sizes: Iterable[Size], count: int, multiple: int, rare: Iterab
         pixels = np.minimum(areas, areas[kept].min(0, initial=np.inf)) @ cell_weights
         return pixels.min(), [*kept, int(pixels.argmin())]
 
+    def extended(kept: list[int]) -> tuple[float, list[int]]:
+        # No single replacement leads from a square to a landscape and a portrait, so every pair is tried.
+        starts = [[each] for each in np.flatnonzero(choices[:, 0] == tallest).tolist()] if len(kept) == 1 else [kept]
+        return min(map(completed, starts))
+
     least, chosen = completed([])
-    while len(chosen) < count and (trial := completed(chosen))[0] < least:
+    while len(chosen) < count and (trial := extended(chosen))[0] < least:
         while trial[0] < least:
             least, chosen = trial
             trial = min(completed([each for each in chosen if each != dropped]) for dropped in chosen)
