@@ -23,6 +23,7 @@ from tpu_detection.config.sections import (
     TrainConfig,
     recipe_for,
 )
+from tpu_detection.core.canvas import Size, canvases_holding
 from tpu_detection.errors import InputError
 from tpu_detection.storage.yaml_dialect import Dumper
 
@@ -76,6 +77,22 @@ class Config(Section):
         if self.augment.color_jitter and inputs.channels not in (1, 3):
             raise ValueError("augment.color_jitter needs grey or RGB images, and these are not. Remove it")
         return self
+
+    @property
+    def stated_precision(self) -> str | None:
+        """Return the precision if the user chose it. One that `train` chose suits only the hardware of that run."""
+        return None if self.derived.get("train.precision") == self.train.precision else self.train.precision
+
+    @property
+    def canvases_for_any_image(self) -> list[Size]:
+        """Return few canvases for an export, which has a file for each, and shrinks an image that fits none.
+
+        Canvases that `train` fitted to its data give way to a landscape and a portrait one. Those of the user stay.
+        """
+        defaults, own = self.model.inputs.default_canvases(), list(self.data.canvases or ())
+        is_one_for_all = len(own) == 1 and all(canvases_holding(size, own) for size in defaults[:2])
+        is_fitted = "data.canvases" in self.derived and not self.data.tile and not is_one_for_all
+        return defaults[:2] if is_fitted or own in ([], defaults) else own
 
     def updated(self, **sections: Any) -> "Config":
         """Return a validated copy with some keys replaced, at any depth: `config.updated(train={"epochs": 3})`.

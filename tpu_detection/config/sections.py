@@ -106,7 +106,7 @@ class TrainConfig(Section):
     patience: Count | None = None
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     precision: Literal["fp32", "bf16"] | None = None
-    head_slots: Count | None = None
+    head_slots: Annotated[Integer, Field(ge=0), OffIsZero] | None = None
 
     @model_validator(mode="after")
     def _check_micro_batches(self) -> "TrainConfig":

@@ -1,9 +1,11 @@
 """The device that a command runs on, and its precision."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -16,10 +18,13 @@ from tpu_detection.backend.job import Job
 from tpu_detection.backend.peers import Peers, among
 from tpu_detection.backend.tracing import tensors_in, with_tensors
 from tpu_detection.errors import InputError
+from tpu_detection.machine.pci import tpu_chips
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
+from tpu_detection.runtime.offline.chips import CHIPS
 
 PROCESSES = "TPU_DETECTION_PROCESSES"
 """The environment variable that overrides the default of one process for each chip."""
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,25 @@ class Device:
     def is_accelerator(self) -> bool:
         """True if steps run off the host, and so leave its cores free."""
         return self.name in ("tpu", "cuda")
+
+    @property
+    def has_native_bf16(self) -> bool:
+        """True if the hardware multiplies in bf16. Elsewhere it is emulated, which is slower than fp32."""
+        if self.name == "cuda":
+            return torch.cuda.is_available() and torch.cuda.get_device_capability(self._gpu)[0] >= 8
+        return self.is_tpu or (self.name == "cpu" and _cpu_has_bf16())
+
+    @property
+    def memory_gib(self) -> float:
+        """Return the memory of one TPU chip or GPU. A TPU of an unknown generation counts as the smallest."""
+        if self.name == "cuda":
+            return torch.cuda.get_device_properties(self._gpu).total_memory / 2**30 if torch.cuda.is_available() else 0
+        known = [CHIPS[name] for name in tpu_chips() if name in CHIPS]
+        return min(chip.hbm_gib for chip in known or CHIPS.values())
+
+    @property
+    def _gpu(self) -> int:
+        return self.torch.index or 0
 
     def at_precision(self, precision: str) -> "Device":
         return replace(self, precision=precision)
@@ -112,6 +136,13 @@ def open_device(
     name, device, chips, job, peers = front_end.start(name, job)
     hosts = Hosts.connect(job.address, job.index, job.count) if job else ONE_HOST
     return Device(name, precision or _default_precision(name), device, chips, hosts, peers)
+
+
+def _cpu_has_bf16() -> bool:
+    """True if the CPU has AVX512-BF16 or AMX, and oneDNN, which runs torch's kernels, is allowed to use them."""
+    if not re.search("ALL|DEFAULT|BF16|FP16|AMX|AVX10", os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()):
+        return False
+    return _CPU_INFO.is_file() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(_CPU_INFO.read_text().split())
 
 
 def _default_precision(name: str) -> str:

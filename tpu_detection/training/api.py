@@ -267,6 +267,7 @@ def _initial_model(
         name = (weights.model or {}).get("name")
         other_model = None if name == config.model.name or is_custom(name) else name
         transfer(model, weights.state, weights.source, theirs, classes, other_model)
+    model.head_slots = config.train.head_slots or None
     fit_limits(model, data, has_begun=snapshot is not None)
     return model
 

@@ -89,7 +89,7 @@ def test_an_edited_config_yaml_is_recomputed(plan, shapes, tmp_path):
     (edited := tmp_path / "edited.yaml").write_text(yaml.safe_dump(settings))
     after = plan(config=edited)
     following = ("data.canvases", "model.num_classes", "optimizer.lr", "schedule.warmup_steps")
-    assert [after[key] for key in following] == [[[128, 192], [192, 128], [192, 192]], 2, 0.02, 20]
+    assert [after[key] for key in following] == [[[128, 192]], 2, 0.02, 20]
     settings["optimizer"]["lr"] = 0.003
     edited.write_text(yaml.safe_dump(settings))
     assert plan(config=edited)["optimizer.lr"] == 0.003

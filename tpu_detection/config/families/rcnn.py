@@ -36,6 +36,11 @@ class RcnnOptions(AnchorOptions):
         self.check_iou_thresholds("box_", 0.5, 0.5)
         return self
 
+    def most_positives(self) -> int:
+        """Return the most positive RoIs that are sampled for an image. The numbers are torchvision's defaults."""
+        fraction = 0.25 if self.box_positive_fraction is None else self.box_positive_fraction
+        return int((self.box_batch_size_per_image or 512) * fraction)
+
 
 def cpu_options(objects: int) -> dict[str, int]:
     """Return options with just enough proposals and detections for that many objects."""

@@ -15,8 +15,8 @@ from tpu_detection.training.planning.initial_weights import recognise
 from tpu_detection.training.planning.own_model import describe_model, is_custom
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request
 from tpu_detection.training.planning.settings import (
+    ALWAYS_DERIVED,
     CANVASES,
-    FROM_THE_DATA,
     MAX_SIZE,
     MIN_SIZE,
     RECOMPUTED,
@@ -26,7 +26,7 @@ from tpu_detection.training.planning.settings import (
 
 logger = logging.getLogger(__name__)
 
-_NEVER_PINNED = (*FROM_THE_DATA, "data.tile", "model.name", "model.backbone", "model.vit")
+_NEVER_PINNED = (*ALWAYS_DERIVED, "data.tile", "model.name", "model.backbone", "model.vit")
 
 
 def collect(request: Request, weights: SavedModel | None = None) -> Settings:
@@ -47,6 +47,7 @@ def collect(request: Request, weights: SavedModel | None = None) -> Settings:
         settings.put(Origin.PASSED_MODEL, {CANVASES: model.canvases} if has_canvases else {})
         settings.put(Origin.PASSED_MODEL, set_values({"model": describe_model(model)}))
         settings.recipe = model.optimizer_settings
+        settings.most_positives = model.most_positives()
     elif (name := config.get("model.name")) and flags.get("model.name", name) != name:
         config = _for_other_model(config, flags["model.name"])
         pinned = [key for key in pinned if not key.startswith("model.")]

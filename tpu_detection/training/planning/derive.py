@@ -10,22 +10,33 @@ from typing import Any
 import numpy as np
 
 from tpu_detection.config import Config, ModelConfig, Task
+from tpu_detection.config.families import detr
+from tpu_detection.config.families.rcnn import RcnnOptions
 from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.config.model import RESNETS
 from tpu_detection.config.nested import set_values
 from tpu_detection.config.sections import recipe_for
-from tpu_detection.core.canvas import round_up, smallest_canvas
-from tpu_detection.core.tiling import tile_size
+from tpu_detection.core.canvas import round_up
 from tpu_detection.data.for_training import Needs
 from tpu_detection.data.loading.examples import training_objects
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import require_objects
 from tpu_detection.models.backbones import with_backbone_shape
-from tpu_detection.models.build import model_canvases
 from tpu_detection.runtime.device import Device
+from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
 from tpu_detection.training.planning.own_model import is_custom
-from tpu_detection.training.planning.settings import CANVASES, MAX_SIZE, MIN_SIZE, RECOMPUTED, Origin, Settings
+from tpu_detection.training.planning.settings import (
+    BATCH_SIZE,
+    CANVASES,
+    HEAD_SLOTS,
+    MAX_SIZE,
+    MIN_SIZE,
+    PRECISION,
+    RECOMPUTED,
+    Origin,
+    Settings,
+)
 
 Values = Mapping[str, Any]
 Rule = Callable[[Settings, TrainingData, Device], Values]
@@ -34,8 +45,9 @@ _DETECTORS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn
 _SMALL_OBJECT = 32
 """The side of the smallest anchor, in pixels."""
 _LEAST_STEPS_PER_EPOCH = 16
-_SHORT_RUN = 2000
-"""In a run of fewer steps, compiling a second canvas for a TPU is not expected to pay."""
+_ROIS_PER_OBJECT = 3
+"""The mask or keypoint head gets this many slots for each object of the average training image."""
+_USABLE_MEMORY = 0.75
 
 
 def choose_config(data: TrainingData, device: Device, settings: Settings, earlier: Config | None = None) -> Config:
@@ -44,10 +56,13 @@ def choose_config(data: TrainingData, device: Device, settings: Settings, earlie
         require_objects(data.val, "Label some of them, or hold out others with data.val_fraction or a val split.")
     open_keys = [key for key in RECOMPUTED if settings.is_open(key)]
     for origin, rule in RULES:
+        if earlier and rule is _precision:  # The model and its image size are settled by now.
+            settings.put(Origin.EARLIER_RUN, _kept_from(earlier, settings))
         settings.put(origin, rule(settings, data, device))
 
     # List under `derived` what a later run from this config should choose again.
     listed = {key for key in open_keys if settings.origin(key) is Origin.DERIVED and (key != MIN_SIZE or data.tile)}
+    listed |= {key for key in open_keys if earlier and key in earlier.derived and key != MIN_SIZE}
     listed |= {key for key in settings.previous if key in open_keys or key not in settings}
     default_flips = [key for key in FLIPS if key not in settings]
     correct(settings, data, earlier)
@@ -55,6 +70,15 @@ def choose_config(data: TrainingData, device: Device, settings: Settings, earlie
     config = settings.config()
     final = set_values(config.model_dump(mode="json")).items()
     return config.model_copy(update={"derived": {k: v for k, v in final if {k, k.rpartition(".")[0]} & listed}})
+
+
+def _kept_from(earlier: Config, settings: Settings) -> Values:
+    """Return the open keys that a run keeps once it has begun, since other hardware or a later release would differ."""
+    train = earlier.train
+    kept: dict[str, Any] = {BATCH_SIZE: train.batch_size, PRECISION: train.precision, HEAD_SLOTS: train.head_slots}
+    if settings.sections("model").model.inputs == earlier.model.inputs:  # Otherwise the run is refused for that change.
+        kept[CANVASES] = earlier.data.canvases
+    return {key: value for key, value in kept.items() if settings.is_open(key)}
 
 
 def needs_of(settings: Settings, device: Device) -> Needs:
@@ -149,9 +173,29 @@ def _max_size(settings: Settings, data: TrainingData, device: Device) -> Values:
 def _batch_size(settings: Settings, data: TrainingData, device: Device) -> Values:
     chips, parts = device.chips, int(settings.get("train.micro_batches", 1))
     # More images on each chip would leave a small set only a few steps in an epoch.
-    fitting = [each for each in (2, 4) if len(data.examples) >= _LEAST_STEPS_PER_EPOCH * each * chips]
+    sizes = (2, 4, 8) if device.is_accelerator and _has_room_for(8, settings, device) else (2, 4)
+    fitting = [each for each in sizes if len(data.examples) >= _LEAST_STEPS_PER_EPOCH * each * chips]
     per_chip = max(fitting, default=1) if device.is_accelerator else 1
-    return {"train.batch_size": round_up(max(per_chip * chips, 2), chips * parts)}
+    return {BATCH_SIZE: round_up(max(per_chip * chips, 2), chips * parts)}
+
+
+def _has_room_for(images: int, settings: Settings, device: Device) -> bool:
+    """True if a generous estimate of a training step's memory fits a chip. An unfamiliar backbone is not estimated.
+
+    For each million pixels, the TPU compiler needs 0.5 GiB for the standard Mask R-CNN in bf16, and 1.4 for its v2.
+    """
+    config = settings.sections("model", "data", "augment", "train")
+    model = config.model
+    if is_custom(model.name) or model.backbone_library != "torchvision":
+        return False
+    is_light = model.type.frozen_norm and model.pretrained and (model.trainable_backbone_layers or 0) <= 3
+    gib = 3.0 if family_of(model.name) is detr.FAMILY else 0.7 if is_light else 1.5
+    gib *= 2 if config.train.precision != "bf16" else 1
+    gib *= 1 if device.is_tpu else 2  # Eager kernels keep more intermediate results than a compiled step.
+    canvases = config.data.canvases or model.inputs.default_canvases()
+    # The heads need their memory however small the image is.
+    pixels = max(*map(math.prod, canvases), (config.augment.large_scale_jitter or 0) ** 2, 500_000)
+    return images * gib * pixels / 1e6 <= _USABLE_MEMORY * device.memory_gib
 
 
 def _epochs(settings: Settings, data: TrainingData, device: Device) -> Values:
@@ -187,21 +231,20 @@ def _warm_up_and_evaluation(settings: Settings, data: TrainingData, device: Devi
     }
 
 
-def _canvases(settings: Settings, data: TrainingData, device: Device) -> Values:
-    if not settings.is_open(CANVASES):
+def _head_slots(settings: Settings, data: TrainingData, device: Device) -> Values:
+    model, positives = settings.sections("model").model, settings.most_positives
+    if isinstance(model.options, RcnnOptions):
+        positives = model.options.most_positives()
+    if model.task == "box" or not positives:
         return {}
-    config = settings.sections("model", "data")
-    if CANVASES in settings.previous:  # A complete config has the same number of canvases on every device.
-        wants_one = len(settings.previous[CANVASES] or ()) == 1
-    else:
-        wants_one = device.is_tpu and total_steps(settings, data) < _SHORT_RUN
-    if not (wants_one or data.tile):
-        return {CANVASES: model_canvases(config)}
-    inputs, records = config.model.inputs, data.train.records + data.val.records
-    sizes = [inputs.resized(tile_size((r.height, r.width), data.tile), max(inputs.min_sizes)) for r in records]
-    if data.tile:
-        return {CANVASES: [[round_up(max(sides), inputs.multiple) for sides in zip(*sizes, strict=True)]]}
-    return {CANVASES: [smallest_canvas(sizes, inputs.default_canvases())]}
+    objects = sum(len(training_objects(record)) for record in data.examples) / len(data.examples)
+    objects *= 1 + sum(each.extra_examples for each in data.transforms)
+    slots = round_up(math.ceil(_ROIS_PER_OBJECT * objects), 8)
+    return {HEAD_SLOTS: slots} if 0 < slots < positives else {}
+
+
+def _precision(settings: Settings, data: TrainingData, device: Device) -> Values:
+    return {PRECISION: "bf16" if device.has_native_bf16 else "fp32"}
 
 
 def _backbone_shape(settings: Settings, *_: object) -> Values:
@@ -222,14 +265,16 @@ RULES: list[tuple[Origin, Rule]] = [
     (Origin.DERIVED, _pretrained_weights),
     (Origin.DERIVED, _min_size),
     (Origin.DERIVED, _max_size),
+    (Origin.DERIVED, _precision),
     (Origin.DERIVED, _batch_size),
     (Origin.DERIVED, _epochs),
     (Origin.RECIPE, _optimizer),
     (Origin.DERIVED, _learning_rate),
     (Origin.DERIVED, _warm_up_and_evaluation),
-    (Origin.DERIVED, _canvases),
+    (Origin.DERIVED, choose_canvases),
+    (Origin.DERIVED, _head_slots),
     (Origin.DERIVED, _backbone_shape),
     (Origin.DERIVED, _counts_and_pixel_range),
 ]
-"""No rule overrides an explicit key. One whose key is in RECOMPUTED should not depend on the device, so that a run's
-config.yaml gives the same run anywhere."""
+"""No rule overrides an explicit key. One whose key is in RECOMPUTED should give a run's config.yaml the same value on
+every device. Only the precision follows the hardware."""

@@ -63,6 +63,10 @@ def make_plan(
     if run and run.is_rerun:
         config = config.model_copy(update={"derived": run.config.derived})
     config = config.without_secrets()
+    if earlier:
+        resume.check_same_run(out, earlier, config, data)
+    if snapshot and source:
+        resume.check_continuation(source, snapshot, config, data)
     canvases = training_canvases(config, data)
     _check_memory(config, data, device, max(canvases, key=math.prod))
     record = RunRecord(
@@ -74,16 +78,11 @@ def make_plan(
     )
     order = BatchOrder(canvases, config.train.batch_size, config.train.seed)
     plan = Plan(record, settings, order, earlier is None, snapshot, source)
-
-    if earlier:
-        resume.check_same_run(out, earlier, config, data)
-    if snapshot and source:
-        resume.check_continuation(source, snapshot, config, data)
-        if snapshot.progress.step > plan.total_steps:
-            raise InputError(
-                f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps}. "
-                "Raise train.epochs or --max-steps."
-            )
+    if snapshot and source and snapshot.progress.step > plan.total_steps:
+        raise InputError(
+            f"{source} is at step {snapshot.progress.step}, but this run ends at step {plan.total_steps}. "
+            "Raise train.epochs or --max-steps."
+        )
     return plan
 
 

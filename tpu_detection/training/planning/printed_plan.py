@@ -9,6 +9,7 @@ from tpu_detection.config.nested import set_values
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.models.build import model_canvases
 from tpu_detection.runs.run_folder import CONFIG
 from tpu_detection.runtime.device import Device
 from tpu_detection.storage.location import Location
@@ -51,6 +52,7 @@ _SHOWN_IF_SET = {
     "model.options.fixed_size": "image size",
     MAX_SIZE: "longest side",
     "data.tile": "tile",
+    "train.head_slots": "head sampling",
     "data.pixel_range": "pixel range",
     "train.max_steps": "step limit",
 }
@@ -69,7 +71,7 @@ def describe(
 ) -> str:
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
-    canvases = " and ".join(f"{height}x{width}" for height, width in order.groups)
+    canvases = ", ".join(f"{height}x{width}" for height, width in sorted(order.groups))
     start = model.weights or model.pretrained or ("its own weights" if is_custom(model.name) else "scratch")
     chips = f"{device.chips} {device.name} chips" if device.chips > 1 else device.name
     parts = f" in {config.train.micro_batches} micro-batches" if config.train.micro_batches > 1 else ""
@@ -88,6 +90,14 @@ def describe(
         f"{_count(config.schedule.warmup_steps, 'warm-up step')}{unfinished}, {config.schedule.decay} decay",
         "Updates": _describe_updates(config.optimizer),
     }
+    if config.train.head_slots and data.task != "box":
+        rows["Sampling"] = (
+            f"The {data.task} head trains on a random sample of at most {config.train.head_slots} of an image's "
+            "positive RoIs. --set train.head_slots=0 uses all."
+        )
+    if device.name in ("tpu", "xla"):
+        programs = f"{'up to ' if len(slots) > 1 else ''}{_count(len(order.groups) * len(slots), 'program')}"
+        rows["Compiles"] = f"{programs} to train, and up to {len(model_canvases(config))} to evaluate"
     if not dry_run:
         rows["Config"] = f"{out / CONFIG}, to edit and pass as --config"
     for kind, pairs in (config.data.pixel_range or {}).items():

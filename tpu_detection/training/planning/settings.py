@@ -15,9 +15,10 @@ from tpu_detection.config.nested import nested
 from tpu_detection.config.schema import parse_sections
 
 MIN_SIZE, MAX_SIZE, CANVASES = "model.options.min_size", "model.options.max_size", "data.canvases"
-FROM_THE_DATA = (CANVASES, "model.num_classes", "data.object_slots", "data.pixel_range")
+BATCH_SIZE, PRECISION, HEAD_SLOTS = "train.batch_size", "train.precision", "train.head_slots"
+ALWAYS_DERIVED = (CANVASES, HEAD_SLOTS, PRECISION, "model.num_classes", "data.object_slots", "data.pixel_range")
 """These keys are derived even where a complete config omits them."""
-RECOMPUTED = (*FROM_THE_DATA, MIN_SIZE, MAX_SIZE, "optimizer.lr", "schedule.warmup_steps", "train.eval_every")
+RECOMPUTED = (*ALWAYS_DERIVED, MIN_SIZE, MAX_SIZE, "optimizer.lr", "schedule.warmup_steps", "train.eval_every")
 """A run's config.yaml lists these under `derived`, so that they follow the values that the user edits."""
 
 
@@ -52,6 +53,8 @@ class Settings:
     """The keys that a complete config wants recomputed, with the values that it had derived for them, if any."""
     recipe: Mapping[str, Any] = field(default_factory=dict)
     """The `optimizer_settings` of a model that was passed in Python."""
+    most_positives: int | None = None
+    """The most positive RoIs that an R-CNN samples for an image, if one was passed in Python."""
 
     def put(self, origin: Origin, values: Mapping[str, Any]) -> None:
         """Set each key, unless it is already set by this layer or a stronger one."""
