@@ -10,6 +10,8 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # On a machine with chips, torch_xla refuses to skip the metadata query unless it is told their type.
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+# New runs would otherwise train in bf16 on some CPUs, and the tests compare with float32.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 
 DATA = Path(os.environ.get("TPU_DETECTION_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 ON_THE_NEWEST_TORCH = ("conformance", "parity", "ops", "models", "rcnn", "graph", "export", "inference", "loading")

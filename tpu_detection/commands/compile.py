@@ -70,7 +70,7 @@ def estimate(
     batch = images_per_chip(config, chips) if mode == "train" else None
     require_compiler()
     config = with_layers_of_weights(config)
-    device = Device("tpu", config.train.precision or "bf16", torch.device("xla"), chips)
+    device = Device("tpu", config.stated_precision or "bf16", torch.device("xla"), chips)
     batch = batch or inference_batch(config, device) // chips
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)

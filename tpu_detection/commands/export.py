@@ -12,6 +12,7 @@ import numpy as np
 from tpu_detection.commands.export_checks import Reference
 from tpu_detection.config import Config, ModelConfig
 from tpu_detection.config.families.registry import family_of
+from tpu_detection.core.canvas import Size, canvases_holding
 from tpu_detection.core.sampling import spread
 from tpu_detection.core.tiling import tile_grid
 from tpu_detection.data.dataset import survey_dataset
@@ -96,6 +97,15 @@ def _check_format(settings: ModelConfig, format: str) -> None:
         raise InputError(f"{subject} has no {format} export. Use one of: {', '.join(usable)}.")
 
 
+def _canvases(config: Config, format: str) -> list[Size]:
+    """Return the export's canvases. The formats without a file for each also keep those of training."""
+    general = config.canvases_for_any_image
+    if format not in ("torchvision", "transformers"):
+        return general
+    own = canvases_in_use(config)
+    return own + [size for size in general if not canvases_holding(size, own)]
+
+
 def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -> ExportManifest:
     inputs = model.inputs
     stretched: dict[str, Any] = {"fixed_size": inputs.fixed_size, "resize": "to fixed_size; bilinear, no antialiasing"}
@@ -104,7 +114,7 @@ def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -
         task=config.model.task,
         classes=saved.classes,
         keypoints=saved.keypoints,
-        canvases=canvases_in_use(config),
+        canvases=_canvases(config, format),
         preprocessing=Preprocessing(
             color="RGB" if inputs.channels == 3 else "grey" if inputs.channels == 1 else "bands",
             tile=config.data.tile,

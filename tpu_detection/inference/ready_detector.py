@@ -154,7 +154,7 @@ def open_detector(
     else:
         # A static model that shared torchvision's layers would leave them on another device than their model.
         model, config = as_detector(given if isinstance(given, Detector) else copy.deepcopy(given)), None
-    opened = opened.at_precision(precision or (config and config.train.precision) or opened.precision)
+    opened = opened.at_precision(precision or (config and config.stated_precision) or opened.precision)
     if score_threshold is not None:
         model.score_threshold = score_threshold
     outputs, (folder, run) = model.outputs, opened.hosts.on_first(lambda: _origin(model))

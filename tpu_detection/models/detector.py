@@ -115,6 +115,10 @@ class Detector(nn.Module):
     def check_changes(self) -> None:
         """Raise InputError if the user has changed the model in a way that it cannot honour."""
 
+    def most_positives(self) -> int | None:
+        """Return the most positive RoIs of an image that `head_slots` samples from, or None if it has no effect."""
+        return None
+
     def check_for_trainer(self) -> None:
         """Raise InputError for a change that `train` would lose, since other processes load the images and train."""
 

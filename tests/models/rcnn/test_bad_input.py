@@ -20,7 +20,7 @@ FAULTS = {
     r"Object 1 of image 1 has the label 3, but with num_classes=3": change("labels", lambda x: x + 1),
     r"image 1 has the label -1": change("labels", lambda x: -x),
     r"labels of image 1 are torch.float32": change("labels", torch.Tensor.float),
-    r"'labels' of image 1 has shape \[1\], but must be \[2\]": change("labels", lambda x: x[:1]),
+    r"labels of image 1 have shape \[1\], but must be \[2\]": change("labels", lambda x: x[:1]),
     r"Box 0 of image 1 .* NaN": first_box(0, torch.nan, 5, 5),
     r"Box 0 of image 1 .* infinite": first_box(0, 0, torch.inf, 5),
     r"Box 0 of image 1 .* inverted.*xywh": first_box(40, 40, 10, 10),
@@ -28,8 +28,8 @@ FAULTS = {
     r"boxes of image 1 are XYWH": change(
         "boxes", lambda x: tv_tensors.BoundingBoxes(x, format="XYWH", canvas_size=(9, 9))
     ),
-    r"'boxes' of image 1 is a list": change("boxes", torch.Tensor.tolist),
-    r"'masks' of image 1 has shape \[2, 80, 60\], but must be \[2, 60, 80\]": change("masks", lambda x: x.mT),
+    r"boxes of image 1 are a list": change("boxes", torch.Tensor.tolist),
+    r"masks of image 1 have shape \[2, 80, 60\], but must be \[2, 60, 80\]": change("masks", lambda x: x.mT),
     r"masks of image 1 hold values from 0 to 255": change("masks", lambda x: x * 255),
     r"image 1 has no 'masks'": lambda target: target.pop("masks"),
 }

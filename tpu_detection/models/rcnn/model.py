@@ -55,6 +55,10 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
     def score_threshold(self, value: float) -> None:
         self.roi_heads.score_thresh = value
 
+    def most_positives(self) -> int:
+        sampler = self.roi_heads.fg_bg_sampler
+        return int(sampler.batch_size_per_image * sampler.positive_fraction)
+
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         """Return the losses of the RPN and the RoI heads. As in torchvision, a part in eval mode gives none."""
         features = self._features(images)
