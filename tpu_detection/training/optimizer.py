@@ -70,7 +70,9 @@ class Optimizer:
         """Clip the gradients, whose global norm is `norm`, and apply them. Nothing changes unless `allowed`."""
         limit = self._settings.clip_norm
         scale = (limit / (norm + 1e-6)).clamp(max=1) if limit else None
-        can_fuse = runs_eagerly(norm.device) and all(map(_suits_fused_kernels, self.weights.values()))
+        # Without momentum the fused SGD would leave our state unwritten.
+        can_fuse = runs_eagerly(norm.device) and self._settings.momentum > 0
+        can_fuse = can_fuse and all(map(_suits_fused_kernels, self.weights.values()))
         (self._update_fused if can_fuse else self._update_each)(gradients, scale, lr, allowed)
         self.state["updates"].add_(allowed.float())
 
