@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.detectors import tiny_model
 from tests.tiny_runs import CLASSES, untrained_run
 from tpu_detection import InputError, Predictor, load, predict
 
@@ -57,3 +58,15 @@ def test_a_result_shows_itself_and_converts(run, shapes, threshold):
     converted = found.to_supervision()
     assert np.array_equal(converted.xyxy, found.boxes) and np.array_equal(converted.mask, found.masks)
     assert converted["class_name"].tolist() == found.names.tolist()
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [(None, [(192, 256), (288, 192), (192, 320)]), ([(320, 320)], [(320, 320)] * 3)],
+)
+def test_a_model_without_canvases_of_its_own_pads_photographs_little(own, expected):
+    model, seen = tiny_model("box", min_size=192, max_size=320), []
+    model.canvases = own
+    model.backbone.register_forward_pre_hook(lambda _, pixels: seen.append(tuple(pixels[0].shape[2:])))
+    predict(model, [torch.zeros(3, *size) for size in [(48, 64), (96, 64), (36, 64)]], device="cpu")
+    assert seen == expected

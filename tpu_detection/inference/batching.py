@@ -13,9 +13,10 @@ from torch.nn.functional import interpolate
 from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
 
 from tpu_detection.core import rle
-from tpu_detection.core.canvas import Size
+from tpu_detection.core.canvas import Size, round_up
 from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.data.pixels.bands import Pixels, to_array
 from tpu_detection.errors import InputError
@@ -31,6 +32,18 @@ LabelZero = Literal["background", "class", "unknown"]
 
 _LEAST_LEARNT_SCORE = 0.25
 """The scores of an output that was never trained on an object stay far below this."""
+
+_PHOTO_RATIOS = (4 / 3, 3 / 2)
+
+
+def photo_canvases(inputs: InputSpec) -> list[Size]:
+    """Return the default canvases, and smaller ones that fit the usual shapes of photographs either way up."""
+    canvases, short = inputs.default_canvases(), inputs.min_sizes[-1]
+    for ratio in () if inputs.fixed_size else _PHOTO_RATIOS:
+        if short * ratio < inputs.max_size:
+            height, width = round_up(short, inputs.multiple), round_up(int(short * ratio), inputs.multiple)
+            canvases += [(height, width), (width, height)]
+    return canvases
 
 
 class _Resized(NamedTuple):
@@ -69,16 +82,18 @@ class PaddedPredictor:
         canvases: Sequence[Size] | None,
         batch_size: int,
         label_zero: LabelZero = "background",
+        chunked: bool = False,
     ) -> "PaddedPredictor":
         """Make a predictor that runs `model` on `device`.
 
         canvases: the padded sizes to use. An image that fits none of them gets one of the model's defaults.
         batch_size: for all chips together.
+        chunked: as for `InferenceStep`.
         """
         inputs, hosts = model.inputs, device.hosts
         layout = partial(inputs.layout, canvases=canvases or ())
         step = (DelegatedInferenceStep if device.is_delegated else InferenceStep)(
-            model, device, label_zero != "background"
+            model, device, label_zero != "background", chunked
         )
         return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels, label_zero)
 

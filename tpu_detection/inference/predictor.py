@@ -22,8 +22,8 @@ from tpu_detection.models.detector import Detector
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_AT_ONCE = 4
-"""A batch holds images of one canvas, so reading a few batches ahead fills the batches better."""
+_BATCHES_AT_ONCE = 12
+"""A batch holds images of one canvas, so reading ahead by two batches for each of six canvases fills them better."""
 
 
 class Predictor:
@@ -57,8 +57,7 @@ class Predictor:
                 precision=precision,
                 classes=classes,
                 score_threshold=score_threshold,
-                one_image_a_chip=True,
-                names_optional=True,
+                to_predict=True,
             ).with_pixel_range(pixel_range)
         self._tile = self.detector.tile(tile)
         self._predictor = self.detector.tiled_predictor(self._tile)

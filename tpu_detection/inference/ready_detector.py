@@ -22,7 +22,7 @@ from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.export.manifest import MANIFEST
-from tpu_detection.inference.batching import LabelZero, PaddedPredictor, Predicts
+from tpu_detection.inference.batching import LabelZero, PaddedPredictor, Predicts, photo_canvases
 from tpu_detection.inference.enlargement import LimitedEnlargement
 from tpu_detection.inference.exported import export_predictor
 from tpu_detection.inference.tiles import tiled
@@ -137,9 +137,9 @@ def open_detector(
     precision: str | None,
     classes: Sequence[str] | None = None,
     score_threshold: float | None = None,
-    one_image_a_chip: bool = False,
-    names_optional: bool = False,
+    to_predict: bool = False,
 ) -> ReadyDetector:
+    """Open a model for `evaluate`, or for `predict`, which runs one image a chip and needs no class names."""
     if isinstance(given, str | os.PathLike) and identify(Location.of(given))[0] == "export":
         if device not in (None, "cpu") or precision not in (None, "fp32"):
             raise InputError(
@@ -159,11 +159,13 @@ def open_detector(
         model.score_threshold = score_threshold
     outputs, (folder, run) = model.outputs, opened.hosts.on_first(lambda: _origin(model))
     unnamed = KeypointSchema(("",) * outputs.num_keypoints) if outputs.num_keypoints else None
-    batch_size = opened.chips if one_image_a_chip else inference_batch(config, opened)
+    batch_size = opened.chips if to_predict else inference_batch(config, opened)
+    has_canvases = config.data.canvases if config else model.canvases
+    canvases = photo_canvases(model.inputs) if to_predict and not has_canvases else model.canvases
     names = classes or model.class_names[1:]
     label_zero = _label_zero(model, names)
     labels = range(label_zero != "class", outputs.num_classes or (len(names) or 1) + 1)
-    if names_optional and not names and outputs.num_classes:
+    if to_predict and not names and outputs.num_classes:
         names = [str(label) for label in labels]
     return ReadyDetector(
         task=outputs.task,
@@ -175,7 +177,7 @@ def open_detector(
         folder=folder,
         hosts=opened.hosts,
         predictor=lambda: PaddedPredictor.of(
-            model, opened, canvases=model.canvases, batch_size=batch_size, label_zero=label_zero
+            model, opened, canvases=canvases, batch_size=batch_size, label_zero=label_zero, chunked=to_predict
         ),
         batch_size=batch_size,
         scale=Scale(*model.trained_scale) if model.trained_scale else None,
