@@ -21,9 +21,11 @@ from tpu_detection.commands.compile import (
     images_seen,
     step_canvas,
     summarize,
+    trace_step,
 )
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
+from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for
 from tpu_detection.runtime.offline.costs import costs_of, exchanges_of
@@ -135,6 +137,13 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
     assert set(stages) == STAGES
     assert {"gather", "scatter", "loop"} <= summary["charges"].keys()
     assert summary["collectives"].keys() == {"all-reduce"} and "all-reduce" in describe(summary)
+
+
+@pytest.mark.slow
+def test_the_mask_head_is_traced_with_the_slots_of_the_config(xla):
+    config = tiny_config(train={"head_slots": 1})
+    traced, _ = trace_step(config, Device("tpu", "bf16", torch.device("xla"), 1), "train", 2)
+    assert set(re.findall(r"tensor<2x(\d+)x28x28xf32>", traced.text)) == {"1"}
 
 
 def test_the_compiled_shapes_are_those_that_a_run_feeds(tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ from tpu_detection.wording import counted
 logger = logging.getLogger(__name__)
 
 # The trainer derives these from the data. There is no data here, so they apply unless the config sets them.
-_ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
+ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
 _COCO_IMAGES = 118_287
 HLO_SIGNATURE = rb"(#loc[^\n]*\n)*module @IrToHlo"
 
@@ -72,6 +72,12 @@ def estimate(
     config = with_layers_of_weights(config)
     device = Device("tpu", config.train.precision or "bf16", torch.device("xla"), chips)
     batch = batch or inference_batch(config, device) // chips
+    if mode == "train" and config.model.task != "box" and config.train.head_slots is None:
+        logger.info(
+            "train.head_slots is not set, so the %s head runs on every positive RoI. A new run may derive fewer slots "
+            "from its data, and then needs less. To compile that step, pass the run's config.yaml.",
+            config.model.task,
+        )
     if save_hlo is not None:
         save_hlo.parent.mkdir(parents=True, exist_ok=True)
         save_hlo.write_text(trace_step(config, replace(device, chips=1), mode, batch)[0].text)
@@ -127,12 +133,14 @@ def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[Im
 
 def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
     """Trace one step for all of the device's chips, and return it with its canvas."""
-    return in_tracing_process(_trace_new_model, config, device, mode, per_chip)
+    return in_tracing_process(trace_here, config, device, mode, per_chip)
 
 
-def _trace_new_model(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+def trace_here(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
+    """Do what `trace_step` does in this process, which must then run nothing on XLA."""
     device = replace(device, torch=open_device("xla").torch)
-    model = build_model(config, config.model.num_classes or _ASSUMED_CLASSES, load_weights=False)
+    model = build_model(config, config.model.num_classes or ASSUMED_CLASSES, load_weights=False)
+    model.head_slots = config.train.head_slots or None
     canvas = step_canvas(config, mode)
     images, targets = pytree.tree_map_only(
         torch.Tensor,
