@@ -138,8 +138,13 @@ def prediction_work(config: Config, images: Sequence[Image], device: Device) -> 
 
     def traced(function: Any, *arguments: Any) -> tuple[Work, Any]:
         given = pytree.tree_map_only(torch.Tensor, lambda each: placeholder(each.shape, each.dtype), arguments)
-        results = []
-        return work_of(trace(lambda: results.append(function(*given)) or results, [], {}).bytecode), results[0]
+        results: list[Any] = []
+
+        def run() -> list[Any]:
+            results.append(function(*given))
+            return results
+
+        return work_of(trace(run, [], {}).bytecode), results[0]
 
     for canvas, counts in chunks.items():
         batch = blank_batch(config, "infer", 1, canvas)[0]
@@ -157,7 +162,7 @@ def stock_work(config: Config, images: Sequence[Image], predict: bool) -> Iterat
         with FlopCounterMode(display=False) as counter:
             results = layers(torch.empty(1, *shape, device="meta", requires_grad=not is_input))
             if not predict:
-                sum(each.sum() for each in pytree.tree_leaves(results)).backward()
+                torch.stack([each.sum() for each in pytree.tree_leaves(results)]).sum().backward()
         return counter.get_total_flops() // 2
 
     def of_one_roi(name: str) -> int:

@@ -45,6 +45,7 @@ class InferenceStep:
                 found = self._chunked(images)
             else:
                 found = self._device.download(self._program(self._device.upload(images)))
+        assert found.labels is not None
         labels, outputs = found.labels[found.valid], self.model.outputs
         least, limit = 0 if outputs.predicts_label_zero else 1, outputs.num_classes or math.inf
         if len(wrong := labels[(labels < least) | (labels >= limit)]):
