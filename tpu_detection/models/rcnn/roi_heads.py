@@ -41,6 +41,7 @@ class RoIHeads(roi_heads.RoIHeads):
         proposals: Instances | None = None,
         gt: Instances | None = None,
         head_slots: int | None = None,
+        boxes_only: bool = False,
         **stock: object,
     ) -> dict[str, Tensor] | Instances:
         """Return the losses if there is ground truth, and otherwise the detections."""
@@ -48,15 +49,17 @@ class RoIHeads(roi_heads.RoIHeads):
         assert images is not None and features is not None and proposals is not None
         scene = Scene(images, features)
         proposals = proposals._replace(boxes=fill_padding(proposals.boxes, proposals.valid))
-        return self._detect(scene, proposals) if gt is None else self._losses(scene, proposals, gt, head_slots)
-
-    def _detect(self, scene: Scene, proposals: Instances) -> Instances:
+        if gt is not None:
+            return self._losses(scene, proposals, gt, head_slots)
         logits, deltas = self._box_predictions(scene, proposals)
         with step_part("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
+        masks, heatmaps = (None, None) if boxes_only else self.masks_and_heatmaps(scene, found)
+        return found._replace(masks=masks, keypoints=heatmaps)
+
+    def masks_and_heatmaps(self, scene: Scene, found: Instances) -> tuple[Tensor | None, Tensor | None]:
         masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
-        heatmaps = self._heatmaps(scene, found).float() if self.has_keypoint() else None
-        return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
+        return masks, self._heatmaps(scene, found).float() if self.has_keypoint() else None
 
     def _best_candidates(self, logits: Tensor, deltas: Tensor, proposals: Instances, sizes: Tensor) -> Instances:
         """Return the detections. Every proposal is a candidate for every class but the background."""
