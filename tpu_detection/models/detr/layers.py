@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from tpu_detection.backend import is_static, without_autocast
+from tpu_detection.backend import front_end_of, is_static, without_autocast
 from tpu_detection.backend.host_tables import made_on_host
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.step_parts import step_part
@@ -104,8 +104,19 @@ def static_calls(device: torch.device) -> AbstractContextManager[object]:
     """Return a context that replaces transformers' calls that would stop the device, sort, or round a quotient."""
     replacements: dict[Any, Any] = {torch.isfinite: _TakenAsFinite, Tensor.topk: _largest, torch.div: _quotient}
     if is_static(device):
-        return Replacing(replacements)
+        on_cpu = front_end_of(device).runs_on_the_cpu_backend()
+        return Replacing(replacements | ({F.layer_norm: _unfused_layer_norm} if on_cpu else {}))
     return Replacing({torch.isfinite: _TakenAsFinite}) if torch.compiler.is_compiling() else nullcontext()
+
+
+def _unfused_layer_norm(input: Tensor, *settings: Any, **options: Any) -> Tensor:
+    """Do what `F.layer_norm` does, and make XLA's CPU backend keep the input in memory.
+
+    It copies cheap ops into each kernel that reads them, and the residual path is cheap ops from end to end. Every
+    kernel would repeat all earlier norms and dropouts, so the program would grow with the square of the depth. That
+    backend drops barriers, but never copies a division, and this one is exact.
+    """
+    return F.layer_norm(input * 2 / 2, *settings, **options)
 
 
 def _quotient(dividend: Tensor, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
