@@ -5,7 +5,8 @@ without reading from the device.
 """
 
 import copy
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -91,29 +92,45 @@ class Optimizer:
                 sgd(weights, own, momenta, momentum=settings.momentum, dampening=0, nesterov=False, **options)
 
     def _update_each(self, gradients: Mapping[str, Tensor], scale: Tensor | None, lr: Tensor, allowed: Tensor) -> None:
-        rule = self._adamw if self._settings.name == "adamw" else self._sgd
+        """Update the weights one by one. What they share is computed once, as each op here is traced for them all."""
+        settings = self._settings
+        rates = {group: lr * group.lr_scale for group in dict.fromkeys(self._groups.values())}
+        unbiasing = [1 - constant(decay, lr) ** (self.updates + 1) for decay in (settings.momentum, settings.beta2)]
+        rule = partial(self._adamw, unbiasing) if settings.name == "adamw" else self._sgd
+        conditions = _for_each_shape(allowed, gradients.values())
         for name, gradient in gradients.items():
-            weight, lr_scale = self.weights[name], self._groups[name].lr_scale
+            weight, condition = self.weights[name], conditions[gradient.shape]
             direction, moments = rule(name, weight, gradient if scale is None else gradient * scale)
             for key, value in moments.items():
-                assign_if(allowed, self.state[key], value)
-            assign_if(allowed, weight, weight - (lr if lr_scale == 1 else lr * lr_scale) * direction)
+                assign_if(condition, self.state[key], value)
+            assign_if(condition, weight, weight - rates[self._groups[name]] * direction)
 
     def _sgd(self, name: str, weight: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        key, settings = f"momentum/{name}", self._settings
-        velocity = settings.momentum * self.state[key] + (gradient + self._groups[name].weight_decay * weight)
+        key = f"momentum/{name}"
+        velocity = self._decayed(name, gradient, weight).add(self.state[key], alpha=self._settings.momentum)
         return velocity, {key: velocity}
 
-    def _adamw(self, name: str, weight: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _adamw(
+        self, unbiasing: list[Tensor], name: str, weight: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         settings, moments = self._settings, {}
 
-        def unbiased(key: str, decay: float, value: Tensor) -> Tensor:
-            moments[key] = decay * self.state[key] + (1 - decay) * value
-            return moments[key] / (1 - constant(decay, value) ** (self.updates + 1))
+        def average(key: str, decay: float, value: Tensor) -> Tensor:
+            moments[key] = (decay * self.state[key]).add(value, alpha=1 - decay)
+            return moments[key]
 
-        mean = unbiased(f"momentum/{name}", settings.momentum, gradient)
-        square = unbiased(f"square/{name}", settings.beta2, gradient * gradient)
-        return mean / (square.sqrt() + _ADAM_EPSILON) + self._groups[name].weight_decay * weight, moments
+        mean = average(f"momentum/{name}", settings.momentum, gradient) / unbiasing[0]
+        square = average(f"square/{name}", settings.beta2, gradient * gradient) / unbiasing[1]
+        return self._decayed(name, mean / (square.sqrt() + _ADAM_EPSILON), weight), moments
+
+    def _decayed(self, name: str, direction: Tensor, weight: Tensor) -> Tensor:
+        decay = self._groups[name].weight_decay
+        return direction.add(weight, alpha=decay) if decay else direction
+
+
+def _for_each_shape(scalar: Tensor, tensors: Iterable[Tensor]) -> dict[torch.Size, Tensor]:
+    """Broadcast `scalar` once to each of the tensors' shapes. torch_xla would trace six ops for every use of it."""
+    return {shape: scalar.expand(shape) for shape in dict.fromkeys(each.shape for each in tensors)}
 
 
 def _suits_fused_kernels(weight: Tensor) -> bool:
@@ -134,10 +151,11 @@ class WeightEma:
         """
         # The decay warms up, or the average of a short run would stay near the initial weights.
         share = 1 - (updates / (updates + 9)).clamp(max=self._decay)
+        conditions = _for_each_shape(allowed, latest.values())
         for key, value in latest.items():
             path, _, name = key.rpartition(".")
             own = getattr(self.model.get_submodule(path), name)
-            assign_if(allowed, own, own + share * (value - own) if key in averaged else value)
+            assign_if(conditions[value.shape], own, own + share * (value - own) if key in averaged else value)
 
 
 def assign_if(condition: Tensor, target: Tensor, value: Tensor) -> None:
