@@ -80,7 +80,7 @@ def stock_step(stock: Any, config: Config, precision: str, layout: torch.memory_
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, precision == "bf16"):
             losses = model(images, targets)
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         if settings.clip_norm:
             torch.nn.utils.clip_grad_norm_(weights, settings.clip_norm)
         optimizer.step()
@@ -106,7 +106,12 @@ def planned(
 
 def our_step(model: Detector, config: Config, device: Device) -> Step:
     step = TrainStep(model, device, config.optimizer)
-    return partial(timed, lambda batch, objects: (step(batch, objects, 0.0).losses.cpu(), device.wait()))
+
+    def finished(batch: ImageBatch, objects: Instances) -> None:
+        step(batch, objects, 0.0).losses.cpu()
+        device.wait()
+
+    return partial(timed, finished)
 
 
 def main(

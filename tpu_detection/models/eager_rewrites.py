@@ -56,7 +56,7 @@ class _Convolutions(TorchFunctionMode):
 
 def _norms_after_convolutions(model: nn.Module) -> dict[Tensor, FrozenBatchNorm2d]:
     """Map a convolution's weight to the frozen norm that always gets its output, in blocks whose order we know."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = Counter[Tensor](weight for _, weight in model.named_parameters(remove_duplicate=False))
     return {
         first.weight: second
         for block in model.modules()

@@ -15,7 +15,8 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.program import Program, move_model
 from tpu_detection.training.buffers import Buffers
-from tpu_detection.training.optimizer import Optimizer, WeightEma, total_norm
+from tpu_detection.training.ema import WeightEma
+from tpu_detection.training.optimizer import Optimizer, total_norm
 
 UNAVERAGED = "unaveraged/"
 
