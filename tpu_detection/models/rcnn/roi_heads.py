@@ -55,7 +55,8 @@ class RoIHeads(roi_heads.RoIHeads):
         with step_part("nms"):
             found = self._best_candidates(logits, deltas, proposals, scene.images.sizes)
         masks, heatmaps = (None, None) if boxes_only else self.masks_and_heatmaps(scene, found)
-        return found._replace(masks=masks, keypoints=heatmaps)
+        # torch.compile cannot return the result of `_replace`.
+        return Instances(found.boxes, found.valid, found.labels, found.scores, masks=masks, keypoints=heatmaps)
 
     def masks_and_heatmaps(self, scene: Scene, found: Instances) -> tuple[Tensor | None, Tensor | None]:
         masks = self._mask_logits(scene, found).float().sigmoid() if self.has_mask() else None
