@@ -72,4 +72,6 @@ def _is_as_shipped(layer: nn.Module) -> bool:
     forward = getattr(layer.forward, "__func__", layer.forward)
     # Not the function's `__module__`, which functools.wraps copies.
     homes = type(layer).__module__, getattr(forward, "__globals__", {}).get("__name__", "")
-    return not hooks_of(layer) and all(home.partition(".")[0] in _LIBRARIES for home in homes)
+    # Gradient checkpointing runs layers again in the backward pass, where no rewrite applies.
+    is_recomputed = vars(layer).get("grad_checkpointing") or vars(layer).get("gradient_checkpointing")
+    return not (hooks_of(layer) or is_recomputed) and all(home.partition(".")[0] in _LIBRARIES for home in homes)
