@@ -1,6 +1,7 @@
 """What every family's model must do."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -152,6 +153,15 @@ def losses_and_gradients_of(step, batch):
     return dict(zip(step.loss_names, losses, strict=True)), gradients_of(step)
 
 
+def typical(name, errors):
+    """Return the median over the batches, or the mean for the biases that give a DETR's boxes.
+
+    Their gradient is a sum of the L1 loss's signs. Rounding flips one in about half of the batches, on any device, so
+    the median jumps between two levels that are ten times apart.
+    """
+    return errors.nanmean() if re.search(r"bbox_embed.*layers\.2\.bias", name) else errors.nanmedian()
+
+
 @slow_for_detrs
 def test_bf16_is_one_program_and_as_close_to_float32_as_pytorchs_own(new_model, chip):
     model = new_model()
@@ -179,7 +189,7 @@ def test_bf16_is_one_program_and_as_close_to_float32_as_pytorchs_own(new_model, 
             if steering:
                 row["cost of the matching"] = chosen.excess_cost(step.model.own_objects.cpu())
             rows.append(row)
-        return {name: torch.stack([row[name] for row in rows]).nanmedian() for name in rows[0]}
+        return {name: typical(name, torch.stack([row[name] for row in rows])) for name in rows[0]}
 
     (training, steering), inference = new_step(chip, "bf16"), inference_step(new_model(), chip, "bf16")
     if not is_rcnn:
