@@ -97,7 +97,7 @@ class Optimizer:
     def _update_each(self, gradients: Mapping[str, Tensor], scale: Tensor | None, lr: Tensor, allowed: Tensor) -> None:
         """Update the weights one by one. What they share is computed once, as each op here is traced for them all."""
         settings = self._settings
-        rates = {group: lr * group.lr_scale for group in dict.fromkeys(self._groups.values())}
+        rates = {group: lr * constant(group.lr_scale, lr) for group in dict.fromkeys(self._groups.values())}
         unbiasing = [1 - constant(decay, lr) ** (self.updates + 1) for decay in (settings.momentum, settings.beta2)]
         rule = partial(self._adamw, unbiasing) if settings.name == "adamw" else self._sgd
         conditions = for_each_shape(allowed, gradients.values())
