@@ -2,11 +2,13 @@
 
     python benchmarks/stock_training.py pennfudan_retinanet_r18 PennFudanPed
 
-It starts from the same weights and sees the same images. The model, its padding and its losses are torchvision's or
-transformers', and the optimiser and the EMA are PyTorch's. It supports only models that predict boxes alone.
+It starts from the same weights and sees the images in the same order, whole and with whole masks. Resizing, padding,
+the model and its losses are torchvision's or transformers', and the optimiser and the EMA are PyTorch's. It supports
+boxes and masks, and augments only with horizontal flips.
 """
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +17,16 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.v2.functional import horizontal_flip_bounding_boxes
+from torchvision.tv_tensors import BoundingBoxFormat
 
 import tpu_detection
 from tpu_detection.config import Config, parse_config
+from tpu_detection.core import rle
 from tpu_detection.core.records import Detection
-from tpu_detection.data.augmentation.augmenter import Augmenter
 from tpu_detection.data.for_training import Needs, from_files
-from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.data.loading.batch_order import BatchOrder
-from tpu_detection.data.loading.loader import load_batches
+from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import score
@@ -35,6 +38,8 @@ from tpu_detection.runs.saved_model import open_saved
 from tpu_detection.training import schedule
 from tpu_detection.training.optimizer import parameter_groups
 from tpu_detection.training.planning.plan import training_canvases
+
+_FIELDS = ("labels", "boxes", "scores")
 
 
 class Transformers(torch.nn.Module):
@@ -48,7 +53,7 @@ class Transformers(torch.nn.Module):
         self.processor = processor_for(ours.config.model_type, ours.inputs, ours.resize_rule)
 
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> Any:
-        inputs = self.processor(images, do_rescale=False, do_resize=targets is None, return_tensors="pt")
+        inputs = self.processor(images, do_rescale=False, return_tensors="pt")
         if targets is None:
             sizes = [each.shape[1:] for each in images]
             found = self.processor.post_process_object_detection(self.stock(**inputs), 0.0, sizes)
@@ -72,6 +77,21 @@ def initial_model(config: Config, data: TrainingData) -> Detector:
     return model
 
 
+def as_item(example: Example, flip: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return an image and its target as a Dataset for torchvision would."""
+    image, boxes = example.image / 255, example.boxes
+    target = {"boxes": boxes, "labels": example.labels}
+    if example.masks is not None:
+        target["masks"] = torch.zeros(len(boxes), *image.shape[1:], dtype=torch.uint8)
+        for whole, crop in zip(target["masks"], example.masks, strict=True):
+            height, width = crop.pixels.shape
+            whole[crop.top : crop.top + height, crop.left : crop.left + width] = torch.tensor(crop.pixels)
+    if not flip:
+        return image, target
+    target["boxes"] = horizontal_flip_bounding_boxes(boxes, BoundingBoxFormat.XYXY, (image.shape[1], image.shape[2]))
+    return image.flip(-1), target | ({"masks": target["masks"].flip(-1)} if "masks" in target else {})
+
+
 def train(config: Config, data: TrainingData) -> torch.nn.Module:
     canvases = training_canvases(config, data)
     settings, size = config.optimizer, config.train.batch_size
@@ -92,39 +112,38 @@ def train(config: Config, data: TrainingData) -> torch.nn.Module:
 
     average = AveragedModel(model, avg_fn=follow)
     order = BatchOrder(canvases, size, config.train.seed)
-    steps = range(schedule.total_steps(config, order.steps_per_epoch))
-    augment = Augmenter(config.augment, config.model.inputs)
-    assert config.data.object_slots is not None
-    make = BatchMaker(data.read, augment, config.train.seed, [config.data.object_slots])
-    batches = load_batches(make, data.train.records, order, steps, [range(size)])
-    for step, ((batch, objects),) in zip(steps, batches, strict=True):
-        assert objects.labels is not None
-        images = [each[:, :height, :width] / 255 for each, (height, width) in zip(*batch, strict=True)]
-        targets = [
-            {"boxes": boxes[valid], "labels": labels[valid].long()}
-            for boxes, valid, labels in zip(objects.boxes, objects.valid, objects.labels, strict=True)
-        ]
+    for step in range(schedule.total_steps(config, order.steps_per_epoch)):
+        examples = [data.read(data.train.records[index]) for index in order.batch(step).indices]
+        items = [as_item(each, bool(torch.rand(()) < config.augment.horizontal_flip)) for each in examples]
+        images, targets = map(list, zip(*items, strict=True))
         for group in optimizer.param_groups:
             group["lr"] = schedule.learning_rate(config, step, order.steps_per_epoch) * group["lr_scale"]
         optimizer.zero_grad()
         torch.stack(list(model(images, targets).values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or torch.inf)
         optimizer.step()
-        average.update_parameters(model)
-    return average.module.eval()
+        if settings.ema:
+            average.update_parameters(model)
+    return (average.module if settings.ema else model).eval()
 
 
-def main(recipe: str, folder: str, *, seed: int = 0) -> None:
-    plan = tpu_detection.train(folder, config=recipe, seed=seed, device="cpu", dry_run=True)
-    config = parse_config(plan["config"], recipe)
-    data = from_files(folder, Needs(config.data, "box"))
+def train_and_score(config: Config, folder: str) -> dict[str, Any]:
+    data = from_files(folder, Needs(config.data, config.model.task))
     model, detections = train(config, data), {}
     for record in data.val.records:
         with torch.no_grad():
             (found,) = model([to_tensor(load_image(record.path))])
-        rows = zip(*(found[key].tolist() for key in ("labels", "boxes", "scores")), strict=True)
-        detections[record.image_id] = [Detection(label, tuple(box), value) for label, box, value in rows if label]
-    print(json.dumps(score(data.val, detections, ["box"], 100).summary))
+        rows = [Detection(*row) for row in zip(*(found[key].tolist() for key in _FIELDS), strict=True)]
+        if "masks" in found:
+            masks = (rle.from_pixels(each[0].numpy() > 0.5) for each in found["masks"])
+            rows = [replace(row, mask=mask) for row, mask in zip(rows, masks, strict=True)]
+        detections[record.image_id] = [row for row in rows if row.label]
+    return score(data.val, detections, ["box", "mask"] if data.task == "mask" else ["box"], 100).summary
+
+
+def main(recipe: str, folder: str, *, seed: int = 0) -> None:
+    plan = tpu_detection.train(folder, config=recipe, seed=seed, device="cpu", dry_run=True)
+    print(json.dumps(train_and_score(parse_config(plan["config"], recipe), folder)))
 
 
 if __name__ == "__main__":
