@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import JsonValue
 
+from tpu_detection.config.families.detr_sizes import with_sizes
 from tpu_detection.config.families.family import Family, ModelType, OptimizerRecipe, ResizeOptions
 from tpu_detection.config.families.limits import detections_for
 from tpu_detection.config.section import Fraction, Slots
@@ -135,34 +136,41 @@ _UNNORMALISED = InputSpec(640, 640, (640, 640), mean=(0, 0, 0), std=(1, 1, 1))
 _ADAMW = OptimizerRecipe(name="adamw", lr=1e-4, weight_decay=1e-4, backbone_lr_scale=0.1, clip_norm=0.1)
 _AVERAGED = _ADAMW | {"norm_weight_decay": 0.0, "ema": 0.9999}
 
-FAMILY = Family(
-    models={
-        "detr": ModelType("box", DetrOptions, optimizer=_ADAMW, hub_weights="hf://facebook/detr-resnet-50"),
-        "rt_detr_v2": ModelType(
-            "box",
-            RtDetrOptions,
-            inputs=_UNNORMALISED,
-            trainable_stages=5,
-            optimizer=_AVERAGED,
-            hub_weights="hf://PekingU/rtdetr_v2_r18vd",
-        ),
-        "d_fine": ModelType(
-            "box",
-            RtDetrOptions,
-            inputs=_UNNORMALISED,
-            trainable_stages=5,
-            optimizer=_AVERAGED | {"lr": 2e-4},
-            hub_weights="hf://ustc-community/dfine-small-coco",
-        ),
-        "rf_detr": ModelType(
-            "box",
-            RfDetrOptions,
-            inputs=InputSpec(560, 560, (560, 560), multiple=56),
-            backbone_stages=1,
-            trainable_stages=1,
-            optimizer=_ADAMW | {"backbone_lr_scale": 1.5, "ema": 0.993},
-            hub_weights="hf://Roboflow/rf-detr-small",
-        ),
-    },
-    exports=("transformers", "pt2", "onnx", "stablehlo"),
-)
+_MODELS = {
+    "detr": ModelType(
+        "box",
+        DetrOptions,
+        optimizer=_ADAMW,
+        training={"auxiliary_loss": True},
+        hub_weights="hf://facebook/detr-resnet-50",
+    ),
+    "rt_detr_v2": ModelType(
+        "box",
+        RtDetrOptions,
+        inputs=_UNNORMALISED,
+        trainable_stages=5,
+        optimizer=_AVERAGED | {"backbone_lr_scale": 1.0},
+        hub_weights="hf://PekingU/rtdetr_v2_r18vd",
+    ),
+    "d_fine": ModelType(
+        "box",
+        RtDetrOptions,
+        inputs=_UNNORMALISED,
+        trainable_stages=5,
+        optimizer=_AVERAGED | {"lr": 2e-4, "backbone_lr_scale": 0.5},
+        hub_weights="hf://ustc-community/dfine-small-coco",
+    ),
+    "rf_detr": ModelType(
+        "box",
+        RfDetrOptions,
+        inputs=InputSpec(560, 560, (560, 560), multiple=56),
+        backbone_stages=1,
+        trainable_stages=1,
+        optimizer=_ADAMW | {"backbone_lr_scale": 1.5, "ema": 0.993},
+        training={"dropout": 0.0},
+        hub_weights="hf://Roboflow/rf-detr-small",
+    ),
+}
+"""The names without a size. A stored run's unset keys are read from these, so a new key belongs to the sizes."""
+
+FAMILY = Family(with_sizes(_MODELS), exports=("transformers", "pt2", "onnx", "stablehlo"))

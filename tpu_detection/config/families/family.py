@@ -1,5 +1,6 @@
 """The records that describe a family of detectors. They import no torch, so reading a config stays quick."""
 
+import copy
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 from pydantic import BeforeValidator, Field
 
 from tpu_detection.config.families.limits import raised
+from tpu_detection.config.nested import merged
 from tpu_detection.config.section import Count, Fraction, Number, Positive, Section, Slots
 from tpu_detection.core.specs import InputSpec, Task
 
@@ -103,6 +105,7 @@ class OptimizerRecipe(TypedDict, total=False):
     lr: float
     weight_decay: float
     norm_weight_decay: float
+    bias_weight_decay: float
     backbone_lr_scale: float
     clip_norm: float
     ema: float
@@ -120,6 +123,8 @@ class ModelType:
     optimizer: the settings of the model's own recipe, which `train` uses as defaults.
     hub_weights: what `--model` starts from, where torchvision has no weights.
     limits: the default of each option that limits how many objects it finds in an image.
+    size_of: the model that this is a published size of, and `layers` the `options.architecture` that makes it so.
+    training: the keys of `options.architecture` whose values in transformers are not those of the model's authors.
     """
 
     task: Task
@@ -136,6 +141,19 @@ class ModelType:
     optimizer: OptimizerRecipe = field(default_factory=OptimizerRecipe)
     hub_weights: str | None = None
     limits: Mapping[str, int] = field(default_factory=dict)
+    size_of: str | None = None
+    layers: Mapping[str, Any] = field(default_factory=dict)
+    training: Mapping[str, Any] = field(default_factory=dict)
+
+    def read_options(self, given: Any) -> Options:
+        """Validate a config's `model.options`. A published size fills in its architecture."""
+        options = self.options.model_validate({} if given is None else given)
+        if not self.size_of:
+            return options
+        own, stated = {**self.layers, **self.training}, getattr(options, "architecture", None) or {}
+        if isinstance(backbone := stated.get("backbone_config"), dict) and "model_type" in backbone:
+            del own["backbone_config"]  # Another kind of backbone has other keys.
+        return options.model_copy(update={"architecture": merged(copy.deepcopy(own), stated)})
 
 
 class LabelSpace(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from tpu_detection.config.families.registry import base_name
 from tpu_detection.errors import InputError
 from tpu_detection.extras import install_command
 
@@ -35,7 +36,7 @@ def describe(config: Any) -> dict[str, Any]:
 
 def stock_config(name: str, architecture: Mapping[str, Any], classes: Sequence[str], channels: int = 3) -> Any:
     """Return the transformers config for `architecture`. Keys that it leaves out get transformers' defaults."""
-    if name not in transformers.CONFIG_MAPPING:
+    if (name := base_name(name)) not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no {name}. Run: pip install -U transformers")
     values = dict(architecture)
     for key, value in _ONLY_VALUES.items():

@@ -29,7 +29,7 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     """
     declared = _read_json(folder / CONFIG)
     name, kinds = str(declared.get("model_type")), declared.get("architectures")
-    if name not in FAMILY.models or (kinds and "ForObjectDetection" not in str(kinds)):
+    if name not in FAMILY.models or FAMILY.models[name].size_of or (kinds and "ForObjectDetection" not in str(kinds)):
         raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {name!r}'}. {SUPPORTED}")
     if "auto_map" in declared:
         raise InputError(f"{source} needs code of its own (auto_map in {CONFIG}), which is never run. {SUPPORTED}")
