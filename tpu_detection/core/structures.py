@@ -41,9 +41,10 @@ class Instances(NamedTuple):
     scores: Tensor | None = None
     """[B, N]."""
     masks: Tensor | None = None
-    """[B, N, h, w]. Ground truth: uint8 coverage, where 255 is inside. Detections: probabilities in the box."""
+    """[B, N, h, w]. Ground truth: uint8 coverage, where 255 is inside. Detections: probabilities in the box, or logits
+    in `mask_windows` if there are any."""
     mask_windows: Tensor | None = None
-    """[B, N, 4]: the part of the canvas that each ground-truth mask covers. None means the whole canvas."""
+    """[B, N, 4]: the part of the canvas that each mask covers. Without it, ground truth covers the whole canvas."""
     keypoints: Tensor | None = None
     """Ground truth: [B, N, K, 3] of x, y and visibility. Detections: [B, N, K, h, w] heatmaps in the box."""
 

@@ -28,8 +28,10 @@ _MEANINGS = {
     "scores": "best first, with no threshold applied; 0 in an empty slot",
     "labels": "1 is the first of the classes",
     "masks": "probabilities, stretched over the box",
+    "mask_windows": "x1, y1, x2, y2 of what each mask covers, in the resized image",
     "keypoints": "a heatmap of logits for each keypoint, stretched over the box",
 }
+_WINDOW_MASKS = "logits, stretched bilinearly over mask_windows and not cropped to the box; above 0 is inside"
 INPUTS = ("pixels", "sizes")
 
 
@@ -43,6 +45,7 @@ class WholeDetector(nn.Module):
         super().__init__()
         self.model, self._replacements = model, replacements or {}
         self.output_names = ["boxes", "scores", "labels"] + ["masks"] * model.outputs.masks
+        self.output_names += ["mask_windows"] * model.outputs.mask_windows
         self.output_names += ["keypoints"] * (model.outputs.num_keypoints is not None)
         self.eval()
 
@@ -60,11 +63,12 @@ def _describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
     detector, inputs = WholeDetector(model), example_inputs(model, canvas)
     with torch.no_grad():
         outputs = detector(*inputs)
+    meanings = _MEANINGS | ({"masks": _WINDOW_MASKS} if model.outputs.mask_windows else {})
 
     def specs(names: Sequence[str], tensors: Sequence[Tensor]) -> list[TensorSpec]:
         return [
             TensorSpec(
-                name=name, dtype=str(each.dtype).removeprefix("torch."), shape=each.shape, meaning=_MEANINGS[name]
+                name=name, dtype=str(each.dtype).removeprefix("torch."), shape=each.shape, meaning=meanings[name]
             )
             for name, each in zip(names, tensors, strict=True)
         ]

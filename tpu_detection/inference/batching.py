@@ -23,6 +23,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.inference.step import DelegatedInferenceStep, InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.postprocess import unpad
+from tpu_detection.ops.window_masks import positive_pixels
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 
@@ -154,8 +155,16 @@ def _resize(image: np.ndarray, size: Size) -> Tensor:
 
 
 def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:
-    boxes = output["boxes"]
-    masks, keypoints = output.get("masks"), output.get("keypoints")
+    boxes, masks, windows, keypoints = output["boxes"], *map(output.get, ("masks", "mask_windows", "keypoints"))
+
+    def mask(index: int) -> Rle | None:
+        if masks is None:
+            return None
+        if windows is None:
+            return _encode_mask(masks[index], boxes[index], size)
+        pixels, top, left = positive_pixels(masks[index, 0], windows[index].tolist(), size)
+        return rle.from_crop(pixels, left, top, *size)
+
     if keypoints is not None:
         keypoints = torch.cat([keypoints[..., :2], output["keypoints_scores"][..., None]], dim=-1).double()
     rows = zip(output["labels"].tolist(), boxes.tolist(), output["scores"].tolist(), strict=True)
@@ -164,7 +173,7 @@ def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:
             label=label,
             box=tuple(box),
             score=score,
-            mask=None if masks is None else _encode_mask(masks[i], boxes[i], size),
+            mask=mask(i),
             keypoints=None if keypoints is None else keypoints[i].numpy(),
         )
         for i, (label, box, score) in enumerate(rows)

@@ -14,7 +14,8 @@ def overlap_of(mask: MaskCrop, tile: Window, common: Window) -> MaskCrop:
     top, left = mask.top + tile.top - common.top, mask.left + tile.left - common.left
     height, width = common.bottom - common.top, common.right - common.left
     inside = mask.pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
-    return MaskCrop(inside, max(top, 0), max(left, 0))
+    # A view would keep the whole mask alive, and one that is not tied to its box can fill the tile.
+    return MaskCrop(inside.copy(), max(top, 0), max(left, 0))
 
 
 def agreement(first: MaskCrop, second: MaskCrop) -> float:
