@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert, clip_boxes_to_image
 
@@ -17,6 +18,8 @@ import tpu_detection
 from tests.detectors import drawn
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.denoising import DRAWS
+from tpu_detection.models.detr.mask_points import Lattice
+from tpu_detection.models.detr.stock_classes import auto_class, model_type_of
 from tpu_detection.ops.hungarian import hungarian_match
 from tpu_detection.ops.replacing import Replacing
 
@@ -44,6 +47,7 @@ ARCHITECTURES = {
     | {"backbone_config": _VIT, "group_detr": 2, "c2f_num_blocks": 1}
     | {"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 4, "decoder_n_points": 2},
 }
+ARCHITECTURES["rf_detr_seg"] = ARCHITECTURES["rf_detr"] | {"intermediate_size": 16}
 _SIZES = {"detr": {"shortest_edge": 128, "longest_edge": 160}, "rf_detr": {"height": 96, "width": 96}}
 
 
@@ -52,7 +56,7 @@ def stock_detr(name, classes=("cat", "dog"), **settings):
     torch.manual_seed(0)
     settings = ARCHITECTURES[name] | {"id2label": dict(enumerate(classes))} | settings
     settings["backbone_config"] = transformers.AutoConfig.for_model(**settings["backbone_config"])
-    model = transformers.AutoModelForObjectDetection.from_config(transformers.AutoConfig.for_model(name, **settings))
+    model = auto_class(name).from_config(transformers.AutoConfig.for_model(model_type_of(name), **settings))
     enlivened(model)
     with calibrating(model):
         model(torch.stack(drawn([(96, 96)] * 4, [3] * 4)[0]))
@@ -61,7 +65,7 @@ def stock_detr(name, classes=("cat", "dog"), **settings):
 
 def stock_processor(name, **settings):
     transformers = pytest.importorskip("transformers")
-    kind = {"detr": "Detr", "rf_detr": "RfDetr"}.get(name, "RTDetr")
+    kind = {"detr": "Detr", "rf_detr": "RfDetr"}.get(name := model_type_of(name), "RTDetr")
     size = _SIZES.get(name, {"height": 96, "width": 128})
     return getattr(transformers, f"{kind}ImageProcessor")(**{"size": size} | settings)
 
@@ -73,7 +77,8 @@ def enlivened(model):
         is_small = re.search(r"bbox.*layers\.2|reference_point_embed|sampling_offsets", name)
         if weight.dim() > 1:
             gain = 0.3 if is_small else 1.4 if weight.dim() == 4 else 1
-            weight.normal_(std=1 if re.search("query_(feat|position)", name) else gain / weight[0].numel() ** 0.5)
+            gain /= 20 if "query_features_proj" in name else 1  # Mask logits are sums over all channels.
+            weight.normal_(std=1 if re.search(r"query_(feat\.|position)", name) else gain / weight[0].numel() ** 0.5)
         elif not name.endswith(("decoder.up", "reg_scale")):
             weight.add_(torch.randn_like(weight) / 10).requires_grad_()
         weight.requires_grad_(not name.endswith(("decoder.up", "reg_scale")))
@@ -99,13 +104,18 @@ def same_noise(rows, count, device):
     return torch.rand(rows, count, generator=torch.Generator().manual_seed(0)).to(device)
 
 
+def same_shifts(rows, count, device):
+    """Give all images the same points, as transformers' matching of masks does."""
+    return same_noise(1, count, "cpu").repeat(rows, 1).to(device)
+
+
 def small_detr(name, classes=3, **settings):
     stock = stock_detr(name, [f"class {label}" for label in range(1, classes)], **settings)
     return repeatable(tpu_detection.from_transformers(stock, stock_processor(name)))
 
 
 def repeatable(model):
-    model.object_slots, model.draw_noise = 8, same_noise
+    model.object_slots, model.draw_noise = 8, same_shifts if model.outputs.masks else same_noise
     return model
 
 
@@ -165,7 +175,7 @@ class Steering:
             ("own_objects", like.objects),
         ]:
             model.register_buffer(name, value.clone())
-        best_cells, set_losses = model.best_cells, model.set_losses
+        best_cells, own_losses = model.best_cells, model.losses
 
         def match(costs, valid):
             own = _objects_of(hungarian_match(costs, valid))
@@ -175,10 +185,10 @@ class Steering:
 
         def losses(*batch):
             with mock.patch.object(sets, "hungarian_match", match):
-                return set_losses(*batch)
+                return own_losses(*batch)
 
         model.best_cells = lambda scores: torch.where(model.is_steered, model.given_cells, best_cells(scores))
-        model.set_losses = losses
+        model.losses = losses
 
     def follow(self, choices):
         self.model.is_steered.copy_(torch.ones(1, dtype=torch.bool))
@@ -209,11 +219,11 @@ class Oracle(nn.Module):
     def __init__(self, ours, stock=None):
         super().__init__()
         self.stock, self.pad, self.inputs = stock or tpu_detection.to_transformers(ours), ours.pad, ours.inputs
+        self.has_masks = ours.outputs.masks
 
     def named_parameters(self, *arguments, **options):
-        return [
-            (name.removeprefix("model."), each) for name, each in self.stock.named_parameters(*arguments, **options)
-        ]
+        weights = self.stock.named_parameters(*arguments, **options)
+        return [(re.sub(r"^(model\.)+", "", name), each) for name, each in weights]
 
     def forward(self, images, targets=None):
         (pixels, sizes), padded = self.pad(images, targets)
@@ -236,12 +246,23 @@ class Oracle(nn.Module):
             }
             for boxes, valid, classes, frame in zip(*padded[:3], frames, strict=True)
         ]
+        if self.has_masks:
+            for each, masks, valid in zip(labels, padded.masks, padded.valid, strict=True):
+                each["masks"] = masks[valid] / 255
+            with Replacing(_sampling(self.stock.config, pixels.shape[2:], padded.valid.any())):
+                return self._by_kind(self.stock(**inputs, labels=labels))
         slots = 2 * max(getattr(self.stock.config, "num_denoising", 0), padded.valid.shape[1])
         with Replacing(_drawing(same_noise(len(images), slots * DRAWS, "cpu").unflatten(1, (-1, DRAWS)))):
             return self._by_kind(self.stock(**inputs, labels=labels))
 
     def _detections(self, outputs, frames, sizes):
         found = stock_processor(self.stock.config.model_type).post_process_object_detection(outputs, 0.0, frames)
+        if self.has_masks:  # transformers' own post-processing returns only their pixels, and no boxes.
+            logits = outputs.logits.flatten(1)
+            queries = logits.topk(len(found[0]["scores"])).indices // outputs.logits.shape[2]
+            for each, masks, own, frame, size in zip(found, outputs.pred_masks, queries, frames, sizes, strict=True):
+                whole = F.interpolate(masks[own, None], frame.round().long().tolist(), mode="bilinear")
+                each["masks"] = whole[..., : size[0], : size[1]].sigmoid()
         for each, size in zip(found, sizes, strict=True):
             order = each["scores"].argsort(descending=True, stable=True)
             each |= {"boxes": clip_boxes_to_image(each["boxes"], size), "labels": each["labels"] + 1}
@@ -251,9 +272,13 @@ class Oracle(nn.Module):
     def _by_kind(self, outputs):
         config, sums = self.stock.config, defaultdict(float)
         for name, value in outputs.loss_dict.items():
-            if kind := re.match("loss_([a-z]+)", name):  # RT-DETR's and D-FINE's are weighted already.
-                sums[kind[0]] += value * getattr(config, f"{kind[1]}_loss_coefficient", 1)
-        torch.testing.assert_close(sum(sums.values()), outputs.loss)
+            is_unweighted = self.has_masks and not config.auxiliary_loss and name.endswith("_enc")
+            if (kind := re.match("loss_((mask_)?[a-z]+)", name)) and not is_unweighted:
+                # RT-DETR's and D-FINE's are weighted already. Without objects, a mask loss is an empty tensor.
+                factor = getattr(config, f"{kind[1].replace('mask_ce', 'mask_class')}_loss_coefficient", 1)
+                sums[kind[0]] += value.sum() * factor
+        if outputs.loss.numel():
+            torch.testing.assert_close(sum(sums.values()), outputs.loss)
         return sums
 
 
@@ -267,3 +292,25 @@ def _drawing(noise):
         return (noise[:, : like.shape[1], 1 if like.dim() == 2 else slice(2, 6)] * high).floor().to(dtype)
 
     return {torch.rand_like: fractions, torch.randint_like: integers}
+
+
+def _sampling(config, canvas, has_objects):
+    """Return stand-ins that make transformers sample masks at our points, and at the border as the authors do."""
+    height, width = (side // config.mask_downsample_ratio for side in canvas)
+    layers = config.decoder_layers + 1 if config.auxiliary_loss else 1
+    shifts = same_shifts(1, layers * 6, "cpu").view(layers, 3, 2)[:, : 3 if has_objects else 1]
+    # transformers takes the last layer first, and the encoder last, even where it gives that no weight.
+    order = [layers - 2, *range(layers - 2), layers - 1] if config.auxiliary_loss else [0, 0]
+    draws = ((kind, shift) for layer in order for kind, shift in enumerate(shifts[layer]))
+
+    def points(masks, count, _, **__):
+        kind, shift = next(draws)
+        count = count if kind else height * width // config.mask_point_sample_ratio  # Its matching miscounts.
+        rows, columns, _ = Lattice.of(count, shift)
+        return torch.cartesian_prod(rows, columns).flip(1)[:count].expand(masks, -1, -1)
+
+    def sample(maps, grid, **options):
+        is_mask = maps.shape[1] == 1  # Attention samples several channels.
+        return F.grid_sample(maps, grid, **options | ({"padding_mode": "border"} if is_mask else {}))
+
+    return {torch.rand: points, F.grid_sample: sample}

@@ -115,7 +115,7 @@ def small_options(name):
     wanted = OPTIONS | {"detections_per_img": 4, "topk_candidates": 20, "score_thresh": 0.001}
     if name in ARCHITECTURES:
         pytest.importorskip("transformers")
-        wanted |= {"architecture": ARCHITECTURES[name]} | ({"min_size": 96} if name == "rf_detr" else {})
+        wanted |= {"architecture": ARCHITECTURES[name]} | ({"min_size": 96} if name.startswith("rf_detr") else {})
     return {key: value for key, value in wanted.items() if key in MODELS[name].options.model_fields}
 
 

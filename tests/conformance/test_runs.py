@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from pycocotools import mask as coco_mask
 
 import tpu_detection
 from tests.commands.test_compile import stages_in
@@ -61,10 +62,14 @@ def test_a_run_resumes_scores_and_predicts(run, shapes, tmp_path):
 
 
 def is_same_detection(one, other):
+    masks = [each["segmentation"] for each in (one, other) if "segmentation" in each]
+    both, either = (coco_mask.area(coco_mask.merge(masks, intersect)) if masks else 0 for intersect in (True, False))
     return (
         (one["image_id"], one["category_id"]) == (other["image_id"], other["category_id"])
         and one["bbox"] == pytest.approx(other["bbox"], abs=0.5)
         and one["score"] == pytest.approx(other["score"], abs=1e-3)
+        and len(masks) != 1
+        and both >= 0.95 * either
     )
 
 

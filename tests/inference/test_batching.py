@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 from tests.detectors import drawn, oracle, tiny_model
+from tests.detrs import small_detr
 from tpu_detection.inference.batching import PaddedPredictor, _encode_mask
 from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import open_device
@@ -73,7 +76,8 @@ def test_a_mask_has_exactly_the_pixels_that_torchvision_pastes(box):
     np.testing.assert_array_equal(coco_mask.decode(_encode_mask(probabilities, box, (40, 50))), expected)
 
 
-def test_the_masks_of_a_large_image_are_never_held_together():
+@pytest.mark.parametrize(("new_model", "count"), [(tiny_model, 6), (partial(small_detr, "rf_detr_seg"), 10)])
+def test_the_masks_of_a_large_image_are_never_held_together(new_model, count):
     largest = 0
 
     class Watch(TorchDispatchMode):
@@ -85,5 +89,5 @@ def test_the_masks_of_a_large_image_are_never_held_together():
 
     image = pictures(LANDSCAPE)[0].resize((2000, 1500))
     with Watch():
-        ((_, found),) = predict(tiny_model(), [image], batch_size=1)
-    assert len(found) == 6 and largest < 2 * 2000 * 1500
+        ((_, found),) = predict(new_model(), [image], batch_size=1)
+    assert len(found) == count and largest < 2 * 2000 * 1500

@@ -12,6 +12,7 @@ import tpu_detection
 from tests.detectors import assert_same_detections, assert_trains_like, drawn, tiny_model
 from tests.detrs import ARCHITECTURES, Oracle, repeatable, small_detr, stock_detr, stock_processor
 from tpu_detection.errors import InputError
+from tpu_detection.models.detr.stock_classes import auto_class
 
 transformers = pytest.importorskip("transformers")
 each_model = pytest.mark.parametrize("name", ARCHITECTURES)
@@ -33,7 +34,7 @@ def test_the_way_back_loads_in_plain_transformers(name, tmp_path):
     back = tpu_detection.to_transformers(ours)
     assert type(back) is type(stock) and not back.get_parameter(frozen).requires_grad
     back.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForObjectDetection.from_pretrained(tmp_path, use_kernels=False)
+    loaded = auto_class(name).from_pretrained(tmp_path, use_kernels=False)
     assert loaded.config.id2label == stock.config.id2label
     torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
     pixels = torch.rand(1, 3, 96, 96)
@@ -60,6 +61,8 @@ def test_a_model_can_be_copied_and_pickled(name):
         ("d_fine", {"decoder_layers": 3, "num_denoising": 2}),
         ("rf_detr", {"group_detr": 1}),
         ("rf_detr", {"auxiliary_loss": False}),
+        ("rf_detr_seg", {"auxiliary_loss": False, "mask_downsample_ratio": 5, "mask_point_sample_ratio": 64}),
+        ("rf_detr_seg", {"decoder_layers": 3, "mask_class_loss_coefficient": 2, "mask_point_sample_ratio": 4}),
     ],
     ids=str,
 )
@@ -115,6 +118,7 @@ def test_detr_with_square_counts_in_the_square_round_the_image(size, side):
         ("detr", "for_object_detection", "generalized_box_iou"),
         ("d_fine", "rt_detr", "RTDetrHungarianMatcher.forward"),
         ("rf_detr", "lw_detr", "LwDetrImageLoss.loss_labels"),
+        ("rf_detr_seg", "rf_detr", "RfDetrImageLoss.loss_masks"),
     ],
 )
 def test_a_patch_on_transformers_loss_is_refused_in_training(name, module, path, monkeypatch):

@@ -172,5 +172,6 @@ _MODELS = {
     ),
 }
 """The names without a size. A stored run's unset keys are read from these, so a new key belongs to the sizes."""
+_MODELS["rf_detr_seg"] = replace(_MODELS["rf_detr"], task="mask", hub_weights="hf://Roboflow/rf-detr-seg-small")
 
 FAMILY = Family(with_sizes(_MODELS), exports=("transformers", "pt2", "onnx", "stablehlo"))

@@ -65,6 +65,11 @@ def rf_detr_layers(side: int, decoder_layers: int, patch: int = 16, windows: int
     return {"backbone_config": backbone, "decoder_layers": decoder_layers, "decoder_n_points": 2} | others
 
 
+def _rf_detr_seg(size: str, side: int, decoder_layers: int, queries: int, windows: int = 2) -> Size:
+    layers = rf_detr_layers(side, decoder_layers, patch=12, windows=windows, num_queries=queries)
+    return Size(f"Roboflow/rf-detr-seg-{size}", layers, side=side)
+
+
 def _rates(lr: float, backbone: float, **decays: Any) -> OptimizerRecipe:
     return OptimizerRecipe(lr=lr, backbone_lr_scale=backbone, **decays)  # type: ignore[typeddict-item]
 
@@ -110,6 +115,14 @@ SIZES = {
         "base": Size("Roboflow/rf-detr-base", rf_detr_layers(518, 3, patch=14, windows=4), side=560),
         "medium": Size("Roboflow/rf-detr-medium", rf_detr_layers(576, 4), side=576),
         "large": Size("Roboflow/rf-detr-large", rf_detr_layers(704, 4), side=704),
+    },
+    "rf_detr_seg": {
+        "nano": _rf_detr_seg("nano", 312, 4, 100, windows=1),
+        "small": _rf_detr_seg("small", 384, 4, 100),
+        "medium": _rf_detr_seg("medium", 432, 5, 200),
+        "large": _rf_detr_seg("large", 504, 5, 200),
+        "xlarge": _rf_detr_seg("xlarge", 624, 6, 300),
+        "xxlarge": _rf_detr_seg("xxlarge", 768, 6, 300),
     },
 }
 """Each size is the model `NAME_SIZE`."""

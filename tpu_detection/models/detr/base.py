@@ -43,31 +43,42 @@ class SetDetector(Detector):
         self.config, self.inputs, self.resize_rule = stock.config, inputs, resize
         self.config._attn_implementation = "eager"
         self.detections_per_img = self.most_objects = self.config.num_queries
-        self.optimizer_settings = FAMILY.models[self.config.model_type].optimizer
+        self.optimizer_settings = FAMILY.models[self.model_name].optimizer
         for name, part in [*stock.model.named_children(), *((name, getattr(stock, name)) for name in self.stock_heads)]:
             self.add_module(name, part)
         replace_layers(self, "FrozenBatchNorm2d", frozen_norm)
+
+    @property
+    def model_name(self) -> str:
+        """Return the model's name in a config."""
+        return str(self.config.model_type)
 
     @property
     def outputs(self) -> OutputSpec:  # type: ignore[override]
         return OutputSpec(self.config.num_labels + 1, min(self.detections_per_img, self.config.num_queries))
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
+        with static_calls(images.pixels.device):
+            return self.set_losses(images, self.objects_of(images, targets))
+
+    def objects_of(self, images: ImageBatch, targets: Instances) -> Objects:
         assert targets.labels is not None
         valid = targets.valid & (targets.labels > constant(0, targets.labels))
         boxes = centres((targets.boxes / self._frame(images)).unbind(2))
-        objects = Objects(boxes, torch.where(valid, targets.labels - 1, constant(0, targets.labels)), valid)
-        with static_calls(boxes.device):
-            return self.set_losses(images, objects)
+        return Objects(boxes, torch.where(valid, targets.labels - 1, constant(0, targets.labels)), valid)
 
     def detect(self, images: ImageBatch) -> Instances:
         with static_calls(images.pixels.device):
             logits, boxes = self.predict(images)
+        return self.select(images, logits, boxes)[0]
+
+    def select(self, images: ImageBatch, logits: Tensor, boxes: Tensor) -> tuple[Instances, Tensor]:
+        """Return the detections among `predict`'s results, and the query of each."""
         with step_part("selection"):
             scores, queries, classes = self.best(logits.float(), self.outputs.max_detections)
             boxes = clip_boxes(torch.stack(list(corners(take(boxes, queries))), 2) * self._frame(images), images.sizes)
             valid = scores > constant(self.score_threshold, scores)
-            return Instances(fill_padding(boxes, valid), valid, classes + 1, torch.where(valid, scores, 0))
+            return Instances(fill_padding(boxes, valid), valid, classes + 1, torch.where(valid, scores, 0)), queries
 
     def check_changes(self) -> None:
         refuse(["the hook on backbone"] if hooks_of(self.backbone) else [])
@@ -75,7 +86,7 @@ class SetDetector(Detector):
             self.check_for_trainer()
 
     def check_for_trainer(self) -> None:
-        refuse(patched_losses(self.config.model_type))
+        refuse(patched_losses(self.model_name))
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
         """Return each of transformers' kinds of loss, weighted and summed over the layers."""

@@ -8,7 +8,9 @@ from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.families.detr import FAMILY, DetrOptions
+from tpu_detection.config.families.detr_sizes import published_size
 from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config.families.registry import base_name
 from tpu_detection.errors import InputError
 from tpu_detection.extras import require_extra
 from tpu_detection.models.backbones.freezing import freeze_stages
@@ -16,31 +18,35 @@ from tpu_detection.models.convert import require_faithful_copy
 from tpu_detection.models.detector import BACKGROUND
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.changes import require_plain_layers
+from tpu_detection.models.detr.stock_classes import name_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _CLASSES = {"detr": "detr.Detr", "rt_detr_v2": "rt_detr.RtDetr", "d_fine": "d_fine.DFine", "rf_detr": "rf_detr.RfDetr"}
-SUPPORTED = "transformers' DETR, RT-DETRv2, D-FINE and RF-DETR for object detection are supported."
+_CLASSES["rf_detr_seg"] = "rf_detr_seg.RfDetrSeg"
+SUPPORTED = "transformers' DETR, RT-DETRv2, D-FINE and RF-DETR for object detection, and RF-DETR-Seg, are supported."
 _COPIED_HEADS = ("class_embed", "bbox_embed")
 """RT-DETR and D-FINE list their decoder's heads once more at the top."""
 
 
 def from_transformers(model: "PreTrainedModel", processor: Any = None) -> Any:
-    """Return a static float32 CPU copy of a DETR, RT-DETRv2, D-FINE or RF-DETR. Its class 0 becomes label 1.
+    """Return a static float32 CPU copy of a DETR, RT-DETRv2, D-FINE, RF-DETR or RF-DETR-Seg.
+
+    Its class 0 becomes label 1.
 
     processor: its image processor, which says how images are resized and normalised. Without one, the copy does what
         that kind of model usually does.
     """
     config = getattr(model, "config", None)
-    if getattr(config, "model_type", None) not in _CLASSES or not _is_a_detector(model):
+    if not (name := name_of(getattr(config, "model_type", None), (cls.__name__ for cls in type(model).__mro__))):
         raise InputError(f"A {type(model).__name__} cannot be converted. {SUPPORTED}")
     if processor is not None and not hasattr(processor, "do_resize"):
         raise InputError(f"processor is a {type(processor).__name__}. Pass AutoImageProcessor.from_pretrained(...).")
     from tpu_detection.models.detr import architecture
 
-    settings, classes = settings_of(config, processor), class_names(config)
-    stock = architecture.stock_model(_stock_config(settings, classes))
+    settings, classes = settings_of(name, config, processor), class_names(config)
+    stock = architecture.stock_model(settings.name, _stock_config(settings, classes))
     _require_same_layers(model, stock)
     require_plain_layers(model)
     stock.load_state_dict(model.state_dict())
@@ -56,18 +62,18 @@ def to_transformers(model: nn.Module) -> Any:
         raise InputError(f"A {type(model).__name__} has no counterpart in transformers. {SUPPORTED}")
     from tpu_detection.models.detr import architecture
 
-    name = model.config.model_type
+    name = model.model_name
     require_faithful_copy(model, _our_class(name), f"transformers' {name}")
     require_plain_layers(model)
     classes = model.class_names[1:] or class_names(model.config)
     if len(classes) != model.config.num_labels:
         raise InputError(f"class_names must be the background and then {model.config.num_labels} names. Set it so.")
     config = architecture.stock_config(name, architecture.describe(model.config), classes, model.inputs.channels)
-    stock = architecture.stock_model(config)
+    stock = architecture.stock_model(name, config)
 
     def our_name(theirs: str) -> str:
         is_copy = theirs.startswith(_COPIED_HEADS) and not model.stock_heads
-        return f"decoder.{theirs}" if is_copy else theirs.removeprefix("model.")
+        return f"decoder.{theirs}" if is_copy else theirs.removeprefix("model.").removeprefix("model.")
 
     state = model.state_dict()
     try:
@@ -84,22 +90,22 @@ def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weig
     from tpu_detection.models.detr import architecture
 
     names = [str(label) for label in range(1, labels.num_classes)]
-    model = _adopt(architecture.stock_model(_stock_config(settings, names)), settings)
+    model = _adopt(architecture.stock_model(settings.name, _stock_config(settings, names)), settings)
     _freeze_stages(model, settings)
     return model.train()
 
 
-def settings_of(config: Any, processor: Any) -> ModelConfig:
+def settings_of(name: str, config: Any, processor: Any) -> ModelConfig:
     """Return the `model` section for a transformers config and its image processor, if there is one."""
     from tpu_detection.models.detr.architecture import describe
     from tpu_detection.models.detr.processor import options_of
 
-    options = {} if processor is None else options_of(processor, FAMILY.models[config.model_type].inputs)
+    options = {} if processor is None else options_of(processor, FAMILY.models[name].inputs)
     architecture, channels = describe(config), getattr(config.backbone_config, "num_channels", 3)
     architecture["backbone_config"].pop("num_channels", None)
-    section = {"name": config.model_type, "in_channels": None if channels == 3 else channels}
+    section = {"name": name, "in_channels": None if channels == 3 else channels}
     section["options"] = options | {"architecture": architecture}
-    return parse_config({"model": section}, f"The image processor of this {config.model_type}").model
+    return parse_config({"model": section}, f"The image processor of this {name}").model
 
 
 def class_names(config: Any) -> list[str]:
@@ -134,7 +140,9 @@ def _our_class(name: str) -> type[SetDetector]:
 def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
     options = settings.options
     assert isinstance(options, DetrOptions)
-    model = _our_class(settings.name)(stock, settings.inputs, options.resize_rule)
+    model = _our_class(base_name(settings.name))(stock, settings.inputs, options.resize_rule)
+    size = published_size(settings.name, options.architecture or {})
+    model.optimizer_settings = FAMILY.models[size or settings.name].optimizer
     if (options.detections_per_img or 0) > model.detections_per_img:
         raise InputError(
             f"model.options.detections_per_img is {options.detections_per_img}, but the model has "
@@ -155,10 +163,6 @@ def _freeze_stages(model: SetDetector, settings: ModelConfig) -> None:
     weights = [pair for pair in model.backbone.requires_grad_().named_parameters() if pair[1] in body]
     stages = [rf"\b(layer{number}|stages[._]{number - 1})\b" for number in range(1, kind.backbone_stages)]
     freeze_stages(weights, ["^", *stages], trainable)
-
-
-def _is_a_detector(model: object) -> bool:
-    return any(cls.__name__.endswith("ForObjectDetection") for cls in type(model).__mro__)
 
 
 def _require_same_layers(given: nn.Module, stock: nn.Module) -> None:

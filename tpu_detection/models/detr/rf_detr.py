@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32, replace_layers
 from tpu_detection.models.detr.proposals import cell_boxes
 from tpu_detection.models.detr.sets import Objects, Predictions
+from tpu_detection.ops.hungarian import Matches
 from tpu_detection.ops.replacing import Replacing
 from tpu_detection.ops.select import take
 
@@ -48,6 +49,14 @@ class _WithinGroups(RfDetrAttention):
 def _for_each_window(class_tokens: Tensor, windows: int, *_: int) -> Tensor:
     """Repeat the class token for each window. transformers tiles the batch, which would move it between chips."""
     return class_tokens.expand(-1, windows, -1).flatten(0, 1)[:, None]
+
+
+class Stage(NamedTuple):
+    """The predictions of the decoder's layers or of the encoder, with the groups' queries one after another."""
+
+    found: Predictions
+    states: Tensor
+    """[B, layers, groups x Q, C]: what the heads read."""
 
 
 class RfDetr(SetDetector):
@@ -85,15 +94,24 @@ class RfDetr(SetDetector):
         return _PART_DECAY**2 * _LAYER_DECAY ** (top - depth)
 
     def predict(self, images: ImageBatch) -> tuple[Tensor, Tensor]:
-        logits, boxes = self._layers(images, groups=1, every_layer=False)[0]
+        logits, boxes = self._layers(images, groups=1, every_layer=False)[0].found
         return logits[:, 0], boxes[:, 0]
 
     def set_losses(self, images: ImageBatch, objects: Objects) -> dict[str, Tensor]:
+        decoded, proposed, _ = self._layers(images, self.config.group_detr, self.config.auxiliary_loss)
+        return self._box_losses(sets.joined([decoded.found, proposed.found]), objects)[0]
+
+    def _box_losses(
+        self, found: Predictions, objects: Objects, other_costs: Tensor | None = None
+    ) -> tuple[dict[str, Tensor], Matches]:
+        """Match each group of each layer, and return the class and box losses and the matches."""
         config = self.config
-        found = sets.joined(self._layers(images, config.group_detr, config.auxiliary_loss))
         logits, boxes = (each.reshape(len(each), -1, config.num_queries, each.shape[3]) for each in found)
-        scores, costs = logits.sigmoid(), (config.class_cost, config.bbox_cost, config.giou_cost)
-        matched = sets.match(scores, boxes, objects, sets.focal_cost, costs)
+        scores, factors = logits.sigmoid(), (config.class_cost, config.bbox_cost, config.giou_cost)
+        with step_part("matching"):
+            costs = sets.pair_costs(scores, boxes, objects, sets.focal_cost, factors)
+            matches = sets.assign(costs if other_costs is None else costs + other_costs, objects)
+            matched = objects.at(*matches)
         with step_part("losses"):
             # A matched query's target for its class lies between its own score and its box's IoU.
             iou = sets.overlaps(boxes.detach(), matched.boxes)[0][..., None]
@@ -103,10 +121,10 @@ class RfDetr(SetDetector):
             count = batch_count(objects.valid.float() * config.group_detr)
             classes = config.class_loss_coefficient / count * sets.cross_entropy(logits, *weights).sum()
             l1, giou = config.bbox_loss_coefficient / count, config.giou_loss_coefficient / count
-            return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou)
+            return {"loss_ce": classes} | sets.box_losses(boxes, matched, l1, giou), matches
 
-    def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Predictions, Predictions]:
-        """Return the decoder's and the encoder's predictions, with the groups' queries one after another."""
+    def _layers(self, images: ImageBatch, groups: int, every_layer: bool) -> tuple[Stage, Stage, Tensor]:
+        """Return the decoder's and the encoder's predictions, and the feature map that both read."""
         with step_part("backbone"):
             maps = self._vit_maps(self.normalize(images))
         with step_part("encoder"):
@@ -116,7 +134,7 @@ class RfDetr(SetDetector):
             proposals = self._propose(memory, sizes, groups)
         with step_part("decoder"):
             count = groups * self.config.num_queries
-            references = refine_bboxes(proposals.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
+            references = refine_bboxes(proposals.found.boxes[:, 0].detach(), self.reference_point_embed.weight[:count])
             decoded = self.decoder(
                 inputs_embeds=self.query_feat.weight[:count].expand(len(memory), -1, -1),
                 reference_points=references,
@@ -127,7 +145,7 @@ class RfDetr(SetDetector):
             states = decoded.intermediate_hidden_states[0 if every_layer else -1 :].transpose(0, 1)
         with step_part("heads"):
             boxes = refine_bboxes(references[:, None], self.bbox_embed(states))
-            return Predictions(self.class_embed(states), boxes), proposals
+            return Stage(Predictions(self.class_embed(states), boxes), states), proposals, features
 
     def _vit_maps(self, pixels: Tensor) -> list[Tensor]:
         vit = self.backbone.backbone
@@ -140,7 +158,7 @@ class RfDetr(SetDetector):
         patches = (vit.window_unpartition(norm(states[at])[:, 1:], *pixels.shape[2:]) for at in vit.out_indices)
         return [each.reshape(len(pixels), *grid, -1).permute(0, 3, 1, 2) for each in patches]
 
-    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Predictions:
+    def _propose(self, memory: Tensor, sizes: list[tuple[int, int]], groups: int) -> Stage:
         """Return each group's proposals. The heads rerun on the chosen cells, so the backward pass skips the rest."""
         anchors, is_clear = cell_boxes(sizes, memory.device)
         memory = torch.where(is_clear, memory, constant(0, memory))
@@ -158,4 +176,4 @@ class RfDetr(SetDetector):
             for heads in (self.enc_out_class_embed, self.enc_out_bbox_embed)
         )
         boxes = refine_bboxes(take(anchors.expand(len(memory), -1, -1), cells), deltas)
-        return Predictions(logits[:, None], boxes[:, None])
+        return Stage(Predictions(logits[:, None], boxes[:, None]), torch.cat(chosen, 1)[:, None])
