@@ -55,39 +55,30 @@ class RtDetr(SetDetector):
                 noise = draws.unflatten(1, (-1, DRAWS))
                 noised = denoising_queries(config, self.denoising_class_embed, objects, noise, queries)
         decoded, proposals = self._decode(images, noised, queries)
-        logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
-        layers, own = config.decoder_layers, slice(slots, None)
-
-        supervised = [Predictions(logits[:, -1:, own], boxes[:, -1:, own])]
-        if config.auxiliary_loss:
-            earlier = Predictions(logits[:, : layers - 1, own], boxes[:, : layers - 1, own])
-            supervised = [earlier, *supervised, proposals]
-        found = self._bounded(sets.joined(supervised))
-        matched = self._match(found, objects)
+        parts = self._loss_parts(decoded, proposals, objects, noised, slots)
         with step_part("losses"):
-            everywhere, count = torch.ones_like(matched.valid), batch_count(objects.valid)
-            parts = [self._losses(found, matched, everywhere, count)]
-            if config.auxiliary_loss:
-                parts.append(self._side_losses(decoded, own, layers - 1, matched, everywhere, count))
-            if config.auxiliary_loss and noised:
-                restored = self._bounded(Predictions(logits[:, :layers, :slots].float(), boxes[:, :layers, :slots]))
-                sources = Objects(*(each[:, None].expand(-1, layers, *each.shape[1:]) for each in noised.objects))
-                counted = sources, noised.used.expand_as(sources.valid), batch_count(noised.objects.valid)
-                parts += [self._losses(restored, *counted), self._side_losses(decoded, slice(slots), layers, *counted)]
             names = dict.fromkeys(name for part in parts for name in part)
             return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in names}
 
+    def _loss_parts(
+        self, decoded: Any, proposals: Predictions, objects: Objects, noised: Denoising | None, slots: int
+    ) -> list[dict[str, Tensor]]:
+        """Return the losses of the model's own queries, and those of the denoising queries in the first `slots`."""
+        logits, boxes = decoded.intermediate_logits, decoded.intermediate_reference_points
+        if self.config.auxiliary_loss:
+            found = sets.joined([Predictions(logits[:, :, slots:], boxes[:, :, slots:]), proposals])
+        else:
+            found = sets.joined([Predictions(logits[:, -1:, slots:], boxes[:, -1:, slots:])])
+        matched = self._match(found, objects)
+        with step_part("losses"):
+            parts = [self._losses(found, matched, torch.ones_like(matched.valid), batch_count(objects.valid))]
+            if self.config.auxiliary_loss and noised:
+                restored = Predictions(logits[:, :, :slots].float(), boxes[:, :, :slots])
+                parts.append(self._denoising_losses(restored, noised))
+            return parts
+
     def _attention(self, stock: Any) -> DeformableAttention:
         return DeformableAttention(stock, stock.n_points_list, stock.offset_scale)
-
-    def _bounded(self, found: Predictions) -> Predictions:
-        return found
-
-    def _side_losses(
-        self, decoded: Any, queries: slice, layers: int, matched: Objects, used: Tensor, count: Tensor
-    ) -> dict[str, Tensor]:
-        """Return D-FINE's extra losses for those queries of the first `layers` layers. RT-DETR has none."""
-        return {}
 
     def _match(self, found: Predictions, objects: Objects) -> Objects:
         config = self.config
@@ -98,8 +89,15 @@ class RtDetr(SetDetector):
         weights = config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost
         return sets.match(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
 
+    def _denoising_losses(self, restored: Predictions, noised: Denoising) -> dict[str, Tensor]:
+        sources = for_each_set(noised.objects, restored.boxes.shape[1])
+        return self._losses(restored, sources, noised.used.expand_as(sources.valid), batch_count(noised.objects.valid))
+
     def _losses(self, found: Predictions, matched: Objects, used: Tensor, count: Tensor) -> dict[str, Tensor]:
-        """Return the box losses and the varifocal loss, whose target for a matched query is its box's IoU."""
+        return self._class_loss(found, matched, used, count) | self._box_losses(found.boxes, matched, count)
+
+    def _class_loss(self, found: Predictions, matched: Objects, used: Tensor, count: Tensor) -> dict[str, Tensor]:
+        """Return the varifocal loss, whose target for a matched query is its box's IoU."""
         config, (logits, boxes) = self.config, found
         is_own, zero = matched.one_hot(logits.shape[3]), constant(0, logits)
         target = torch.where(is_own, sets.overlaps(boxes.detach(), matched.boxes)[0][..., None], zero)
@@ -107,8 +105,11 @@ class RtDetr(SetDetector):
             is_own, target, config.focal_loss_alpha * logits.detach().sigmoid() ** config.focal_loss_gamma
         )
         varifocal = sets.total(sets.cross_entropy(logits, weight * target, weight * (1 - target)).sum(3), used)
-        box_losses = sets.box_losses(boxes, matched, config.weight_loss_bbox / count, config.weight_loss_giou / count)
-        return {"loss_vfl": config.weight_loss_vfl / count * varifocal} | box_losses
+        return {"loss_vfl": config.weight_loss_vfl / count * varifocal}
+
+    def _box_losses(self, boxes: Tensor, matched: Objects, count: Tensor) -> dict[str, Tensor]:
+        config = self.config
+        return sets.box_losses(boxes, matched, config.weight_loss_bbox / count, config.weight_loss_giou / count)
 
     def _decode(self, images: ImageBatch, noised: Denoising | None, count: int) -> tuple[Any, Predictions]:
         """Return the output of transformers' decoder, and the encoder's proposals."""
@@ -145,3 +146,8 @@ class RtDetr(SetDetector):
         features = self.enc_output(take(memory, cells))
         box_logits = self.enc_bbox_head(features) + take(anchors.expand(len(memory), -1, -1), cells)
         return features, self.enc_score_head(features), box_logits
+
+
+def for_each_set(objects: Objects, count: int) -> Objects:
+    """Repeat each query's object, [B, Q], for that many sets."""
+    return Objects(*(each[:, None].expand(-1, count, *each.shape[1:]) for each in objects))
