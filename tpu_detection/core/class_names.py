@@ -1,12 +1,13 @@
 """The one rule by which two names mean the same class.
 
 Case, and the spaces, hyphens and underscores between words, count only where one list tells two classes apart by them.
+Between a model and data, VOC's name for a class also matches COCO's.
 """
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 Key = TypeVar("Key")
@@ -15,6 +16,8 @@ PARENT = " [parent]"
 """Marks the category that Roboflow puts above all others, if one of those has the same name."""
 _MARK = re.compile(rf"( \[\d+ of \d+\]|{re.escape(PARENT)})$")
 _GAP = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
+_COCO_FOR_VOC = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+"""The published RT-DETRv2 and D-FINE name COCO's classes so. Their pottedplant and diningtable only lack a space."""
 
 
 def plain_spelling(name: str) -> str:
@@ -23,19 +26,29 @@ def plain_spelling(name: str) -> str:
     return _GAP.sub(lambda gap: " " * (text[gap.start() - 1] + text[gap.end()]).isdigit(), text)
 
 
-def match_names(names: Iterable[str], others: Iterable[str]) -> dict[str, str]:
-    """Map each of `names` to the name of the same class among `others`, if there is one."""
+def _coco_spelling(name: str) -> str:
+    return _COCO_FOR_VOC.get(plain := plain_spelling(name), plain)
+
+
+def match_names(names: Iterable[str], others: Iterable[str], *, synonyms: bool = False) -> dict[str, str]:
+    """Map each of `names` to the name of the same class among `others`, if there is one.
+
+    synonyms: also match the names that are left over by VOC's and COCO's words. Data sets that are read together do
+        without, since that would change the classes of a stored run.
+    """
     own, theirs = dict.fromkeys(names), dict.fromkeys(others)
-    left, right = _by_spelling(own.keys() - theirs.keys()), _by_spelling(theirs.keys() - own.keys())
-    respelt = {name: right[plain] for plain, name in left.items() if plain in right}
-    return {name: respelt.get(name, name) for name in own if name in theirs or name in respelt}
+    found = {name: name for name in own if name in theirs}
+    for spelling in (plain_spelling, _coco_spelling)[: 1 + synonyms]:
+        left, right = _by_spelling(own.keys() - found, spelling), _by_spelling(theirs.keys() - found.values(), spelling)
+        found |= {name: right[plain] for plain, name in left.items() if plain in right}
+    return {name: found[name] for name in own if name in found}
 
 
 def match_or_join(names: Sequence[str], others: Sequence[str]) -> dict[str, str]:
-    """Match as `match_names` does, and also map "crane [1 of 2]" to "crane" if `others` has only that."""
+    """Match names and their synonyms, and also map "crane [1 of 2]" to "crane" if `others` has only that."""
     shared = {name: shared_name(name) for name in names if shared_name(name) != name}
-    joined = match_names(shared.values(), others)
-    return {name: joined[own] for name, own in shared.items() if own in joined} | match_names(names, others)
+    joined, same = (match_names(each, others, synonyms=True) for each in (shared.values(), names))
+    return {name: joined[own] for name, own in shared.items() if own in joined} | same
 
 
 def matching_labels(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
@@ -69,8 +82,8 @@ def shared_name(name: str) -> str:
     return _MARK.sub("", name)
 
 
-def _by_spelling(names: Iterable[str]) -> dict[str, str]:
-    """Index the names by their plain spelling, leaving out those that share one."""
-    spellings = {name: plain_spelling(name) for name in names}
+def _by_spelling(names: Iterable[str], spelling: Callable[[str], str]) -> dict[str, str]:
+    """Index the names by their spelling, leaving out those that share one."""
+    spellings = {name: spelling(name) for name in names}
     counts = Counter(spellings.values())
     return {plain: name for name, plain in spellings.items() if counts[plain] == 1}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.tiny_runs import tiny_config, tiny_shapes, untrained_run
 from tpu_detection import evaluate, load, train
-from tpu_detection.core.class_names import match_names
+from tpu_detection.core.class_names import common_spellings, match_names, matching_labels
 from tpu_detection.data.classes.choice import new_names
 from tpu_detection.data.classes.sides import sided_classes
 from tpu_detection.data.dataset import read_dataset
@@ -35,6 +35,15 @@ def named(*names):
 )
 def test_spelling_counts_only_where_it_tells_classes_apart(names, others, expected):
     assert list(map(match_names(names, others).get, names)) == expected
+
+
+def test_vocs_names_match_cocos_between_a_model_and_data():
+    voc = ["motorbike", "aeroplane", "Sofa", "pottedplant", "diningtable", "tv_monitor"]
+    coco = ["tv", "dining table", "potted plant", "couch", "airplane", "motorcycle"]
+    assert matching_labels(voc, coco) == matching_labels(coco, voc) == {label: 7 - label for label in range(1, 7)}
+    assert matching_labels(["sofa", "Couch"], ["couch"]) == {2: 1}
+    assert new_names(["couch=seat"], voc) == {"Sofa": "seat"}
+    assert common_spellings([["couch"], ["sofa"]]) == [{}, {}]
 
 
 def test_a_choice_keeps_apart_what_the_data_does():

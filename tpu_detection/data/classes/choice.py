@@ -71,7 +71,7 @@ def joined_as_in(split: Split, known: Sequence[str]) -> Split:
     names = {name: found.get(name, name) for name in split.classes}
     if len(classes := tuple(dict.fromkeys(names.values()))) == len(names):
         return split
-    joined = [name for name in found if name not in match_names(split.classes, known)]
+    joined = [name for name in found if name not in match_names(split.classes, known, synonyms=True)]
     logger.warning("The model does not tell %s apart, so those of one name are scored as one class.", show(joined))
     return renamed(split, names, classes)
 
