@@ -93,13 +93,14 @@ def test_a_failing_server_and_a_cut_transfer_are_tried_again_but_a_refusal_is_no
         server.shutdown()
 
 
-def test_a_lost_connection_does_not_pass_for_a_model_without_a_processor(tmp_path, monkeypatch):
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_lost_connection_does_not_pass_for_a_model_without_a_processor(offline, tmp_path, monkeypatch):
     def only_the_config(repository, name):
         if name != "config.json":
             raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
         return tmp_path / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", only_the_config)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
     with pytest.raises(tpu_detection.InputError, match="Cannot download hf://ann/cats"):
         tpu_detection.load("hf://ann/cats")

@@ -36,14 +36,14 @@ def download_hub_config(place: Location) -> Path | None:
     """Download the JSON files of a model on the Hub, and return their folder. Return None for any other place."""
     if not (named := _REPOSITORY.fullmatch(place.text)):
         return None
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     def fetch(name: str) -> Path | None:
         try:
             return Path(hf_hub_download(repository, name))
         except errors.LocalEntryNotFoundError:
-            # A lost connection must not pass for a model without a processor. The cache remembers a file's absence.
-            if name == CONFIG or (not constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, name) is None):
+            # Only the Hub can say that a model has no processor. The cache remembers it, for a call that is offline.
+            if name == CONFIG or try_to_load_from_cache(repository, name) is None:
                 raise
         except errors.EntryNotFoundError:
             pass

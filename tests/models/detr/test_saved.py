@@ -74,8 +74,8 @@ def test_training_keeps_the_rows_of_classes_with_the_same_name(name, shapes, tmp
     ("name", "lr", "backbone", "ema"),
     [
         ("detr", 1e-4, 0.1, None),
-        ("rt_detr_v2", 1e-4, 0.1, 0.9999),
-        ("d_fine", 2e-4, 0.1, 0.9999),
+        ("rt_detr_v2", 1e-4, 1.0, 0.9999),
+        ("d_fine", 2e-4, 0.5, 0.9999),
         ("rf_detr", 1e-4, 1.5, 0.993),
     ],
 )
@@ -209,6 +209,28 @@ def test_what_cannot_be_loaded_is_named_and_no_code_runs(changes, message, shape
         assert main([*map(str, command), "--data", str(shapes), "--device", "cpu"]) == 1
         assert message in capsys.readouterr().err
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(("channels", "more"), [(3, {}), (1, {"output_stride": 16})])
+def test_a_timm_backbone_as_transformers_4_saved_it_needs_no_hub(channels, more, tmp_path, monkeypatch):
+    pytest.importorskip("timm")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    backbone = transformers.TimmBackboneConfig(backbone="test_resnet", out_indices=[4], num_channels=channels, **more)
+    config = transformers.DetrConfig(**ARCHITECTURES["detr"] | {"backbone_config": backbone})
+    transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
+    stock_processor("detr").save_pretrained(tmp_path)
+    file, expected = tmp_path / "config.json", tpu_detection.load(tmp_path).config.backbone_config
+    older = json.loads(file.read_text()) | {"backbone": "test_resnet", "backbone_config": None}
+    older |= {"use_timm_backbone": True, "backbone_kwargs": {"in_chans": channels, "out_indices": [4]} | more}
+    file.write_text(json.dumps(older))
+    assert tpu_detection.load(tmp_path).config.backbone_config.to_dict() == expected.to_dict()
+    for changes, message in [
+        ({"backbone_kwargs": {"act_layer": "gelu"}}, "act_layer in backbone_kwargs is not supported"),
+        ({"use_timm_backbone": False, "backbone": "ann/resnet"}, "backbone is described on the Hub"),
+    ]:
+        file.write_text(json.dumps(older | changes))
+        with pytest.raises(InputError, match=message):
+            tpu_detection.load(tmp_path)
 
 
 def test_a_tiled_model_has_no_stock_counterpart_whose_processor_would_shrink_large_images():

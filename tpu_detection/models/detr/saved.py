@@ -39,12 +39,17 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     from tpu_detection.models.detr.architecture import stock_config
     from tpu_detection.models.detr.processor import processor_class
 
-    with _loading(source):
-        config, processor = transformers.CONFIG_MAPPING[name].from_dict(declared), None
+    advice = f"Check its {CONFIG} and {PROCESSOR}."
+    if declared.get("backbone") and not (declared.get("backbone_config") or declared.get("use_timm_backbone", True)):
+        advice = "Its backbone is described on the Hub. Check the connection, or save it again with transformers 5."
+    with _loading(source, advice):
+        config, processor = transformers.CONFIG_MAPPING[name].from_dict(_with_timm_config(declared)), None
         if (folder / PROCESSOR).is_file():
             processor = processor_class(config.model_type).from_dict(_read_json(folder / PROCESSOR))
         settings = settings_of(config, processor)
         architecture = settings.options.model_dump()["architecture"]
+    advice = "Check the connection." if repository else "Check that it is whole. A clone needs `git lfs pull`."
+    with _loading(source, advice):
         stock, report = transformers.AutoModelForObjectDetection.from_pretrained(
             repository or folder,
             config=stock_config(settings.name, architecture, class_names(config), settings.inputs.channels),
@@ -82,6 +87,20 @@ def write_saved(model: Detector, folder: Path) -> None:
     processor_for(model.config.model_type, model.inputs, model.resize_rule).save_pretrained(folder)
 
 
+def _with_timm_config(declared: dict[str, Any]) -> dict[str, Any]:
+    """Describe a timm backbone as transformers 5 does. It would ask the Hub about the form of versions 4.41 to 4.57."""
+    arguments = dict(declared.get("backbone_kwargs") or {})
+    if declared.get("backbone_config") or not (arguments and declared.get("use_timm_backbone", True)):
+        return declared
+    if unknown := sorted(arguments.keys() - {"in_chans", "num_channels", "out_indices", "output_stride"}):
+        raise InputError(f"A timm backbone with {unknown[0]} in backbone_kwargs is not supported. Use one without it.")
+    backbone = {"model_type": "timm_backbone", "backbone": declared.get("backbone") or "resnet50"}
+    backbone["num_channels"] = arguments.pop("in_chans", declared.get("num_channels", 3))
+    if declared.get("dilation"):
+        backbone["output_stride"] = 16
+    return declared | {"backbone": None, "backbone_kwargs": None, "backbone_config": backbone | arguments}
+
+
 def _read_json(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
@@ -90,14 +109,13 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _loading(source: str) -> Iterator[None]:
+def _loading(source: str, advice: str) -> Iterator[None]:
     try:
         with _quiet():
             yield
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     except Exception as error:  # transformers, its validators and the Hub's client have classes of their own.
-        advice = "Check the connection." if "://" in source else "Check that it is whole. A clone needs `git lfs pull`."
         raise InputError(f"Cannot load {source}: {error}\n{advice}") from error
 
 
