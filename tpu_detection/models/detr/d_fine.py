@@ -15,6 +15,7 @@ from tpu_detection.models.detr.denoising import Denoising
 from tpu_detection.models.detr.layers import DeformableAttention, keep_float32
 from tpu_detection.models.detr.rt_detr import RtDetr, for_each_set
 from tpu_detection.models.detr.sets import Objects, Predictions, corners, joined, overlaps, total
+from tpu_detection.ops.hungarian import Matches
 from tpu_detection.ops.select import positions
 
 _TEMPERATURE = 5
@@ -50,9 +51,9 @@ class DFine(RtDetr):
         boxes = torch.cat([boxes[..., :2], boxes[..., 2:].clamp(min=0)], 3)  # The bins can turn a box inside out.
         own, copies = slice(slots, None), slice(slots)
         found = joined([Predictions(logits[:, :, own], boxes[:, :, own]), proposals])
-        matched = self._match(found, objects)
+        matches = self._match(found, objects)
         with step_part("losses"):
-            union = _union(matched, objects)
+            matched, union = objects.at(*matches), _union(matches, objects)
             everywhere, count = torch.ones_like(union.valid), batch_count(union.valid)
             # The distillation weights the means of the matched and the other queries by the roots of their counts.
             roots = torch.stack([batch_sum(each.float().sum()) for each in (union.valid, ~union.valid)]).sqrt()
@@ -107,12 +108,10 @@ class DFine(RtDetr):
         return torch.cat([edge, passed], -1) - torch.cat([passed, 0 * edge], -1)
 
 
-def _union(matched: Objects, objects: Objects) -> Objects:
+def _union(matches: Matches, objects: Objects) -> Objects:
     """Return, as [B, Q], the object that most sets matched to each query. The first of the objects wins a tie."""
-    same = matched.valid[..., None] & objects.valid[:, None, None]
-    for ours, theirs in zip(matched.boxes.unbind(3), objects.boxes.unbind(2), strict=True):
-        same = same & (ours[..., None] == theirs[:, None, None])
-    votes = same.sum(1, dtype=torch.int32)
-    most, slots = votes.amax(2), positions(votes.shape[2], votes)
+    slots = positions(objects.valid.shape[1], matches.objects)
+    votes = ((matches.objects[..., None] == slots) & matches.matched[..., None]).sum(1, dtype=torch.int32)
+    most = votes.amax(2)
     first = torch.where(votes == most[..., None], slots, constant(len(slots) - 1, slots)).amin(2)
     return objects.at(first, most > constant(0, most))

@@ -17,6 +17,7 @@ from tpu_detection.models.detr.denoising import DRAWS, Denoising, denoising_quer
 from tpu_detection.models.detr.layers import DeformableAttention, HostPositions, keep_float32, replace_layers
 from tpu_detection.models.detr.proposals import cell_boxes
 from tpu_detection.models.detr.sets import Objects, Predictions
+from tpu_detection.ops.hungarian import Matches
 from tpu_detection.ops.random import uniform
 from tpu_detection.ops.select import take
 
@@ -69,8 +70,9 @@ class RtDetr(SetDetector):
             found = sets.joined([Predictions(logits[:, :, slots:], boxes[:, :, slots:]), proposals])
         else:
             found = sets.joined([Predictions(logits[:, -1:, slots:], boxes[:, -1:, slots:])])
-        matched = self._match(found, objects)
+        matches = self._match(found, objects)
         with step_part("losses"):
+            matched = objects.at(*matches)
             parts = [self._losses(found, matched, torch.ones_like(matched.valid), batch_count(objects.valid))]
             if self.config.auxiliary_loss and noised:
                 restored = Predictions(logits[:, :, :slots].float(), boxes[:, :, :slots])
@@ -80,14 +82,16 @@ class RtDetr(SetDetector):
     def _attention(self, stock: Any) -> DeformableAttention:
         return DeformableAttention(stock, stock.n_points_list, stock.offset_scale)
 
-    def _match(self, found: Predictions, objects: Objects) -> Objects:
+    def _match(self, found: Predictions, objects: Objects) -> Matches:
         config = self.config
 
         def class_cost(scores: Tensor) -> Tensor:
             return sets.focal_cost(scores, config.matcher_alpha, config.matcher_gamma)
 
         weights = config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost
-        return sets.match(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
+        with step_part("matching"):
+            costs = sets.pair_costs(found.logits.sigmoid(), found.boxes, objects, class_cost, weights)
+            return sets.assign(costs, objects)
 
     def _denoising_losses(self, restored: Predictions, noised: Denoising) -> dict[str, Tensor]:
         sources = for_each_set(noised.objects, restored.boxes.shape[1])
