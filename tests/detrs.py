@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 import tpu_detection
+from tests.d_fine_losses import authors_losses
 from tests.detectors import drawn
 from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.denoising import DRAWS
@@ -238,7 +239,9 @@ class Oracle(nn.Module):
         ]
         slots = 2 * max(getattr(self.stock.config, "num_denoising", 0), padded.valid.shape[1])
         with Replacing(_drawing(same_noise(len(images), slots * DRAWS, "cpu").unflatten(1, (-1, DRAWS)))):
-            return self._by_kind(self.stock(**inputs, labels=labels))
+            outputs = self.stock(**inputs, labels=labels)
+        is_d_fine = self.stock.config.model_type == "d_fine" and self.stock.config.auxiliary_loss
+        return authors_losses(self.stock, outputs, labels) if is_d_fine else self._by_kind(outputs)
 
     def _detections(self, outputs, frames, sizes):
         found = stock_processor(self.stock.config.model_type).post_process_object_detection(outputs, 0.0, frames)

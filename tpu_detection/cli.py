@@ -189,7 +189,7 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="start from a run, torchvision export, .pth file, save_pretrained folder or hf://NAME",
     )
-    add("--model", metavar="NAME", help="such as maskrcnn, retinanet, detr, d_fine or fasterrcnn_resnet50_fpn_v2")
+    add("--model", metavar="NAME", help="such as maskrcnn, d_fine_small or rf_detr_medium; see docs/models.md")
     add("--epochs", type=_count, metavar="N", help="the number of passes over the training images")
     add("--batch-size", type=_count, metavar="N", help="images in a step, on all chips together")
     add("--lr", type=float, metavar="X", help="the peak learning rate")

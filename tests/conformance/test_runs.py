@@ -91,7 +91,7 @@ def test_an_export_works_or_is_refused_by_name(run, format, shapes, tmp_path, ca
         assert "torchvision." in subprocess.check_output([sys.executable, "-c", script], cwd=out, text=True)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "custom"])
+@pytest.mark.parametrize("name", [name for name, kind in MODELS.items() if name != "custom" and not kind.size_of])
 def test_a_config_knows_its_models_inputs_and_task_without_building_it(name):
     backbone = {"backbone": "resnet18"} if MODELS[name].takes_backbone else {}
     config = parse_config({"model": {"name": name} | backbone}, "the test")

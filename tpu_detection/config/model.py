@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from tpu_detection.config.families.family import ModelType, Options
-from tpu_detection.config.families.registry import MODELS
+from tpu_detection.config.families.registry import MODELS, names_near
 from tpu_detection.config.section import Count, Integer, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.credentials import without_secrets
@@ -113,6 +113,13 @@ class ModelConfig(Section):
         places = {key: getattr(public, key) for key in ("backbone", "weights", "weights_backbone")}
         return public.model_copy(update={key: _shareable(place) for key, place in places.items() if place})
 
+    @field_validator("name", mode="before")
+    @classmethod
+    def _refuse_an_unknown_name(cls, given: Any) -> Any:
+        if str(given) not in MODELS:
+            raise ValueError(f"there is no such model. Use {names_near(str(given))}, or another in docs/models.md")
+        return given
+
     @field_validator("weights_backbone")
     @classmethod
     def _refuse_a_url(cls, given: str | None) -> str | None:
@@ -125,7 +132,7 @@ class ModelConfig(Section):
     def _read_options(cls, given: Any, info: ValidationInfo) -> Options:
         if "name" not in info.data:  # The wrong name is reported instead.
             return Options()
-        return MODELS[info.data["name"]].options.model_validate({} if given is None else given)
+        return MODELS[info.data["name"]].read_options(given)
 
     @model_validator(mode="after")
     def _check_backbone(self) -> "ModelConfig":

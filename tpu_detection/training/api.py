@@ -182,7 +182,10 @@ class _Run:
             # Find the run, and collect the explicit settings.
             request, out, run = resume.find_run(self.request, self.out, source, self.overwrite, hosts, has_same_data)
             weights = hosts.on_first(partial(self._read_weights, request.weights_place, out, run))
-            settings = collect_for_rerun(request, run.config) if run and run.is_rerun else collect(request, weights)
+            if run and run.is_rerun:
+                settings = collect_for_rerun(request, run.config)
+            else:
+                settings = collect(request, weights, run.config if run else None)
 
             # Read the data.
             history = weights.history if weights else History()

@@ -8,7 +8,9 @@ from torch import nn
 
 from tpu_detection.config import ModelConfig, parse_config
 from tpu_detection.config.families.detr import FAMILY, DetrOptions
+from tpu_detection.config.families.detr_sizes import published_size
 from tpu_detection.config.families.family import LabelSpace
+from tpu_detection.config.families.registry import base_name
 from tpu_detection.errors import InputError
 from tpu_detection.extras import require_extra
 from tpu_detection.models.backbones.freezing import freeze_stages
@@ -134,7 +136,9 @@ def _our_class(name: str) -> type[SetDetector]:
 def _adopt(stock: Any, settings: ModelConfig) -> SetDetector:
     options = settings.options
     assert isinstance(options, DetrOptions)
-    model = _our_class(settings.name)(stock, settings.inputs, options.resize_rule)
+    model = _our_class(base_name(settings.name))(stock, settings.inputs, options.resize_rule)
+    size = published_size(settings.name, options.architecture or {})
+    model.optimizer_settings = FAMILY.models[size or settings.name].optimizer
     if (options.detections_per_img or 0) > model.detections_per_img:
         raise InputError(
             f"model.options.detections_per_img is {options.detections_per_img}, but the model has "

@@ -15,7 +15,7 @@ from tpu_detection.backend import constant
 from tpu_detection.core.step_parts import step_part
 from tpu_detection.models.common.losses import iou_and_giou
 from tpu_detection.ops.boxes import Corners
-from tpu_detection.ops.hungarian import hungarian_match
+from tpu_detection.ops.hungarian import Matches, hungarian_match
 from tpu_detection.ops.select import look_up, positions, take
 
 
@@ -66,13 +66,24 @@ def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 def match(
     scores: Tensor, boxes: Tensor, objects: Objects, class_cost: Callable[[Tensor], Tensor], weights: Sequence[float]
 ) -> Objects:
-    """Return each query's object. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
+    """Return each query's object. The arguments are those of `pair_costs`."""
     with step_part("matching"):
-        own_scores = take(scores.detach().movedim(3, 1), objects.classes).transpose(1, 2)
-        ours, theirs = boxes.detach()[:, :, None], objects.boxes[:, None, :, None]
-        distance = sum((a - b).abs() for a, b in zip(ours.unbind(4), theirs.unbind(4), strict=True))
-        costs = weights[0] * class_cost(own_scores) + weights[1] * distance - weights[2] * overlaps(ours, theirs)[1]
-        return objects.at(*hungarian_match(costs, objects.valid[:, None]))
+        return objects.at(*assign(pair_costs(scores, boxes, objects, class_cost, weights), objects))
+
+
+def pair_costs(
+    scores: Tensor, boxes: Tensor, objects: Objects, class_cost: Callable[[Tensor], Tensor], weights: Sequence[float]
+) -> Tensor:
+    """Return costs [B, S, G, Q]. scores: [B, S, Q, K] probabilities. weights: of the class, L1 and GIoU costs."""
+    own_scores = take(scores.detach().movedim(3, 1), objects.classes).transpose(1, 2)
+    ours, theirs = boxes.detach()[:, :, None], objects.boxes[:, None, :, None]
+    distance = sum((a - b).abs() for a, b in zip(ours.unbind(4), theirs.unbind(4), strict=True))
+    return weights[0] * class_cost(own_scores) + weights[1] * distance - weights[2] * overlaps(ours, theirs)[1]
+
+
+def assign(costs: Tensor, objects: Objects) -> Matches:
+    """Return the slot of each query's object, [B, S, Q], in the matching with the least total of `costs`."""
+    return hungarian_match(costs, objects.valid[:, None])
 
 
 def focal_cost(scores: Tensor, alpha: float = 0.25, gamma: float = 2) -> Tensor:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_detection.config import KEYS, Config
-from tpu_detection.config.families.registry import MODELS
+from tpu_detection.config.families.registry import MODELS, base_name
 from tpu_detection.config.model import IMAGENET, is_weights_place
 from tpu_detection.config.nested import nested, set_values
 from tpu_detection.errors import InputError
 from tpu_detection.runs.saved_model import SavedModel
 from tpu_detection.training.planning.initial_weights import recognise
 from tpu_detection.training.planning.own_model import describe_model, is_custom
+from tpu_detection.training.planning.published import follow_authors, name_size
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request
 from tpu_detection.training.planning.settings import (
     ALWAYS_DERIVED,
@@ -29,14 +30,16 @@ logger = logging.getLogger(__name__)
 _NEVER_PINNED = (*ALWAYS_DERIVED, "data.tile", "model.name", "model.backbone", "model.vit")
 
 
-def collect(request: Request, weights: SavedModel | None = None) -> Settings:
-    """Stack the layers of a request. The keys that stay open are left to derive.py."""
+def collect(request: Request, weights: SavedModel | None = None, earlier: Config | None = None) -> Settings:
+    """Stack the layers of a request, and leave the open keys to derive.py. earlier: the config of the resumed run."""
     settings, flags, model = Settings(request.source), request.flags, request.model
     cleared = [key for key, value in flags.items() if value is None]
     config = set_values(request.config)
     derived = {key.removeprefix("derived."): config.pop(key) for key in [*config] if key.startswith("derived.")}
     unedited = {key: config.pop(key) for key, value in derived.items() if config.get(key) == value}
     pinned = KEYS if request.has_complete_config else []
+    if request.config_origin is Origin.EARLIER_RUN and flags.get("model.name") == base_name(config["model.name"]):
+        flags = _without(flags, "model.name")
 
     if model is not None:
         _check_for_passed_model(request, config)
@@ -63,15 +66,17 @@ def collect(request: Request, weights: SavedModel | None = None) -> Settings:
     settings.put(Origin.DEFAULT, {key: None for key in pinned if key not in open_keys})
     settings.put(request.config_origin, {key: value for key, value in config.items() if key not in cleared})
     settings.put(Origin.FLAG, {key: value for key, value in flags.items() if key not in cleared})
-    if weights and model is None:
-        settings.put(Origin.WEIGHTS, _from_weights(weights, settings))
+    if model is None:
+        name = name_size(settings, weights, earlier)
+        follow_authors(settings, name, weights, earlier)
+        settings.put(Origin.WEIGHTS, _from_weights(weights, name, settings) if weights else {})
     return settings
 
 
 def collect_for_rerun(request: Request, config: Config) -> Settings:
     """Return the settings that a run began with. They are not derived again, since other chips would get others."""
     skipping = {key: value for key, value in request.flags.items() if key == SKIP_BAD_IMAGES}
-    return collect(replace(request, flags=skipping, model=None).with_config_of_run(config, {}))
+    return collect(replace(request, flags=skipping, model=None).with_config_of_run(config, {}), None, config)
 
 
 def _check_for_passed_model(request: Request, config: Mapping[str, Any]) -> None:
@@ -104,12 +109,12 @@ def _follow_flags(settings: Settings, config: dict[str, Any], flags: Mapping[str
         )
 
 
-def _from_weights(weights: SavedModel, settings: Settings) -> dict[str, Any]:
+def _from_weights(weights: SavedModel, own_name: str | None, settings: Settings) -> dict[str, Any]:
     """Return the settings that the weights were trained with, as far as they suit the explicit ones."""
     if weights.model is None:
         section = recognise(weights, nested(settings.values).get("model", {}))
         return _without(set_values({"model": section}), "model.weights")
-    values = set_values({"model": weights.model, "data": weights.data})
+    values = set_values({"model": weights.model | {"name": own_name}, "data": weights.data})
     if (name := settings.get("model.name", values["model.name"])) != values["model.name"]:
         base, old, new = values.get("model.base_weights"), MODELS[values["model.name"]], MODELS.get(str(name))
         is_alike = new is not None and old.weights_without_eps and old.weights_without_eps == new.weights_without_eps

@@ -19,6 +19,7 @@ from tpu_detection.training.planning.settings import CANVASES, MAX_SIZE, MIN_SIZ
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 SKIP_BAD_IMAGES = "data.skip_bad_images"
+_IN_PYTHON = "The config"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Request:
             return Request(None, flags, model)
         if isinstance(config, Config | Mapping):
             sections = config.model_dump(mode="json") if isinstance(config, Config) else dict(config)
-            return Request(sections, flags, model, "The config")
+            return Request(sections, flags, model, _IN_PYTHON)
         return Request(read_settings(config), flags, model, without_secrets(str(config)))
 
     def with_config_of_run(self, config: Config, recomputed: Mapping[str, Any]) -> "Request":
@@ -73,12 +74,24 @@ class Request:
     def began(self, digest: str, config: Config) -> bool:
         """True if this request began the run with that digest and config. Adding --skip-bad-images is allowed."""
         requests = [self, replace(self, flags={k: v for k, v in self.flags.items() if k != SKIP_BAD_IMAGES})]
+        requests += [each._with_first_recipe() for each in requests]
         if any(each.digest == digest for each in requests):
             return True
         # Earlier releases stored a URL with its token, and took the digest of that.
         if (stored := config.model.weights) and without_secrets(stored) == without_secrets(self.weights_place or ""):
             return any(each._with_weights(stored)._digest() == digest for each in requests)
         return False
+
+    def _with_first_recipe(self) -> "Request":
+        """Give the backbone the factor that these two models defaulted to at first, which a stored digest includes."""
+        values = set_values(self.config)
+        if (name := values.get("model.name")) not in ("rt_detr_v2", "d_fine"):
+            return self
+        # A Config that was passed in Python has its defaults filled in.
+        default = MODELS[name].optimizer["backbone_lr_scale"] if self.source == _IN_PYTHON else None
+        if values.get("optimizer.backbone_lr_scale", default) != default or values.get("optimizer.name") == "sgd":
+            return self
+        return replace(self, config=merged(self.config, {"optimizer": {"backbone_lr_scale": 0.1}}))
 
     def _with_weights(self, place: str | None) -> "Request":
         if place == self.weights_place:
