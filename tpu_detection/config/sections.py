@@ -60,6 +60,7 @@ PixelRanges = Annotated[
 class DataConfig(Section):
     val_every: Annotated[Integer, Field(ge=2)] | None = None
     val_fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    val_limit: Count | None = None
     split_seed: Annotated[Integer, Field(ge=0)] = 0
     canvases: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] | None = None
     object_slots: Slots | None = None

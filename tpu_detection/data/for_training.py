@@ -54,7 +54,9 @@ class Needs:
     @property
     def split_rule(self) -> SplitRule:
         settings = self.settings
-        return SplitRule(settings.val_every, settings.val_fraction, settings.split_seed, self.has_early_rules)
+        return SplitRule(
+            settings.val_every, settings.val_fraction, settings.split_seed, self.has_early_rules, settings.val_limit
+        )
 
 
 def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | None = None) -> TrainingData:

@@ -40,6 +40,21 @@ def test_a_seeded_split_depends_only_on_the_names_and_the_seed():
     assert len(set(divide({"all": split(range(101))}, seed=1)[1]) - set(val)) <= 1
 
 
+@pytest.mark.parametrize("labelled", [None, range(50), range(55)])
+def test_the_limit_holds_out_fewer_of_the_same_images(labelled):
+    splits = {"all": split(range(100), labelled)}
+    train, val = divide(splits, limit=9)
+    assert len(train) + len(val) == 100 and len(val) in (8, 9) and set(val) < set(divide(splits)[1])
+    assert divide(splits, limit=21) == divide(splits)
+
+
+def test_merged_sets_share_the_limit():
+    sets = [
+        DataSet(Path("pets"), "coco", {"all": split(part)}, (), False, False) for part in (range(75), range(75, 100))
+    ]
+    assert [len(val.records) for _, val in train_val(sets, SplitRule(limit=8))] == [6, 2]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_both_sides_get_objects_among_many_backgrounds(seed):
     assert [len({7, 8} & set(part)) for part in divide({"all": split(range(50), [7, 8])}, seed=seed)] == [1, 1]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tpu_detection.core.records import Record
 from tpu_detection.data.identity.copies import alike_groups, copy_groups, frame_order
@@ -26,6 +26,8 @@ class SplitRule:
     seed: int = 0
     ignores_copies: bool = False
     """True for a run that an earlier release began, which keeps the split that it had."""
+    limit: int | None = None
+    """The most images that `fraction` may hold out, with those that an earlier run held out."""
 
 
 def hold_out(records: Sequence[Record], rule: SplitRule, history: History, others: Sequence[Record]) -> set[int]:
@@ -50,6 +52,8 @@ def hold_out(records: Sequence[Record], rule: SplitRule, history: History, other
         if len(new) == len(records) or (2 * len(chosen) <= len(records) and (chosen or kept)):
             return kept | chosen
 
+    if rule.limit and new:
+        rule = replace(rule, limit=None, fraction=min(rule.fraction, _room(rule.limit - len(kept), new)))
     # These are shared out separately, so that both sides have objects even where most images are background.
     labelled = [group for group in new if any(records[index].annotations for index in group)]
     background = [group for group in new if not any(records[index].annotations for index in group)]
@@ -66,6 +70,11 @@ def shared_in_groups(sides: Sequence[Side | None], groups: Sequence[Group]) -> l
             for index in group:
                 sides[index] = sides[index] or ("trained" if "trained" in known else "held out")
     return sides
+
+
+def _room(images: int, groups: Sequence[Group]) -> float:
+    """Return the share of the groups that holds at most that many images, even if both of its parts round up."""
+    return max(images - 0.01, 0) / sum(map(len, groups))
 
 
 def _share(records: Sequence[Record], groups: list[Group], rule: SplitRule, *, least: int, spare: int) -> set[int]:

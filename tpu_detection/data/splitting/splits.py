@@ -51,9 +51,11 @@ def labelled_splits(dataset: DataSet) -> list[Split]:
 
 def _divided(datasets: Sequence[DataSet], rule: SplitRule, history: History) -> list[tuple[Split, Split]]:
     pairs: list[tuple[Split, Split]] = []
-    for dataset in datasets:
+    sizes = [len(labelled_splits(dataset)[0].records) for dataset in datasets]
+    for dataset, size in zip(datasets, sizes, strict=True):
         earlier = () if rule.ignores_copies else pairs
-        pairs.append(_own_pair(dataset, rule, history) or _automatic_pair(dataset, rule, history, earlier))
+        own_rule = replace(rule, limit=rule.limit and max(rule.limit * size // sum(sizes), 1))
+        pairs.append(_own_pair(dataset, rule, history) or _automatic_pair(dataset, own_rule, history, earlier))
     if rule.ignores_copies or len(pairs) == 1:
         return pairs
     # Roboflow's names say nothing across sets: any two may have a 1.jpg.

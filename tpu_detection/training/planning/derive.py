@@ -48,6 +48,8 @@ _LEAST_STEPS_PER_EPOCH = 16
 _ROIS_PER_OBJECT = 3
 """The mask or keypoint head gets this many slots for each object of the average training image."""
 _USABLE_MEMORY = 0.75
+_MOST_HELD_OUT = 5000
+"""COCO validates on as many. More would hardly sharpen the score, and would be missing from training."""
 
 
 def choose_config(data: TrainingData, device: Device, settings: Settings, earlier: Config | None = None) -> Config:
@@ -86,6 +88,7 @@ def needs_of(settings: Settings, device: Device) -> Needs:
     trial = settings.copy()
     trial.put(Origin.DERIVED, _model_for("box", trial, device))
     trial.put(Origin.DERIVED, _pretrained_weights(trial))
+    trial.put(Origin.DERIVED, _val_limit(trial))
     config = trial.config()
     task = config.model.task if "model.name" in settings else None
     channels = None if settings.is_open("model.in_channels") else config.model.inputs.channels
@@ -102,6 +105,10 @@ def untiled_model(settings: Settings, data: TrainingData, device: Device) -> Mod
 
 def is_resizable(name: str) -> bool:
     return "min_size" in MODELS[name].options.model_fields and not is_custom(name)
+
+
+def _val_limit(settings: Settings, *_: object) -> Values:
+    return {} if "data.val_fraction" in settings or "data.val_every" in settings else {"data.val_limit": _MOST_HELD_OUT}
 
 
 def _model(settings: Settings, data: TrainingData, device: Device) -> Values:
@@ -260,6 +267,7 @@ def _counts_and_pixel_range(settings: Settings, data: TrainingData, device: Devi
 
 
 RULES: list[tuple[Origin, Rule]] = [
+    (Origin.DERIVED, _val_limit),
     (Origin.DERIVED, _model),
     (Origin.DERIVED, _small_heads_on_a_cpu),
     (Origin.DERIVED, _pretrained_weights),
