@@ -19,6 +19,7 @@ from tpu_detection.config.section import (
     ordered,
 )
 from tpu_detection.core.tiling import LEAST_TILE
+from tpu_detection.wording import counted
 
 MOST_BATCH, MOST_EPOCHS, MOST_SIDE = 65_536, 1_000_000, 16_384
 
@@ -87,6 +88,11 @@ class AugmentConfig(Section):
     color_jitter: Fraction = 0.0
     zoom_out: Fraction = 0.0
     iou_crop: bool = False
+    mosaic: Fraction = 0.0
+    copy_paste: Fraction = 0.0
+    rotation: Annotated[Number, Field(ge=0, le=180)] = 0.0
+    shift: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
+    plain_epochs: Annotated[Integer, Field(ge=0)] = 0
     transforms: tuple[str, ...] | None = None
     """`train` records here the transforms that were passed to it in Python."""
 
@@ -95,6 +101,34 @@ class AugmentConfig(Section):
         if self.scale_jitter and self.large_scale_jitter:
             raise ValueError("choose one of scale_jitter and large_scale_jitter")
         return self
+
+    @property
+    def mixes(self) -> bool:
+        """True if an image may get objects from others."""
+        return bool(self.mosaic or self.copy_paste)
+
+    def plain(self) -> "AugmentConfig":
+        """Return the settings of the last `plain_epochs`."""
+        return AugmentConfig(horizontal_flip=self.horizontal_flip, vertical_flip=self.vertical_flip)
+
+    def in_words(self) -> str:
+        """Describe what is switched on, as in "flips, scale 0.5-1.5, mosaic 50%; plain for the last 2 epochs"."""
+        flips = "flips both ways" if self.horizontal_flip and self.vertical_flip else "flips"
+        parts = {
+            "your transforms": self.transforms,
+            flips: self.horizontal_flip or self.vertical_flip,
+            "scale {:g}-{:g}".format(*self.scale_jitter or (1, 1)): self.scale_jitter,
+            "large-scale jitter": self.large_scale_jitter,
+            "zoom-out": self.zoom_out,
+            "crops": self.iou_crop,
+            f"mosaic {self.mosaic:.0%}": self.mosaic,
+            f"copy-paste {self.copy_paste:.0%}": self.copy_paste,
+            f"rotation to {self.rotation:g} degrees": self.rotation,
+            f"shifts to {self.shift:.0%}": self.shift,
+            "colour": self.color_jitter,
+        }
+        words = ", ".join(name for name, is_on in parts.items() if is_on) or "none"
+        return f"{words}; plain for the last {counted(self.plain_epochs, 'epoch')}" if self.plain_epochs else words
 
 
 class TrainConfig(Section):

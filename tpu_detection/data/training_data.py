@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +29,8 @@ from tpu_detection.data.splitting.saved_split import SavedSplit
 logger = logging.getLogger(__name__)
 
 _CROWDED, _CROWDING_GAP, _MOST_SLOT_COUNTS = 64, 1.5, 3
+_MIXED_IMAGES = 3
+"""A mixed image has room for the objects of this many average ones."""
 
 
 @dataclass(frozen=True)
@@ -124,12 +127,29 @@ class TrainingData:
         ]
         return [*sorted(low for _, low in sorted(gaps, reverse=True)[: _MOST_SLOT_COUNTS - 1]), counts[-1]]
 
-    def augmenter(self, config: Config) -> Augmenter:
+    @cached_property
+    def mixing_room(self) -> int:
+        """Return the most objects that mosaic and copy-paste may put in an image.
+
+        A mosaic shows about one image's area, so the slots of the fullest ordinary image mostly do. They grow only
+        where most images are nearly that full.
+        """
+        ordinary = self.object_counts[0]
+        mean = np.mean([min(len(training_objects(record)), ordinary) for record in self.examples])
+        return round_up(max(ordinary, math.ceil(_MIXED_IMAGES * mean)), 8)
+
+    def augmenter(self, config: Config, epoch_steps: int = 0, steps: int = 0, most: int | None = None) -> Augmenter:
+        """Return the augmentation of a run of `steps` steps, for a model that can learn `most` objects in an image."""
         own = [UserTransform(each, len(self.train.classes)) for each in self.transforms]
         flip_order = self.keypoints.flip_order if self.keypoints else None
-        return Augmenter(config.augment, config.model.inputs, flip_order, own)
+        room = min(self.mixing_room, most or self.mixing_room) if config.augment.mixes else 0
+        plain_steps = min(config.augment.plain_epochs * epoch_steps, steps // 2)
+        plain_from = steps - plain_steps if plain_steps else math.inf
+        return Augmenter(config.augment, config.model.inputs, flip_order, own, room, plain_from)
 
     def slot_counts(self, config: Config) -> list[int]:
-        """Return the numbers of object slots that a batch may have, with room for the transforms' extra examples."""
+        """Return the numbers of object slots that a batch may have, with room for what augmentation adds."""
         counts = [*(round_up(count, 8) for count in self.object_counts[:-1]), config.data.object_slots or 1]
-        return [count * (1 + self.augmenter(config).extra_examples) for count in counts]
+        if config.augment.mixes:
+            counts = sorted({max(count, self.mixing_room) for count in counts})
+        return [count * (1 + sum(each.extra_examples for each in self.transforms)) for count in counts]

@@ -210,7 +210,8 @@ class Trainer:
         config, device, data = self._config, self._device, self._data
         if (workers := config.data.workers) is None:
             workers = default_workers(device.chips // self._hosts.count) if device.is_accelerator else 0
-        augment, slots = data.augmenter(config), data.slot_counts(config)
+        augment = data.augmenter(config, self._order.steps_per_epoch, self._total_steps, self._step.result.most_objects)
+        slots = data.slot_counts(config)
         make = BatchMaker(data.read, augment, config.train.seed, slots, data.blank, config.data.skip_bad_images)
         return load_batches(make, data.examples, self._order, steps, host_positions(config, device), workers)
 

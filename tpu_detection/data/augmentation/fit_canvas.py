@@ -1,6 +1,5 @@
 """Flip, resize and crop an example. The result always fits its canvas, so nothing recompiles."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +11,9 @@ from torchvision.tv_tensors import BoundingBoxFormat
 
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
+from tpu_detection.core.rle import MaskCrop
 from tpu_detection.core.specs import InputSpec
-from tpu_detection.data.augmentation.transform import Transform
+from tpu_detection.data.augmentation import objects
 from tpu_detection.data.loading.examples import Example
 from tpu_detection.data.loading.mask_rasters import RASTER, rasterise
 
@@ -38,8 +38,20 @@ class Fitted(Example):
     mask_windows: Tensor | None = None
 
 
+def rasterised(example: Example) -> Fitted:
+    """Turn the masks of an example on its canvas into rasters."""
+    if example.masks is None:
+        return Fitted(**vars(example))
+    rows, columns = map(np.arange, objects.size_of(example))
+    masks = np.empty((len(example.boxes), RASTER, RASTER), np.uint8)
+    windows = np.empty((len(example.boxes), 4), np.float32)
+    for i, mask in enumerate(example.masks):
+        masks[i], windows[i] = rasterise(mask, rows, columns)
+    return Fitted(**vars(example) | {"masks": torch.from_numpy(masks)}, mask_windows=torch.from_numpy(windows))
+
+
 @dataclass
-class FitCanvas(Transform):
+class FitCanvas:
     """Resamples the pixels and the masks once, for the flips, the resize and the crop together."""
 
     settings: AugmentConfig
@@ -47,27 +59,40 @@ class FitCanvas(Transform):
     flip_order: tuple[int, ...] | None
     canvas: Size
 
-    def __call__(self, example: Example, more: Sequence[Example], rng: np.random.Generator, step: int) -> Fitted:
-        placement = self._draw_placement(example, rng)
-        original = (example.image.shape[1], example.image.shape[2])
-        target = {"boxes": _place_boxes(example.boxes, original, placement), "labels": example.labels}
+    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        """Place the example on the canvas. As in torchvision, a crop only clips the boxes that it cuts."""
+        return self._placed(example, self._draw_placement(example, self.canvas, rng, is_whole=True))
+
+    def piece(self, example: Example, most: Size, rng: np.random.Generator, is_whole: bool = False) -> Example:
+        """Return a random part of the resized example, at most of the size `most`, without slivers of objects.
+
+        is_whole: whether to shrink an image whose usual size exceeds the canvas.
+        """
+        flip_x, flip_y, size, top, left, crop = self._draw_placement(example, most, rng, is_whole)
+        # Cutting first spares resizing the pixels and masks that do not show.
+        factors = np.divide(size, original := objects.size_of(example))
+        lengths = np.ceil(np.divide(crop, factors)).astype(int).clip(1, original)
+        top, left = np.minimum(np.rint((top, left) / factors).astype(int), original - lengths).tolist()
+        part = objects.cropped(example, top, left, tuple(lengths.tolist()))
+        return self._placed(part, Placement(flip_x, flip_y, crop, 0, 0, crop))
+
+    def _placed(self, example: Example, placement: Placement) -> Example:
+        original, masks, keypoints = objects.size_of(example), None, None
+        boxes = _place_boxes(example.boxes, original, placement)
         if example.masks is not None:
             rows = _source_pixels(original[0], placement.size[0], placement.flip_y)[placement.top :]
             columns = _source_pixels(original[1], placement.size[1], placement.flip_x)[placement.left :]
-            masks = np.empty((len(example.boxes), RASTER, RASTER), np.uint8)
-            windows = np.empty((len(example.boxes), 4), np.float32)
-            for i, mask in enumerate(example.masks):
-                masks[i], windows[i] = rasterise(mask, rows[: placement.crop[0]], columns[: placement.crop[1]])
-            target |= {"masks": torch.from_numpy(masks), "mask_windows": torch.from_numpy(windows)}
+            masks = (
+                _place_mask(each, rows[: placement.crop[0]], columns[: placement.crop[1]]) for each in example.masks
+            )
         if example.keypoints is not None:
             keypoints = _place_keypoints(example.keypoints, original, placement)
-            mirrored = placement.flip_x != placement.flip_y
-            target["keypoints"] = keypoints[:, list(self.flip_order or ())] if mirrored else keypoints
-        in_crop = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
-        objects = {key: value[in_crop] for key, value in target.items()}
-        return Fitted(_place_image(example.image, placement), **objects)
+            if placement.flip_x != placement.flip_y:
+                keypoints = keypoints[:, list(self.flip_order or ())]
+        placed = Example(_place_image(example.image, placement, self.inputs), boxes, example.labels, masks, keypoints)
+        return objects.selected(placed, (boxes[:, 2:] > boxes[:, :2]).all(dim=1))
 
-    def _draw_placement(self, example: Example, rng: np.random.Generator) -> Placement:
+    def _draw_placement(self, example: Example, most: Size, rng: np.random.Generator, is_whole: bool) -> Placement:
         settings, canvas = self.settings, self.canvas
         may_flip = example.keypoints is None or self.flip_order is not None
         flip_x = rng.random() < settings.horizontal_flip and may_flip
@@ -79,11 +104,11 @@ class FitCanvas(Transform):
             size = _scaled((height, width), fitted * rng.uniform(*LARGE_SCALE_RANGE))
         else:
             size = self.inputs.resized((height, width), int(rng.choice(self.inputs.min_sizes)))
-            if size[0] > canvas[0] or size[1] > canvas[1]:  # A transform changed the image's shape.
+            if is_whole and (size[0] > canvas[0] or size[1] > canvas[1]):  # A transform changed the image's shape.
                 size = _scaled((height, width), fitted)
             if settings.scale_jitter:
                 size = _scaled(size, rng.uniform(*settings.scale_jitter))
-        crop = min(size[0], canvas[0]), min(size[1], canvas[1])
+        crop = min(size[0], most[0]), min(size[1], most[1])
         top, left = (int(rng.integers(size[axis] - crop[axis] + 1)) for axis in range(2))
         return Placement(flip_x, flip_y, size, top, left, crop)
 
@@ -92,7 +117,7 @@ def _scaled(size: Size, factor: float) -> Size:
     return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
 
 
-def _place_image(image: Tensor, placement: Placement) -> Tensor:
+def _place_image(image: Tensor, placement: Placement, inputs: InputSpec) -> Tensor:
     # No antialiasing, as in the detectors' own resize. Flipping last gives the same result with less work.
     image = functional.resize(image, list(placement.size), antialias=False)
     if placement.flip_x:
@@ -118,10 +143,17 @@ def _place_boxes(boxes: Tensor, original: Size, placement: Placement) -> Tensor:
 
 def _place_keypoints(keypoints: Tensor, original: Size, placement: Placement) -> Tensor:
     points = _place_points(keypoints[..., :2], original, placement)
-    # The slack keeps a point on the image's edge from being lost to rounding.
-    in_crop = ((points > -1e-3) & (points < torch.tensor(placement.crop[::-1]) + 1e-3)).all(dim=-1, keepdim=True)
-    visibility = keypoints[..., 2:]
-    return torch.where(in_crop & (visibility > 0), torch.cat([points, visibility], dim=-1), 0.0)
+    return objects.visible(torch.cat([points, keypoints[..., 2:]], dim=-1), placement.crop)
+
+
+def _place_mask(mask: MaskCrop, rows: np.ndarray, columns: np.ndarray) -> MaskCrop:
+    """Return `whole_mask[rows][:, columns]`, at the cost of the object alone."""
+    rows, columns = rows - mask.top, columns - mask.left
+    down = np.flatnonzero((rows >= 0) & (rows < mask.pixels.shape[0]))
+    across = np.flatnonzero((columns >= 0) & (columns < mask.pixels.shape[1]))
+    if not (len(down) and len(across)):
+        return MaskCrop(np.zeros((0, 0), bool), 0, 0)
+    return MaskCrop(mask.pixels.take(columns[across], axis=1)[rows[down]], int(down[0]), int(across[0]))
 
 
 def _source_pixels(length: int, resized: int, flip: bool) -> np.ndarray:

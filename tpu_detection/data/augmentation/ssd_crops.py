@@ -1,12 +1,13 @@
-"""The two augmentations of the SSD paper (Liu et al., 2016), for examples with boxes only."""
+"""The two augmentations of the SSD paper (Liu et al., 2016)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torchvision.ops import box_iou
 
+from tpu_detection.data.augmentation import objects
 from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
 
@@ -31,9 +32,7 @@ class ZoomOut(Transform):
         zoom = rng.uniform(1, _MOST_ZOOM)
         size = int(height * zoom), int(width * zoom)
         top, left = int(rng.integers(size[0] - height + 1)), int(rng.integers(size[1] - width + 1))
-        image = (torch.tensor(self.fill) * 255).round().clamp(0, 255).byte()[:, None, None].repeat(1, *size)
-        image[:, top : top + height, left : left + width] = example.image
-        return replace(example, image=image, boxes=example.boxes + torch.tensor([left, top, left, top]))
+        return objects.framed(example, top, left, objects.background(self.fill, size))
 
 
 class IouCrop(Transform):
@@ -49,7 +48,7 @@ class IouCrop(Transform):
             inside = ((centres > crops[:, None, :2]) & (centres < crops[:, None, 2:])).all(2)  # [tries, objects]
             suits = ((box_iou(crops.float(), example.boxes) >= least) & inside).any(1).numpy()
             for index in np.flatnonzero(suits & (sizes.max(1) <= _MOST_ASPECT * sizes.min(1)))[:1]:
-                (left, top, right, bottom), kept = crops[index].tolist(), inside[index]
-                boxes = example.boxes[kept].view(-1, 2, 2).clamp(crops[index, :2], crops[index, 2:]) - crops[index, :2]
-                return Example(example.image[:, top:bottom, left:right], boxes.flatten(1), example.labels[kept])
+                left, top, right, bottom = crops[index].tolist()
+                kept = objects.selected(example, inside[index])
+                return objects.cropped(kept, top, left, (bottom - top, right - left), keep_slivers=True)
         return example

@@ -72,10 +72,9 @@ def _sizes_to_hold(records: Sequence[Record], config: Config, data: TrainingData
 
 
 def _needs_default_canvases(config: Config, data: TrainingData) -> bool:
-    """True if a tight canvas would crop or shrink augmented images, or change what the model's boxes refer to."""
+    """True if a tight canvas would shrink augmented images, or change what the model's boxes refer to."""
     augment, model = config.augment, config.model
-    enlarges = augment.scale_jitter is not None and augment.scale_jitter[1] > 1
     reshapes = augment.iou_crop or augment.large_scale_jitter or data.transforms or data.datasets
     # A passed model does not say whether it needs its square, as a DETR may.
     is_square = model.options.has_one_size() or (is_custom(model.name) and len(model.inputs.default_canvases()) == 1)
-    return bool(enlarges or reshapes or is_square)
+    return bool(reshapes or is_square)
