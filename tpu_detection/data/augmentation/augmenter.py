@@ -17,10 +17,10 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.augmentation import objects
 from tpu_detection.data.augmentation.color_jitter import ColorJitter
+from tpu_detection.data.augmentation.crops import IouCrop, ZoomOut
 from tpu_detection.data.augmentation.fit_canvas import FitCanvas, rasterised
 from tpu_detection.data.augmentation.mixing import MOSAIC_IMAGES, copy_paste, mosaic
 from tpu_detection.data.augmentation.rotation import rotated, shifted
-from tpu_detection.data.augmentation.ssd_crops import IouCrop, ZoomOut
 from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
 

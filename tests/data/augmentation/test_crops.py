@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torchvision.ops import masks_to_boxes
 
-from tpu_detection.data.augmentation.ssd_crops import IouCrop, ZoomOut
+from tpu_detection.data.augmentation.crops import IouCrop, ZoomOut
 from tpu_detection.data.loading.examples import Example
 
 
