@@ -1,12 +1,13 @@
 """Time the trainer's loader on COCO images with masks at 800x1344, beside torchvision's path.
 
-    python benchmarks/loader.py IMAGES ANNOTATIONS.json [--batch 16]
+    python benchmarks/loader.py IMAGES ANNOTATIONS.json [--batch 16] [--mosaic 1]
 
 torchvision's side is CocoDetection with its v2 wrapper, which decodes the image and whole masks, then a flip and
 the detector's own resize, in one thread. Ours also pads to the canvas and stacks the batch. The images are repeated
 to COCO's count. The training process reads one byte of each page of a batch, as an upload would fault them in.
 """
 
+import os
 import time
 from contextlib import closing
 from functools import partial
@@ -47,41 +48,63 @@ def stock_speed(images: Path, annotations: Path) -> float:
     return STOCK_EPOCHS * len(wrapped) / (time.monotonic() - start)
 
 
-def measure(annotations: Path, batch: int, workers: int, steps: int) -> str:
+def children() -> list[str]:
+    return [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
+
+
+def children_cpu() -> float:
+    """Return the seconds of user and system time that the running workers have used."""
+    times = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13] for pid in children())
+    return sum(int(ticks) for pair in times for ticks in pair) / os.sysconf("SC_CLK_TCK")
+
+
+def measure(annotations: Path, batch: int, workers: int, steps: int, mosaic: float) -> str:
     (split,) = read_dataset(annotations).splits.values()
     records = [record for record in split.records if record.annotations]
     records *= COCO_IMAGES // len(records)
     sizes = [resized_size((record.height, record.width), MIN_SIZE, MAX_SIZE) for record in records]
     order = BatchOrder([smallest_canvas([size], default_canvases(MIN_SIZE, MAX_SIZE)) for size in sizes], batch, 0)
     read = partial(load_example, masks=True, num_keypoints=None)
-    make = BatchMaker(read, Augmenter(AugmentConfig(), InputSpec(MIN_SIZE, MAX_SIZE)), 0, [SLOTS])
+    make = BatchMaker(
+        read, Augmenter(AugmentConfig(mosaic=mosaic), InputSpec(MIN_SIZE, MAX_SIZE), room=SLOTS), 0, [SLOTS]
+    )
     with closing(load_batches(make, records, order, range(10**6), [range(batch)], workers)) as batches:
         for step in range(-WARM_UP_STEPS, steps):
             if step == 0:
-                wall, cpu = time.monotonic(), time.process_time()
+                wall, cpu, workers_cpu = time.monotonic(), time.process_time(), children_cpu()
             ((images, targets),) = next(batches)
             assert targets.masks is not None
             for tensor in (images.pixels, targets.masks):
                 tensor.view(-1)[::PAGE].sum()
         wall, cpu = time.monotonic() - wall, time.process_time() - cpu
-        children = [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
-        memory = max(map(peak_mib, children), default=0) / 1024
+        workers_cpu, memory = children_cpu() - workers_cpu, max(map(peak_mib, children()), default=0) / 1024
     return (
         f"{counted(workers, 'worker')}: {steps * batch / wall:.0f} images a second, "
         f"{1e3 * cpu / steps / batch:.2f} ms of the training process's CPU an image"
-        + (f", a worker's peak {memory:.2f} GiB" if workers else "")
+        + (
+            f", {steps * batch / workers_cpu:.0f} images in a second of a worker's CPU, its peak {memory:.2f} GiB"
+            if workers_cpu
+            else ""
+        )
     )
 
 
 def main(
-    images: Path, annotations: Path, *, batch: int = 16, steps: int = 125, workers: tuple[int, ...] = (0, 1, 2)
+    images: Path,
+    annotations: Path,
+    *,
+    batch: int = 16,
+    steps: int = 125,
+    workers: tuple[int, ...] = (0, 1, 2),
+    mosaic: float = 0.0,
 ) -> None:
-    """`batch` is the batch size of one host."""
+    """`batch` is the batch size of one host, and `mosaic` the share of our images that are mosaics."""
     torch.set_num_threads(1)
     print(f"The libraries alone: {peak_mib() / 1024:.2f} GiB")
     for count in workers:
-        print(measure(annotations, batch, count, steps))
-    print(f"torchvision: {stock_speed(images, annotations):.0f} images a second")
+        print(measure(annotations, batch, count, steps, mosaic))
+    if not mosaic:
+        print(f"torchvision: {stock_speed(images, annotations):.0f} images a second")
 
 
 if __name__ == "__main__":

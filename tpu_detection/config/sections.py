@@ -87,25 +87,34 @@ class AugmentConfig(Section):
     large_scale_jitter: Count | None = None
     color_jitter: Fraction = 0.0
     zoom_out: Fraction = 0.0
-    iou_crop: bool = False
+    iou_crop: Annotated[bool | Fraction, Field(union_mode="left_to_right")] = False
+    random_crop: Fraction = 0.0
     mosaic: Fraction = 0.0
     copy_paste: Fraction = 0.0
     rotation: Annotated[Number, Field(ge=0, le=180)] = 0.0
     shift: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
+    size_factors: tuple[Annotated[Positive, Field(le=4)], ...] = ()
     plain_epochs: Annotated[Integer, Field(ge=0)] = 0
     transforms: tuple[str, ...] | None = None
     """`train` records here the transforms that were passed to it in Python."""
 
     @model_validator(mode="after")
     def _check_one_jitter(self) -> "AugmentConfig":
-        if self.scale_jitter and self.large_scale_jitter:
-            raise ValueError("choose one of scale_jitter and large_scale_jitter")
+        if self.large_scale_jitter and (self.scale_jitter or self.size_factors):
+            other = "scale_jitter" if self.scale_jitter else "size_factors"
+            raise ValueError(f"choose one of {other} and large_scale_jitter")
         return self
 
     @property
     def mixes(self) -> bool:
         """True if an image may get objects from others."""
         return bool(self.mosaic or self.copy_paste)
+
+    @property
+    def follows_torchvision(self) -> bool:
+        """True if only the keys of torchvision's recipes are set. Stored runs need these to give the same pixels."""
+        moves = self.mixes or self.rotation or self.shift or self.random_crop or 0 < self.iou_crop < 1
+        return not (moves or self.size_factors or self.plain_epochs)
 
     def plain(self) -> "AugmentConfig":
         """Return the settings of the last `plain_epochs`."""
@@ -120,12 +129,13 @@ class AugmentConfig(Section):
             "scale {:g}-{:g}".format(*self.scale_jitter or (1, 1)): self.scale_jitter,
             "large-scale jitter": self.large_scale_jitter,
             "zoom-out": self.zoom_out,
-            "crops": self.iou_crop,
+            "crops": self.iou_crop or self.random_crop,
             f"mosaic {self.mosaic:.0%}": self.mosaic,
             f"copy-paste {self.copy_paste:.0%}": self.copy_paste,
             f"rotation to {self.rotation:g} degrees": self.rotation,
             f"shifts to {self.shift:.0%}": self.shift,
             "colour": self.color_jitter,
+            "several sizes": len(set(self.size_factors)) > 1,
         }
         words = ", ".join(name for name, is_on in parts.items() if is_on) or "none"
         return f"{words}; plain for the last {counted(self.plain_epochs, 'epoch')}" if self.plain_epochs else words

@@ -15,6 +15,7 @@ from tpu_detection.config import Config, Task
 from tpu_detection.core.canvas import round_up
 from tpu_detection.core.records import Box, KeypointSchema, Record, Split
 from tpu_detection.data.augmentation.augmenter import Augmenter
+from tpu_detection.data.augmentation.step_sizes import step_canvases
 from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.augmentation.user_transforms import UserTransform
 from tpu_detection.data.formats.voc import from_pixel_numbers
@@ -145,7 +146,7 @@ class TrainingData:
         room = min(self.mixing_room, most or self.mixing_room) if config.augment.mixes else 0
         plain_steps = min(config.augment.plain_epochs * epoch_steps, steps // 2)
         plain_from = steps - plain_steps if plain_steps else math.inf
-        return Augmenter(config.augment, config.model.inputs, flip_order, own, room, plain_from)
+        return Augmenter(config.augment, config.model.inputs, flip_order, own, room, plain_from, step_canvases(config))
 
     def slot_counts(self, config: Config) -> list[int]:
         """Return the numbers of object slots that a batch may have, with room for what augmentation adds."""

@@ -6,8 +6,9 @@ classes draw from torch's global generator, which threads cannot share reproduci
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +18,7 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.augmentation import objects
 from tpu_detection.data.augmentation.color_jitter import ColorJitter
-from tpu_detection.data.augmentation.crops import IouCrop, ZoomOut
+from tpu_detection.data.augmentation.crops import IouCrop, RandomCrop, ZoomOut
 from tpu_detection.data.augmentation.fit_canvas import FitCanvas, rasterised
 from tpu_detection.data.augmentation.mixing import MOSAIC_IMAGES, copy_paste, mosaic
 from tpu_detection.data.augmentation.rotation import rotated, shifted
@@ -36,6 +37,8 @@ class Augmenter:
     """The most objects that mosaic and copy-paste may leave in an image, unless it had more to begin with."""
     plain_from: float = math.inf
     """The first step that gets only the user's transforms, the flips and the plain resize."""
+    step_canvases: Sequence[Size] = ()
+    """Each step before the plain ones draws one of these, if there are any, in place of the model's one size."""
 
     @property
     def extra_examples(self) -> int:
@@ -51,15 +54,18 @@ class Augmenter:
         All steps share `rng`. Stored runs depend on their order, and on a step that is off drawing nothing.
         """
         settings = self.settings.plain() if step >= self.plain_from else self.settings
+        inputs = self.inputs
+        if settings.size_factors:
+            inputs = replace(inputs, min_size=canvas[0], max_size=canvas[1], fixed_size=inputs.fixed_size and canvas)
         sources = self._prepared(examples, settings, rng, step)
-        example, fit = next(sources), FitCanvas(settings, self.inputs, self.flip_order, canvas)
+        example, fit = next(sources), FitCanvas(settings, inputs, self.flip_order, canvas)
         room = max(self.room, len(example.boxes))
         if settings.mosaic and rng.random() < settings.mosaic:
             example = mosaic(example, sources, fit, room, rng)
-        elif settings.mixes or settings.rotation or settings.shift:
-            example = fit.piece(example, canvas, rng, is_whole=True)
-        else:
+        elif settings.follows_torchvision:
             example = fit(example, rng)
+        else:
+            example = fit.piece(example, canvas, rng, is_whole=True)
         if settings.copy_paste and example.masks is not None and rng.random() < settings.copy_paste:
             example = copy_paste(example, next(sources), fit, room, rng)
         if settings.rotation or settings.shift:
@@ -75,9 +81,9 @@ class Augmenter:
         self, examples: Iterator[Example], settings: AugmentConfig, rng: np.random.Generator, step: int
     ) -> Iterator[Example]:
         """Read examples as they are asked for, and apply the transforms that come before the resize."""
-        transforms = [*self.user_transforms]
-        transforms += [ZoomOut(settings.zoom_out, self.inputs.mean)] if settings.zoom_out else []
-        transforms += [IouCrop()] if settings.iou_crop else []
+        zoom_out = ZoomOut(settings.zoom_out, self.inputs.mean, None if settings.follows_torchvision else self.inputs)
+        crops: list[Any] = [zoom_out, IouCrop(settings.iou_crop), RandomCrop(settings.random_crop)]
+        transforms = [*self.user_transforms, *(each for each in crops if each.probability)]
         for example in examples:
             for transform in transforms:
                 example = transform(example, list(islice(examples, transform.extra_examples)), rng, step)

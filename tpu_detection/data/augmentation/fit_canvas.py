@@ -1,5 +1,6 @@
 """Flip, resize and crop an example. The result always fits its canvas, so nothing recompiles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,7 +62,9 @@ class FitCanvas:
 
     def __call__(self, example: Example, rng: np.random.Generator) -> Example:
         """Place the example on the canvas. As in torchvision, a crop only clips the boxes that it cuts."""
-        return self._placed(example, self._draw_placement(example, self.canvas, rng, is_whole=True))
+        return _placed(
+            example, self._draw_placement(example, self.canvas, rng, is_whole=True), self.inputs, self.flip_order
+        )
 
     def piece(self, example: Example, most: Size, rng: np.random.Generator, is_whole: bool = False) -> Example:
         """Return a random part of the resized example, at most of the size `most`, without slivers of objects.
@@ -74,23 +77,7 @@ class FitCanvas:
         lengths = np.ceil(np.divide(crop, factors)).astype(int).clip(1, original)
         top, left = np.minimum(np.rint((top, left) / factors).astype(int), original - lengths).tolist()
         part = objects.cropped(example, top, left, tuple(lengths.tolist()))
-        return self._placed(part, Placement(flip_x, flip_y, crop, 0, 0, crop))
-
-    def _placed(self, example: Example, placement: Placement) -> Example:
-        original, masks, keypoints = objects.size_of(example), None, None
-        boxes = _place_boxes(example.boxes, original, placement)
-        if example.masks is not None:
-            rows = _source_pixels(original[0], placement.size[0], placement.flip_y)[placement.top :]
-            columns = _source_pixels(original[1], placement.size[1], placement.flip_x)[placement.left :]
-            masks = (
-                _place_mask(each, rows[: placement.crop[0]], columns[: placement.crop[1]]) for each in example.masks
-            )
-        if example.keypoints is not None:
-            keypoints = _place_keypoints(example.keypoints, original, placement)
-            if placement.flip_x != placement.flip_y:
-                keypoints = keypoints[:, list(self.flip_order or ())]
-        placed = Example(_place_image(example.image, placement, self.inputs), boxes, example.labels, masks, keypoints)
-        return objects.selected(placed, (boxes[:, 2:] > boxes[:, :2]).all(dim=1))
+        return _placed(part, Placement(flip_x, flip_y, crop, 0, 0, crop), self.inputs, self.flip_order)
 
     def _draw_placement(self, example: Example, most: Size, rng: np.random.Generator, is_whole: bool) -> Placement:
         settings, canvas = self.settings, self.canvas
@@ -111,6 +98,28 @@ class FitCanvas:
         crop = min(size[0], most[0]), min(size[1], most[1])
         top, left = (int(rng.integers(size[axis] - crop[axis] + 1)) for axis in range(2))
         return Placement(flip_x, flip_y, size, top, left, crop)
+
+
+def shrunk(example: Example, factor: float, inputs: InputSpec) -> Example:
+    size = _scaled(objects.size_of(example), factor)
+    return _placed(example, Placement(False, False, size, 0, 0, size), inputs)
+
+
+def _placed(
+    example: Example, placement: Placement, inputs: InputSpec, flip_order: Sequence[int] | None = None
+) -> Example:
+    original, masks, keypoints = objects.size_of(example), None, None
+    boxes = _place_boxes(example.boxes, original, placement)
+    if example.masks is not None:
+        rows = _source_pixels(original[0], placement.size[0], placement.flip_y)[placement.top :]
+        columns = _source_pixels(original[1], placement.size[1], placement.flip_x)[placement.left :]
+        masks = (_place_mask(each, rows[: placement.crop[0]], columns[: placement.crop[1]]) for each in example.masks)
+    if example.keypoints is not None:
+        keypoints = _place_keypoints(example.keypoints, original, placement)
+        if placement.flip_x != placement.flip_y:
+            keypoints = keypoints[:, list(flip_order or ())]
+    placed = Example(_place_image(example.image, placement, inputs), boxes, example.labels, masks, keypoints)
+    return objects.selected(placed, (boxes[:, 2:] > boxes[:, :2]).all(dim=1))
 
 
 def _scaled(size: Size, factor: float) -> Size:

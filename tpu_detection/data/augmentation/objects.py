@@ -30,7 +30,11 @@ def size_of(example: Example) -> Size:
 
 def selected(example: Example, kept: Tensor) -> Example:
     """Return the example with only the objects that the boolean `kept` marks."""
-    masks = None if example.masks is None else list(compress(example.masks, kept.tolist()))
+    masks = example.masks
+    if isinstance(masks, Sequence):  # The masks of a record are decoded only if they are asked for.
+        masks = [masks[index] for index in np.flatnonzero(kept.numpy())]
+    elif masks is not None:
+        masks = list(compress(masks, kept.tolist()))
     keypoints = None if example.keypoints is None else example.keypoints[kept]
     return Example(example.image, example.boxes[kept], example.labels[kept], masks, keypoints)
 
@@ -63,7 +67,9 @@ def framed(example: Example, top: int, left: int, frame: Tensor) -> Example:
 
 def cropped(example: Example, top: int, left: int, size: Size, keep_slivers: bool = False) -> Example:
     image = example.image[:, top : top + size[0], left : left + size[1]]
-    return clipped(replace(moved(example, -top, -left), image=image), keep_slivers)
+    boxes = example.boxes.numpy() - (left, top, left, top)
+    touched = selected(example, torch.from_numpy(((boxes[:, 2:] > 0) & (boxes[:, :2] < size[::-1])).all(1)))
+    return clipped(replace(moved(touched, -top, -left), image=image), keep_slivers)
 
 
 def clipped(example: Example, keep_slivers: bool = False) -> Example:

@@ -28,7 +28,7 @@ def rotated(example: Example, degrees: float, down: int, right: int, fill: Seque
     """
     size, cos, sin = objects.size_of(example), math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     turn, centre = np.array([[cos, sin], [-sin, cos]]), np.array(size[::-1]) / 2
-    offset = centre + (right, down) - centre @ turn  # A point x, y goes to point @ turn + offset.
+    offset = centre + np.array([right, down]) - centre @ turn  # A point x, y goes to point @ turn + offset.
     colours = objects.background(fill, (1, 1)).flatten().tolist()
     bands = [_warped(*each, turn, offset, size) for each in zip(example.image.numpy(), colours, strict=True)]
 

@@ -18,7 +18,7 @@ from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.loading.torch_dataset import seeded
 from tpu_detection.errors import InputError
 
-_AUGMENT_STREAM, _DATASET_STREAM, _EXTRA_STREAM = 1, 2, 3
+_AUGMENT_STREAM, _DATASET_STREAM, _EXTRA_STREAM, _SIZE_STREAM = 1, 2, 3, 4
 
 Padded = tuple[ImageBatch, Instances]
 
@@ -58,6 +58,12 @@ class BatchMaker:
     slots: Sequence[int]
     blank: Example | None = None
     skip_bad: bool = False
+
+    def canvas_at(self, step: int, own: Size) -> Size:
+        """Return the canvas of a step whose images have the canvas `own`. It is the same on every host."""
+        if not (choices := self.augment.step_canvases) or step >= self.augment.plain_from:
+            return own
+        return choices[np.random.default_rng([self.seed, _SIZE_STREAM, step]).integers(len(choices))]
 
     def with_extras(self, records: Sequence[Record], index: int, step: int, position: int) -> list[Record]:
         """Return the record at `index`, followed by the random ones that the transforms need with it."""

@@ -1,6 +1,6 @@
 """Training examples, as they are before augmentation."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,25 @@ class Example:
     masks: Any = None
     """[N, height, width] of 0 and 1, if the model has masks.
 
-    Built-in transforms get an iterable of `MaskCrop` instead, which is far smaller and can be read only once.
+    Built-in transforms get an iterable of `MaskCrop` instead, which is far smaller, and may be good for one pass only.
     """
     keypoints: Tensor | None = None
     """[N, keypoints, 3] of x, y and visibility, if the model has keypoints."""
+
+
+@dataclass
+class _LazyMasks(Sequence[MaskCrop]):
+    """Decodes a mask when it is asked for, so that a crop pays only for the objects that it shows."""
+
+    objects: Sequence[Annotation]
+    height: int
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __getitem__(self, index: Any) -> Any:
+        return decode_crop(self.objects[index], self.height, self.width)
 
 
 def training_objects(record: Record) -> list[Annotation]:
@@ -54,7 +69,7 @@ def read_pixels(record: Record, images: ImageReader) -> np.ndarray:
 def load_example(record: Record, *, masks: bool, num_keypoints: int | None, images: ImageReader = _RGB) -> Example:
     objects, pixels = training_objects(record), read_pixels(record, images)
     whole = pixels.shape[:2]
-    crops: Iterable[MaskCrop] = (decode_crop(each, *whole) for each in objects)
+    crops: Sequence[MaskCrop] = _LazyMasks(objects, whole[0], whole[1])
     boxes = [each.box for each in objects]
     if isinstance(record, Tile):
         pixels = pixels[record.top : record.top + record.height, record.left : record.left + record.width]

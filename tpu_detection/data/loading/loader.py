@@ -40,11 +40,16 @@ def load_batches(
     workers: the number of processes. With 0, threads do the work.
     """
     jobs = (
-        Job(step, part, batch.canvas, [make.with_extras(records, batch.indices[at], step, at) for at in part])
+        Job(
+            step,
+            part,
+            make.canvas_at(step, batch.canvas),
+            [make.with_extras(records, batch.indices[at], step, at) for at in part],
+        )
         for step, batch in zip(steps, map(order.batch, steps), strict=True)
         for part in parts
     )
-    pixels = make.augment.inputs.channels * max(map(math.prod, order.groups))
+    pixels = make.augment.inputs.channels * max(map(math.prod, [*order.groups, *make.augment.step_canvases]))
     lasting, batch_bytes = _STEPS_IN_USE * len(parts), len(parts[0]) * (pixels + make.slots[-1] * RASTER**2)
     maker = _pickled(make) if workers and os.name == "posix" else None
     made = in_workers(maker, jobs, workers, lasting, batch_bytes) if maker else _in_threads(make, jobs)

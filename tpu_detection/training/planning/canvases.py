@@ -16,7 +16,7 @@ from tpu_detection.training.planning.corrections import total_steps
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.settings import CANVASES, Settings
 
-_MOST_CANVASES = 6
+MOST_CANVASES = 6
 """This also holds where nothing compiles, since a run's config.yaml and its model may move to a TPU."""
 _STEPS_PER_COMPILE = {"tpu": 1000, "xla": 50}
 """A rough estimate of the training steps that take as long as compiling one, on each device that compiles."""
@@ -44,8 +44,7 @@ def choose_canvases(settings: Settings, data: TrainingData, device: Device) -> M
 
     batch = config.train.batch_size
     least_steps = math.ceil(train.total() / batch)
-    compile_steps = _STEPS_PER_COMPILE.get(device.name, 0) * len(data.object_counts)
-    compile_share = compile_steps / total_steps(settings, data)
+    share = compile_share(settings, data, device)
 
     def cost(canvases: list[Size]) -> float:
         """Estimate the run's time as the pixels of an epoch's steps, raised by the share that compiling adds."""
@@ -55,9 +54,14 @@ def choose_canvases(settings: Settings, data: TrainingData, device: Device) -> M
         steps = {canvas: math.ceil(images / batch) for canvas, images in groups.items()}
         if sum(steps.values()) > least_steps + max(_MOST_EXTRA_STEPS * least_steps, 1):
             return math.inf
-        return sum(math.prod(each) * count for each, count in steps.items()) * (1 + compile_share * len(canvases))
+        return sum(math.prod(each) * count for each, count in steps.items()) * (1 + share * len(canvases))
 
-    return {CANVASES: min(map(best, range(1, _MOST_CANVASES + 1)), key=cost)}
+    return {CANVASES: min(map(best, range(1, MOST_CANVASES + 1)), key=cost)}
+
+
+def compile_share(settings: Settings, data: TrainingData, device: Device) -> float:
+    """Estimate the share by which compiling for one more canvas lengthens the run."""
+    return _STEPS_PER_COMPILE.get(device.name, 0) * len(data.object_counts) / total_steps(settings, data)
 
 
 def _sizes_to_hold(records: Sequence[Record], config: Config, data: TrainingData) -> Counter[Size]:

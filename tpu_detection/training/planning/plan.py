@@ -8,6 +8,7 @@ from tpu_detection.config import Config
 from tpu_detection.core.canvas import Size, smallest_canvas
 from tpu_detection.core.records import Record
 from tpu_detection.core.tiling import tile_size
+from tpu_detection.data.augmentation.step_sizes import step_canvases
 from tpu_detection.data.loading.batch_order import BatchOrder
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.data.training_data import TrainingData
@@ -43,6 +44,12 @@ class Plan:
     def total_steps(self) -> int:
         return schedule.total_steps(self.record.config, self.order.steps_per_epoch)
 
+    @property
+    def canvases(self) -> list[Size]:
+        """Return every canvas that a training step may have."""
+        drawn, has_plain = step_canvases(self.record.config), self.record.config.augment.plain_epochs
+        return sorted({*drawn, *(self.order.groups if has_plain or not drawn else ())})
+
 
 def make_plan(
     request: Request,
@@ -68,7 +75,7 @@ def make_plan(
     if snapshot and source:
         resume.check_continuation(source, snapshot, config, data)
     canvases = training_canvases(config, data)
-    _check_memory(config, data, device, max(canvases, key=math.prod))
+    _check_memory(config, data, device, max([*canvases, *step_canvases(config)], key=math.prod))
     record = RunRecord(
         request=request.digest,
         data_digest=data.digest,
