@@ -1,4 +1,4 @@
-"""Tune glibc's allocator for XLA's CPU backend. That cannot be undone, so only the command's own process does it."""
+"""Tune glibc's allocator. That cannot be undone, so only the command's own process and the loader's workers do it."""
 
 import ctypes
 import platform
@@ -8,7 +8,7 @@ _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 
 
 def keep_freed_memory() -> None:
-    """Keep glibc from unmapping the scratch memory that XLA's CPU backend allocates and frees at every step.
+    """Keep glibc from unmapping the memory that XLA's CPU backend or the loader allocates and frees at every step.
 
     In a virtual machine, faulting those pages back in can take as long as the step.
     """

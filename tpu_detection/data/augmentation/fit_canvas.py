@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode, functional
-from torchvision.tv_tensors import BoundingBoxFormat
+from torchvision.transforms.v2 import functional
 
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
@@ -77,6 +76,7 @@ class FitCanvas:
         lengths = np.ceil(np.divide(crop, factors)).astype(int).clip(1, original)
         top, left = np.minimum(np.rint((top, left) / factors).astype(int), original - lengths).tolist()
         part = objects.cropped(example, top, left, tuple(lengths.tolist()))
+        part.image = part.image.permute(1, 2, 0).contiguous().permute(2, 0, 1)  # This layout resizes fastest.
         return _placed(part, Placement(flip_x, flip_y, crop, 0, 0, crop), self.inputs, self.flip_order)
 
     def _draw_placement(self, example: Example, most: Size, rng: np.random.Generator, is_whole: bool) -> Placement:
@@ -145,9 +145,7 @@ def _place_points(points: Tensor, original: Size, placement: Placement) -> Tenso
 
 def _place_boxes(boxes: Tensor, original: Size, placement: Placement) -> Tensor:
     corners = _place_points(boxes.reshape(-1, 2, 2), original, placement).sort(dim=1).values
-    return functional.clamp_bounding_boxes(
-        corners.reshape(-1, 4), BoundingBoxFormat.XYXY, placement.crop, clamping_mode="hard"
-    )
+    return corners.clamp(min=0).minimum(torch.tensor(placement.crop[::-1])).reshape(-1, 4)
 
 
 def _place_keypoints(keypoints: Tensor, original: Size, placement: Placement) -> Tensor:
@@ -167,6 +165,6 @@ def _place_mask(mask: MaskCrop, rows: np.ndarray, columns: np.ndarray) -> MaskCr
 
 def _source_pixels(length: int, resized: int, flip: bool) -> np.ndarray:
     """Return the pixel that torchvision's resize of a mask copies to each position along one axis."""
-    ramp = torch.arange(length, dtype=torch.float32)[None, None]
-    source = functional.resize(ramp, [1, resized], InterpolationMode.NEAREST)[0, 0].long().numpy()
+    ramp = torch.arange(length, dtype=torch.float32)[None, None, None]
+    source = torch.nn.functional.interpolate(ramp, (1, resized))[0, 0, 0].long().numpy()
     return length - 1 - source if flip else source

@@ -30,11 +30,13 @@ def size_of(example: Example) -> Size:
 
 def selected(example: Example, kept: Tensor) -> Example:
     """Return the example with only the objects that the boolean `kept` marks."""
-    masks = example.masks
+    masks, rows = example.masks, np.flatnonzero(kept.numpy()).tolist()
     if isinstance(masks, Sequence):  # The masks of a record are decoded only if they are asked for.
-        masks = [masks[index] for index in np.flatnonzero(kept.numpy())]
+        masks = [masks[index] for index in rows]
     elif masks is not None:
         masks = list(compress(masks, kept.tolist()))
+    if len(rows) == len(kept):
+        return replace(example, masks=masks)
     keypoints = None if example.keypoints is None else example.keypoints[kept]
     return Example(example.image, example.boxes[kept], example.labels[kept], masks, keypoints)
 

@@ -63,7 +63,7 @@ class BatchMaker:
         """Return the canvas of a step whose images have the canvas `own`. It is the same on every host."""
         if not (choices := self.augment.step_canvases) or step >= self.augment.plain_from:
             return own
-        return choices[np.random.default_rng([self.seed, _SIZE_STREAM, step]).integers(len(choices))]
+        return choices[int(np.random.default_rng([self.seed, _SIZE_STREAM, step]).integers(len(choices)))]
 
     def with_extras(self, records: Sequence[Record], index: int, step: int, position: int) -> list[Record]:
         """Return the record at `index`, followed by the random ones that the transforms need with it."""

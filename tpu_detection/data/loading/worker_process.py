@@ -8,6 +8,7 @@ import cloudpickle
 import torch
 
 from tpu_detection.data.loading.shared_batches import SharedBatches
+from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.process.orphans import end_with
 from tpu_detection.process.portable_errors import portable
 
@@ -15,6 +16,7 @@ from tpu_detection.process.portable_errors import portable
 def serve(connection: int, memory: int, batch_bytes: int, parent: int) -> None:
     end_with(parent)
     torch.set_num_threads(1)
+    keep_freed_memory()
     shared, trainer, make = SharedBatches(memory, batch_bytes), socket.socket(fileno=connection), None
     trainer.set_inheritable(False)  # The trainer learns of this process's death when the connection closes.
     trainer.setblocking(True)
