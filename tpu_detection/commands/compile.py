@@ -19,6 +19,7 @@ from tpu_detection.config import Config, load_config
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import ImageBatch, Instances
+from tpu_detection.data.augmentation.step_sizes import step_canvases
 from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.errors import InputError
 from tpu_detection.inference.step import InferenceStep
@@ -116,7 +117,8 @@ def step_canvas(config: Config, mode: str) -> Size:
     """Return the largest canvas that the step runs on."""
     if mode == "train" and (side := config.augment.large_scale_jitter):
         return side, side
-    return max(canvases_in_use(config), key=lambda size: size[0] * size[1])
+    drawn = step_canvases(config) if mode == "train" else []
+    return max(drawn or canvases_in_use(config), key=lambda size: size[0] * size[1])
 
 
 def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:

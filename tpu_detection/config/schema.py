@@ -8,6 +8,7 @@ import pydantic
 import yaml
 from pydantic import JsonValue, model_validator
 
+from tpu_detection.config.families.detr import DetrOptions
 from tpu_detection.config.families.family import Options
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import ModelConfig
@@ -72,8 +73,12 @@ class Config(Section):
                 f"this model takes only {inputs.fixed_size[0]}x{inputs.fixed_size[1]} images. Remove data.canvases "
                 "and augment.large_scale_jitter"
             )
-        if (self.augment.zoom_out or self.augment.iou_crop) and self.model.task != "box":
-            raise ValueError("augment.zoom_out and iou_crop move only boxes. Use large_scale_jitter with this model")
+        if self.augment.size_factors and not (
+            isinstance(options := self.model.options, DetrOptions) and options.has_one_size()
+        ):
+            raise ValueError("augment.size_factors is for a DETR with one image size. Use augment.scale_jitter instead")
+        if self.augment.copy_paste and self.model.task != "mask":
+            raise ValueError("augment.copy_paste needs masks, and this model has none. Use augment.mosaic instead")
         if self.augment.color_jitter and inputs.channels not in (1, 3):
             raise ValueError("augment.color_jitter needs grey or RGB images, and these are not. Remove it")
         return self

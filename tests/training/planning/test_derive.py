@@ -79,8 +79,9 @@ def test_a_run_gets_the_canvases_that_it_pays_for_and_its_config_repeats_them_an
     assert BatchOrder(training_canvases(few, varied(40)), 16, 0).steps_per_epoch <= 4
 
 
-def test_enlarging_augmentation_and_a_square_detr_keep_their_room():
-    assert chosen(varied(400), RECIPE, {"augment.scale_jitter": [0.5, 2]}).data.canvases == ((800, 1344), (1344, 800))
+def test_reshaping_augmentation_and_a_square_detr_keep_their_room():
+    assert chosen(varied(400), RECIPE, {"augment.iou_crop": True}).data.canvases == ((800, 1344), (1344, 800))
+    assert chosen(varied(400), RECIPE, {"augment.scale_jitter": [0.5, 2]}).data == chosen(varied(400), RECIPE).data
     square = {"model": {"name": "rt_detr_v2", "options": {"resize": "square"}}}
     assert chosen(replace(data(size=(300, 900), count=1), task="box"), square).data.canvases == ((640, 640),)
 

@@ -25,6 +25,7 @@ from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
+from tpu_detection.training.planning.detr_augmentation import detr_augmentation
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.settings import (
     BATCH_SIZE,
@@ -76,6 +77,8 @@ def _kept_from(earlier: Config, settings: Settings) -> Values:
     """Return the open keys that a run keeps once it has begun, since other hardware or a later release would differ."""
     train = earlier.train
     kept: dict[str, Any] = {BATCH_SIZE: train.batch_size, PRECISION: train.precision, HEAD_SLOTS: train.head_slots}
+    augment = {f"augment.{key}": value for key, value in earlier.augment}
+    kept |= {key: value for key, value in augment.items() if key not in (*FLIPS, "augment.transforms")}
     if settings.sections("model").model.inputs == earlier.model.inputs:  # Otherwise the run is refused for that change.
         kept[CANVASES] = earlier.data.canvases
     return {key: value for key, value in kept.items() if settings.is_open(key)}
@@ -271,6 +274,7 @@ RULES: list[tuple[Origin, Rule]] = [
     (Origin.RECIPE, _optimizer),
     (Origin.DERIVED, _learning_rate),
     (Origin.DERIVED, _warm_up_and_evaluation),
+    (Origin.RECIPE, detr_augmentation),
     (Origin.DERIVED, choose_canvases),
     (Origin.DERIVED, _head_slots),
     (Origin.DERIVED, _backbone_shape),

@@ -71,7 +71,7 @@ def describe(
 ) -> str:
     config, classes, order, steps = plan.record.config, data.train.classes, plan.order, plan.total_steps
     model = config.model
-    canvases = ", ".join(f"{height}x{width}" for height, width in sorted(order.groups))
+    canvases = ", ".join(f"{height}x{width}" for height, width in plan.canvases)
     start = model.weights or model.pretrained or ("its own weights" if is_custom(model.name) else "scratch")
     chips = f"{device.chips} {device.name} chips" if device.chips > 1 else device.name
     parts = f" in {config.train.micro_batches} micro-batches" if config.train.micro_batches > 1 else ""
@@ -96,7 +96,7 @@ def describe(
             "positive RoIs. --set train.head_slots=0 uses all."
         )
     if device.name in ("tpu", "xla"):
-        programs = f"{'up to ' if len(slots) > 1 else ''}{_count(len(order.groups) * len(slots), 'program')}"
+        programs = f"{'up to ' if len(slots) > 1 else ''}{_count(len(plan.canvases) * len(slots), 'program')}"
         rows["Compiles"] = f"{programs} to train, and up to {len(model_canvases(config))} to evaluate"
     if not dry_run:
         rows["Config"] = f"{out / CONFIG}, to edit and pass as --config"
