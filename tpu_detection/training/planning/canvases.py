@@ -16,7 +16,7 @@ from tpu_detection.training.planning.corrections import total_steps
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.settings import CANVASES, Settings
 
-_MOST_CANVASES = 6
+MOST_CANVASES = 6
 """This also holds where nothing compiles, since a run's config.yaml and its model may move to a TPU."""
 _STEPS_PER_COMPILE = {"tpu": 1000, "xla": 50}
 """A rough estimate of the training steps that take as long as compiling one, on each device that compiles."""
@@ -44,8 +44,7 @@ def choose_canvases(settings: Settings, data: TrainingData, device: Device) -> M
 
     batch = config.train.batch_size
     least_steps = math.ceil(train.total() / batch)
-    compile_steps = _STEPS_PER_COMPILE.get(device.name, 0) * len(data.object_counts)
-    compile_share = compile_steps / total_steps(settings, data)
+    share = compile_share(settings, data, device)
 
     def cost(canvases: list[Size]) -> float:
         """Estimate the run's time as the pixels of an epoch's steps, raised by the share that compiling adds."""
@@ -55,9 +54,14 @@ def choose_canvases(settings: Settings, data: TrainingData, device: Device) -> M
         steps = {canvas: math.ceil(images / batch) for canvas, images in groups.items()}
         if sum(steps.values()) > least_steps + max(_MOST_EXTRA_STEPS * least_steps, 1):
             return math.inf
-        return sum(math.prod(each) * count for each, count in steps.items()) * (1 + compile_share * len(canvases))
+        return sum(math.prod(each) * count for each, count in steps.items()) * (1 + share * len(canvases))
 
-    return {CANVASES: min(map(best, range(1, _MOST_CANVASES + 1)), key=cost)}
+    return {CANVASES: min(map(best, range(1, MOST_CANVASES + 1)), key=cost)}
+
+
+def compile_share(settings: Settings, data: TrainingData, device: Device) -> float:
+    """Estimate the share by which compiling for one more canvas lengthens the run."""
+    return _STEPS_PER_COMPILE.get(device.name, 0) * len(data.object_counts) / total_steps(settings, data)
 
 
 def _sizes_to_hold(records: Sequence[Record], config: Config, data: TrainingData) -> Counter[Size]:
@@ -72,10 +76,9 @@ def _sizes_to_hold(records: Sequence[Record], config: Config, data: TrainingData
 
 
 def _needs_default_canvases(config: Config, data: TrainingData) -> bool:
-    """True if a tight canvas would crop or shrink augmented images, or change what the model's boxes refer to."""
+    """True if a tight canvas would shrink augmented images, or change what the model's boxes refer to."""
     augment, model = config.augment, config.model
-    enlarges = augment.scale_jitter is not None and augment.scale_jitter[1] > 1
     reshapes = augment.iou_crop or augment.large_scale_jitter or data.transforms or data.datasets
     # A passed model does not say whether it needs its square, as a DETR may.
     is_square = model.options.has_one_size() or (is_custom(model.name) and len(model.inputs.default_canvases()) == 1)
-    return bool(enlarges or reshapes or is_square)
+    return bool(reshapes or is_square)
