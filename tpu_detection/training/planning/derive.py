@@ -25,6 +25,7 @@ from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
+from tpu_detection.training.planning.detr_augmentation import detr_augmentation
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.settings import (
     BATCH_SIZE,
@@ -48,6 +49,8 @@ _LEAST_STEPS_PER_EPOCH = 16
 _ROIS_PER_OBJECT = 3
 """The mask or keypoint head gets this many slots for each object of the average training image."""
 _USABLE_MEMORY = 0.75
+_MOST_HELD_OUT = 5000
+"""COCO validates on as many. More would hardly sharpen the score, and would be missing from training."""
 
 
 def choose_config(data: TrainingData, device: Device, settings: Settings, earlier: Config | None = None) -> Config:
@@ -76,6 +79,8 @@ def _kept_from(earlier: Config, settings: Settings) -> Values:
     """Return the open keys that a run keeps once it has begun, since other hardware or a later release would differ."""
     train = earlier.train
     kept: dict[str, Any] = {BATCH_SIZE: train.batch_size, PRECISION: train.precision, HEAD_SLOTS: train.head_slots}
+    augment = {f"augment.{key}": value for key, value in earlier.augment}
+    kept |= {key: value for key, value in augment.items() if key not in (*FLIPS, "augment.transforms")}
     if settings.sections("model").model.inputs == earlier.model.inputs:  # Otherwise the run is refused for that change.
         kept[CANVASES] = earlier.data.canvases
     return {key: value for key, value in kept.items() if settings.is_open(key)}
@@ -86,6 +91,7 @@ def needs_of(settings: Settings, device: Device) -> Needs:
     trial = settings.copy()
     trial.put(Origin.DERIVED, _model_for("box", trial, device))
     trial.put(Origin.DERIVED, _pretrained_weights(trial))
+    trial.put(Origin.DERIVED, _val_limit(trial))
     config = trial.config()
     task = config.model.task if "model.name" in settings else None
     channels = None if settings.is_open("model.in_channels") else config.model.inputs.channels
@@ -102,6 +108,10 @@ def untiled_model(settings: Settings, data: TrainingData, device: Device) -> Mod
 
 def is_resizable(name: str) -> bool:
     return "min_size" in MODELS[name].options.model_fields and not is_custom(name)
+
+
+def _val_limit(settings: Settings, *_: object) -> Values:
+    return {} if "data.val_fraction" in settings or "data.val_every" in settings else {"data.val_limit": _MOST_HELD_OUT}
 
 
 def _model(settings: Settings, data: TrainingData, device: Device) -> Values:
@@ -260,6 +270,7 @@ def _counts_and_pixel_range(settings: Settings, data: TrainingData, device: Devi
 
 
 RULES: list[tuple[Origin, Rule]] = [
+    (Origin.DERIVED, _val_limit),
     (Origin.DERIVED, _model),
     (Origin.DERIVED, _small_heads_on_a_cpu),
     (Origin.DERIVED, _pretrained_weights),
@@ -271,6 +282,7 @@ RULES: list[tuple[Origin, Rule]] = [
     (Origin.RECIPE, _optimizer),
     (Origin.DERIVED, _learning_rate),
     (Origin.DERIVED, _warm_up_and_evaluation),
+    (Origin.RECIPE, detr_augmentation),
     (Origin.DERIVED, choose_canvases),
     (Origin.DERIVED, _head_slots),
     (Origin.DERIVED, _backbone_shape),
