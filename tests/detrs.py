@@ -21,7 +21,7 @@ from tpu_detection.models.detr import sets
 from tpu_detection.models.detr.denoising import DRAWS
 from tpu_detection.models.detr.mask_points import Lattice
 from tpu_detection.models.detr.stock_classes import auto_class, model_type_of
-from tpu_detection.ops.hungarian import hungarian_match
+from tpu_detection.ops.hungarian import Matches, hungarian_match
 from tpu_detection.ops.replacing import Replacing
 
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"}
@@ -182,7 +182,7 @@ class Steering:
             own = _objects_of(hungarian_match(costs, valid))
             model.own_objects.copy_(own)
             objects = torch.where(model.is_steered, model.given_objects, own)
-            return objects.clamp(min=0), objects >= 0
+            return Matches(objects.clamp(min=0), objects >= 0)
 
         def losses(*batch):
             with mock.patch.object(sets, "hungarian_match", match):

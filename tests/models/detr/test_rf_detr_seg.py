@@ -129,6 +129,7 @@ def test_either_models_weights_start_the_other(source, name, shapes, tmp_path, c
     shared = min(before.state_dict(), after.state_dict(), key=len)
     torch.testing.assert_close(*({key: each.state_dict()[key] for key in shared} for each in (before, after)))
     assert "spatial_features_proj" in caplog.text
+    assert tpu_detection.train(shapes, tmp_path / "run", **settings)["finished"]  # The same command finds its run.
 
 
 def test_data_without_masks_is_refused_with_the_box_models_name(tmp_path):
