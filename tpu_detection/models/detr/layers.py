@@ -104,9 +104,14 @@ def static_calls(device: torch.device) -> AbstractContextManager[object]:
     """Return a context that replaces transformers' calls that would stop the device, sort, or round a quotient."""
     replacements: dict[Any, Any] = {torch.isfinite: _TakenAsFinite, Tensor.topk: _largest, torch.div: _quotient}
     if is_static(device):
-        on_cpu = front_end_of(device).runs_on_the_cpu_backend()
-        return Replacing(replacements | ({F.layer_norm: _unfused_layer_norm} if on_cpu else {}))
+        return Replacing(replacements | ({F.layer_norm: _unfused_layer_norm} if _is_simulated(device) else {}))
     return Replacing({torch.isfinite: _TakenAsFinite}) if torch.compiler.is_compiling() else nullcontext()
+
+
+@torch.compiler.assume_constant_result
+def _is_simulated(device: torch.device) -> bool:
+    """True if XLA's CPU backend stands in for the chip. torch.compile cannot trace the question to the runtime."""
+    return front_end_of(device).runs_on_the_cpu_backend()
 
 
 def _unfused_layer_norm(input: Tensor, *settings: Any, **options: Any) -> Tensor:
