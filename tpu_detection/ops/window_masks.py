@@ -18,7 +18,7 @@ def probabilities_in_image(logits: Tensor, windows: Tensor, size: Size) -> Tenso
     """Return [N, height, width] for logits [N, h, w] in windows [N, 4]. Outside its window a mask is 0."""
     masks = logits.new_zeros(len(logits), *size, dtype=torch.float32)
     for index, window in enumerate(windows.tolist()):
-        rows, columns = _pixels(*window[1::2], size[0]), _pixels(*window[::2], size[1])
+        rows, columns = _pixels(window[1], window[3], size[0]), _pixels(window[0], window[2], size[1])
         for band, values in _bands(logits[index], window, rows, columns):
             masks[index, band.start : band.stop, columns.start : columns.stop] = values.sigmoid()
     return masks

@@ -30,6 +30,7 @@ class SetDetector(Detector):
 
     stock_heads: ClassVar[tuple[str, ...]] = ()
     """The layers that transformers keeps outside its inner `model`."""
+    has_masks: ClassVar[bool] = False
     background_has_a_row = False
     score_threshold = 0.0
     training_queries: int | None = None
@@ -55,7 +56,8 @@ class SetDetector(Detector):
 
     @property
     def outputs(self) -> OutputSpec:  # type: ignore[override]
-        return OutputSpec(self.config.num_labels + 1, min(self.detections_per_img, self.config.num_queries))
+        detections = min(self.detections_per_img, self.config.num_queries)
+        return OutputSpec(self.config.num_labels + 1, detections, masks=self.has_masks, mask_windows=self.has_masks)
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         with static_calls(images.pixels.device):

@@ -1,6 +1,5 @@
 """RF-DETR-Seg: RF-DETR with a mask for each query, which covers the whole canvas and not only the query's box."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from tpu_detection.backend.peers import batch_count
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.canvas import Size
-from tpu_detection.core.specs import InputSpec, OutputSpec
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.errors import InputError
@@ -31,6 +30,8 @@ _UNCERTAIN_SHARE, _OVERSAMPLING = 0.75, 3
 class RfDetrSeg(RfDetr):
     """Its other layers have the box model's names, so either model's weights can start the other."""
 
+    has_masks = True
+
     def __init__(self, stock: Any, inputs: InputSpec, resize: Resize) -> None:
         refuse(patched_model(stock))
         super().__init__(stock.model, inputs, resize)
@@ -48,10 +49,6 @@ class RfDetrSeg(RfDetr):
     @property
     def model_name(self) -> str:
         return "rf_detr_seg"
-
-    @property
-    def outputs(self) -> OutputSpec:  # type: ignore[override]
-        return replace(super().outputs, masks=True, mask_windows=True)
 
     def detect(self, images: ImageBatch) -> Instances:
         with static_calls(images.pixels.device):
