@@ -18,7 +18,7 @@ model:
       intermediate_size: 64
       mask_point_sample_ratio: 4
       dropout: 0.0
-augment: {vertical_flip: 0.5}
+augment: {vertical_flip: 0.5, shift: 0.1}
 train: {batch_size: 8, epochs: 100, eval_every: 25}
 optimizer: {lr: 0.002, ema: 0}
 schedule: {warmup_steps: 50}
