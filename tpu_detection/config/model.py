@@ -1,6 +1,7 @@
 """The `model` section of a config."""
 
 import re
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, mod
 
 from tpu_detection.config.families.family import ModelType, Options
 from tpu_detection.config.families.registry import MODELS
-from tpu_detection.config.section import Count, Integer, Positive, Section
+from tpu_detection.config.section import Count, Integer, Number, Positive, Section
 from tpu_detection.core.specs import InputSpec, Task
 from tpu_detection.credentials import without_secrets
 
@@ -56,6 +57,8 @@ class ModelConfig(Section):
     stages: Literal[3, 4] | None = None
     in_channels: Annotated[Count, Field(le=4096)] | None = None
     vit: VitShape | None = None
+    backbone_mean: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    backbone_std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
     weights: str | None = None
     weights_backbone: str | None = None
     base_weights: str | None = None
@@ -74,7 +77,9 @@ class ModelConfig(Section):
     @property
     def inputs(self) -> InputSpec:
         """Return the input spec of the model that these settings build."""
-        return self.options.inputs(self.type.inputs, self.in_channels)
+        usual = self.type.inputs
+        own = replace(usual, mean=self.backbone_mean or usual.mean, std=self.backbone_std or usual.std)
+        return self.options.inputs(own, self.in_channels or usual.channels)
 
     @property
     def backbone_library(self) -> Literal["torchvision", "timm", "transformers"]:
@@ -146,6 +151,8 @@ class ModelConfig(Section):
             raise ValueError(f"vit describes a backbone {_HUB}OWNER/NAME. Remove it")
         if (self.channels or 256) % self.type.channel_multiple:
             raise ValueError(f"channels must be a multiple of {self.type.channel_multiple} for {self.name}")
+        if len(self.backbone_mean or ()) != len(self.backbone_std or ()):
+            raise ValueError("backbone_mean and backbone_std need equally many values. Remove both")
         self.options.check_levels(self.type.levels + (self.stages or 4) - 4)
         self.options.inputs(self.type.inputs, self.in_channels)
         return self

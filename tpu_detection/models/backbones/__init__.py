@@ -13,7 +13,7 @@ def other_backbone(
 
     first_stage: 1 for a pyramid from stride 4, and 2 from stride 8. top: makes the levels above stride 32.
     """
-    _require_library(settings)
+    require_library(settings)
     strides = [2 << stage for stage in range(first_stage, 5)]
     if settings.backbone_library == "timm":
         from tpu_detection.models.backbones.timm_models import timm_backbone
@@ -28,11 +28,11 @@ def with_backbone_shape(settings: ModelConfig) -> ModelConfig:
     """Return the settings with the ViT's sizes filled in, so that later loads need no download."""
     if settings.backbone_library != "transformers" or settings.vit:
         return settings
-    _require_library(settings)
+    require_library(settings)
     from tpu_detection.models.backbones.vit import read_shape
 
     return settings.model_copy(update={"vit": read_shape(settings)})
 
 
-def _require_library(settings: ModelConfig) -> None:
+def require_library(settings: ModelConfig) -> None:
     require_extra(settings.backbone_library, f"The backbone {settings.backbone}", settings.backbone_library)

@@ -8,6 +8,7 @@ import transformers
 from tpu_detection.config.families.detr import Resize
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.errors import InputError
+from tpu_detection.models.backbones.normalisation import normalisation_of
 
 _CLASSES = {"detr": "DetrImageProcessor", "rf_detr": "RfDetrImageProcessor"}
 
@@ -32,11 +33,8 @@ def options_of(processor: Any, default: InputSpec) -> dict[str, Any]:
             "not supported. Give it a height and width, a shortest_edge and longest_edge, or an equal max_height and "
             "max_width with that pad_size."
         )
-    # Our pixels lie in 0..1.
-    unit = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 6)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0,) * 3, (1,) * 3)
-    mean, std = ([each / unit for each in (v if isinstance(v, list | tuple) else [v] * 3)] for v in (mean, std))
-    is_default = (tuple(mean), tuple(std)) == (default.mean, default.std)
+    mean, std = normalisation_of(processor)
+    is_default = (mean, std) == (default.mean, default.std)
     return options if is_default else options | {"image_mean": mean, "image_std": std}
 
 
