@@ -185,6 +185,16 @@ def test_the_copies_beside_saved_labels_are_no_inputs(mask_run):
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo"])
+def test_a_class_name_that_repeats_is_saved_once(format):
+    found = [{"label": label, "box": [1, 1, 20, 20]} for label in (4, 3, 2)]
+    entry = {"path": str(photo("a.png")), "height": 60, "width": 90, "detections": found}
+    labels.write_labels(Path("out"), format, [entry], ["N/A", "person", "N/A", "hat", "N/A"], None)
+    (split,) = read_dataset("out").splits.values()
+    assert split.classes == ("N/A", "person", "hat")
+    assert [split.classes[each.label - 1] for each in split.records[0].annotations] == ["hat", "N/A", "person"]
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
 def test_labels_saved_inside_a_data_set_do_not_take_the_place_of_its_own(mask_run, format):
     write_voc(Path("set"))
     before = read_dataset("set")

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
@@ -47,6 +47,9 @@ def write_labels(
 
     frame_stride: take every Nth frame of a video. By default the first of each second is taken.
     """
+    # Importers refuse a name that repeats, as "N/A" does in the gaps of COCO's 91 classes.
+    names = tuple(dict.fromkeys(classes))
+    labels = {label: names.index(name) + 1 for label, name in enumerate(classes, 1)}
     with drafting(out) as draft:
         copies = _Copies(out / COPIES, draft / COPIES)
         images = (
@@ -55,10 +58,10 @@ def write_labels(
             for image in (_frames(entry, out, frame_stride, copies) if "frames" in entry else [_still(entry, copies)])
         )
         records = tuple(
-            Record(number, path, entry["height"], entry["width"], tuple(_objects(entry)))
+            Record(number, path, entry["height"], entry["width"], tuple(_objects(entry, labels)))
             for number, (path, entry) in enumerate(images, 1)
         )
-        split = Split(records, tuple(classes), tuple(range(1, len(classes) + 1)), schema)
+        split = Split(records, names, tuple(classes.index(name) + 1 for name in names), schema)
         if format == "coco":
             with replacing(draft / COCO_FILE) as file:
                 write_coco(DataSet(out, "coco", {"all": split}, (), False, bool(schema)), file, out / COPIES)
@@ -79,7 +82,7 @@ def outlines(mask: Rle) -> list[np.ndarray]:
     return [np.array(ring.coords)[:-1].ravel() for ring in rings]
 
 
-def _objects(entry: Entry) -> Iterator[Annotation]:
+def _objects(entry: Entry, labels: Mapping[int, int]) -> Iterator[Annotation]:
     for each in entry["detections"]:
         x1, y1, x2, y2 = each["box"]
         polygons = outlines(each["mask"]) if "mask" in each else None
@@ -91,7 +94,7 @@ def _objects(entry: Entry) -> Iterator[Annotation]:
             logger.warning("%s: a detection of %r covers no pixel, and gets no label.", entry["path"], each["class"])
             continue
         area = sum(shapely.Polygon(flat.reshape(-1, 2)).area for flat in polygons or ()) or (x2 - x1) * (y2 - y1)
-        yield Annotation(each["label"], (x1, y1, x2, y2), area, polygons, keypoints)
+        yield Annotation(labels[each["label"]], (x1, y1, x2, y2), area, polygons, keypoints)
 
 
 class _Copies:
