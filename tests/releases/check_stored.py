@@ -9,13 +9,15 @@ import pytest
 import torch
 
 import tpu_detection
-from tests.releases.store import FORMATS, dataset, outputs_of
+from tests.releases.store import FORMATS, dataset, outputs_of, pixels_of, pretrained_runs
 from tests.releases.surface import surface
 from tests.tiny_runs import logged_losses
 
 STORED = Path(os.environ["RELEASE_FOLDER"])
 DATA, CONFIG = STORED / "data", STORED / "config.yaml"
 RELEASED, REQUIRED = set((STORED / "surface.txt").read_text().splitlines()), " is required"
+
+has_pretrained = pytest.mark.skipif(not (STORED / "pixels.pickle").exists(), reason="The first release had none.")
 
 
 def train(out, data=DATA, **options):
@@ -72,6 +74,28 @@ def test_pickled_predictions_options_and_configs_open():
     assert options == tpu_detection.ReadOptions(format="coco")
     for config in configs.values():
         assert type(config.updated().model.options) is type(config.model.options)
+
+
+def assert_has_the_releases_pixels(model, name):
+    torch.testing.assert_close(pixels_of(model, STORED), torch.load(STORED / "pixels.pickle")[name])
+
+
+@has_pretrained
+@pytest.mark.parametrize("name", ["timm", "detr", "passed"])
+def test_a_run_from_published_weights_resumes_with_its_preprocessing(name, tmp_path):
+    run, arguments = shutil.copytree(STORED / f"{name}-stopped", tmp_path / "run"), pretrained_runs(STORED)[name]
+    assert tpu_detection.train(DATA, run, **arguments)["resumed_from_step"] == 1
+    assert logged_losses(run) == pytest.approx(logged_losses(STORED / f"{name}-finished"), rel=1e-3)
+    model = tpu_detection.load(run, model=pretrained_runs(STORED)[name].get("model"))
+    assert_has_the_releases_pixels(model, name.replace("passed", "detr"))
+
+
+@has_pretrained
+@pytest.mark.parametrize("place", ["timm-finished", "detr-finished", "detr-export"])
+def test_a_stored_model_keeps_its_preprocessing_and_passes_it_on(place, tmp_path):
+    train(tmp_path / "run", weights=STORED / place, max_steps=1)
+    for each in (STORED / place, tmp_path / "run"):
+        assert_has_the_releases_pixels(tpu_detection.load(each), place.partition("-")[0])
 
 
 def test_every_name_argument_flag_and_key_of_the_releases_manual_is_still_there():

@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import torchvision
 from PIL import Image
@@ -82,6 +83,39 @@ def other_objects(folder):
     ]
 
 
+def pixels_of(model, folder):
+    return model.normalize(model.eval().pad([photo(folder)])[0])
+
+
+def pretrained_runs(folder):
+    """Return `train`'s arguments for the models whose published weights state a preprocessing. The images shrink."""
+    on_timm = {"name": "fcos", "backbone": "timm/test_resnet.r160_in1k", "channels": 32}
+    on_timm["weights_backbone"] = str(folder / "timm.safetensors")
+    shared = {"device": "cpu", "max_steps": 3, "batch_size": 2}
+    return {
+        "timm": shared | {"config": {"model": on_timm}, "image_size": 64},
+        "detr": shared | {"weights": folder / "published", "image_size": "48x56"},
+        "passed": shared | {"model": tpu_detection.load(folder / "published")},
+    }
+
+
+def store_pretrained(folder):
+    import timm
+
+    from tests.detrs import stock_detr, stock_processor  # Those of the release.
+
+    safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "timm.safetensors")
+    stock_detr("detr", ("circle", "square", "triangle")).save_pretrained(folder / "published")
+    stock_processor("detr", size={"shortest_edge": 48, "longest_edge": 56}).save_pretrained(folder / "published")
+    for state, hours in (("stopped", AT_ONCE), ("finished", None)):
+        for name, arguments in pretrained_runs(folder).items():
+            tpu_detection.train(folder / "data", folder / f"{name}-{state}", max_hours=hours, **arguments)
+    flags = ["--checkpoint", folder / "detr-finished", "--format", "transformers", "--out", folder / "detr-export"]
+    assert main(["export", *map(str, flags)]) == 0
+    pixels = {name: pixels_of(tpu_detection.load(folder / f"{name}-finished"), folder) for name in ("timm", "detr")}
+    torch.save(pixels, folder / "pixels.pickle")
+
+
 def store(folder):
     data, config = folder / "data", folder / "config.yaml"
     config.write_text(CONFIG)
@@ -97,6 +131,7 @@ def store(folder):
         torch.save({"model": model, "outputs": outputs_of(model, folder)}, folder / f"{name}.model")
     if HAS_ALL_FAMILIES:
         torch.save(other_objects(folder), folder / "others.pickle")
+        store_pretrained(folder)
     batch = tpu_detection.load(folder / "finished").pad(*zip(*dataset(folder), strict=True))
     torch.save([batch, tpu_detection.load_config(config), tpu_detection.ops.RoIAlign(7, 1, 2)], folder / "rest.pickle")
 

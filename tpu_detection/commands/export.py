@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tpu_detection.config import Config, ModelConfig
 from tpu_detection.config.families.registry import family_of
 from tpu_detection.core.canvas import Size, canvases_holding
 from tpu_detection.core.sampling import spread
+from tpu_detection.core.specs import InputSpec
 from tpu_detection.core.tiling import tile_grid
 from tpu_detection.data.dataset import survey_dataset
 from tpu_detection.data.options import ReadOptions
@@ -78,6 +78,11 @@ def run(*, checkpoint: str, format: str, out: Path, data: str | None, overwrite:
         manifest.write(draft)
     if tile := manifest.data.tile:
         notes.append(f"It trained on tiles: give it at most {tile}x{tile} pixels at once. `predict` cuts the tiles.")
+    if format == "transformers" and model.inputs.resampling.antialias != config.model.usual_resampling.antialias:
+        notes.append(
+            f"It trained on images resized {manifest.preprocessing.resize}. transformers' processor cannot do that, "
+            "so resize the images yourself there. `predict` and `evaluate` follow export.json."
+        )
     subject = "Before quantizing, it" if unquantized else "It"
     result = f"gives {checked['matched']} of the checkpoint's {checked['detections']} detections"
     print(f"Wrote {out}. {subject} {result} on {counted(checked['images'], 'image')}.", *notes, sep="\n")
@@ -108,7 +113,6 @@ def _canvases(config: Config, format: str) -> list[Size]:
 
 def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -> ExportManifest:
     inputs = model.inputs
-    stretched: dict[str, Any] = {"fixed_size": inputs.fixed_size, "resize": "to fixed_size; bilinear, no antialiasing"}
     return ExportManifest(
         format=format,
         task=config.model.task,
@@ -122,7 +126,9 @@ def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -
             max_size=inputs.max_size,
             mean=inputs.mean,
             std=inputs.std,
-            **(stretched if inputs.fixed_size else {}),
+            fixed_size=inputs.fixed_size,
+            resize=_resize_in_words(inputs),
+            resampling=inputs.resampling,
             normalized_by="runner" if format == "litert" else "model",
         ),
         score_threshold=model.score_threshold,
@@ -130,6 +136,15 @@ def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -
         data=config.data,
         scale=saved.scale,
     )
+
+
+def _resize_in_words(inputs: InputSpec) -> str:
+    own = inputs.resampling
+    rounded = (
+        "rounded down" if own.rounding == "torchvision" else "the short side rounded and the long side rounded down"
+    )
+    size = "to fixed_size" if inputs.fixed_size else f"by min(min_size / short side, max_size / long side), {rounded}"
+    return f"{size}; {own.filter}, {'with' if own.antialias else 'no'} antialiasing"
 
 
 def _check_edge_tpu(manifest: ExportManifest, checked: dict[str, int], folder: Path, out: Path) -> list[str]:

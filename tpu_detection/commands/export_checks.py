@@ -31,7 +31,7 @@ class Reference:
         channels = manifest.inputs.channels
         self._images = list(images) + [_blotches(canvas, channels) for canvas in manifest.canvases]
         predictor = PaddedPredictor(
-            InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest), channels=channels
+            InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest), manifest.inputs
         )
         self._expected = dict(predictor.predict(enumerate(self._images)))
 

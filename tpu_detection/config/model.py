@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from tpu_detection.config.families import custom
 from tpu_detection.config.families.family import ModelType, Options
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.section import Count, Integer, Number, Positive, Section
-from tpu_detection.core.specs import InputSpec, Task
+from tpu_detection.core.specs import InputSpec, Resampling, Task
 from tpu_detection.credentials import without_secrets
 
 RESNETS = ("resnet18", "resnet34", "resnet50")
@@ -59,6 +60,7 @@ class ModelConfig(Section):
     vit: VitShape | None = None
     backbone_mean: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
     backbone_std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+    resampling: Resampling | None = None
     weights: str | None = None
     weights_backbone: str | None = None
     base_weights: str | None = None
@@ -79,7 +81,14 @@ class ModelConfig(Section):
         """Return the input spec of the model that these settings build."""
         usual = self.type.inputs
         own = replace(usual, mean=self.backbone_mean or usual.mean, std=self.backbone_std or usual.std)
+        own = replace(own, resampling=self.resampling or usual.resampling)
         return self.options.inputs(own, self.in_channels or usual.channels)
+
+    @property
+    def usual_resampling(self) -> Resampling:
+        """Return what the processor of this kind of model does by default. `train` records it as `resampling`."""
+        antialiases = self.type.hub_weights and not self.name.startswith("rf_detr")
+        return Resampling(antialias=True, rounding="transformers") if antialiases else Resampling()
 
     @property
     def backbone_library(self) -> Literal["torchvision", "timm", "transformers"]:
@@ -161,6 +170,8 @@ class ModelConfig(Section):
     def _check_weights(self) -> "ModelConfig":
         if self.type.hub_weights and (self.weights_backbone or self.named_weights):
             raise ValueError(f"{self.name} starts from a whole model. Set only weights, as in {self.type.hub_weights}")
+        if self.resampling and not (self.type.hub_weights or self.name == custom.NAME):
+            raise ValueError(f"{self.name} resizes its images as torchvision does. Remove resampling")
         if self.weights and self.weights_backbone:
             raise ValueError("weights already holds a backbone. Remove it or weights_backbone")
         if self.trainable_backbone_layers is not None and not (self.pretrained or self.weights):

@@ -14,6 +14,18 @@ _UNRESIZED_CANVAS_STEP = 128
 
 
 @dataclass(frozen=True)
+class Resampling:
+    """How an image's new size is rounded and its pixels are computed. The defaults are torchvision's detectors'.
+
+    rounding: `torchvision` rounds both sides down. `transformers` is the rule of its processors' `shortest_edge`.
+    """
+
+    filter: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    antialias: bool = False
+    rounding: Literal["torchvision", "transformers"] = "torchvision"
+
+
+@dataclass(frozen=True)
 class InputSpec:
     """How images are resized, padded and normalised. The defaults are torchvision's.
 
@@ -22,6 +34,7 @@ class InputSpec:
     fixed_size: a (height, width) that every image is stretched to instead.
     multiple: the number that a canvas's sides must be a multiple of.
     mean, std: a value for each channel of the images, for pixels in 0..1.
+    resampling: the filter, and the rounding of the new size.
     """
 
     min_size: int | tuple[int, ...] = 800
@@ -30,6 +43,7 @@ class InputSpec:
     multiple: int = 32
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    resampling: Resampling = Resampling()
 
     @property
     def min_sizes(self) -> tuple[int, ...]:
@@ -41,7 +55,8 @@ class InputSpec:
 
     def resized(self, original: Size, min_size: int | None = None) -> Size:
         """Return the size that an image is resized to. Without `min_size`, that is the size for inference."""
-        return self.fixed_size or resized_size(original, min_size or self.min_sizes[-1], self.max_size)
+        rule = resized_size if self.resampling.rounding == "torchvision" else _processors_size
+        return self.fixed_size or rule(original, min_size or self.min_sizes[-1], self.max_size)
 
     def default_canvases(self) -> list[Size]:
         """Return a landscape canvas, a portrait one and a square for mixed batches. A fixed size needs only one."""
@@ -94,6 +109,15 @@ class OutputSpec:
     @property
     def task(self) -> Task:
         return "keypoint" if self.num_keypoints is not None else "mask" if self.masks else "box"
+
+
+def _processors_size(size: Size, min_size: int, max_size: int) -> Size:
+    """Return the size that transformers' processors resize to. They round the short side to the nearest pixel."""
+    short, long = sorted(size)
+    exact = max_size * short / long if long / short * min_size > max_size else min_size
+    # They leave an image alone whose short side is right, even if its long side then exceeds the limit. We cannot.
+    sides = max(round(exact), 1), min(long if round(exact) == short else int(exact * long / short), max_size)
+    return sides if size[0] <= size[1] else sides[::-1]
 
 
 def _rounded(size: Size, multiple: int) -> Size:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -69,6 +70,7 @@ def restore(saved: SavedModel, given: nn.Module | None = None) -> Detector:
             f"This model resizes or normalises images differently from the one in {saved.source}: {change}. Build it "
             "as for training. To try another size on purpose, change the model after loading it."
         )
+    follow_resampling(model, config)
     if model is not saved.built:
         model.load_state_dict(saved.state)
     notes = {
@@ -84,6 +86,12 @@ def restore(saved: SavedModel, given: nn.Module | None = None) -> Detector:
     for each in [model] if given is None else [model, given]:
         vars(each).update(notes)
     return model
+
+
+def follow_resampling(model: Detector, config: Config) -> None:
+    """Make a passed model resample as its run does. The code that built it for an earlier release now gives another."""
+    if model.inputs.resampling != (trained := config.model.inputs.resampling):
+        model.inputs = replace(model.inputs, resampling=trained)
 
 
 def _first_misfit(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:

@@ -134,6 +134,9 @@ def _open_transformers(place: Location, folder: Location, to_train: bool) -> Sav
         transformers_folder.require_processor(folder.path, str(place))
     # One of our own exports also says how its run prepared the images.
     own = exports.read_export_manifest(folder) if exports.MANIFEST in folder.names() else None
+    if own:  # A processor's file cannot say that a model was trained without antialiasing.
+        settings = settings.model_copy(update={"resampling": own.preprocessing.resampling})
+        model.inputs = settings.inputs
     config, scale = Config(model=settings, data=own.data if own else DataConfig()), own.scale if own else None
     classes = tuple(model.class_names[1:])
     logger.info("Loaded a %s with %s from %s.", settings.name, counted(len(classes), "class", "classes"), place)

@@ -1,15 +1,21 @@
 """Convert between transformers' image processors and the options that resize and normalise in the same way."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from PIL import Image
 
 from tpu_detection.config.families.detr import Resize
-from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.specs import InputSpec, Resampling
 from tpu_detection.errors import InputError
 from tpu_detection.models.backbones.normalisation import normalisation_of
 
+logger = logging.getLogger(__name__)
+
+_FILTERS = {"lanczos": "bicubic", "box": "bilinear", "hamming": "bilinear"}
+"""The closest of our filters to each of Pillow's others. transformers' torchvision backend lacks these too."""
 _CLASSES = {"detr": "DetrImageProcessor", "rf_detr": "RfDetrImageProcessor"}
 
 
@@ -38,18 +44,33 @@ def options_of(processor: Any, default: InputSpec) -> dict[str, Any]:
     return options if is_default else options | {"image_mean": mean, "image_std": std}
 
 
+def resampling_of(processor: Any, usual: Resampling) -> Resampling:
+    """Return how the processor resamples. Its settings do not say whether it antialiases, so `usual` does."""
+    stated = getattr(processor.resample, "value", processor.resample)  # Pillow's number, or torchvision's name.
+    name = Image.Resampling(stated).name.lower() if isinstance(stated, int) else (stated or "bilinear").split("-")[0]
+    closest: Any = _FILTERS.get(name, name)
+    if closest != name:
+        logger.warning("The image processor's filter is %s, but the images are resized with %s.", name, closest)
+    return Resampling(
+        closest, usual.antialias, "torchvision" if "max_height" in _sides(processor.size) else usual.rounding
+    )
+
+
 def processor_for(name: str, inputs: InputSpec, resize: Resize) -> Any:
     short, long = inputs.min_sizes[-1], inputs.max_size
+    edges, box = {"shortest_edge": short, "longest_edge": long}, {"max_height": long, "max_width": long}
     sizes: dict[str, Any] = {
         "stretch": {"size": {"height": short, "width": long}},
-        "fit": {"size": {"shortest_edge": short, "longest_edge": long}},
+        "fit": {"size": edges},
         "square": {
-            "size": {"max_height": long, "max_width": long},
+            "size": edges if inputs.resampling.rounding == "transformers" else box,
             "do_pad": True,
             "pad_size": {"height": long, "width": long},
         },
     }
-    return processor_class(name)(do_normalize=True, image_mean=inputs.mean, image_std=inputs.std, **sizes[resize])
+    normalising = {"do_normalize": True, "image_mean": inputs.mean, "image_std": inputs.std}
+    resample = Image.Resampling[inputs.resampling.filter.upper()]
+    return processor_class(name)(resample=resample, **normalising, **sizes[resize])
 
 
 def _sides(size: Mapping[str, int | None] | None) -> dict[str, int]:
