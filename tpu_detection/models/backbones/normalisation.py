@@ -48,7 +48,7 @@ def _of_timm_model(name: str) -> Normalisation | None:
         stated = timm.get_pretrained_cfg(name)
     except RuntimeError:  # An unknown tag is reported when the backbone is built.
         return None
-    return stated and (tuple(stated.mean), tuple(stated.std))
+    return (tuple(stated.mean), tuple(stated.std)) if stated else None
 
 
 def _of_timm_repository(repository: str) -> Normalisation | None:
