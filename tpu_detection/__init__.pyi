@@ -4,6 +4,7 @@ from .config import load_config as load_config
 from .core.input_checks import to_host as to_host
 from .core.specs import InputSpec as InputSpec
 from .core.specs import OutputSpec as OutputSpec
+from .core.specs import Resampling as Resampling
 from .core.structures import ImageBatch as ImageBatch
 from .core.structures import Instances as Instances
 from .data.augmentation.transform import Transform as Transform

@@ -12,7 +12,7 @@ from tpu_detection.config import DataConfig, ModelConfig, Task
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
-from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.specs import InputSpec, Resampling
 from tpu_detection.errors import InputError
 from tpu_detection.export.formats import FormatName
 from tpu_detection.models.detector import Detector
@@ -44,7 +44,8 @@ class Preprocessing(pydantic.BaseModel):
     min_size: int = pydantic.Field(gt=0)
     max_size: int = pydantic.Field(gt=0)
     fixed_size: Size | None = None
-    resize: str = "by min(min_size / short side, max_size / long side), rounded down; bilinear, no antialiasing"
+    resize: str = ""
+    resampling: Resampling = Resampling()
     pad: str = "at the bottom and right, to the smallest canvas that holds the image"
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -74,7 +75,9 @@ class ExportManifest(pydantic.BaseModel):
     @property
     def inputs(self) -> InputSpec:
         own = self.preprocessing
-        return InputSpec(own.min_size, own.max_size, own.fixed_size, mean=own.mean, std=own.std)
+        return InputSpec(
+            own.min_size, own.max_size, own.fixed_size, mean=own.mean, std=own.std, resampling=own.resampling
+        )
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(self.model_dump(mode="json"), indent=1) + "\n")

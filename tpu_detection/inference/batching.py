@@ -16,7 +16,8 @@ from tpu_detection.core import rle
 from tpu_detection.core.canvas import Size, round_up
 from tpu_detection.core.padding import pad_images
 from tpu_detection.core.records import Detection, Rle
-from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.resizing import resize_to_floats
+from tpu_detection.core.specs import InputSpec, Resampling
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.data.pixels.bands import Pixels, to_array
 from tpu_detection.errors import InputError
@@ -66,12 +67,12 @@ class PaddedPredictor:
         self,
         step: Callable[[ImageBatch], Instances],
         layout: Callable[[Size], tuple[Size, Size]],
+        inputs: InputSpec,
         batch_size: int = 1,
         hosts: Hosts = ONE_HOST,
-        channels: int = 3,
         label_zero: LabelZero = "background",
     ) -> None:
-        self._channels, self._label_zero = channels, label_zero
+        self._channels, self._resampling, self._label_zero = inputs.channels, inputs.resampling, label_zero
         self._step, self._layout, self._batch_size, self._hosts = step, layout, batch_size, hosts
 
     @staticmethod
@@ -95,7 +96,7 @@ class PaddedPredictor:
         step = (DelegatedInferenceStep if device.is_delegated else InferenceStep)(
             model, device, label_zero != "background", chunked
         )
-        return PaddedPredictor(step, layout, batch_size // hosts.count, hosts, inputs.channels, label_zero)
+        return PaddedPredictor(step, layout, inputs, batch_size // hosts.count, hosts, label_zero)
 
     def predict(self, items: Iterable[tuple[Key, Pixels]]) -> Iterator[tuple[Key, list[Detection]]]:
         """Yield each key once, with detections in its image's pixels, best first. Each host passes its own items.
@@ -119,7 +120,7 @@ class PaddedPredictor:
             image = to_array(image, self._channels)
             original_size = (image.shape[0], image.shape[1])
             size, canvas = self._layout(original_size)
-            waiting[canvas].append(_Resized(key, _resize(image, size), original_size))
+            waiting[canvas].append(_Resized(key, _resize(image, size, self._resampling), original_size))
             if len(waiting[canvas]) == self._batch_size:
                 yield canvas, waiting.pop(canvas)
         yield from waiting.items()
@@ -146,11 +147,11 @@ class PaddedPredictor:
         return found._replace(valid=found.valid & ~is_zero)
 
 
-def _resize(image: np.ndarray, size: Size) -> Tensor:
-    """Resize as torchvision does, but a channel at a time, since a large photograph is a gigabyte of floats."""
-    brightest = 255 if image.dtype == np.uint8 else 1
-    channels = (torch.from_numpy(each.astype(np.float32)).div_(brightest) for each in image.transpose(2, 0, 1))
-    return torch.cat([interpolate(channel[None, None], size, mode="bilinear")[0] for channel in channels])
+def _resize(image: np.ndarray, size: Size, resampling: Resampling) -> Tensor:
+    """Resize a channel at a time, since a large photograph is a gigabyte of floats."""
+    kind = np.uint8 if image.dtype == np.uint8 else np.float32
+    channels = (torch.from_numpy(each.astype(kind)) for each in image.transpose(2, 0, 1))
+    return torch.cat([resize_to_floats(channel[None], size, resampling) for channel in channels])
 
 
 def _detections(output: dict[str, Tensor], size: Size) -> list[Detection]:

@@ -30,7 +30,7 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
         raise InputError(f"Cannot load {folder}: {cause}. Copy it again, or export the model anew.") from error
     if not FORMATS[manifest.format].takes_batches:
         return OneAtATime(detect)
-    return PaddedPredictor(torch.no_grad()(detect), partial(export_layout, manifest), channels=manifest.inputs.channels)
+    return PaddedPredictor(torch.no_grad()(detect), partial(export_layout, manifest), manifest.inputs)
 
 
 class OneAtATime:

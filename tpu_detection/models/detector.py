@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tpu_detection.core.canvas import Size
+from tpu_detection.core.resizing import as_stored, resize_to_floats
 from tpu_detection.core.specs import InputSpec, OutputSpec
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.credentials import without_secrets
@@ -137,10 +138,15 @@ class Detector(nn.Module):
 
     def resize(self, image: Tensor, target: dict[str, Tensor] | None) -> tuple[Tensor, Any]:
         """Resize one image of a list and its target, on the host."""
-        spec = self.inputs
-        fixed_size = spec.fixed_size and spec.fixed_size[::-1]
-        transform = GeneralizedRCNNTransform(spec.min_sizes, spec.max_size, spec.mean, spec.std, fixed_size=fixed_size)
-        return transform.train(self.training).resize(image, target)
+        spec, sides = self.inputs, self.inputs.min_sizes
+        drawn = sides[int(torch.randint(len(sides), ()))] if self.training and len(sides) > 1 else None
+        size = spec.resized((image.shape[1], image.shape[2]), drawn)
+        if target is not None:
+            transform = GeneralizedRCNNTransform(sides, spec.max_size, spec.mean, spec.std, fixed_size=size[::-1])
+            target = transform.eval().resize(image[:1], target)[1]
+        # The image gets the same pixels as from its file, whether or not the user has made floats of it.
+        pixels = as_stored(image) if spec.resampling.antialias else image
+        return resize_to_floats(pixels, size, spec.resampling), target
 
     def _ground_truth(self, targets: Instances | None) -> Instances:
         if targets is None:

@@ -31,7 +31,7 @@ from tpu_detection.models.limits import make_room
 from tpu_detection.models.transfer import transfer
 from tpu_detection.runs.checkpoint import Progress
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, saved_steps
-from tpu_detection.runs.load import with_saved_weights
+from tpu_detection.runs.load import follow_resampling, with_saved_weights
 from tpu_detection.runs.run_folder import RunFolder
 from tpu_detection.runs.saved_model import SavedModel, open_saved
 from tpu_detection.runtime.device import Device, open_device
@@ -267,6 +267,7 @@ def _initial_model(
         name = (weights.model or {}).get("name")
         other_model = None if name == config.model.name or is_custom(name) else name
         transfer(model, weights.state, weights.source, theirs, classes, other_model)
+    follow_resampling(model, config)
     model.head_slots = config.train.head_slots or None
     fit_limits(model, data, has_begun=snapshot is not None)
     return model

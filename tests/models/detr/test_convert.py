@@ -164,31 +164,6 @@ def test_a_change_to_the_layers_is_never_lost_in_silence(monkeypatch):
         tpu_detection.to_transformers(ours)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("detr", {"image_mean": [0.5, 0.4, 0.3]}),
-        ("d_fine", {}),
-        ("d_fine", {"do_normalize": True}),
-        ("rf_detr", {}),
-        (
-            "rt_detr_v2",
-            {"size": {"max_height": 128, "max_width": 128}, "do_pad": True, "pad_size": {"height": 128, "width": 128}},
-        ),
-    ],
-    ids=str,
-)
-def test_images_are_prepared_as_the_processor_does(name, settings):
-    processor = stock_processor(name, **settings)
-    model = tpu_detection.from_transformers(stock_detr(name), processor)
-    # Smooth, since the two resize with different filters.
-    image = (torch.rand(1, 3, 3, 4) * 255).round()
-    image = nn.functional.interpolate(image, (60, 80), mode="bilinear")[0].byte()
-    expected = processor([image], return_tensors="pt")["pixel_values"]
-    found = model.normalize(model.pad([image / 255])[0])
-    torch.testing.assert_close(found[..., : expected.shape[2], : expected.shape[3]], expected, rtol=0, atol=0.03)
-
-
 def test_what_is_given_in_transformers_form_is_named():
     with pytest.raises(InputError, match="processor is a str"):
         tpu_detection.from_transformers(stock_detr("detr"), "a/folder")

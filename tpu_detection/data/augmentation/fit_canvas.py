@@ -12,6 +12,7 @@ from torchvision.tv_tensors import BoundingBoxFormat
 
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
+from tpu_detection.core.resizing import resize_image
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.augmentation.transform import Transform
 from tpu_detection.data.loading.examples import Example
@@ -65,7 +66,7 @@ class FitCanvas(Transform):
             target["keypoints"] = keypoints[:, list(self.flip_order or ())] if mirrored else keypoints
         in_crop = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
         objects = {key: value[in_crop] for key, value in target.items()}
-        return Fitted(_place_image(example.image, placement), **objects)
+        return Fitted(_place_image(example.image, placement, self.inputs), **objects)
 
     def _draw_placement(self, example: Example, rng: np.random.Generator) -> Placement:
         settings, canvas = self.settings, self.canvas
@@ -92,9 +93,9 @@ def _scaled(size: Size, factor: float) -> Size:
     return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
 
 
-def _place_image(image: Tensor, placement: Placement) -> Tensor:
-    # No antialiasing, as in the detectors' own resize. Flipping last gives the same result with less work.
-    image = functional.resize(image, list(placement.size), antialias=False)
+def _place_image(image: Tensor, placement: Placement, inputs: InputSpec) -> Tensor:
+    # Flipping last gives the same result with less work.
+    image = resize_image(image, placement.size, inputs.resampling)
     if placement.flip_x:
         image = functional.horizontal_flip(image)
     if placement.flip_y:

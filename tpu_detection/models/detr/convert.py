@@ -92,14 +92,16 @@ def build_with_transformers(settings: ModelConfig, labels: LabelSpace, load_weig
 def settings_of(config: Any, processor: Any) -> ModelConfig:
     """Return the `model` section for a transformers config and its image processor, if there is one."""
     from tpu_detection.models.detr.architecture import describe
-    from tpu_detection.models.detr.processor import options_of
+    from tpu_detection.models.detr.processor import options_of, resampling_of
 
     options = {} if processor is None else options_of(processor, FAMILY.models[config.model_type].inputs)
     architecture, channels = describe(config), getattr(config.backbone_config, "num_channels", 3)
     architecture["backbone_config"].pop("num_channels", None)
     section = {"name": config.model_type, "in_channels": None if channels == 3 else channels}
     section["options"] = options | {"architecture": architecture}
-    return parse_config({"model": section}, f"The image processor of this {config.model_type}").model
+    settings = parse_config({"model": section}, f"The image processor of this {config.model_type}").model
+    usual = settings.usual_resampling
+    return settings.model_copy(update={"resampling": usual if processor is None else resampling_of(processor, usual)})
 
 
 def class_names(config: Any) -> list[str]:

@@ -13,9 +13,12 @@ from tpu_detection.errors import InputError
 from tpu_detection.runs.saved_model import SavedModel
 from tpu_detection.training.planning.initial_weights import recognise
 from tpu_detection.training.planning.own_model import describe_model, is_custom
+from tpu_detection.training.planning.preprocessing import keep_preprocessing, resampling_values
 from tpu_detection.training.planning.request import SKIP_BAD_IMAGES, Request
 from tpu_detection.training.planning.settings import (
     ALWAYS_DERIVED,
+    BACKBONE_MEAN,
+    BACKBONE_STD,
     CANVASES,
     MAX_SIZE,
     MIN_SIZE,
@@ -26,7 +29,7 @@ from tpu_detection.training.planning.settings import (
 
 logger = logging.getLogger(__name__)
 
-_NEVER_PINNED = (*ALWAYS_DERIVED, "data.tile", "model.name", "model.backbone", "model.vit")
+_NEVER_PINNED = (*ALWAYS_DERIVED, "data.tile", "model.name", "model.backbone", "model.vit", "model.resampling")
 
 
 def collect(request: Request, weights: SavedModel | None = None) -> Settings:
@@ -46,6 +49,7 @@ def collect(request: Request, weights: SavedModel | None = None) -> Settings:
         has_canvases = model.canvases and not model.canvas_fallback and CANVASES not in cleared
         settings.put(Origin.PASSED_MODEL, {CANVASES: model.canvases} if has_canvases else {})
         settings.put(Origin.PASSED_MODEL, set_values({"model": describe_model(model)}))
+        settings.put(Origin.PASSED_MODEL, resampling_values(model.inputs.resampling))
         settings.recipe = model.optimizer_settings
         settings.most_positives = model.most_positives()
     elif (name := config.get("model.name")) and flags.get("model.name", name) != name:
@@ -65,6 +69,7 @@ def collect(request: Request, weights: SavedModel | None = None) -> Settings:
     settings.put(Origin.FLAG, {key: value for key, value in flags.items() if key not in cleared})
     if weights and model is None:
         settings.put(Origin.WEIGHTS, _from_weights(weights, settings))
+        keep_preprocessing(settings, Origin.WEIGHTS, weights.config)
     return settings
 
 
@@ -118,7 +123,7 @@ def _from_weights(weights: SavedModel, settings: Settings) -> dict[str, Any]:
     elif is_custom(name):
         raise InputError(f"{weights.source} is of a model that was built in Python. Pass one like it as `model`.")
     if settings.get("model.backbone", values.get("model.backbone")) != values.get("model.backbone"):
-        values = _without(values, "model.vit.")
+        values = _without(values, "model.vit.", BACKBONE_MEAN, BACKBONE_STD)
     if (settings.get("data.tile", values.get("data.tile")) or None) != values.get("data.tile"):
         return _without(values, MIN_SIZE, MAX_SIZE)
     return _without(values, MAX_SIZE) if MIN_SIZE in settings else values

@@ -26,6 +26,7 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
 from tpu_detection.training.planning.own_model import is_custom
+from tpu_detection.training.planning.preprocessing import choose_preprocessing, keep_preprocessing
 from tpu_detection.training.planning.settings import (
     BATCH_SIZE,
     CANVASES,
@@ -57,6 +58,7 @@ def choose_config(data: TrainingData, device: Device, settings: Settings, earlie
     open_keys = [key for key in RECOMPUTED if settings.is_open(key)]
     for origin, rule in RULES:
         if earlier and rule is _precision:  # The model and its image size are settled by now.
+            keep_preprocessing(settings, Origin.EARLIER_RUN, earlier)
             settings.put(Origin.EARLIER_RUN, _kept_from(earlier, settings))
         settings.put(origin, rule(settings, data, device))
 
@@ -266,6 +268,7 @@ RULES: list[tuple[Origin, Rule]] = [
     (Origin.DERIVED, _min_size),
     (Origin.DERIVED, _max_size),
     (Origin.DERIVED, _precision),
+    (Origin.DERIVED, choose_preprocessing),
     (Origin.DERIVED, _batch_size),
     (Origin.DERIVED, _epochs),
     (Origin.RECIPE, _optimizer),
