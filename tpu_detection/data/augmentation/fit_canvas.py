@@ -11,6 +11,7 @@ from torchvision.transforms.v2 import functional
 
 from tpu_detection.config import AugmentConfig
 from tpu_detection.core.canvas import Size
+from tpu_detection.core.resizing import resize_image
 from tpu_detection.core.rle import MaskCrop
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.augmentation import objects
@@ -127,8 +128,8 @@ def _scaled(size: Size, factor: float) -> Size:
 
 
 def _place_image(image: Tensor, placement: Placement, inputs: InputSpec) -> Tensor:
-    # No antialiasing, as in the detectors' own resize. Flipping last gives the same result with less work.
-    image = functional.resize(image, list(placement.size), antialias=False)
+    # Flipping last gives the same result with less work.
+    image = resize_image(image, placement.size, inputs.resampling)
     if placement.flip_x:
         image = functional.horizontal_flip(image)
     if placement.flip_y:
