@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from torchvision.ops import FeaturePyramidNetwork
 
 from tpu_detection.config import Config, load_config
+from tpu_detection.config.families.rcnn import RcnnOptions
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import ImageBatch, Instances
@@ -73,7 +74,8 @@ def estimate(
     config = with_layers_of_weights(config)
     device = Device("tpu", config.stated_precision or "bf16", torch.device("xla"), chips)
     batch = batch or inference_batch(config, device) // chips
-    if mode == "train" and config.model.task != "box" and config.train.head_slots is None:
+    has_roi_head = config.model.task != "box" and isinstance(config.model.options, RcnnOptions)
+    if mode == "train" and has_roi_head and config.train.head_slots is None:
         logger.info(
             "train.head_slots is not set, so the %s head runs on every positive RoI. A new run may derive fewer slots "
             "from its data, and then needs less. To compile that step, pass the run's config.yaml.",

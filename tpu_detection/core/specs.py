@@ -98,6 +98,7 @@ class OutputSpec:
     masks: whether it trains on masks and predicts them.
     num_keypoints: None for a model without keypoints, and 0 if it cannot tell how many.
     predicts_label_zero: whether 0 is a class like any other, as in RetinaNet, and not the background.
+    mask_windows: whether its masks cover `Instances.mask_windows`, and not their boxes.
     """
 
     num_classes: int | None
@@ -105,6 +106,7 @@ class OutputSpec:
     masks: bool = False
     num_keypoints: int | None = None
     predicts_label_zero: bool = False
+    mask_windows: bool = False
 
     @property
     def task(self) -> Task:

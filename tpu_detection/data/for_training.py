@@ -76,8 +76,8 @@ def from_files(data: Place | Sequence[Place], needs: Needs, keypoints: bool | No
     task = needs.task or _richest_task(not boxes_only, all(dataset.has_keypoints for dataset in datasets))
     if task == "mask" and boxes_only:
         raise InputError(
-            f"A Mask R-CNN needs a mask for every object, and some in {boxes_only[0]} have only a box. Train a "
-            "fasterrcnn with --model, or fill the boxes with --boxes-as-masks."
+            f"This model needs a mask for every object, and some in {boxes_only[0]} have only a box. Train a box "
+            "model with --model, such as fasterrcnn or rf_detr, or fill the boxes with --boxes-as-masks."
         )
     pairs = train_val(datasets, needs.split_rule, needs.history)
     history = _with_unused(needs.history, datasets, pairs)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from tpu_detection.backend import front_end_of, host_of, mark_step
 from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
@@ -15,7 +14,7 @@ from tpu_detection.core.input_listeners import note_inputs
 from tpu_detection.core.padding import pad_images, pad_targets
 from tpu_detection.core.structures import INSIDE, ImageBatch, Instances
 from tpu_detection.errors import InputError
-from tpu_detection.models.postprocess import unpad
+from tpu_detection.models.postprocess import pasted, unpad
 from tpu_detection.models.replayed_calls import call_padded
 from tpu_detection.wording import counted
 
@@ -170,10 +169,7 @@ def _to_lists(detections: Instances, batch: ImageBatch, original_sizes: list[Siz
     """Return torchvision's list of dicts. From a TPU they go to the host, since each new size would compile."""
     sizes = [(height, width) for height, width in batch.sizes.tolist()]
     results = unpad(detections.to(host_of(detections.boxes.device)), sizes, original_sizes)
-    for result, size in zip(results, original_sizes, strict=True):
-        if "masks" in result:
-            result["masks"] = paste_masks_in_image(result["masks"], result["boxes"], size)
-    return results
+    return list(map(pasted, results, original_sizes))
 
 
 def _size(image: Tensor) -> Size:

@@ -66,11 +66,13 @@ def test_lists_the_predictor_and_the_loader_give_the_processors_pixels(name, set
 
     written = processor_for(name, model.inputs, model.resize_rule)
     torch.testing.assert_close(written([NOISE], return_tensors="pt")["pixel_values"], expected)
-    assert settings_of(stock.config, written).inputs == model.inputs
+    assert settings_of(model.model_name, stock.config, written).inputs == model.inputs
 
 
 def test_a_filter_that_we_lack_is_replaced_with_a_warning(caplog):
-    settings = settings_of(stock_detr("detr").config, stock_processor("detr", resample=Image.Resampling.LANCZOS))
+    settings = settings_of(
+        "detr", stock_detr("detr").config, stock_processor("detr", resample=Image.Resampling.LANCZOS)
+    )
     assert settings.inputs.resampling.filter == "bicubic" and "filter is lanczos" in caplog.text
 
 

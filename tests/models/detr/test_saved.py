@@ -33,7 +33,7 @@ def planned(shapes, out, **arguments):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_predictions_are_those_of_transformers(name, tmp_path):
     stock, processor = save(name, tmp_path), stock_processor(name)
-    size = {"detr": (160, 128), "rf_detr": (96, 96)}.get(name, (128, 96))  # Neither side has to resize.
+    size = {"detr": (160, 128), "rf_detr": (96, 96), "rf_detr_seg": (96, 96)}.get(name, (128, 96))  # No resizing.
     image = Image.effect_mandelbrot(size, (-2, -1, 1, 1), 20).convert("RGB")
     with torch.no_grad():
         outputs = stock(**processor(image, return_tensors="pt"))

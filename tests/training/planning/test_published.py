@@ -39,6 +39,8 @@ def save_like(name, folder, monkeypatch):
             **{"rt_detr_v2_r18": 20, "rt_detr_v2_r34": 31, "rt_detr_v2_r50": 42, "rt_detr_v2_r101": 76},
             **{"d_fine_nano": 4, "d_fine_small": 10, "d_fine_medium": 19, "d_fine_large": 31, "d_fine_xlarge": 62},
             **{"rf_detr_nano": 30.5, "rf_detr_small": 32.1, "rf_detr_medium": 33.7, "rf_detr_large": 33.9},
+            **{"rf_detr_seg_nano": 33.6, "rf_detr_seg_small": 33.7, "rf_detr_seg_medium": 35.7},
+            **{"rf_detr_seg_large": 36.2, "rf_detr_seg_xlarge": 38.1, "rf_detr_seg_xxlarge": 38.6},
         }.items()
     ],
 )

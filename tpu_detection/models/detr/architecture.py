@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from tpu_detection.config.families.registry import base_name
 from tpu_detection.errors import InputError
 from tpu_detection.extras import install_command
+from tpu_detection.models.detr.stock_classes import auto_class, model_type_of
 
 _BACKBONES = ("resnet", "rt_detr_resnet", "hgnet_v2", "rf_detr_dinov2", "timm_backbone")
 _ONLY_VALUES = {
@@ -36,7 +36,7 @@ def describe(config: Any) -> dict[str, Any]:
 
 def stock_config(name: str, architecture: Mapping[str, Any], classes: Sequence[str], channels: int = 3) -> Any:
     """Return the transformers config for `architecture`. Keys that it leaves out get transformers' defaults."""
-    if (name := base_name(name)) not in transformers.CONFIG_MAPPING:
+    if (name := model_type_of(name)) not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no {name}. Run: pip install -U transformers")
     values = dict(architecture)
     for key, value in _ONLY_VALUES.items():
@@ -55,9 +55,9 @@ def stock_config(name: str, architecture: Mapping[str, Any], classes: Sequence[s
     return _config(name, values, backbone_config=_config(kind, backbone), **labels)
 
 
-def stock_model(config: Any) -> Any:
+def stock_model(name: str, config: Any) -> Any:
     try:
-        return transformers.AutoModelForObjectDetection.from_config(config, dtype=torch.float32)
+        return auto_class(name).from_config(config, dtype=torch.float32)
     except ImportError as error:
         raise InputError(f"This model's backbone needs timm. Run: {install_command('transformers')}") from error
     except Exception as error:  # Settings that do not go together raise many types.

@@ -15,7 +15,9 @@ _LIBRARIES = {"torch", "torchvision", "transformers", "timm", "accelerate", "sci
 _LIBRARIES |= sys.stdlib_module_names
 _LOSSES = {"detr": [], "rt_detr_v2": ["rt_detr"], "d_fine": ["rt_detr", "d_fine"], "rf_detr": ["lw_detr"]}
 """The modules of transformers.loss that each model uses, besides the one that they share."""
+_LOSSES["rf_detr_seg"] = ["lw_detr", "rf_detr"]
 _REPLACED_CLASSES = ("ForObjectDetection", "ConvEncoder", "MultiscaleDeformableAttention", "FrozenBatchNorm2d")
+_MASK_METHODS = ("forward", "segmentation_head", "get_mask_logits")
 
 
 def require_plain_layers(model: nn.Module) -> None:
@@ -34,11 +36,14 @@ def patched_model(stock: Any) -> Iterator[str]:
     for cls in sorted({type(stock.model), *classes}, key=str):
         if _is_foreign(cls.forward):
             yield f"the patched {cls.__name__}.forward"
+    if hasattr(stock, "segmentation_head"):
+        patched = (name for name in _MASK_METHODS if _is_foreign(getattr(type(stock), name, None)))
+        yield from (f"the patched {type(stock).__name__}.{name}" for name in patched)
 
 
-def patched_losses(model_type: str) -> Iterator[str]:
+def patched_losses(model_name: str) -> Iterator[str]:
     """Yield the patches on transformers' losses. A module that is not imported cannot have been patched."""
-    for suffix in ["for_object_detection", *_LOSSES[model_type]]:
+    for suffix in ["for_object_detection", *_LOSSES[model_name]]:
         if module := sys.modules.get(f"transformers.loss.loss_{suffix}"):
             for name, value in vars(module).items():
                 if _is_foreign(value):

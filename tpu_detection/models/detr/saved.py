@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from tpu_detection.config import ModelConfig
-from tpu_detection.config.families.detr import FAMILY
 from tpu_detection.errors import InputError
 from tpu_detection.extras import require_extra
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.convert import SUPPORTED, class_names, settings_of, to_transformers
+from tpu_detection.models.detr.stock_classes import auto_class, name_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
     """
     declared = _read_json(folder / CONFIG)
-    name, kinds = str(declared.get("model_type")), declared.get("architectures")
-    if name not in FAMILY.models or FAMILY.models[name].size_of or (kinds and "ForObjectDetection" not in str(kinds)):
-        raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {name!r}'}. {SUPPORTED}")
+    model_type, kinds = str(declared.get("model_type")), declared.get("architectures")
+    if not (name := name_of(model_type, kinds or ["ForObjectDetection"])):
+        raise InputError(f"{source} is a {kinds[0] if kinds else f'model of the type {model_type!r}'}. {SUPPORTED}")
     if "auto_map" in declared:
         raise InputError(f"{source} needs code of its own (auto_map in {CONFIG}), which is never run. {SUPPORTED}")
     require_extra("transformers", source, "transformers")
@@ -43,14 +43,14 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     if declared.get("backbone") and not (declared.get("backbone_config") or declared.get("use_timm_backbone", True)):
         advice = "Its backbone is described on the Hub. Check the connection, or save it again with transformers 5."
     with _loading(source, advice):
-        config, processor = transformers.CONFIG_MAPPING[name].from_dict(_with_timm_config(declared)), None
+        config, processor = transformers.CONFIG_MAPPING[model_type].from_dict(_with_timm_config(declared)), None
         if (folder / PROCESSOR).is_file():
             processor = processor_class(config.model_type).from_dict(_read_json(folder / PROCESSOR))
-        settings = settings_of(config, processor)
+        settings = settings_of(name, config, processor)
         architecture = settings.options.model_dump()["architecture"]
     advice = "Check the connection." if repository else "Check that it is whole. A clone needs `git lfs pull`."
     with _loading(source, advice):
-        stock, report = transformers.AutoModelForObjectDetection.from_pretrained(
+        stock, report = auto_class(name).from_pretrained(
             repository or folder,
             config=stock_config(settings.name, architecture, class_names(config), settings.inputs.channels),
             dtype=torch.float32,

@@ -124,7 +124,10 @@ def _from_weights(weights: SavedModel, own_name: str | None, settings: Settings)
     if (name := settings.get("model.name", values["model.name"])) != values["model.name"]:
         base, old, new = values.get("model.base_weights"), MODELS[values["model.name"]], MODELS.get(str(name))
         is_alike = new is not None and old.weights_without_eps and old.weights_without_eps == new.weights_without_eps
-        values = _for_other_model(values, name)
+        # RF-DETR's box and mask models have the same layers, but for the mask head.
+        has_same_layers = new is not None and not new.size_of and new.options is old.options and new.task != old.task
+        layers = {key: value for key, value in values.items() if key.startswith("model.options.architecture.")}
+        values = _for_other_model(values, name) | (layers if has_same_layers else {})
         values |= {"model.base_weights": base if is_alike else IMAGENET} if base else {}
     elif is_custom(name):
         raise InputError(f"{weights.source} is of a model that was built in Python. Pass one like it as `model`.")
