@@ -113,6 +113,11 @@ class ModelConfig(Section):
         return None if self.weights_backbone == RANDOM else self.weights or self.weights_backbone or own
 
     @property
+    def has_new_heads(self) -> bool:
+        """True if everything above a chosen backbone starts from random weights."""
+        return self.type.takes_backbone and not self.weights
+
+    @property
     def named_weights(self) -> str | None:
         """Return `pretrained` if it names torchvision's weights for the whole detector, and otherwise None."""
         name = self.base_weights if self.weights_place else self.weights

@@ -24,6 +24,7 @@ from tpu_detection.data.identity.label_digests import digest_of_labels, fingerpr
 from tpu_detection.data.loading.examples import Example, training_objects
 from tpu_detection.data.loading.tiles import tiles_of
 from tpu_detection.data.loading.torch_dataset import TorchDataset
+from tpu_detection.data.object_sizes import ObjectSizes
 from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.splitting.saved_split import SavedSplit
 
@@ -127,6 +128,10 @@ class TrainingData:
             (high / low, low) for low, high in itertools.pairwise(counts) if high > max(_CROWDED, _CROWDING_GAP * low)
         ]
         return [*sorted(low for _, low in sorted(gaps, reverse=True)[: _MOST_SLOT_COUNTS - 1]), counts[-1]]
+
+    @cached_property
+    def object_sizes(self) -> ObjectSizes:
+        return ObjectSizes(self.examples)
 
     @cached_property
     def mixing_room(self) -> int:

@@ -51,7 +51,8 @@ def cpu_options(objects: int) -> dict[str, int]:
         "rpn_post_nms_top_n_train": proposals + 200,
         "rpn_pre_nms_top_n_test": proposals + 200,
         "rpn_post_nms_top_n_test": proposals,
-        "box_batch_size_per_image": 64,
+        "box_batch_size_per_image": 128,
+        "box_positive_fraction": 0.5,
         "box_detections_per_img": detections,
     }
 

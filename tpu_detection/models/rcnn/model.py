@@ -56,8 +56,7 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
         self.roi_heads.score_thresh = value
 
     def most_positives(self) -> int:
-        sampler = self.roi_heads.fg_bg_sampler
-        return int(sampler.batch_size_per_image * sampler.positive_fraction)
+        return self.roi_heads.fg_bg_sampler.most_positives
 
     def losses(self, images: ImageBatch, targets: Instances) -> dict[str, Tensor]:
         """Return the losses of the RPN and the RoI heads. As in torchvision, a part in eval mode gives none."""

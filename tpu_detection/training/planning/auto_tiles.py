@@ -7,7 +7,8 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.data.vanishing import tile_that_keeps, vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.runtime.device import Device
-from tpu_detection.training.planning.derive import is_resizable, untiled_model
+from tpu_detection.training.planning.derive import untiled_model
+from tpu_detection.training.planning.image_size import is_resizable
 from tpu_detection.training.planning.settings import CANVASES, MIN_SIZE, Origin, Setting, Settings
 
 logger = logging.getLogger(__name__)

@@ -4,10 +4,8 @@ To add a rule, write a function that returns values by key, and list it in `RULE
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from tpu_detection.config import Config, ModelConfig, Task
 from tpu_detection.config.families import detr
@@ -15,7 +13,6 @@ from tpu_detection.config.families.rcnn import RcnnOptions
 from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.config.model import RESNETS
 from tpu_detection.config.nested import set_values
-from tpu_detection.config.sections import recipe_for
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.for_training import Needs
 from tpu_detection.data.loading.examples import training_objects
@@ -26,9 +23,13 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
 from tpu_detection.training.planning.detr_augmentation import detr_augmentation
+from tpu_detection.training.planning.image_size import choose_anchors, choose_max_size, choose_min_size
+from tpu_detection.training.planning.long_runs import regularise
+from tpu_detection.training.planning.optimization import choose_learning_rate, choose_optimizer, train_new_heads
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.preprocessing import choose_preprocessing, keep_preprocessing
 from tpu_detection.training.planning.settings import (
+    ANCHOR_SIZES,
     BATCH_SIZE,
     CANVASES,
     HEAD_SLOTS,
@@ -38,18 +39,21 @@ from tpu_detection.training.planning.settings import (
     RECOMPUTED,
     Origin,
     Settings,
+    Values,
 )
 
-Values = Mapping[str, Any]
 Rule = Callable[[Settings, TrainingData, Device], Values]
 
 _DETECTORS = {"box": "fasterrcnn", "mask": "maskrcnn", "keypoint": "keypointrcnn"}
-_SMALL_OBJECT = 32
-"""The side of the smallest anchor, in pixels."""
 _LEAST_STEPS_PER_EPOCH = 16
 _ROIS_PER_OBJECT = 3
 """The mask or keypoint head gets this many slots for each object of the average training image."""
 _USABLE_MEMORY = 0.75
+_SHAPING = ("model.name", "model.backbone", "model.stages", MIN_SIZE, MAX_SIZE)
+_HEAD_KEYS = (
+    "model.trainable_backbone_layers",
+    *(f"model.options.{key}" for key in ("bbox_reg_weights", "box_batch_size_per_image", "box_positive_fraction")),
+)
 _MOST_HELD_OUT = 5000
 """COCO validates on as many. More would hardly sharpen the score, and would be missing from training."""
 
@@ -59,10 +63,11 @@ def choose_config(data: TrainingData, device: Device, settings: Settings, earlie
     if earlier is None:
         require_objects(data.val, "Label some of them, or hold out others with data.val_fraction or a val split.")
     open_keys = [key for key in RECOMPUTED if settings.is_open(key)]
+    settings.put(Origin.DERIVED, _model(settings, data, device))
+    if earlier:
+        keep_preprocessing(settings, Origin.EARLIER_RUN, earlier)
+        settings.put(Origin.EARLIER_RUN, _kept_from(earlier, settings))
     for origin, rule in RULES:
-        if earlier and rule is _precision:  # The model and its image size are settled by now.
-            keep_preprocessing(settings, Origin.EARLIER_RUN, earlier)
-            settings.put(Origin.EARLIER_RUN, _kept_from(earlier, settings))
         settings.put(origin, rule(settings, data, device))
 
     # List under `derived` what a later run from this config should choose again.
@@ -79,13 +84,16 @@ def choose_config(data: TrainingData, device: Device, settings: Settings, earlie
 
 def _kept_from(earlier: Config, settings: Settings) -> Values:
     """Return the open keys that a run keeps once it has begun, since other hardware or a later release would differ."""
-    train = earlier.train
-    kept: dict[str, Any] = {BATCH_SIZE: train.batch_size, PRECISION: train.precision, HEAD_SLOTS: train.head_slots}
-    augment = {f"augment.{key}": value for key, value in earlier.augment}
-    kept |= {key: value for key, value in augment.items() if key not in (*FLIPS, "augment.transforms")}
-    if settings.sections("model").model.inputs == earlier.model.inputs:  # Otherwise the run is refused for that change.
-        kept[CANVASES] = earlier.data.canvases
-    return {key: value for key, value in kept.items() if settings.is_open(key)}
+    keys = [BATCH_SIZE, PRECISION, HEAD_SLOTS, "data.val_limit", "optimizer.ema"]
+    keys += [f"augment.{key}" for key, _ in earlier.augment if key != "transforms" and f"augment.{key}" not in FLIPS]
+    had = set_values(earlier.model_dump(mode="json"))
+    # With another model or image size the run is refused, and these might not even be valid.
+    now = set_values(settings.sections("model").model.model_dump(mode="json"), "model.")
+    if all(had.get(key) == now[key] for key in _SHAPING if key in now):
+        keys += [CANVASES, MIN_SIZE, MAX_SIZE, ANCHOR_SIZES, *_HEAD_KEYS]
+    if settings.get("optimizer.name", earlier.optimizer.name) == earlier.optimizer.name:
+        keys += ["optimizer.name", "optimizer.lr", "optimizer.backbone_lr_scale"]
+    return {key: had.get(key) for key in keys if settings.is_open(key)}
 
 
 def needs_of(settings: Settings, device: Device) -> Needs:
@@ -103,13 +111,9 @@ def needs_of(settings: Settings, device: Device) -> Needs:
 def untiled_model(settings: Settings, data: TrainingData, device: Device) -> ModelConfig:
     """Return the model with the image size that it would get for whole images."""
     trial = settings.copy()
-    for rule in (_model, _pretrained_weights, _min_size, _max_size):
+    for rule in (_model, _pretrained_weights, choose_min_size, choose_max_size):
         trial.put(Origin.DERIVED, rule(trial, data, device))
     return trial.sections("model").model
-
-
-def is_resizable(name: str) -> bool:
-    return "min_size" in MODELS[name].options.model_fields and not is_custom(name)
 
 
 def _val_limit(settings: Settings, *_: object) -> Values:
@@ -150,38 +154,6 @@ def _pretrained_weights(settings: Settings, *_: object) -> Values:
     return {"model.weights_backbone": f"timm/{backbone}.a1_in1k"} if backbone in RESNETS else {}
 
 
-def _min_size(settings: Settings, data: TrainingData, device: Device) -> Values:
-    model = settings.sections("model").model
-    if not (settings.is_open(MIN_SIZE) and is_resizable(model.name)):
-        return {}
-    if model.options.has_one_size():
-        return {MIN_SIZE: round_up(data.tile, model.inputs.multiple)} if data.tile else {}
-    sides, largest = (800,) if device.is_accelerator else (256, 384, 512), model.type.inputs.min_sizes[-1]
-    return {MIN_SIZE: data.tile or _short_side(data, [min(side, largest) for side in sides])}
-
-
-def _short_side(data: TrainingData, candidates: list[int]) -> int:
-    """Return the first candidate at which most objects are not small, without enlarging the typical image."""
-    relative_sides = [
-        math.sqrt((each.box[2] - each.box[0]) * (each.box[3] - each.box[1])) / min(record.height, record.width)
-        for record in data.examples
-        for each in training_objects(record)
-    ]
-    wanted = _SMALL_OBJECT / float(np.quantile(relative_sides, 0.25))
-    stored = float(np.median([min(record.height, record.width) for record in data.examples]))
-    side = next((size for size in candidates if size >= wanted), candidates[-1])
-    return min(side, round_up(math.ceil(max(stored, wanted, 128)), 32))
-
-
-def _max_size(settings: Settings, data: TrainingData, device: Device) -> Values:
-    model = settings.sections("model").model
-    if model.options.has_one_size() or not is_resizable(model.name):
-        return {}
-    short = max(model.inputs.min_sizes)
-    aspect = float(np.median([max(r.height, r.width) / min(r.height, r.width) for r in data.examples]))
-    return {MAX_SIZE: short if data.tile else round_up(round(short * min(aspect, 5 / 3)), 32)}
-
-
 def _batch_size(settings: Settings, data: TrainingData, device: Device) -> Values:
     chips, parts = device.chips, int(settings.get("train.micro_batches", 1))
     # More images on each chip would leave a small set only a few steps in an epoch.
@@ -215,24 +187,6 @@ def _epochs(settings: Settings, data: TrainingData, device: Device) -> Values:
     epochs, least_steps, most_steps = (12, 500, 90_000) if device.is_accelerator else (6, 300, 3000)
     steps = min(max(epochs * steps_per_epoch, least_steps), most_steps)
     return {"train.epochs": max(round(steps / steps_per_epoch), 1)}
-
-
-def _optimizer(settings: Settings, *_: object) -> Values:
-    """Follow the model's own recipe, and else its family's. A backbone other than a ResNet trains with AdamW."""
-    name, is_resnet = settings.get("model.name"), settings.get("model.backbone", RESNETS[0]) in RESNETS
-    usual = {"name": family_of(name).optimizer if is_resnet else "adamw", "clip_norm": 10}
-    recipe = recipe_for(settings.recipe or MODELS[name].optimizer, settings.get("optimizer.name"))
-    return {k: v for k, v in set_values({"optimizer": {**usual, **recipe}}).items() if k not in settings.previous}
-
-
-def _learning_rate(settings: Settings, *_: object) -> Values:
-    config = settings.sections("train", "optimizer")
-    batch, is_small = config.train.batch_size, settings.get("model.backbone") == "resnet18"
-    if config.optimizer.name == "adamw":
-        rate = 4e-4 * math.sqrt(batch / 2) if is_small else 1e-4 * math.sqrt(batch / 4)
-    else:  # It grows with the batch up to 4 images, and with its root beyond: 16 images get torchvision's 0.02.
-        rate = min(0.0025 * batch, 0.005 * math.sqrt(batch)) * (2 if is_small else 1)
-    return {"optimizer.lr": float(f"{rate:.3g}")}
 
 
 def _warm_up_and_evaluation(settings: Settings, data: TrainingData, device: Device) -> Values:
@@ -273,17 +227,19 @@ def _counts_and_pixel_range(settings: Settings, data: TrainingData, device: Devi
 
 RULES: list[tuple[Origin, Rule]] = [
     (Origin.DERIVED, _val_limit),
-    (Origin.DERIVED, _model),
     (Origin.DERIVED, _small_heads_on_a_cpu),
     (Origin.DERIVED, _pretrained_weights),
-    (Origin.DERIVED, _min_size),
-    (Origin.DERIVED, _max_size),
+    (Origin.DERIVED, choose_min_size),
+    (Origin.DERIVED, choose_max_size),
     (Origin.DERIVED, _precision),
     (Origin.DERIVED, choose_preprocessing),
+    (Origin.DERIVED, choose_anchors),
     (Origin.DERIVED, _batch_size),
     (Origin.DERIVED, _epochs),
-    (Origin.RECIPE, _optimizer),
-    (Origin.DERIVED, _learning_rate),
+    (Origin.RECIPE, choose_optimizer),
+    (Origin.DERIVED, train_new_heads),
+    (Origin.DERIVED, choose_learning_rate),
+    (Origin.DERIVED, regularise),
     (Origin.DERIVED, _warm_up_and_evaluation),
     (Origin.RECIPE, detr_augmentation),
     (Origin.DERIVED, choose_canvases),

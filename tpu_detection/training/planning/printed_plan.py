@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from tpu_detection.config import Config, OptimizerConfig
+from tpu_detection.config.families.family import AnchorOptions
 from tpu_detection.config.nested import set_values
 from tpu_detection.core.specs import InputSpec
 from tpu_detection.data.reading.problems import printable
@@ -15,7 +16,8 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.storage.location import Location
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.plan import Plan
-from tpu_detection.training.planning.settings import CANVASES, MAX_SIZE, MIN_SIZE, Origin, Settings
+from tpu_detection.training.planning.settings import ANCHOR_SIZES, CANVASES, MAX_SIZE, MIN_SIZE, Origin, Settings
+from tpu_detection.wording import counted
 
 _ORIGINS = {
     Origin.FLAG: "flags",
@@ -51,6 +53,7 @@ _SHOWN_IF_SET = {
     "model.num_classes": "number of classes",
     "model.options.fixed_size": "image size",
     MAX_SIZE: "longest side",
+    ANCHOR_SIZES: "anchors",
     "data.tile": "tile",
     "train.head_slots": "head sampling",
     "data.pixel_range": "pixel range",
@@ -77,7 +80,7 @@ def describe(
     parts = f" in {config.train.micro_batches} micro-batches" if config.train.micro_batches > 1 else ""
     unfinished = " (longer than the run)" if config.schedule.warmup_steps > steps else ""
     tiles = f", in {len(data.examples)} tiles of {data.tile} pixels" if data.tile else ""
-    slots = data.slot_counts(config)
+    slots, epochs = data.slot_counts(config), float(f"{steps / order.steps_per_epoch:.3g}")
     rows = {
         "Task": f"{data.task}: {' '.join(filter(None, [model.name, model.backbone]))}, from {start}",
         "Classes": f"{len(classes)}: {', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''}",
@@ -85,18 +88,22 @@ def describe(
         "Size": _describe_size(model.inputs),
         "Canvas": f"{canvases} (height x width), {' or '.join(map(str, slots))} object slots",
         "Batch": f"{config.train.batch_size}{parts}, on {chips} in {device.precision}",
-        "Schedule": f"{_count(steps, 'step')} ({_count(float(f'{steps / order.steps_per_epoch:.3g}'), 'epoch')}) of "
+        "Schedule": f"{counted(steps, 'step')} ({epochs:.12g} epoch{'' if epochs == 1 else 's'}) of "
         f"{config.optimizer.name} at learning rate {config.optimizer.lr:g}, "
-        f"{_count(config.schedule.warmup_steps, 'warm-up step')}{unfinished}, {config.schedule.decay} decay",
+        f"{counted(config.schedule.warmup_steps, 'warm-up step')}{unfinished}, {config.schedule.decay} decay",
         "Updates": _describe_updates(config.optimizer),
+        "Augment": config.augment.in_words(),
     }
+    if isinstance(model.options, AnchorOptions) and not is_custom(model.name):
+        sizes = " ".join(f"{size:g}" for level in model.options.anchor_sizes or () for size in level)
+        rows["Anchors"] = f"{sizes} pixels" if sizes else "the model's usual sizes"
     if config.train.head_slots and data.task != "box":
         rows["Sampling"] = (
             f"The {data.task} head trains on a random sample of at most {config.train.head_slots} of an image's "
             "positive RoIs. --set train.head_slots=0 uses all."
         )
     if device.name in ("tpu", "xla"):
-        programs = f"{'up to ' if len(slots) > 1 else ''}{_count(len(plan.canvases) * len(slots), 'program')}"
+        programs = f"{'up to ' if len(slots) > 1 else ''}{counted(len(plan.canvases) * len(slots), 'program')}"
         rows["Compiles"] = f"{programs} to train, and up to {len(model_canvases(config))} to evaluate"
     if not dry_run:
         rows["Config"] = f"{out / CONFIG}, to edit and pass as --config"
@@ -112,10 +119,6 @@ def describe(
         *(("" if n else "Origins", text) for n, text in enumerate(_describe_origins(plan.settings, config))),
     ]
     return "\n".join(f"{name:<9} {printable(text)}" for name, text in lines)
-
-
-def _count(number: float, noun: str) -> str:
-    return f"{number:.12g} {noun}{'' if number == 1 else 's'}"
 
 
 def _describe_size(inputs: InputSpec) -> str:
