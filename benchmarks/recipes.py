@@ -6,6 +6,7 @@
 All three plans see equally many images. Each score is added to `--results` at once, and a rerun goes on from there.
 """
 
+import functools
 import itertools
 import json
 import statistics
@@ -29,10 +30,11 @@ print(json.dumps(tpu_detection.train(**json.loads(sys.argv[1]), dry_run=True)["c
 Row = dict[str, Any]
 
 
-def release_config(python: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    # Run elsewhere, so that the interpreter does not import today's checkout.
-    with tempfile.TemporaryDirectory() as elsewhere:
-        printed = subprocess.check_output([python, "-c", _PRINT_CONFIG, json.dumps(arguments)], cwd=elsewhere)
+@functools.cache
+def release_config(python: str, arguments: str) -> dict[str, Any]:
+    """Return the config that the release plans for these arguments of `train`, which are in JSON."""
+    with tempfile.TemporaryDirectory() as elsewhere:  # In a checkout, it would import today's code.
+        printed = subprocess.check_output([python, "-c", _PRINT_CONFIG, arguments], cwd=elsewhere)
     return json.loads(printed.splitlines()[-1])
 
 
@@ -44,8 +46,8 @@ def with_reference_recipe(config: dict[str, Any]) -> dict[str, Any]:
     return merged(config, {"optimizer": optimizer, "schedule": {"decay": "step", "milestones": milestones}})
 
 
-def scores(plan: str, arguments: dict[str, Any], release: str) -> dict[str, Any]:
-    config = arguments["config"] if plan == "automatic" else release_config(release, arguments)
+def scores(plan: str, arguments: dict[str, Any], config: dict[str, Any], seed: int) -> dict[str, Any]:
+    config = merged(config, {"train": {"seed": seed}})
     if plan == "stock":
         return train_and_score(parse_config(with_reference_recipe(config), "The release's plan"), arguments["data"])
     with tempfile.TemporaryDirectory() as out:
@@ -84,11 +86,12 @@ def main(
         key = {"length": length, "plan": plan, "set": folder.name, "seed": seed, "image_size": image_size}
         stored = map(json.loads, results.read_text().splitlines())
         if (row := next((each for each in stored if key.items() <= each.items()), None)) is None:
-            arguments = {"data": str(folder.resolve()), "config": {"model": model}, "device": "cpu", "seed": seed}
+            arguments: dict[str, Any] = {"data": str(folder.resolve()), "config": {"model": model}, "device": "cpu"}
             arguments |= {"image_size": image_size, "max_steps": max_steps}
-            epochs = length * release_config(release, arguments)["train"]["epochs"]
+            epochs = length * release_config(release, json.dumps(arguments))["train"]["epochs"]
             arguments |= {"epochs": epochs, "overrides": {"train.eval_every": epochs}}
-            found = in_own_process(scores, plan, arguments, release, method="fork")
+            config = {"model": model} if plan == "automatic" else release_config(release, json.dumps(arguments))
+            found = in_own_process(scores, plan, arguments, config, seed, method="fork")
             row = key | {name: value for name, value in found.items() if name.startswith(("box_", "mask_"))}
             with results.open("a") as file:
                 print(json.dumps(row), file=file)

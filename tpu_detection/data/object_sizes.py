@@ -1,4 +1,4 @@
-"""How large each class's objects are, relative to their images."""
+"""The sizes and shapes of a data set's objects."""
 
 import math
 from collections import defaultdict
@@ -17,11 +17,12 @@ class ObjectSizes:
     """An object's size is the root of its box's area, as a share of its image's short side."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        by_label = defaultdict(list)
+        by_label, self._ratios = defaultdict(list), []
         for record in records:
             for each in training_objects(record):
-                area = (each.box[2] - each.box[0]) * (each.box[3] - each.box[1])
-                by_label[each.label].append(math.sqrt(area) / min(record.height, record.width))
+                width, height = each.box[2] - each.box[0], each.box[3] - each.box[1]
+                by_label[each.label].append(math.sqrt(width * height) / min(record.height, record.width))
+                self._ratios.append(height / width)
         self._all = np.concatenate(list(by_label.values()))
         self._classes = [np.array(each) for each in by_label.values() if len(each) >= _ENOUGH_OBJECTS] or [self._all]
 
@@ -39,3 +40,8 @@ class ObjectSizes:
         """Return the factor by which sizes vary within a typical class: one standard deviation, on a log scale."""
         ranges = [np.ptp(np.log(np.quantile(each, (0.25, 0.75)))) for each in self._classes]
         return math.exp(float(np.median(ranges)) / _IQR_OF_A_NORMAL)
+
+    @property
+    def aspect_ratios(self) -> list[float]:
+        """Return the ratios of height to width of a wide, a typical and a tall object."""
+        return np.quantile(self._ratios, (0.1, 0.5, 0.9)).tolist()

@@ -36,9 +36,9 @@ def test_one_key_overrides_its_derived_value_and_the_others_follow(plan):
     assert (chosen["model.name"], chosen["model.weights_backbone"]) == ("maskrcnn", "timm/resnet18.a1_in1k")
     shorter = {"train.epochs": 6, "train.eval_every": 2, "schedule.warmup_steps": 4}
     assert changes(chosen, plan(config={"train": {"epochs": 6}})) == changes(chosen, plan(epochs=6)) == shorter
-    assert (chosen["optimizer.lr"], plan(batch_size=4)["optimizer.lr"]) == (0.01, 0.02)
-    assert plan(batch_size=4, lr=0.5)["optimizer.lr"] == 0.5
-    assert plan(overrides={"optimizer.name": "adamw"})["optimizer.lr"] == 0.0004
+    assert (chosen["optimizer.lr"], plan(batch_size=4)["optimizer.lr"]) == (0.0007, 0.00099)
+    assert plan(batch_size=4, lr=0.5).items() >= {"optimizer.name": "sgd", "optimizer.lr": 0.5}.items()
+    assert plan(overrides={"optimizer.name": "sgd"})["optimizer.lr"] == 0.01
     assert plan(image_size=192)["data.canvases"][0] == [192, 288]
     assert plan(image_size="160x96")["data.canvases"][0] == [96, 160]
     assert plan(tile=48)["data.canvases"] == [[64, 64]]
@@ -49,7 +49,7 @@ def test_one_key_overrides_its_derived_value_and_the_others_follow(plan):
     ("name", "expected"),
     [
         ("retinanet", {"model.backbone": "resnet18", "optimizer.name": "adamw"}),
-        ("fasterrcnn", {"model.options.box_detections_per_img": 20, "optimizer.name": "sgd"}),
+        ("fasterrcnn", {"model.options.box_detections_per_img": 20, "optimizer.name": "adamw"}),
         ("ssdlite320_mobilenet_v3_large", {"model.weights": "COCO_V1", "data.canvases": [[320, 320]]}),
     ],
 )
@@ -89,7 +89,7 @@ def test_an_edited_config_yaml_is_recomputed(plan, shapes, tmp_path):
     (edited := tmp_path / "edited.yaml").write_text(yaml.safe_dump(settings))
     after = plan(config=edited)
     following = ("data.canvases", "model.num_classes", "optimizer.lr", "schedule.warmup_steps")
-    assert [after[key] for key in following] == [[[128, 192]], 2, 0.02, 20]
+    assert [after[key] for key in following] == [[[128, 192]], 2, 0.000566, 20]
     settings["optimizer"]["lr"] = 0.003
     edited.write_text(yaml.safe_dump(settings))
     assert plan(config=edited)["optimizer.lr"] == 0.003
@@ -125,7 +125,7 @@ def test_the_flags_print_a_plan_and_none_is_dropped_in_silence(shapes, tmp_path,
     flags = "--epochs 9 --epochs 3 --set optimizer.lr=2e-3 --set augment.scale_jitter=[0.5,1] --classes circle=\x1b[31m"
     assert main(["train", "--data", str(shapes), "--dry-run", "--device", "cpu", *flags.split(" ")]) == 0
     printed = capsys.readouterr()
-    assert "(3 epochs) of sgd at learning rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
+    assert "(3 epochs) of adamw at learning rate 0.002" in printed.out and "1: \\x1b[31m" in printed.out
     assert "--epochs is given twice. Using 3, and not 9" in printed.err
     assert not list(tmp_path.iterdir()) and "config.yaml" not in printed.out
 

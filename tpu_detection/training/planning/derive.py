@@ -30,6 +30,7 @@ from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.preprocessing import choose_preprocessing, keep_preprocessing
 from tpu_detection.training.planning.settings import (
     ANCHOR_SIZES,
+    ASPECT_RATIOS,
     BATCH_SIZE,
     CANVASES,
     HEAD_SLOTS,
@@ -90,7 +91,7 @@ def _kept_from(earlier: Config, settings: Settings) -> Values:
     # With another model or image size the run is refused, and these might not even be valid.
     now = set_values(settings.sections("model").model.model_dump(mode="json"), "model.")
     if all(had.get(key) == now[key] for key in _SHAPING if key in now):
-        keys += [CANVASES, MIN_SIZE, MAX_SIZE, ANCHOR_SIZES, *_HEAD_KEYS]
+        keys += [CANVASES, MIN_SIZE, MAX_SIZE, ANCHOR_SIZES, ASPECT_RATIOS, *_HEAD_KEYS]
     if settings.get("optimizer.name", earlier.optimizer.name) == earlier.optimizer.name:
         keys += ["optimizer.name", "optimizer.lr", "optimizer.backbone_lr_scale"]
     return {key: had.get(key) for key in keys if settings.is_open(key)}

@@ -1,9 +1,10 @@
-"""Choose the size that images are resized to, and anchors for the objects that are still small at that size."""
+"""Choose the size that images are resized to, and the anchors for the objects at that size."""
 
 import math
 
 import numpy as np
 
+from tpu_detection.config import ModelConfig
 from tpu_detection.config.families.rcnn import RcnnOptions
 from tpu_detection.config.families.registry import MODELS
 from tpu_detection.core.canvas import round_up
@@ -12,9 +13,10 @@ from tpu_detection.core.tiling import tile_size
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.own_model import is_custom
-from tpu_detection.training.planning.settings import ANCHOR_SIZES, MAX_SIZE, MIN_SIZE, Settings, Values
+from tpu_detection.training.planning.settings import ANCHOR_SIZES, ASPECT_RATIOS, MAX_SIZE, MIN_SIZE, Settings, Values
 
-_SMALLEST_ANCHOR = 32
+_SMALLEST_ANCHOR, _MOST_ASPECT = 32, 2
+"""The limits of torchvision's anchors."""
 _LEAST_ANCHOR = 8
 """Smaller anchors would leave gaps on the finest feature map, whose cells are 4 pixels apart."""
 _ANCHORS_REACH = math.sqrt(0.7)
@@ -53,10 +55,18 @@ def choose_max_size(settings: Settings, data: TrainingData, device: Device) -> V
 
 
 def choose_anchors(settings: Settings, data: TrainingData, device: Device) -> Values:
-    """Give a new RPN a second, smaller anchor on each feature map, if the usual ones do not reach the small objects."""
-    model = settings.sections("model").model
-    if not (isinstance(model.options, RcnnOptions) and model.has_new_heads and settings.is_open(ANCHOR_SIZES)):
+    """Give a new RPN other anchors, where the usual ones do not reach the objects. Otherwise they do as well."""
+    config = settings.sections("model", "augment")
+    if not (isinstance(config.model.options, RcnnOptions) and config.model.has_new_heads):
         return {}
+    low, middle, high = data.object_sizes.aspect_ratios
+    are_unusual = not (1 / _MOST_ASPECT <= middle <= _MOST_ASPECT or config.augment.rotation)
+    ratios = {ASPECT_RATIOS: sorted({float(f"{each:.2g}") for each in (low, middle, high)})} if are_unusual else {}
+    return {**ratios, **_anchor_sizes(config.model, data)}
+
+
+def _anchor_sizes(model: ModelConfig, data: TrainingData) -> Values:
+    """Add a smaller anchor on each feature map if small objects need one. The maps share a head, so all get two."""
     sizes = [tile_size((record.height, record.width), data.tile) for record in data.train.records]
     resized = {size: min(size) * resize_factor(size, model.inputs) for size in set(sizes)}
     small = data.object_sizes.small * float(np.median([resized[size] for size in sizes]))

@@ -1,6 +1,7 @@
 """Choose the optimiser, its learning rates, and what an R-CNN's new heads learn from."""
 
 import math
+from typing import Any
 
 from tpu_detection.config.families import rcnn
 from tpu_detection.config.families.registry import MODELS, family_of
@@ -23,20 +24,24 @@ _BOX_WEIGHTS = (25, 25, 12.5, 12.5)
 def choose_optimizer(settings: Settings, *_: object) -> Values:
     """Follow the model's own recipe. A model with a backbone of the user's choice trains with AdamW."""
     name, backbone = settings.get("model.name"), settings.get("model.backbone")
-    suits_sgd = backbone is None or (backbone in RESNETS and settings.get("optimizer.lr", 0) > _MOST_ADAMW_RATE)
+    given_rate = settings.sections("optimizer").optimizer.lr if "optimizer.lr" in settings else 0
+    suits_sgd = backbone is None or (backbone in RESNETS and given_rate > _MOST_ADAMW_RATE)
     usual = {"name": family_of(name).optimizer if suits_sgd else "adamw", "clip_norm": 10}
     recipe = recipe_for(settings.recipe or MODELS[name].optimizer, settings.get("optimizer.name"))
     return {k: v for k, v in set_values({"optimizer": {**usual, **recipe}}).items() if k not in settings.previous}
 
 
 def train_new_heads(settings: Settings, data: TrainingData, device: Device) -> Values:
-    """Let the heads learn faster than the pretrained backbone, from more positive RoIs and a stronger box loss."""
+    """Let the heads learn faster than the pretrained backbone, and from a stronger box loss."""
     if not _has_new_rcnn_heads(settings):
         return {}
-    model, values = settings.sections("model").model, {"model.options.bbox_reg_weights": _BOX_WEIGHTS}
-    if model.stages and model.pretrained:  # As in the whole ResNet, the stem and the first stage stay frozen.
-        return {**values, **_slower_backbone(settings, data), "model.trainable_backbone_layers": model.stages - 1}
-    return {**values, **(_slower_backbone(settings, data) if model.pretrained else {})}
+    model, values = settings.sections("model").model, dict[str, Any]()
+    values["model.options.bbox_reg_weights"] = _BOX_WEIGHTS
+    if model.pretrained and (scale := _fine_tuning_rate(settings) / _head_rate(settings, data)) < 1:
+        values["optimizer.backbone_lr_scale"] = float(f"{scale:.2g}")
+    if model.pretrained and model.stages:  # As in the whole ResNet, the stem and the first stage stay frozen.
+        values["model.trainable_backbone_layers"] = model.stages - 1
+    return values
 
 
 def choose_learning_rate(settings: Settings, data: TrainingData, device: Device) -> Values:
@@ -50,10 +55,6 @@ def choose_learning_rate(settings: Settings, data: TrainingData, device: Device)
     else:
         rate = _fine_tuning_rate(settings)
     return {"optimizer.lr": float(f"{rate:.3g}")}
-
-
-def _slower_backbone(settings: Settings, data: TrainingData) -> Values:
-    return {"optimizer.backbone_lr_scale": float(f"{_fine_tuning_rate(settings) / _head_rate(settings, data):.2g}")}
 
 
 def _has_new_rcnn_heads(settings: Settings) -> bool:

@@ -16,7 +16,15 @@ from tpu_detection.runtime.device import Device
 from tpu_detection.storage.location import Location
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.plan import Plan
-from tpu_detection.training.planning.settings import ANCHOR_SIZES, CANVASES, MAX_SIZE, MIN_SIZE, Origin, Settings
+from tpu_detection.training.planning.settings import (
+    ANCHOR_SIZES,
+    ASPECT_RATIOS,
+    CANVASES,
+    MAX_SIZE,
+    MIN_SIZE,
+    Origin,
+    Settings,
+)
 from tpu_detection.wording import counted
 
 _ORIGINS = {
@@ -54,6 +62,7 @@ _SHOWN_IF_SET = {
     "model.options.fixed_size": "image size",
     MAX_SIZE: "longest side",
     ANCHOR_SIZES: "anchors",
+    ASPECT_RATIOS: "anchors",
     "data.tile": "tile",
     "train.head_slots": "head sampling",
     "data.pixel_range": "pixel range",
@@ -95,8 +104,7 @@ def describe(
         "Augment": config.augment.in_words(),
     }
     if isinstance(model.options, AnchorOptions) and not is_custom(model.name):
-        sizes = " ".join(f"{size:g}" for level in model.options.anchor_sizes or () for size in level)
-        rows["Anchors"] = f"{sizes} pixels" if sizes else "the model's usual sizes"
+        rows["Anchors"] = _describe_anchors(model.options)
     if config.train.head_slots and data.task != "box":
         rows["Sampling"] = (
             f"The {data.task} head trains on a random sample of at most {config.train.head_slots} of an image's "
@@ -126,6 +134,13 @@ def _describe_size(inputs: InputSpec) -> str:
         return f"images are stretched to {inputs.fixed_size[0]}x{inputs.fixed_size[1]} pixels"
     sides = " or ".join(map(str, inputs.min_sizes))
     return f"images are resized to a short side of {sides} pixels, and a longest side of at most {inputs.max_size}"
+
+
+def _describe_anchors(options: AnchorOptions) -> str:
+    sizes = ", ".join(f"{size:g}" for level in options.anchor_sizes or () for size in level)
+    ratios = ", ".join(f"{ratio:g}" for ratio in options.aspect_ratios or ())
+    shapes = f"{ratios} times as high as wide" if ratios else "the usual shapes"
+    return f"{sizes} pixels; {shapes}" if sizes else f"the usual sizes; {shapes}"
 
 
 def _describe_updates(optimizer: OptimizerConfig) -> str:

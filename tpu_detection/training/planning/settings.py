@@ -18,7 +18,7 @@ MIN_SIZE, MAX_SIZE, CANVASES = "model.options.min_size", "model.options.max_size
 BATCH_SIZE, PRECISION, HEAD_SLOTS = "train.batch_size", "train.precision", "train.head_slots"
 BACKBONE_MEAN, BACKBONE_STD = "model.backbone_mean", "model.backbone_std"
 _OF_THE_DATA = ("model.num_classes", "data.object_slots", "data.pixel_range")
-ANCHOR_SIZES = "model.options.anchor_sizes"
+ANCHOR_SIZES, ASPECT_RATIOS = "model.options.anchor_sizes", "model.options.aspect_ratios"
 ALWAYS_DERIVED = (CANVASES, HEAD_SLOTS, PRECISION, BACKBONE_MEAN, BACKBONE_STD, *_OF_THE_DATA)
 """These keys are derived even where a complete config omits them."""
 RECOMPUTED = (*ALWAYS_DERIVED, MIN_SIZE, MAX_SIZE, "optimizer.lr", "schedule.warmup_steps", "train.eval_every")
