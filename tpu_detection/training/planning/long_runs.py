@@ -31,7 +31,7 @@ def regularise(settings: Settings, data: TrainingData, device: Device) -> Values
     # Objects get the scales that they have in the data. A microscope's hardly vary, and may tell the classes apart.
     scale = round(min(data.object_sizes.spread, _MOST_SCALE), 2)
     values["augment"] = {
-        "scale_jitter": (round(1 / scale, 2), scale),
+        "scale_jitter": (round(1 / scale, 2), scale) if scale > 1 else None,
         "mosaic": 0.5,
         "color_jitter": 0.2 if config.model.inputs.channels in (1, 3) else None,
         "plain_epochs": math.ceil(_PLAIN_SHARE * epochs),
