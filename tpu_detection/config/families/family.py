@@ -176,4 +176,4 @@ class Family:
     models: Mapping[str, ModelType]
     exports: Collection[str] = ("torchvision", "pt2", "onnx", "stablehlo")
     optimizer: str = "adamw"
-    cpu_options: Callable[[int], dict[str, int]] | None = None
+    cpu_options: Callable[[int], dict[str, float]] | None = None

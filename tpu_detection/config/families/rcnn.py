@@ -42,7 +42,7 @@ class RcnnOptions(AnchorOptions):
         return int((self.box_batch_size_per_image or 512) * fraction)
 
 
-def cpu_options(objects: int) -> dict[str, int]:
+def cpu_options(objects: int) -> dict[str, float]:
     """Return options with just enough proposals and detections for that many objects."""
     detections = detections_for(objects)
     proposals = max(100, 3 * detections)

@@ -22,7 +22,7 @@ from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
 from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
-from tpu_detection.training.planning.detr_augmentation import detr_augmentation
+from tpu_detection.training.planning.detr_augmentation import detr_augmentation, size_reach
 from tpu_detection.training.planning.image_size import choose_anchors, choose_max_size, choose_min_size
 from tpu_detection.training.planning.long_runs import regularise
 from tpu_detection.training.planning.optimization import choose_learning_rate, choose_optimizer, train_new_heads
@@ -178,8 +178,9 @@ def _has_room_for(images: int, settings: Settings, device: Device) -> bool:
     gib *= 2 if config.train.precision != "bf16" else 1
     gib *= 1 if device.is_tpu else 2  # Eager kernels keep more intermediate results than a compiled step.
     canvases = config.data.canvases or model.inputs.default_canvases()
+    enlarged = max(map(math.prod, canvases)) * max(config.augment.size_factors or [1 + size_reach(model)]) ** 2
     # The heads need their memory however small the image is.
-    pixels = max(*map(math.prod, canvases), (config.augment.large_scale_jitter or 0) ** 2, 500_000)
+    pixels = max(enlarged, (config.augment.large_scale_jitter or 0) ** 2, 500_000)
     return images * gib * pixels / 1e6 <= _USABLE_MEMORY * device.memory_gib
 
 

@@ -37,19 +37,20 @@ def detr_augmentation(settings: Settings, data: TrainingData, device: Device) ->
         return set_values({"augment": recipe})
     if not isinstance(model.options, RtDetrOptions | RfDetrOptions):
         recipe["scale_jitter"] = (0.6, 1.0)  # Short sides of 480 to 800. DETR masks its padding, so one canvas does.
-    elif reach := _size_reach(model):
+    elif reach := size_reach(model):
         affordable = _MOST_COMPILING / share if (share := compile_share(settings, data, device)) else math.inf
         if pairs := int(min(affordable, MOST_CANVASES - 1) // 2):
             recipe["size_factors"] = (1 + np.linspace(-reach, reach, 2 * pairs + 1)).round(3).tolist()
     return set_values({"augment": recipe})
 
 
-def _size_reach(model: ModelConfig) -> float:
+def size_reach(model: ModelConfig) -> float:
     """Return the share by which the authors' sizes differ from the model's own, at most."""
     options, inputs = model.options, model.inputs
     if isinstance(options, RfDetrOptions):
         return min(5 * inputs.multiple / inputs.max_size, 0.5)
-    assert isinstance(options, RtDetrOptions)
+    if not isinstance(options, RtDetrOptions):
+        return 0
     # The smallest models train at one size: RT-DETRv2 on a ResNet-18, and D-FINE-N, which has two feature maps.
     depths = set_values(options.architecture).get("backbone_config.depths")
     return 0 if depths == [2, 2, 2, 2] or len(options.strides()) < 3 else 0.25
