@@ -196,14 +196,14 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add("--image-size", metavar="SIDE", help="the short side, as 512, or both sides, as 512x768")
     add("--tile", type=int, metavar="SIZE", help="cut large images into overlapping tiles of this side; 0 never does")
     add("--patience", type=_count, metavar="N", help="stop after N evaluations without a higher AP")
-    add("--max-steps", type=_count, metavar="N", help="end the run after N steps")
+    add("--max-steps", type=_count, metavar="N", help="shorten the run to at most N steps")
     add("--seed", type=int, metavar="N", help="seeds the new weights, the data order and the augmentation")
     add("--set", type=_pair, action="extend", nargs="+", metavar="KEY=VALUE", help="set any key, as optimizer.ema=0.99")
 
 
 def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
     parser.add_argument("--device", choices=_DEVICES, help=f"xla runs the TPU's graph on the CPU; default: {default}")
-    parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 on a TPU, else fp32")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 where the hardware has it")
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:

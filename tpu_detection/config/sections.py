@@ -81,21 +81,26 @@ class DataConfig(Section):
     encoding: Annotated[str, BeforeValidator(str)] | None = None
 
 
+_Chance = Annotated[Fraction, OffIsZero]
+_OffIsNone = BeforeValidator(lambda value: None if value is False else value)
+_OffIsEmpty = BeforeValidator(lambda value: () if value is False else value)
+
+
 class AugmentConfig(Section):
-    horizontal_flip: Fraction = 0.5
-    vertical_flip: Fraction = 0.0
-    scale_jitter: Annotated[tuple[Positive, Positive], AfterValidator(ordered)] | None = None
-    large_scale_jitter: Count | None = None
-    color_jitter: Fraction = 0.0
-    zoom_out: Fraction = 0.0
+    horizontal_flip: _Chance = 0.5
+    vertical_flip: _Chance = 0.0
+    scale_jitter: Annotated[Annotated[tuple[Positive, Positive], AfterValidator(ordered)] | None, _OffIsNone] = None
+    large_scale_jitter: Annotated[Count | None, _OffIsNone] = None
+    color_jitter: _Chance = 0.0
+    zoom_out: _Chance = 0.0
     iou_crop: Annotated[bool | Fraction, Field(union_mode="left_to_right")] = False
-    random_crop: Fraction = 0.0
-    mosaic: Fraction = 0.0
-    copy_paste: Fraction = 0.0
-    rotation: Annotated[Number, Field(ge=0, le=180)] = 0.0
-    shift: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
-    size_factors: tuple[Annotated[Positive, Field(le=4)], ...] = ()
-    plain_epochs: Annotated[Integer, Field(ge=0)] = 0
+    random_crop: _Chance = 0.0
+    mosaic: _Chance = 0.0
+    copy_paste: _Chance = 0.0
+    rotation: Annotated[Number, Field(ge=0, le=180), OffIsZero] = 0.0
+    shift: Annotated[Number, Field(ge=0, le=0.5), OffIsZero] = 0.0
+    size_factors: Annotated[tuple[Annotated[Positive, Field(le=4)], ...], _OffIsEmpty] = ()
+    plain_epochs: Annotated[Integer, Field(ge=0), OffIsZero] = 0
     transforms: tuple[str, ...] | None = None
     """`train` records here the transforms that were passed to it in Python."""
 
@@ -139,7 +144,8 @@ class AugmentConfig(Section):
             "several sizes": len(set(self.size_factors)) > 1,
         }
         words = ", ".join(name for name, is_on in parts.items() if is_on) or "none"
-        return f"{words}; plain for the last {counted(self.plain_epochs, 'epoch')}" if self.plain_epochs else words
+        has_end = self.plain_epochs and self.model_copy(update={"plain_epochs": 0, "transforms": None}) != self.plain()
+        return f"{words}; plain for the last {counted(self.plain_epochs, 'epoch')}" if has_end else words
 
 
 class TrainConfig(Section):

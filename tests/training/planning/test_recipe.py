@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.training.planning.test_derive import chosen
-from tpu_detection import train
+from tpu_detection import InputError, train
 from tpu_detection.core.records import Annotation, Record, Split
 from tpu_detection.data.training_data import TrainingData
 
@@ -34,7 +34,8 @@ def test_anchors_change_only_where_the_usual_ones_miss_the_objects():
     small = chosen(CELLS, flags=NARROW | {"model.options.min_size": 192}).model.options
     assert small.anchor_sizes == ((16, 32), (45, 64), (91, 128), (181, 256))
     assert chosen(PEOPLE).model.options.aspect_ratios == (2.5, 3, 3.5)
-    assert chosen(PEOPLE, flags={"augment.rotation": 90}).model.options.aspect_ratios is None
+    turned = [chosen(PEOPLE, flags={"augment.rotation": each}).model.options.aspect_ratios for each in (10, 90)]
+    assert turned == [(2.5, 3, 3.5), None]
 
 
 def test_pretrained_heads_keep_their_anchors_box_coding_and_optimiser():
@@ -102,3 +103,22 @@ def test_the_plan_prints_the_augmentation_and_the_anchors(shapes):
         "plan"
     ]
     assert "mosaic 50%, colour; plain for the last 125 epochs" in plan and "3 times as high as wide" in plan
+
+
+def test_off_turns_the_automatic_augmentation_off():
+    keys = ["augment.mosaic", "augment.scale_jitter", "augment.color_jitter", "augment.size_factors", "optimizer.ema"]
+    config = chosen(PEOPLE, flags={"train.epochs": 80} | dict.fromkeys(keys, False))
+    assert (config.augment.in_words(), config.optimizer.ema) == ("flips", 0)
+
+
+def test_copy_paste_needs_masks_in_the_data_but_no_named_model(shapes):
+    flags = {"augment.copy_paste": 0.3}
+    assert "copy-paste 30%" in train(shapes, device="cpu", overrides=flags, dry_run=True)["plan"]
+    with pytest.raises(InputError, match="copy_paste needs masks"):
+        chosen(CELLS, flags=flags)
+
+
+def test_both_learning_rates_of_a_runs_config_follow_a_new_length():
+    short = chosen(CELLS, flags=NARROW | {"train.epochs": 1})
+    longer, fresh = chosen(CELLS, short, {"train.epochs": 16}), chosen(CELLS, flags=NARROW | {"train.epochs": 16})
+    assert longer.optimizer == fresh.optimizer != short.optimizer

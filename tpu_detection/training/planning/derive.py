@@ -100,7 +100,8 @@ def _kept_from(earlier: Config, settings: Settings) -> Values:
 def needs_of(settings: Settings, device: Device) -> Needs:
     """Return what the explicit settings ask of the data. This also validates them, before any data is read."""
     trial = settings.copy()
-    trial.put(Origin.DERIVED, _model_for("box", trial, device))
+    # The task is still unknown. A model with masks takes every key, copy-paste included.
+    trial.put(Origin.DERIVED, _model_for("mask", trial, device))
     trial.put(Origin.DERIVED, _pretrained_weights(trial))
     trial.put(Origin.DERIVED, _val_limit(trial))
     config = trial.config()

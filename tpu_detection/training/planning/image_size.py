@@ -17,6 +17,8 @@ from tpu_detection.training.planning.settings import ANCHOR_SIZES, ASPECT_RATIOS
 
 _SMALLEST_ANCHOR, _MOST_ASPECT = 32, 2
 """The limits of torchvision's anchors."""
+_MILD_ROTATION = 15
+"""More degrees than these change the shapes of the boxes too much."""
 _LEAST_ANCHOR = 8
 """Smaller anchors would leave gaps on the finest feature map, whose cells are 4 pixels apart."""
 _ANCHORS_REACH = math.sqrt(0.7)
@@ -60,7 +62,7 @@ def choose_anchors(settings: Settings, data: TrainingData, device: Device) -> Va
     if not (isinstance(config.model.options, RcnnOptions) and config.model.has_new_heads):
         return {}
     low, middle, high = data.object_sizes.aspect_ratios
-    are_unusual = not (1 / _MOST_ASPECT <= middle <= _MOST_ASPECT or config.augment.rotation)
+    are_unusual = not (1 / _MOST_ASPECT <= middle <= _MOST_ASPECT or config.augment.rotation > _MILD_ROTATION)
     ratios = {ASPECT_RATIOS: sorted({float(f"{each:.2g}") for each in (low, middle, high)})} if are_unusual else {}
     return {**ratios, **_anchor_sizes(config.model, data)}
 

@@ -21,7 +21,8 @@ _OF_THE_DATA = ("model.num_classes", "data.object_slots", "data.pixel_range")
 ANCHOR_SIZES, ASPECT_RATIOS = "model.options.anchor_sizes", "model.options.aspect_ratios"
 ALWAYS_DERIVED = (CANVASES, HEAD_SLOTS, PRECISION, BACKBONE_MEAN, BACKBONE_STD, *_OF_THE_DATA)
 """These keys are derived even where a complete config omits them."""
-RECOMPUTED = (*ALWAYS_DERIVED, MIN_SIZE, MAX_SIZE, "optimizer.lr", "schedule.warmup_steps", "train.eval_every")
+_RATES = ("optimizer.lr", "optimizer.backbone_lr_scale")
+RECOMPUTED = (*ALWAYS_DERIVED, MIN_SIZE, MAX_SIZE, *_RATES, "schedule.warmup_steps", "train.eval_every")
 """A run's config.yaml lists these under `derived`, so that they follow the values that the user edits."""
 
 Values = Mapping[str, Any]
