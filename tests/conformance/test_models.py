@@ -208,9 +208,21 @@ def test_bf16_is_one_program_and_as_close_to_float32_as_pytorchs_own(new_model, 
         name: (ours[name], allowed[name]) for name in trained if not ours[name] <= MARGIN * max(allowed[name], STEP)
     } == {}
 
-    exact, ours = (step(batches[0][0]) for step in (inference_step(new_model(), CPU), inference))
-    distances = (exact.boxes[:, :, None] - ours.boxes[:, None]).abs().amax(3).amin(2)
-    assert (distances[exact.valid] < 2).float().mean() >= 0.6  # Near ties change places.
+    reference = inference_step(new_model(), CPU)
+
+    def share_kept(step, batches):
+        """Return the share of float32's boxes that are found within 2 pixels. Near ties change places."""
+        distances = []
+        for images, _ in batches:
+            exact, found = reference(images), step(images)
+            distances.append((exact.boxes[:, :, None] - found.boxes[:, None]).abs().amax(3).amin(2)[exact.valid])
+        return (torch.cat(distances) < 2).float().mean()
+
+    if is_detr:  # A random D-FINE has so many ties that PyTorch's own bf16 keeps under half of its boxes.
+        pytorchs = share_kept(inference_step(new_model(), CPU, "bf16"), batches)
+        assert share_kept(inference, batches) >= min(0.6, 0.75 * pytorchs)
+    else:
+        assert share_kept(inference, batches[:1]) >= 0.6
 
 
 @pytest.mark.parametrize(
