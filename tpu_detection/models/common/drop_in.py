@@ -8,7 +8,7 @@ from torchvision.models.detection import _utils
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import boxes
 
-from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.specs import InputSpec, Resampling
 from tpu_detection.errors import InputError
 from tpu_detection.models.common.stock_checks import patched_functions, refuse, require_stock, skipped_code
 from tpu_detection.models.detector import Detector
@@ -36,6 +36,7 @@ class DropInDetector(Detector):
             multiple=transform.size_divisible,
             mean=mean * count if len(mean) == 1 else mean,
             std=std * count if len(std) == 1 else std,
+            resampling=Resampling(),  # torch.compile cannot trace the default, which is an instance.
         )
 
     def resize(self, image: Tensor, target: dict[str, Tensor] | None) -> tuple[Tensor, dict[str, Tensor] | None]:
