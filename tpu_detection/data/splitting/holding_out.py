@@ -53,7 +53,7 @@ def hold_out(records: Sequence[Record], rule: SplitRule, history: History, other
             return kept | chosen
 
     if rule.limit and new:
-        rule = replace(rule, limit=None, fraction=min(rule.fraction, _room(rule.limit - len(kept), new)))
+        rule = replace(rule, fraction=min(rule.fraction, _room(rule.limit - len(kept), new)))
     # These are shared out separately, so that both sides have objects even where most images are background.
     labelled = [group for group in new if any(records[index].annotations for index in group)]
     background = [group for group in new if not any(records[index].annotations for index in group)]

@@ -44,8 +44,11 @@ def correct(settings: Settings, data: TrainingData, earlier: Config | None) -> N
 
 
 def total_steps(settings: Settings, data: TrainingData) -> int:
-    config = settings.sections("train")
-    return schedule.total_steps(config, math.ceil(len(data.examples) / config.train.batch_size))
+    return schedule.total_steps(settings.sections("train"), steps_per_epoch(settings, data))
+
+
+def steps_per_epoch(settings: Settings, data: TrainingData) -> int:
+    return math.ceil(len(data.examples) / settings.sections("train").train.batch_size)
 
 
 def fit_limits(model: Detector, data: TrainingData, has_begun: bool) -> None:

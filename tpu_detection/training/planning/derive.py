@@ -21,7 +21,7 @@ from tpu_detection.evaluation.metrics import require_objects
 from tpu_detection.models.backbones import with_backbone_shape
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import choose_canvases
-from tpu_detection.training.planning.corrections import FLIPS, correct, total_steps
+from tpu_detection.training.planning.corrections import FLIPS, correct, steps_per_epoch, total_steps
 from tpu_detection.training.planning.detr_augmentation import detr_augmentation, size_reach
 from tpu_detection.training.planning.image_size import choose_anchors, choose_max_size, choose_min_size
 from tpu_detection.training.planning.long_runs import regularise
@@ -186,10 +186,10 @@ def _has_room_for(images: int, settings: Settings, device: Device) -> bool:
 
 
 def _epochs(settings: Settings, data: TrainingData, device: Device) -> Values:
-    steps_per_epoch = math.ceil(len(data.examples) / settings.sections("train").train.batch_size)
+    epoch_steps = steps_per_epoch(settings, data)
     epochs, least_steps, most_steps = (12, 500, 90_000) if device.is_accelerator else (6, 300, 3000)
-    steps = min(max(epochs * steps_per_epoch, least_steps), most_steps)
-    return {"train.epochs": max(round(steps / steps_per_epoch), 1)}
+    steps = min(max(epochs * epoch_steps, least_steps), most_steps)
+    return {"train.epochs": max(round(steps / epoch_steps), 1)}
 
 
 def _warm_up_and_evaluation(settings: Settings, data: TrainingData, device: Device) -> Values:

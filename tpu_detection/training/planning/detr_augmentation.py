@@ -1,7 +1,6 @@
 """Give a DETR the augmentation of its authors, with as many of their image sizes as the run's length pays for."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from tpu_detection.config.nested import set_values
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runtime.device import Device
 from tpu_detection.training.planning.canvases import MOST_CANVASES, compile_share
-from tpu_detection.training.planning.corrections import total_steps
-from tpu_detection.training.planning.settings import Settings
+from tpu_detection.training.planning.corrections import steps_per_epoch, total_steps
+from tpu_detection.training.planning.settings import Settings, Values
 
 _MOST_COMPILING = 0.1
 """The share by which compiling the other sizes may lengthen a run."""
@@ -21,13 +20,13 @@ _COLOUR = 0.25
 """The authors change contrast and saturation by up to 0.5, each in a quarter of the images. This varies as much."""
 
 
-def detr_augmentation(settings: Settings, data: TrainingData, device: Device) -> Mapping[str, Any]:
-    config = settings.sections("model", "augment", "train")
+def detr_augmentation(settings: Settings, data: TrainingData, device: Device) -> Values:
+    config = settings.sections("model", "augment")
     model, recipe = config.model, dict[str, Any]()
     if not isinstance(model.options, DetrOptions):
         return {}
     if isinstance(model.options, RtDetrOptions):
-        epochs = total_steps(settings, data) / math.ceil(len(data.examples) / config.train.batch_size)
+        epochs = total_steps(settings, data) / steps_per_epoch(settings, data)
         plain_share = 0.1 if model.name.startswith("d_fine") else 0.025
         recipe |= {"zoom_out": 0.5, "iou_crop": 0.8, "plain_epochs": max(round(plain_share * epochs), 1)}
         recipe |= {"color_jitter": _COLOUR} if model.inputs.channels in (1, 3) else {}

@@ -7,7 +7,7 @@ from tpu_detection.config.families.detr import DetrOptions
 from tpu_detection.config.nested import set_values
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.runtime.device import Device
-from tpu_detection.training.planning.corrections import total_steps
+from tpu_detection.training.planning.corrections import steps_per_epoch, total_steps
 from tpu_detection.training.planning.own_model import is_custom
 from tpu_detection.training.planning.settings import Settings, Values
 
@@ -20,8 +20,8 @@ _EMA_SHARE = 0.1
 
 
 def regularise(settings: Settings, data: TrainingData, device: Device) -> Values:
-    config, steps = settings.sections("model", "augment", "train"), total_steps(settings, data)
-    epochs = steps / math.ceil(len(data.examples) / config.train.batch_size)
+    config, steps = settings.sections("model", "augment"), total_steps(settings, data)
+    epochs = steps / steps_per_epoch(settings, data)
     if isinstance(config.model.options, DetrOptions) or epochs < _LEAST_EPOCHS or steps < _LEAST_STEPS:
         return {}
     values: dict[str, Any] = {"optimizer": {"ema": min(round(1 - 1 / (_EMA_SHARE * steps), 4), 0.9999)}}

@@ -4,7 +4,6 @@ A stored model that lacks these keys was trained without them. So whatever resum
 over their absence too.
 """
 
-from collections.abc import Mapping
 from dataclasses import astuple, fields
 from typing import Any
 
@@ -12,12 +11,12 @@ from tpu_detection.config import Config
 from tpu_detection.config.nested import set_values
 from tpu_detection.core.specs import Resampling
 from tpu_detection.models.backbones.normalisation import stated_normalisation
-from tpu_detection.training.planning.settings import BACKBONE_MEAN, BACKBONE_STD, Origin, Settings
+from tpu_detection.training.planning.settings import BACKBONE_MEAN, BACKBONE_STD, Origin, Settings, Values
 
 _RESAMPLING = [f"model.resampling.{field.name}" for field in fields(Resampling)]
 
 
-def choose_preprocessing(settings: Settings, *_: object) -> Mapping[str, Any]:
+def choose_preprocessing(settings: Settings, *_: object) -> Values:
     model = settings.sections("model").model
     usual, values = model.type.inputs, resampling_values(model.usual_resampling)
     if not settings.is_open(BACKBONE_MEAN) or (model.options.image_mean and model.options.image_std):
