@@ -18,13 +18,17 @@ class MaskCrop(NamedTuple):
     left: int
 
     @staticmethod
-    def of(pixels: np.ndarray, left: int = 0) -> "MaskCrop":
-        """Crop a mask that is nonzero inside the object. `left` is the image's column at which `pixels` begins."""
+    def of(pixels: np.ndarray, left: int = 0, top: int = 0) -> "MaskCrop":
+        """Crop a mask that is nonzero inside the object. `left` and `top` place `pixels` in the image."""
         rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
         if len(rows) == 0:
             return MaskCrop(np.zeros((0, 0), bool), 0, 0)
         inside = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
-        return MaskCrop(inside, int(rows[0]), left + int(columns[0]))
+        return MaskCrop(inside, top + int(rows[0]), left + int(columns[0]))
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        return self.left, self.top, self.left + self.pixels.shape[1], self.top + self.pixels.shape[0]
 
 
 def from_counts(counts: Sequence[int] | np.ndarray, height: int, width: int) -> Rle:

@@ -62,12 +62,12 @@ def _uncovered(example: Example, covered: np.ndarray) -> Example:
     for index, mask in enumerate(masks):
         shown = mask.pixels & ~_under(covered, mask)
         if (after := np.count_nonzero(shown)) < (before := np.count_nonzero(mask.pixels)):
-            masks[index] = objects.tight(shown, mask.top, mask.left)
-            boxes[index] = torch.tensor(objects.box_of(masks[index]))
+            masks[index] = MaskCrop.of(shown, mask.left, mask.top)
+            boxes[index] = torch.tensor(masks[index].box)
             kept[index] = bool(after >= objects.LEAST_SHARE * before)
     return objects.selected(replace(example, boxes=boxes, masks=masks), kept)
 
 
 def _under(pixels: np.ndarray, mask: MaskCrop) -> np.ndarray:
-    left, top, right, bottom = objects.box_of(mask)
+    left, top, right, bottom = mask.box
     return pixels[..., top:bottom, left:right]

@@ -90,8 +90,8 @@ def clipped(example: Example, keep_slivers: bool = False) -> Example:
         pixels, top, left = masks[index]
         inside = pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
         if is_cut[index] or inside.shape != pixels.shape:
-            masks[index] = tight(inside, max(top, 0), max(left, 0))
-            boxes[index], is_cut[index] = box_of(masks[index]), True
+            masks[index] = MaskCrop.of(inside, max(left, 0), max(top, 0))
+            boxes[index], is_cut[index] = masks[index].box, True
             before[index], after[index] = np.count_nonzero(pixels), np.count_nonzero(inside)
     sides = (boxes[:, 2:] - boxes[:, :2]).min(1)
     is_sliver = (after < LEAST_SHARE * np.minimum(before, height * width)) | (sides < _LEAST_SIDE)
@@ -106,13 +106,3 @@ def visible(keypoints: Tensor, size: Size) -> Tensor:
     # The slack keeps a point on the image's edge from being lost to rounding.
     inside = ((points > -1e-3) & (points < torch.tensor(size[::-1]) + 1e-3)).all(dim=-1, keepdim=True)
     return torch.where(inside & (keypoints[..., 2:] > 0), keypoints, 0.0)
-
-
-def tight(pixels: np.ndarray, top: int, left: int) -> MaskCrop:
-    """Return the mask whose `pixels` have their corner at `top` and `left`, without its empty rows and columns."""
-    crop = MaskCrop.of(pixels, left)
-    return crop._replace(top=crop.top + top)
-
-
-def box_of(mask: MaskCrop) -> tuple[int, int, int, int]:
-    return mask.left, mask.top, mask.left + mask.pixels.shape[1], mask.top + mask.pixels.shape[0]

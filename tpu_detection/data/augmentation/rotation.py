@@ -37,7 +37,7 @@ def rotated(example: Example, degrees: float, down: int, right: int, fill: Seque
     boxes, masks, keypoints = np.hstack([centres - radii, centres + radii]), None, None
     if example.masks is not None:
         masks = [_rotated_mask(each, turn, offset) for each in example.masks]
-        boxes = np.array([*map(objects.box_of, masks)]).reshape(-1, 4)
+        boxes = np.array([each.box for each in masks]).reshape(-1, 4)
     if example.keypoints is not None:
         keypoints = example.keypoints.clone()
         keypoints[..., :2] = torch.from_numpy(keypoints[..., :2].numpy() @ turn + offset)
@@ -48,12 +48,12 @@ def rotated(example: Example, degrees: float, down: int, right: int, fill: Seque
 def _rotated_mask(mask: MaskCrop, turn: np.ndarray, offset: np.ndarray) -> MaskCrop:
     if not mask.pixels.size:
         return mask
-    left, top, right, bottom = objects.box_of(mask)
+    left, top, right, bottom = mask.box
     corners = np.array([(left, top), (right, top), (left, bottom), (right, bottom)]) @ turn + offset
     start = np.floor(corners.min(0)).astype(int)
     width, height = (np.ceil(corners.max(0)).astype(int) - start).tolist()
     pixels = _warped(mask.pixels.view(np.uint8), 0, turn, corners[0] - start, (height, width), Image.Resampling.NEAREST)
-    return objects.tight(pixels, int(start[1]), int(start[0]))
+    return MaskCrop.of(pixels, int(start[0]), int(start[1]))
 
 
 def _warped(

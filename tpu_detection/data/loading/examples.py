@@ -94,12 +94,11 @@ def load_example(record: Record, *, masks: bool, num_keypoints: int | None, imag
 def _within(crop: MaskCrop, tile: Tile) -> MaskCrop:
     top, left = crop.top - tile.top, crop.left - tile.left
     rows, columns = slice(max(-top, 0), max(tile.height - top, 0)), slice(max(-left, 0), max(tile.width - left, 0))
-    inside = MaskCrop.of(crop.pixels[rows, columns], max(left, 0))
-    return inside._replace(top=inside.top + max(top, 0))
+    return MaskCrop.of(crop.pixels[rows, columns], max(left, 0), max(top, 0))
 
 
 def _visible_box(box: Box, crop: MaskCrop, tile: Tile) -> Box:
     """Shrink a box at the tile's edge to the part of its mask that the tile shows. An empty one is dropped later."""
     if min(box[:2]) > 0 and box[2] < tile.width and box[3] < tile.height:
         return box
-    return crop.left, crop.top, crop.left + crop.pixels.shape[1], crop.top + crop.pixels.shape[0]
+    return crop.box

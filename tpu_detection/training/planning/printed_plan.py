@@ -103,7 +103,7 @@ def describe(
         "Updates": _describe_updates(config.optimizer),
         "Augment": config.augment.in_words(),
     }
-    if isinstance(model.options, AnchorOptions) and not is_custom(model.name):
+    if isinstance(model.options, AnchorOptions):
         rows["Anchors"] = _describe_anchors(model.options)
     if config.train.head_slots and data.task != "box":
         rows["Sampling"] = (
