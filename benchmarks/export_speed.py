@@ -22,7 +22,7 @@ from tpu_detection.data.dataset import read_dataset
 from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.reading.merging import scored_split
 from tpu_detection.data.splitting.saved_split import history_in
-from tpu_detection.export.manifest import read_export_manifest
+from tpu_detection.exports.manifest import read_export_manifest
 from tpu_detection.inference.exported import export_predictor
 from tpu_detection.storage.location import Location
 

@@ -18,7 +18,7 @@ LAYERS = [
     "core",
     "config ops",
     "data evaluation models runtime",
-    "export",
+    "exports",
     "runs",
     "inference",
     "training",

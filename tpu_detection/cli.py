@@ -18,7 +18,7 @@ from tpu_detection.credentials import without_secrets
 from tpu_detection.data.options import Format, MaskValues, ReadOptions, YoloRows
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import FORMATS
+from tpu_detection.exports.formats import FORMATS
 from tpu_detection.machine.allocator import keep_freed_memory
 from tpu_detection.machine.pci import count_tpu_chips
 
@@ -113,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--max-hours", type=float, metavar="H", help="save and stop after this long")
     train.add_argument("--profile", action="store_true", help="save a trace of a few steps after warm-up, for XProf")
     train.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+    text = "the slice, as v6e-8. With --dry-run, plan for it on any machine"
+    train.add_argument("--tpu", metavar="NAME", help=text)
     _add_setting_flags(train)
     _add_pixel_range_flag(train)
     _add_device_flags(train)
@@ -133,6 +135,16 @@ def _parser() -> argparse.ArgumentParser:
     _add_pixel_range_flag(evaluate)
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
+
+    compare = command("compare", "Score several models on the same images, and say which differences are real.")
+    text = "two or more runs, checkpoints, exports or results files. The others are compared with the first"
+    compare.add_argument("models", nargs="+", type=_place, metavar="MODEL", help=text)
+    _add_data_flag(compare)
+    compare.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
+    compare.add_argument("--report", type=_path, metavar="FILE", help="also write the comparison as an HTML page")
+    _add_json_flag(compare)
+    _add_device_flags(compare)
+    _add_reading_flags(compare)
 
     predict = command("predict", "Detect objects in images and videos, and write JSON and pictures.")
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")

@@ -7,10 +7,12 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from tpu_detection.commands import score_results
+from tpu_detection.commands import score_table
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation import metrics
+from tpu_detection.inference.results_outcome import results_outcome
 
 SIZED = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5, "ar": 8}
 POSES = {"ap": 0, "ap50": 1, "ap75": 2, "ap_medium": 3, "ap_large": 4, "ar": 5}
@@ -53,7 +55,8 @@ def noisy_results(truth, task):
 def run(tmp_path):
     def run(results, data, split=None):
         (tmp_path / "results.json").write_text(json.dumps(results))
-        return score_results.run(tmp_path / "results.json", data, split=split, options=ReadOptions())
+        outcome = results_outcome(tmp_path / "results.json", data, split=split, options=ReadOptions())
+        return metrics.score(outcome.truth, outcome.detections, outcome.tasks).summary
 
     return run
 
@@ -93,7 +96,7 @@ def annotations(tmp_path):
 
 def test_ids_of_zero_are_scored_like_any_other(run, annotations):
     summary = run([HIT], annotations)
-    assert [line.split() for line in score_results.table(summary).splitlines()] == [
+    assert [line.split() for line in score_table.table(summary).splitlines()] == [
         ["AP", "AP50", "AP75", "small", "medium", "large", "AR"],
         ["box", "100.0", "100.0", "100.0", "100.0", "-", "-", "100.0"],
     ]

@@ -16,8 +16,8 @@ from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate, load
 from tpu_detection.cli import main
 from tpu_detection.commands.export_checks import Reference
-from tpu_detection.export import pt2, torchvision_format
-from tpu_detection.export.destination import appearing_whole, check_destination
+from tpu_detection.exports import pt2, torchvision_format
+from tpu_detection.exports.destination import appearing_whole, check_destination
 
 PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 from tests.export.test_formats import assert_is_private_and_replaceable, export
 from tpu_detection import evaluate, load_config, predict, train
-from tpu_detection.export.runner import Detector, paste_mask, sampling, stages
+from tpu_detection.exports.runner import Detector, paste_mask, sampling, stages
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
-edge_tpu = pytest.importorskip("tpu_detection.export.litert.edge_tpu")
+edge_tpu = pytest.importorskip("tpu_detection.exports.litert.edge_tpu")
 
 
 def manifest_of(folder):
@@ -40,7 +40,7 @@ def folder(mask_run, labelled, tmp_path_factory):
 def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelled, tmp_path, monkeypatch):
     # Deep random networks amplify rounding. The stage errors that matter are checked on the small ones.
     if name != "keypointrcnn":
-        monkeypatch.setattr("tpu_detection.export.litert.writing._MOST_STAGE_ERROR", np.inf)
+        monkeypatch.setattr("tpu_detection.exports.litert.writing._MOST_STAGE_ERROR", np.inf)
         monkeypatch.setattr("tpu_detection.commands.export_checks._CONFIDENT", 2)
         monkeypatch.setattr("tpu_detection.commands.export_checks._LEAST_GUESSED_SHARE", 0)
     assert export(untrained(name), "litert", tmp_path, "--data", labelled / "shapes_0001.png") == 0
@@ -81,7 +81,7 @@ def test_an_int8_model_that_finds_nothing_is_refused_also_without_confident_dete
 
 
 def test_depthwise_layers_and_gates_are_close_to_float(tmp_path):
-    from tpu_detection.export.litert import calibration, flatbuffer, lowering, network
+    from tpu_detection.exports.litert import calibration, flatbuffer, lowering, network
 
     torch.manual_seed(0)
     block = torchvision.models.mobilenet_v3_large().features[13].eval()
@@ -123,12 +123,12 @@ def test_the_compiler_is_called_and_its_files_get_the_delegate(mask_run, labelle
     assert_is_private_and_replaceable(tmp_path / "compiled")
 
     opened = []
-    monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", lambda: "delegate")
-    monkeypatch.setattr("tpu_detection.export.runner.detector.LiteStage", lambda *each: opened.append(each))
+    monkeypatch.setattr("tpu_detection.exports.runner.detector.edge_tpu_delegate", lambda: "delegate")
+    monkeypatch.setattr("tpu_detection.exports.runner.detector.LiteStage", lambda *each: opened.append(each))
     assert Detector(tmp_path / "compiled").uses_edge_tpu and not Detector(tmp_path / "plain").uses_edge_tpu
     stages_opened = [(path.stem.endswith("_edgetpu"), used) for path, _, used in opened]
     assert stages_opened == [(True, "delegate")] * 4 + [(False, None)] * 4
-    monkeypatch.setattr("tpu_detection.export.runner.detector.edge_tpu_delegate", None)
+    monkeypatch.setattr("tpu_detection.exports.runner.detector.edge_tpu_delegate", None)
     assert not Detector(tmp_path / "compiled", edge_tpu=False).uses_edge_tpu
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tpu_detection.backend import has_tpu
-from tpu_detection.commands.score_results import table
+from tpu_detection.commands.score_table import table
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset

@@ -20,9 +20,9 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
-from tpu_detection.export.destination import appearing_whole, check_destination
-from tpu_detection.export.formats import FORMATS, require_packages
-from tpu_detection.export.manifest import ExportJob, ExportManifest, Preprocessing
+from tpu_detection.exports.destination import appearing_whole, check_destination
+from tpu_detection.exports.formats import FORMATS, require_packages
+from tpu_detection.exports.manifest import ExportJob, ExportManifest, Preprocessing
 from tpu_detection.inference.exported import OneAtATime, export_predictor
 from tpu_detection.inference.image_files import find_images
 from tpu_detection.inference.video import is_video
@@ -132,6 +132,7 @@ def _describe(saved: SavedModel, config: Config, model: Detector, format: str) -
             normalized_by="runner" if format == "litert" else "model",
         ),
         score_threshold=model.score_threshold,
+        thresholds=saved.thresholds,
         max_detections=model.outputs.max_detections,
         data=config.data,
         scale=saved.scale,
@@ -149,7 +150,7 @@ def _resize_in_words(inputs: InputSpec) -> str:
 
 def _check_edge_tpu(manifest: ExportManifest, checked: dict[str, int], folder: Path, out: Path) -> list[str]:
     """Check the int8 stages against the Edge TPU's limits, and compile them. Return what to tell the user."""
-    from tpu_detection.export.litert import edge_tpu
+    from tpu_detection.exports.litert import edge_tpu
 
     files = [each.file for each in manifest.files]
     manifest.edge_tpu = [edge_tpu.check(folder / file) for file in files]

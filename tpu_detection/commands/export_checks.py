@@ -9,8 +9,8 @@ from PIL import Image
 from tpu_detection.core.canvas import Size
 from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.errors import InputError
-from tpu_detection.export.agreement import EXACT, ROUGH, count_matches
-from tpu_detection.export.manifest import ExportManifest
+from tpu_detection.exports.agreement import EXACT, ROUGH, count_matches
+from tpu_detection.exports.manifest import ExportManifest
 from tpu_detection.inference.batching import PaddedPredictor, Predicts
 from tpu_detection.inference.exported import export_layout
 from tpu_detection.inference.step import InferenceStep

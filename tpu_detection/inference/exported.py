@@ -11,8 +11,8 @@ from tpu_detection.core.canvas import Size, canvases_holding, smallest_canvas
 from tpu_detection.core.records import Detection
 from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import FORMATS, require_packages
-from tpu_detection.export.manifest import ExportManifest
+from tpu_detection.exports.formats import FORMATS, require_packages
+from tpu_detection.exports.manifest import ExportManifest
 from tpu_detection.inference.batching import Key, PaddedPredictor, Predicts
 
 

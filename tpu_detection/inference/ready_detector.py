@@ -21,7 +21,7 @@ from tpu_detection.data.pixels.images import ImageReader
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
-from tpu_detection.export.manifest import MANIFEST
+from tpu_detection.exports.manifest import MANIFEST
 from tpu_detection.inference.batching import LabelZero, PaddedPredictor, Predicts, photo_canvases
 from tpu_detection.inference.enlargement import LimitedEnlargement
 from tpu_detection.inference.exported import export_predictor

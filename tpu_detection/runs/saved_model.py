@@ -13,12 +13,13 @@ from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.reading.remote import local_copy
 from tpu_detection.data.splitting.saved_split import history_in
 from tpu_detection.errors import InputError
-from tpu_detection.export import manifest as exports
-from tpu_detection.export.torchvision_format import STATE_DICT
+from tpu_detection.exports import manifest as exports
+from tpu_detection.exports.torchvision_format import STATE_DICT
 from tpu_detection.models import transformers_folder
 from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
@@ -52,6 +53,7 @@ class SavedModel:
     built: Detector | None = None
     """The model itself, if reading the weights had to build it, as transformers' loader does."""
     history: History = field(default_factory=History)
+    thresholds: Thresholds | None = None
 
     @property
     def model(self) -> dict[str, Any] | None:

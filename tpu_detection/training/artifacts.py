@@ -18,7 +18,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.evaluation.metrics import Detections, Scores, score
 from tpu_detection.evaluation.report import write_report
 from tpu_detection.evaluation.results import write_results
-from tpu_detection.inference.evaluate import scored_tasks
+from tpu_detection.inference.model_outcome import scored_tasks
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Manifest, Progress, Snapshot, snapshot_files
 from tpu_detection.runs.checkpoint_store import BEST, best_step

@@ -17,7 +17,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import detection_limit
 from tpu_detection.inference.batching import PaddedPredictor
-from tpu_detection.inference.evaluate import detect, scored_tasks
+from tpu_detection.inference.model_outcome import detect, scored_tasks
 from tpu_detection.inference.tiles import tiled
 from tpu_detection.process.hurry import waiting_for
 from tpu_detection.process.progress import progress_bar

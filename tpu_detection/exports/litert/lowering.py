@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from tpu_detection.errors import InputError
-from tpu_detection.export.litert.network import Layer
+from tpu_detection.exports.litert.network import Layer
 
 RELU = (0.0, math.inf)
 

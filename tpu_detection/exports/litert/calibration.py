@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from tpu_detection.export.litert.network import Layer, Network
-from tpu_detection.export.runner.stages import Quantized
+from tpu_detection.exports.litert.network import Layer, Network
+from tpu_detection.exports.runner.stages import Quantized
 
 _KEPT_INPUTS = 4
 _TYPICAL = 0.9

@@ -1,7 +1,7 @@
-"""`evaluate --results`: score a results file against annotations, with no model and no images."""
+"""Pair a results file with its annotations. That needs no model and no images."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from tpu_detection.data.classes.choice import joined_as_in, new_names
 from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit, split_file_of
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.metrics import Task, require_objects, score
+from tpu_detection.evaluation.metrics import Task, require_objects
+from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.results import ResultsFile
 from tpu_detection.runs.run_folder import RESULTS
 from tpu_detection.storage.location import Location
@@ -21,26 +23,15 @@ from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = {
-    "ap": "AP",
-    "ap50": "AP50",
-    "ap75": "AP75",
-    "ap_small": "small",
-    "ap_medium": "medium",
-    "ap_large": "large",
-    "ar": "AR",
-}
 
-
-def run(
+def results_outcome(
     results: str | Path,
     data: Place | Sequence[Place],
     *,
     split: str | None,
     options: ReadOptions,
-    max_detections: int | None = None,
-) -> dict[str, float]:
-    """Return the metrics of each task that both the file and the annotations have."""
+) -> Outcome:
+    """Return the file's detections, with each task that both the file and the annotations have."""
     file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
         options = replace(options, keypoints=True)
@@ -83,7 +74,7 @@ def run(
             f"{missed} of {len(truth.records)} images have objects but no detections, and count as "
             "missed. If the results cover only a part of the set, give annotations for that part alone."
         )
-    return score(truth, detections, tasks, max_detections).summary
+    return Outcome(truth, detections, tasks, lambda record: load_image(record.path))
 
 
 def _history_in(file: ResultsFile, path: str | Path) -> History | None:
@@ -116,12 +107,3 @@ def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[st
         key: [replace(each, label=labels[each.label]) for each in found.get(key, ()) if each.label in labels]
         for key in (record.image_id for record in truth.records)
     }
-
-
-def table(summary: Mapping[str, float]) -> str:
-    """Format the metrics as a table, with a line for each task."""
-    rows = [["", *_COLUMNS.values()]]
-    for task in [key.removesuffix("_ap") for key in summary if key.endswith("_ap")]:
-        values = [summary.get(f"{task}_{column}") for column in _COLUMNS]
-        rows.append([task, *("-" if value is None else f"{value:.1f}" for value in values)])
-    return "\n".join(f"{name:<8}" + "".join(f"{cell:>8}" for cell in cells) for name, *cells in rows)

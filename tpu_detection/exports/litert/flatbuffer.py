@@ -11,7 +11,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tpu_detection.export.litert.network import Layer, Network
+from tpu_detection.exports.litert.network import Layer, Network
 
 _VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "RESHAPE": 1}
 _USUAL_VERSION = 2

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.export.manifest import ExportJob, ExportManifest
+from tpu_detection.exports.manifest import ExportJob, ExportManifest
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.transformers_folder import read_transformers_folder, write_saved
 from tpu_detection.storage.location import Location

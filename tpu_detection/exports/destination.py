@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import FORMATS
-from tpu_detection.export.manifest import MANIFEST, read_export_manifest
+from tpu_detection.exports.formats import FORMATS
+from tpu_detection.exports.manifest import MANIFEST, read_export_manifest
 from tpu_detection.storage.atomic_file import atomic_write
 from tpu_detection.storage.folder_lock import FolderLock
 

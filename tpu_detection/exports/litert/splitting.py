@@ -9,8 +9,8 @@ from torch import nn
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
 from tpu_detection.core.canvas import Size
-from tpu_detection.export.litert.lowering import RELU, convolution, doubling_convolution, lower
-from tpu_detection.export.litert.network import Layer, Network
+from tpu_detection.exports.litert.lowering import RELU, convolution, doubling_convolution, lower
+from tpu_detection.exports.litert.network import Layer, Network
 from tpu_detection.models.rcnn.staged import StagedRcnn
 
 _MOST_ROIS_AT_ONCE = 128

@@ -13,8 +13,8 @@ import torch
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.errors import InputError
-from tpu_detection.export import nms_rounds
-from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
+from tpu_detection.exports import nms_rounds
+from tpu_detection.exports.graph import Graph, WholeDetector, example_inputs
 from tpu_detection.models.detector import Detector
 
 SUFFIX = "pt2"

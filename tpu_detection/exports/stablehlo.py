@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tpu_detection.core.canvas import Size
-from tpu_detection.export.graph import Graph, WholeDetector, example_inputs
+from tpu_detection.exports.graph import Graph, WholeDetector, example_inputs
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
 from tpu_detection.runtime.offline.isolation import in_tracing_process

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.export.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
+from tpu_detection.exports.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
 from tpu_detection.models.common.detections import detect_objects
 from tpu_detection.models.detector import Detector
 from tpu_detection.ops.replacing import Replacing

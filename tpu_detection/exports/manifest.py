@@ -13,8 +13,9 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec, Resampling
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.errors import InputError
-from tpu_detection.export.formats import FormatName
+from tpu_detection.exports.formats import FormatName
 from tpu_detection.models.detector import Detector
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned
@@ -63,6 +64,8 @@ class ExportManifest(pydantic.BaseModel):
     canvases: list[Size] = pydantic.Field(min_length=1)
     preprocessing: Preprocessing
     score_threshold: float
+    thresholds: Thresholds | None = None
+    """The thresholds with the best F1 on the run's validation images, if the checkpoint has them."""
     max_detections: int
     files: list[ModelFile] = []
     architecture: dict[str, Any] | None = None

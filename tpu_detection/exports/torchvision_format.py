@@ -20,7 +20,7 @@ from tpu_detection.core import rle
 from tpu_detection.core.records import Detection
 from tpu_detection.data.identity.history import METADATA_KEY
 from tpu_detection.data.pixels.bands import Pixels, to_array
-from tpu_detection.export.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
+from tpu_detection.exports.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
 from tpu_detection.models.build import COCO_KEYPOINTS
 from tpu_detection.models.common import standalone
 from tpu_detection.models.common.building import architecture_of

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpu_detection.core.canvas import Size
-from tpu_detection.export.graph import INPUTS, Graph, WholeDetector, example_inputs
+from tpu_detection.exports.graph import INPUTS, Graph, WholeDetector, example_inputs
 from tpu_detection.models.detector import Detector
 
 SUFFIX = "onnx"
@@ -21,7 +21,7 @@ _OPSET = 18
 
 
 def write(model: Detector, canvas: Size, path: Path) -> None:
-    from tpu_detection.export.onnx_ops import TRANSLATIONS
+    from tpu_detection.exports.onnx_ops import TRANSLATIONS
 
     detector = WholeDetector(model, {F.embedding_bag: _weighted_sums})
     with torch.no_grad(), _quiet():

@@ -12,13 +12,13 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.core.records import Detection
 from tpu_detection.data.pixels.bands import Pixels, to_array, to_picture
 from tpu_detection.errors import InputError
-from tpu_detection.export import runner
-from tpu_detection.export.litert import flatbuffer, splitting
-from tpu_detection.export.litert.calibration import FloatStage, ranges
-from tpu_detection.export.litert.network import Layer, Network
-from tpu_detection.export.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
-from tpu_detection.export.runner.detector import Pipeline
-from tpu_detection.export.runner.stages import LiteStage
+from tpu_detection.exports import runner
+from tpu_detection.exports.litert import flatbuffer, splitting
+from tpu_detection.exports.litert.calibration import FloatStage, ranges
+from tpu_detection.exports.litert.network import Layer, Network
+from tpu_detection.exports.manifest import ExportJob, ExportManifest, ModelFile, TensorSpec
+from tpu_detection.exports.runner.detector import Pipeline
+from tpu_detection.exports.runner.stages import LiteStage
 from tpu_detection.models.rcnn.staged import StagedRcnn
 
 _LEAST_SCORE = 0.05
