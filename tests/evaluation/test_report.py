@@ -11,7 +11,8 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import line_chart
 from tpu_detection.evaluation.metrics import Scores, score
 from tpu_detection.evaluation.mistakes import find_mistakes
-from tpu_detection.evaluation.report import _marks, _training_charts, write_report
+from tpu_detection.evaluation.pictures import _marks
+from tpu_detection.evaluation.report import _training_charts, write_report
 
 OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
 DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}

@@ -1,41 +1,25 @@
 """Write a run's report as one HTML page, with no scripts and no other files."""
 
-import base64
-import io
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from tpu_detection.core.log_rows import EvaluationRow, LogRow, TrainingRow
 from tpu_detection.core.records import Record, Split
-from tpu_detection.errors import InputError
 from tpu_detection.evaluation.charts import Chart, line_chart
-from tpu_detection.evaluation.drawing import Mark, can_write, colour, draw
 from tpu_detection.evaluation.metrics import Detections, Scores
-from tpu_detection.evaluation.mistakes import (
-    BACKGROUND,
-    FALSE_POSITIVE,
-    THRESHOLDS,
-    ImageMistakes,
-    Mistakes,
-    find_mistakes,
-)
-from tpu_detection.storage.atomic_file import replacing
-from tpu_detection.wording import counted
+from tpu_detection.evaluation.mistakes import BACKGROUND, THRESHOLDS, Mistakes, find_mistakes
+from tpu_detection.evaluation.pages import write_page
+from tpu_detection.evaluation.pictures import MISTAKE_COLOURS, numbered_classes, picture_mistakes
 
 REPORT_SIGNATURE = rb"\s*<!doctype html>.*<p>Scored on "
 _WORST_IMAGES = 8
 _MATRIX_CLASSES = 20
-_PICTURE_SIDE, _CROWDED_PICTURE_SIDE, _CROWDED = 800, 1400, 30
-_MISTAKES = {"missed": (255, 90, 90), "false": (255, 120, 255), "wrong class": (255, 200, 40)}
-_PAIR_HUES, _IGNORED = (0.27, 0.68), (190, 190, 190)
-"""Matched pairs get hues from green to blue, which no mistake has."""
 _OTHER_CLASSES = -1
 _RECALLS = np.linspace(0, 1, 101)
 _CURVE_OVERLAPS = {"0.50": 0, "0.75": 5, "0.90": 8}
@@ -56,17 +40,10 @@ def write_report(
     """Write the report to `path`. `history` is the run's log, and `settings` is shown verbatim."""
     mistakes = find_mistakes(split, detections)
     objects = Counter(each.label for record in split.records for each in record.annotations if not each.crowd)
-    pictured = {label for image in mistakes.images[:_WORST_IMAGES] for pair in image.pairs for label in pair}
-    # Autoescaping keeps class names and paths from being read as HTML.
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("report.html").render(
-        counted=counted,
+    worst = mistakes.images[:_WORST_IMAGES]
+    write_page(
+        path,
+        "report.html",
         title=title,
         split=split,
         objects=objects.total(),
@@ -77,15 +54,11 @@ def write_report(
         threshold=_threshold(mistakes),
         classes=_class_rows(split, scores, objects, mistakes),
         matrix=_matrix(split, mistakes.confusion),
-        worst=[_comparison(image, split, load_image) for image in mistakes.images[:_WORST_IMAGES]],
-        numbered={
-            label: name for label, name in enumerate(split.classes, 1) if label in pictured and not can_write(name)
-        },
-        key={note: "#{:02x}{:02x}{:02x}".format(*fill) for note, fill in _MISTAKES.items()},
+        worst=[picture_mistakes(image, split, load_image) for image in worst],
+        numbered=numbered_classes(worst, split.classes),
+        key=MISTAKE_COLOURS,
         settings=settings,
     )
-    with replacing(path) as file:
-        file.write(page)
 
 
 def _training_charts(history: Sequence[LogRow], scores: Scores, best_step: int | None) -> list[Chart | None]:
@@ -165,44 +138,3 @@ def _matrix(split: Split, confusion: Counter[tuple[int, int]]) -> dict[str, Any]
     for pair, count in confusion.items():
         counts[tuple(index[label if label in index else _OTHER_CLASSES] for label in pair)] += count
     return {"names": list(names.values()), "counts": counts.tolist(), "grouped": grouped}
-
-
-def _comparison(image: ImageMistakes, split: Split, load_image: Callable[[Record], Image.Image]) -> dict:
-    try:
-        pixels = load_image(image.record)
-    except InputError as error:
-        # A file that has gone since it was scored must not cost the run its report.
-        path = image.record.path
-        return {"mistakes": image, "pictures": {}, "error": str(error).replace(str(path), path.name)}
-    side = _CROWDED_PICTURE_SIDE if len(image.record.annotations) > _CROWDED else _PICTURE_SIDE
-    zoom = max(side // max(pixels.size), 1)
-    truth, found = _marks(image)
-    sides: dict[str, tuple[Sequence, list[Mark]]] = {
-        "Truth": (image.record.annotations, truth),
-        "Prediction": (image.detections, found),
-    }
-    pictures = {
-        name: _data_url(draw(pixels, objects, split.classes, split.keypoints, zoom, marks), side)
-        for name, (objects, marks) in sides.items()
-    }
-    return {"mistakes": image, "pictures": pictures, "error": None}
-
-
-def _marks(image: ImageMistakes) -> tuple[list[Mark], list[Mark]]:
-    """Return the marks for the objects and those for the detections. A matched pair shares one mark."""
-    missed, false, wrong = (Mark(fill, note) for note, fill in _MISTAKES.items())
-    objects = image.record.annotations
-    truth = [Mark(_IGNORED) if each.crowd else missed for each in objects]
-    found = []
-    for each, place in zip(image.detections, image.partners, strict=True):
-        if place >= 0:
-            truth[place] = Mark(colour(place, _PAIR_HUES)) if objects[place].label == each.label else wrong
-        found.append(truth[place] if place >= 0 else false if place == FALSE_POSITIVE else Mark(_IGNORED))
-    return truth, found
-
-
-def _data_url(picture: Image.Image, side: int) -> str:
-    picture.thumbnail((side, side))
-    encoded = io.BytesIO()
-    picture.save(encoded, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
