@@ -48,7 +48,9 @@ def test_evaluate_prints_only_json_and_its_results_file_scores_the_same(home, tm
     assert cli("evaluate", "--checkpoint", home / "run", "--save-results", found, "--device", "cpu", *shared) == 0
     direct = json.loads(capsys.readouterr().out)
     assert cli("evaluate", "--results", found, *shared) == 0
-    assert json.loads(capsys.readouterr().out) == pytest.approx(direct)
+    saved, metrics = json.loads(capsys.readouterr().out), [key for key in direct if key.startswith(("box_", "mask_"))]
+    assert [saved[key] for key in metrics] == pytest.approx([direct[key] for key in metrics])
+    assert saved.keys() == direct.keys() and list(saved["classes"]) == ["circle", "square", "triangle"]
     assert {"box_ap", "box_ap50", "mask_ap", "mask_ap50"} < direct.keys()
 
 

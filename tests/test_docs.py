@@ -79,7 +79,7 @@ def test_the_tutorial_gives_the_results_that_it_promises(tutorial):
     assert "Ready to train." in checked and any((home / "preview").glob("*.jpg"))
     assert "triangle" in (home / "runs/mine/report.html").read_text(encoding="utf-8")
     ap50 = {task: float(value) for task, value in re.findall(r"^(box|mask) +\S+ +(\S+)", scores, re.M)}
-    assert ap50["box"] > 80 and ap50["mask"] > 80 and exports_scores == scores
+    assert ap50["box"] > 80 and ap50["mask"] > 80 and exports_scores == scores and "stored thresholds" in scores
     images = json.loads((home / "predictions/predictions.json").read_text())["images"]
     assert len(images) == 4
     assert all(each["detections"] and (home / "predictions" / each["picture"]).is_file() for each in images)
@@ -115,7 +115,15 @@ OUTCOMES = {
     'load("runs/mine")': lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
     "runs/own": lambda ran: "box_ap" in ran.metrics and ran.found.boxes.shape[1:] == (4,),
     "found.draw()": lambda ran: (
-        ran.picture.size == (128, 128) and ran.printed.count("shapes_") == len(ran.counts) == 4 and all(ran.counts)
+        ran.picture.size == (128, 128)
+        and ran.printed.count("shapes_") == len(ran.counts) == 4
+        and all(ran.counts)
+        and len(ran.sure) == sum(ran.found.scores > 0.8)
+    ),
+    "target_precision": lambda ran: (
+        ran.result.overall["precision"] >= 0.9
+        and ran.predictor.thresholds == ran.result.thresholds
+        and "<h2>Training" in (ran.home / "validation.html").read_text(encoding="utf-8")
     ),
     "LogToMlflow": lambda ran: (
         {"loss_mask", "mask_ap"} <= ran.mlflow.get_run(ran.tracked.info.run_id).data.metrics.keys()

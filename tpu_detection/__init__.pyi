@@ -7,10 +7,12 @@ from .core.specs import OutputSpec as OutputSpec
 from .core.specs import Resampling as Resampling
 from .core.structures import ImageBatch as ImageBatch
 from .core.structures import Instances as Instances
+from .core.thresholds import Thresholds as Thresholds
 from .data.augmentation.transform import Transform as Transform
 from .data.loading.examples import Example as Example
 from .data.options import ReadOptions as ReadOptions
 from .errors import InputError as InputError
+from .evaluation.assessment import Evaluation as Evaluation
 from .inference.evaluate import evaluate as evaluate
 from .inference.prediction import Prediction as Prediction
 from .inference.predictor import Predictor as Predictor

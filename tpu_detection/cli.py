@@ -26,6 +26,7 @@ _DEVICES = ("tpu", "xla", "cpu", "cuda")
 _CONFIG_HELP = "a YAML file or URL, or the name of a shipped one such as maskrcnn_resnet50_fpn"
 _DATA_HELP = "a folder, annotation file or data.yaml, or its URL: COCO, YOLO, VOC, labelme, masks, CSV or Parquet"
 _MODEL_HELP = "a run folder, RUN/best, a checkpoint, an export, or transformers' hf://NAME or saved folder"
+_THRESHOLD_HELP = "a number, auto (each class's stored threshold), or a file of evaluate's --save-thresholds"
 _TILE_HELP = "detect in overlapping tiles of this side; default: as in training; 0 takes each image whole"
 
 
@@ -120,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_device_flags(train)
     _add_reading_flags(train)
 
-    evaluate = command("evaluate", "Score a checkpoint or a results file with COCO's metrics.")
+    evaluate = command("evaluate", "Score a checkpoint or a results file, overall and for each class.")
     scored = evaluate.add_mutually_exclusive_group(required=True)
     scored.add_argument("--checkpoint", type=_place, metavar="DIR", help=_MODEL_HELP)
     scored.add_argument("--results", type=_path, metavar="FILE", help="COCO results, or a predictions.json")
@@ -129,6 +130,14 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
     _add_json_flag(evaluate)
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
+    evaluate.add_argument("--report", type=_path, metavar="FILE", help="write the report, as one HTML page")
+    counted = evaluate.add_mutually_exclusive_group()
+    text = f"count precision and recall at {_THRESHOLD_HELP}; default: the stored ones, else 0.5"
+    counted.add_argument("--score-threshold", type=_threshold, metavar="X", help=text)
+    text = "find the lowest thresholds that reach this precision, such as 0.9, overall and for each class"
+    counted.add_argument("--target-precision", type=float, metavar="P", help=text)
+    text = "write the thresholds with the best F1, or with that precision, for predict's --score-threshold"
+    evaluate.add_argument("--save-thresholds", type=_path, metavar="FILE", help=text)
     evaluate.add_argument(
         "--max-detections", type=_count, metavar="N", help="the most to score of one class in an image; COCO's is 100"
     )
@@ -150,7 +159,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("images", nargs="+", metavar="IMAGES", help="files, folders or globs")
     predict.add_argument("--checkpoint", type=_place, required=True, metavar="DIR", help=_MODEL_HELP)
     predict.add_argument("--out", type=_path, default="predictions", metavar="DIR", help="default: %(default)s")
-    predict.add_argument("--score-threshold", type=float, default=0.5, metavar="X", help="default: %(default)s")
+    text = f"keep the detections above {_THRESHOLD_HELP}; default: %(default)s"
+    predict.add_argument("--score-threshold", type=_threshold, default=0.5, metavar="X", help=text)
     predict.add_argument("--tile", type=int, metavar="SIZE", help=_TILE_HELP)
     predict.add_argument("--save-labels", choices=("coco", "yolo"), help="also make --out a labelled data set")
     text = "with --save-labels, take every Nth frame of a video; default: one frame a second"
@@ -276,6 +286,14 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _threshold(text: str) -> float | str:
+    """Accept a number. Any other text is `auto` or a file."""
+    try:
+        return float(text)
+    except ValueError:
+        return _place(text)
 
 
 def _path(text: str) -> Path:

@@ -367,3 +367,17 @@ def test_a_pipe_or_a_link_to_its_own_folder_stops_no_search(tmp_path):
     os.mkfifo(tmp_path / "pipe.jpg")
     images, problems = find_images([tmp_path])
     assert images == [tmp_path / "a.jpg"] and list(problems) == [str(tmp_path / "pipe.jpg")]
+
+
+def test_a_journal_is_not_resumed_under_other_class_thresholds(mask_run, monkeypatch):
+    def thresholds(low):
+        Path("t.json").write_text(json.dumps({"thresholds": {"overall": 0.9, "classes": {CLASSES[0]: low}}}))
+        return "t.json"
+
+    image = photo("a.jpg")
+    with monkeypatch.context() as patch:
+        patch.setattr(predict.Journal, "remove", lambda _: None)  # As if it were killed at the end.
+        assert not run(mask_run, [image], threshold=thresholds(0.8))[1]["images"][0]["detections"]
+    _, results = run(mask_run, [image], threshold=thresholds(0))
+    assert {each["class"] for each in results["images"][0]["detections"]} == {CLASSES[0]}
+    assert (results["score_threshold"], results["class_thresholds"]) == (0.9, {CLASSES[0]: 0, CLASSES[1]: 0.9})

@@ -7,6 +7,8 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from tpu_detection import evaluate
+from tpu_detection.cli import main
 from tpu_detection.commands import score_table
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splitting.saved_split import SavedSplit
@@ -145,3 +147,53 @@ def test_a_predictions_file_is_matched_by_any_spelling_and_must_be_whole(run, an
 def test_an_unknown_split_is_named(run, annotations):
     with pytest.raises(InputError, match=r"no split 'dev'.*: all"):
         run([], annotations, "dev")
+
+
+@pytest.fixture
+def results(tmp_path):
+    path = tmp_path / "found.json"
+    path.write_text(json.dumps([HIT | {"score": 0.4}, HIT | {"score": 0.2, "bbox": [28, 5, 20, 20]}]))
+    return path
+
+
+def test_precision_is_counted_at_a_threshold_that_was_not_fitted_unless_asked(results, annotations, tmp_path):
+    def counted(**arguments):
+        result = evaluate(results, annotations, **arguments)
+        return result.threshold_source, *(result.classes["cat"][key] for key in ("score_threshold", "precision"))
+
+    assert counted() == ("default", 0.5, None)
+    assert counted(score_threshold=0.1) == ("given", 0.1, 0.5)
+    assert counted(target_precision=0.9, save_thresholds=tmp_path / "t.json") == ("target", 0.2, 1)
+    assert counted(score_threshold=tmp_path / "t.json") == ("given", 0.2, 1)
+
+
+def test_a_report_without_images_or_a_run_says_so(results, annotations, tmp_path, capsys):
+    command = ["evaluate", "--results", results, "--data", annotations, "--report", tmp_path / "new/page.html"]
+    assert main(list(map(str, command))) == main(list(map(str, command))) == 0
+    page = (tmp_path / "new/page.html").read_text()
+    assert "There are no pictures" in page and "<h2>Training" not in page and str(tmp_path) not in page
+    assert "\ncat " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"report": "labels.json"}, "never overwritten"),
+        ({"save_thresholds": "labels.json"}, "never overwritten"),
+        ({"report": "."}, "is a folder"),
+        ({"report": "labels.json/page.html"}, "not a writable folder"),
+        ({"report": "out", "save_thresholds": "out"}, "name one file"),
+        ({"score_threshold": "auto"}, "stores no score thresholds.*--save-thresholds"),
+        ({"score_threshold": "atuo"}, "no such file"),
+        ({"score_threshold": "labels.json"}, "holds no score thresholds"),
+        ({"score_threshold": {"overall": 0.5, "classes": {"dog": 0.1}}}, "are for the classes"),
+        ({"score_threshold": {"cat": 0.1}}, "must look like"),
+        ({"score_threshold": 50}, "from 0 to 1"),
+        ({"target_precision": 90}, "such as 0.9"),
+        ({"tile": 64}, "only when a model detects"),
+    ],
+)
+def test_wrong_arguments_are_refused(results, annotations, monkeypatch, arguments, message):
+    monkeypatch.chdir(results.parent)
+    with pytest.raises(InputError, match=message):
+        evaluate(results, annotations, **arguments)

@@ -8,11 +8,13 @@ from PIL import Image
 from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
 from tpu_detection.core.log_rows import EvaluationRow, TrainingRow
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation.assessment import assess
 from tpu_detection.evaluation.charts import line_chart
 from tpu_detection.evaluation.metrics import Scores, score
 from tpu_detection.evaluation.mistakes import find_mistakes
+from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pictures import _marks
-from tpu_detection.evaluation.report import _training_charts, write_report
+from tpu_detection.evaluation.report import Origin, _training_charts, write_report
 
 OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
 DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}
@@ -41,12 +43,11 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def report(tmp_path):
-    def report(split, detections, **changes):
-        arguments = {"title": "run", "history": HISTORY, "settings": "seed: 0"}
-        arguments["load_image"] = lambda record: Image.new("RGB", (WIDTH, HEIGHT))
-        scores = score(split, detections, ["box", "mask"])
-        path = tmp_path / "report.html"
-        write_report(path, split=split, detections=detections, scores=scores, **arguments | changes)
+    def report(split, detections, load_image=lambda record: Image.new("RGB", (WIDTH, HEIGHT)), **changes):
+        outcome, path = Outcome(split, detections, ["box", "mask"], load_image), tmp_path / "report.html"
+        scores = score(split, detections, outcome.tasks)
+        origin = Origin(**{"title": "run", "history": HISTORY, "settings": "seed: 0"} | changes)
+        write_report(path, outcome, scores, assess(outcome, scores, floor=0), origin)
         return Page(path.read_text(encoding="utf-8"))
 
     return report

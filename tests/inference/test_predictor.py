@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from PIL import Image
 
 from tests.detectors import tiny_model
 from tests.tiny_runs import CLASSES, untrained_run
-from tpu_detection import InputError, Predictor, load, predict
+from tpu_detection import InputError, Predictor, Thresholds, evaluate, load, predict
+from tpu_detection.runs.checkpoint import add_thresholds
+from tpu_detection.storage.location import Location
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +73,35 @@ def test_a_model_without_canvases_of_its_own_pads_photographs_little(own, expect
     model.backbone.register_forward_pre_hook(lambda _, pixels: seen.append(tuple(pixels[0].shape[2:])))
     predict(model, [torch.zeros(3, *size) for size in [(48, 64), (96, 64), (36, 64)]], device="cpu")
     assert seen == expected
+
+
+def test_a_prediction_is_filtered_like_an_array(predictor, shapes):
+    (found,) = predictor(shapes / "shapes_0001.png")
+    mask = found.scores > found.scores[2]
+    for chosen, rows in [(mask, [0, 1]), (torch.tensor(mask), [0, 1]), ([3, 0], [3, 0]), (slice(1, 3), [1, 2])]:
+        assert np.array_equal(found[chosen].boxes, found.boxes[rows])
+        assert np.array_equal(found[chosen].masks, found.masks[rows]) and found[chosen].path == found.path
+    assert [len(found[each]) for each in (-1, torch.tensor(0), [], found.scores > 1)] == [1, 1, 0, 0]
+    assert len(found[[]][found[[]].scores > 0]) == 0 and len(list(found)) == len(found) == 4
+    for wrong, error in [(mask[:2], IndexError), (4, IndexError), ("boxes", TypeError), (found.scores, TypeError)]:
+        with pytest.raises(error):
+            found[wrong]
+
+
+def test_auto_takes_each_classes_stored_threshold(run, predictor, shapes, tmp_path, caplog):
+    with pytest.raises(InputError, match=r"stores no score thresholds.*--save-thresholds"):
+        Predictor(run, score_threshold="auto", device="cpu")
+    (every,) = predictor(photo := shapes / "shapes_0001.png")
+    name, copy = str(every.names[0]), shutil.copytree(run, tmp_path / "run")
+    add_thresholds(Location.of(copy), Thresholds(0.01, {name: float(every.detections[1].score)}))
+    expected = every[(every.names != name) | (every.scores > every.scores[1])]
+    for model, classes in [(copy, None), (load(copy), ["renamed", "too"])]:
+        (found,) = predict(model, photo, score_threshold="auto", classes=classes, device="cpu")
+        assert 0 < len(found) < len(every) and np.array_equal(found.scores, expected.scores)
+    assert "limit of 4 detections before" in caplog.text
+
+    classes, page = ["circle" if each == name else "square" for each in CLASSES], tmp_path / "report.html"
+    result = evaluate(copy, shapes, classes=classes, split="all", device="cpu", report=page)
+    assert result.threshold_source == "stored" and "data:image/jpeg" in page.read_text("utf-8")
+    # The model drops scores up to 0.05, so nothing is known of 0.01.
+    assert [row["score_threshold"] for row in result.classes.values()] == [every.detections[1].score, 0.05, 0.05]

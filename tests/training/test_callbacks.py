@@ -6,6 +6,8 @@ import torch
 
 from tests.tiny_runs import tiny_config
 from tpu_detection import Callback, InputError, load, train
+from tpu_detection.core.thresholds import Thresholds
+from tpu_detection.training import artifacts
 from tpu_detection.training.artifacts import Outputs
 
 CONFIG = tiny_config("fasterrcnn", train={"epochs": 6, "max_steps": None})
@@ -76,6 +78,13 @@ def test_patience_stops_the_run_across_a_resume_and_best_names_its_peak(shapes, 
     def scripted(self, *arguments, score=Outputs.score):
         return score(self, *arguments) | {"box_ap": {3: 10.0, 6: 30.0, 9: 20.0, 12: 25.0}[self._progress.step]}
 
+    def by_step(*arguments, assess=artifacts.assess, **options):
+        evaluation = assess(*arguments, **options)
+        evaluation.thresholds = Thresholds(next(steps) / 100)
+        return evaluation
+
+    steps = iter([3, 6, 9, 12])
+    monkeypatch.setattr(artifacts, "assess", by_step)
     monkeypatch.setattr(Outputs, "score", scripted)
     arguments = {"config": CONFIG.updated(checkpoint={"keep": 1}), "device": "cpu", "patience": 2}
     with pytest.raises(ZeroDivisionError):
@@ -88,5 +97,7 @@ def test_patience_stops_the_run_across_a_resume_and_best_names_its_peak(shapes, 
     with caplog.at_level(logging.INFO, "tpu_detection"):
         assert load(tmp_path / "best").trained_checkpoint.endswith("step-00000006")
     assert "Loaded step 6" in caplog.text
+    stored = [load(place).trained_thresholds["overall"] for place in (tmp_path / "best", tmp_path)]
+    assert stored == [0.06, 0.12] and metrics["thresholds"]["overall"] == 0.12
     with pytest.raises(InputError, match=r"no checkpoint of step 9.*\[6, 12\]"):
         load(tmp_path / "checkpoints" / "step-9")

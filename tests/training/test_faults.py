@@ -12,13 +12,13 @@ import tenacity
 import torch
 
 from tests.tiny_runs import saved_tensors, signal_at_step, tiny_config, tiny_shapes
-from tpu_detection import Callback, InputError, ReadOptions, load, train
+from tpu_detection import Callback, InputError, ReadOptions, Thresholds, load, train
 from tpu_detection.data.loading.batch_maker import BatchMaker
 from tpu_detection.runs import run_lock
 from tpu_detection.runs.checkpoint_store import saved_steps
 from tpu_detection.runtime.device import open_device
 from tpu_detection.storage import location as storage
-from tpu_detection.training import callbacks, loop, schedule
+from tpu_detection.training import artifacts, callbacks, loop, schedule
 from tpu_detection.training.step import TrainStep
 
 CONFIG = tiny_config("fasterrcnn", train={"epochs": 4, "max_steps": None, "eval_every": 2})
@@ -125,6 +125,25 @@ def test_an_outage_loses_neither_the_run_nor_its_checkpoints(store, shapes, clea
     assert run(shapes, "memory://bucket/run")["resumed_from_step"] == 12
     torch.testing.assert_close(load("memory://bucket/run").state_dict(), load(clean).state_dict(), rtol=0, atol=0)
     assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+@pytest.mark.parametrize("down", ["model.safetensors", "checkpoint.json"])
+def test_thresholds_reach_their_checkpoint_after_an_outage(store, shapes, monkeypatch, down):
+    def assess(*arguments, assess=artifacts.assess, **options):
+        """The store is down when the checkpoint is saved, or else only when its thresholds are."""
+        store.fails = lambda path: path.endswith(down)
+        evaluation = assess(*arguments, **options)
+        evaluation.thresholds = Thresholds(0.3)
+        return evaluation
+
+    class Repair(Callback):
+        def on_evaluation(self, run, scores):
+            store.fails = lambda path: False
+
+    monkeypatch.setattr(artifacts, "assess", assess)
+    store.fails = lambda path: path.endswith(".safetensors") and path.endswith(down)
+    run(shapes, "memory://bucket/run", max_steps=1, callbacks=[Repair()])
+    assert load("memory://bucket/run").trained_thresholds["overall"] == 0.3
 
 
 def damage_the_outbox(cache):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tpu_detection.backend import has_tpu
-from tpu_detection.commands.score_table import table
+from tpu_detection.commands.score_table import describe
 from tpu_detection.config import load_config, parse_config
 from tpu_detection.core.canvas import round_up
 from tpu_detection.data.dataset import read_dataset
@@ -72,7 +72,7 @@ def run(out: Path, *, device: str | None, precision: str | None, max_steps: int 
     _add_missing_shapes(shapes)
     metrics = train(shapes, out, config=config, device=device, overwrite=overwrite)
     _draw_pictures(out, shapes)
-    print(table(metrics))
+    print(describe(metrics))
     return 0
 
 

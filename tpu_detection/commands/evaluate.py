@@ -6,29 +6,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from tpu_detection.commands.score_table import table
-from tpu_detection.errors import InputError
-from tpu_detection.evaluation.metrics import score
-from tpu_detection.inference.results_outcome import results_outcome
-
-_FOR_A_CHECKPOINT = {
-    "save_results": "--save-results writes the detections of a --checkpoint",
-    "tile": "--tile sets how a --checkpoint detects",
-    "pixel_range": "--pixel-range sets how a --checkpoint reads images",
-}
+from tpu_detection.commands.score_table import describe
+from tpu_detection.inference.evaluate import evaluate
 
 
 def run(*, checkpoint: str, results: Path | None, as_json: bool, **arguments: Any) -> int:
     with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        if results is None:
-            from tpu_detection.inference.evaluate import evaluate
-
-            metrics = evaluate(checkpoint, **arguments)
-        elif misplaced := [text for name, text in _FOR_A_CHECKPOINT.items() if arguments[name]]:
-            raise InputError(f"{misplaced[0]}. Leave it out with --results.")
-        else:
-            shared = {name: arguments[name] for name in ("data", "split", "options")}
-            outcome = results_outcome(results, **shared)
-            metrics = score(outcome.truth, outcome.detections, outcome.tasks, arguments["max_detections"]).summary
-    print(json.dumps(metrics) if as_json else table(metrics))
+        metrics = evaluate(results or checkpoint, is_results=results is not None, **arguments).to_dict()
+    print(json.dumps(metrics) if as_json else describe(metrics))
     return 0

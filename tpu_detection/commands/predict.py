@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from tpu_detection.commands.prediction_files.journal import Entry, Journal, as_json
+from tpu_detection.commands.prediction_files.journal import Entry, Journal, as_json, threshold_keys
 from tpu_detection.commands.prediction_files.label_folder import check_no_labels, hand_over
 from tpu_detection.commands.prediction_files.labels import LabelFormat, write_labels
 from tpu_detection.data.identity.history import History
@@ -52,7 +52,9 @@ def run(
     predictor = Predictor(checkpoint, **options)
     ready = predictor.detector
     tile = ready.tile(options.get("tile"))
-    settings = {"model": ready.digest(), "score_threshold": options["score_threshold"], "tile": tile}
+    settings = {"model": ready.digest(), **threshold_keys(predictor.thresholds, predictor.classes), "tile": tile}
+    if not isinstance(options["score_threshold"], float | int):
+        _log_thresholds(predictor)
     settings |= {"precision": options["precision"]}
     settings |= {"pixel_range": pixel_range} if (pixel_range := options.get("pixel_range")) else {}
     with closing(Journal(out, settings, paths)) as journal, handling_signals(signal.default_int_handler):
@@ -67,6 +69,14 @@ def run(
     if unreadable and ready.hosts.is_first:
         logger.warning("\n  ".join([f"{counted(len(unreadable), 'input')} had a fault:", *unreadable.values()]))
     return 1 if unreadable else 0
+
+
+def _log_thresholds(predictor: Predictor) -> None:
+    values = predictor.thresholds.of_each(predictor.classes)
+    if len(set(values)) == 1:
+        logger.info("The score threshold is %g.", values[0])
+    else:
+        logger.info("Each class has its own score threshold, from %g to %g.", min(values), max(values))
 
 
 def _predict(

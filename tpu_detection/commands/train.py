@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpu_detection.commands.score_table import table
+from tpu_detection.commands.score_table import describe
 from tpu_detection.config.files import read_value
 from tpu_detection.errors import InputError
 from tpu_detection.training import api
@@ -19,5 +19,5 @@ def run(*, settings: dict[str, str], pixel_range: list[float] | None, tpu: str |
     if arguments["dry_run"]:
         print(metrics["plan"])
     elif metrics["finished"]:
-        print(table(metrics))
+        print(describe(metrics))
     return 0

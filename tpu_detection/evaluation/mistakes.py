@@ -3,18 +3,19 @@
 A detection finds an object when their boxes overlap by `LEAST_OVERLAP` or more.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tpu_detection.core.records import Annotation, Detection, Record, Split
+from tpu_detection.core.thresholds import DEFAULT_THRESHOLD
 from tpu_detection.evaluation.metrics import Detections, pair_with_records, xywh
 from tpu_detection.evaluation.overlaps import Overlaps, box_overlaps
+from tpu_detection.evaluation.tally import Tally
 from tpu_detection.process.garbage import collector_paused
 
-THRESHOLDS = np.arange(1, 100) / 100
 BACKGROUND = 0
 FALSE_POSITIVE, IN_A_CROWD = -1, -2
 
@@ -47,35 +48,44 @@ class ImageMistakes:
 @dataclass(frozen=True)
 class Mistakes:
     precision: np.ndarray
-    """The precision over all classes at each of `THRESHOLDS`, like `recall` and `f1`. NaN if nothing is kept."""
+    """The precision over all classes at each of `tally.THRESHOLDS`, like `recall` and `f1`. NaN if nothing is kept."""
     recall: np.ndarray
     f1: np.ndarray
     threshold: float | None
     """The threshold with the best F1, or None if no detection is correct."""
     images: list[ImageMistakes]
-    """Each image's mistakes at that threshold, with the worst image first."""
+    """Each image's mistakes at that threshold or at those that were given, with the worst image first."""
     confusion: Counter[tuple[int, int]]
 
 
 @collector_paused()
-def find_mistakes(split: Split, detections: Detections) -> Mistakes:
-    matchings = [_Matching(record, found) for record, found in pair_with_records(split, detections)]
-    correct, kept = np.zeros((2, len(THRESHOLDS)))
-    for matching in matchings:
-        above = matching.scores[:, None] > THRESHOLDS
-        correct += above[matching.found >= 0].sum(axis=0)
-        kept += above[~matching.ignored].sum(axis=0)
-    objects = sum(len(matching.objects) for matching in matchings)
-    f1 = 2 * correct / np.maximum(kept + objects, 1)
-    # The middle of a plateau is the choice least likely to tip on new images.
-    best = THRESHOLDS[f1 == f1.max()]
-    threshold = float(best[len(best) // 2])
-    images = [matching.mistakes(threshold) for matching in matchings]
+def tally_classes(split: Split, detections: Detections) -> list[Tally]:
+    """Sort each class's detections into right and wrong ones. Those inside a crowd are neither."""
+    scores, objects = defaultdict[tuple[int, bool], list[float]](list), Counter[int]()
+    for record, found in pair_with_records(split, detections):
+        matching = _Matching(record, found)
+        objects.update(each.label for each in matching.objects)
+        rows = zip(matching.detections, (matching.found >= 0).tolist(), matching.ignored.tolist(), strict=True)
+        for each, is_right, is_ignored in rows:
+            if not is_ignored:
+                scores[each.label, is_right].append(each.score)
+    labels = range(1, len(split.classes) + 1)
+    return [Tally(np.sort(scores[label, True]), np.sort(scores[label, False]), objects[label]) for label in labels]
+
+
+@collector_paused()
+def find_mistakes(split: Split, detections: Detections, thresholds: Sequence[float] | None = None) -> Mistakes:
+    """Find the mistakes at each class's threshold, or by default at the one threshold with the best F1."""
+    pooled = Tally.pooled(tally_classes(split, detections))
+    best = pooled.best_f1()
+    thresholds = thresholds or [best or DEFAULT_THRESHOLD] * len(split.classes)
+    images = [
+        _Matching(record, [each for each in found if each.score > thresholds[each.label - 1]]).mistakes()
+        for record, found in pair_with_records(split, detections)
+    ]
     return Mistakes(
-        precision=correct / np.where(kept > 0, kept, np.nan),
-        recall=correct / max(objects, 1),
-        f1=f1,
-        threshold=threshold if f1.any() else None,
+        *pooled.curves(),
+        threshold=best,
         images=sorted(images, key=lambda image: (-image.total, image.mean_iou)),
         confusion=Counter(pair for image in images for pair in image.pairs.elements()),
     )
@@ -87,7 +97,6 @@ class _Matching:
     def __init__(self, record: Record, detections: Sequence[Detection]) -> None:
         self.record = record
         self.detections = sorted(detections, key=lambda each: -each.score)
-        self.scores = np.array([each.score for each in self.detections])
         self.objects = [each for each in record.annotations if not each.crowd]
         crowds = [each for each in record.annotations if each.crowd]
         # Other classes' objects are kept too, since a leftover detection on one is a confusion.
@@ -100,16 +109,14 @@ class _Matching:
         rows = zip(self.detections, overlaps, strict=True)
         return [own and [pair for pair in own if objects[pair[0]].label == each.label] for each, own in rows]
 
-    def mistakes(self, threshold: float) -> ImageMistakes:
-        # Matching goes in order of score, so the best detections keep their pairs at any threshold.
-        kept = int((self.scores > threshold).sum())
-        found, ignored = self.found[:kept], self.ignored[:kept]
+    def mistakes(self) -> ImageMistakes:
+        found, ignored = self.found, self.ignored
         correct = found >= 0
-        leftover = [[] if is_done else own for own, is_done in zip(self.overlaps, correct | ignored, strict=False)]
+        leftover = [[] if is_done else own for own, is_done in zip(self.overlaps, correct | ignored, strict=True)]
         paired = np.where(correct, found, _match(leftover, taken=set(found[correct].tolist())))
         pairs = Counter(
             (self.objects[index].label if index >= 0 else BACKGROUND, each.label)
-            for each, index, skip in zip(self.detections, paired, ignored, strict=False)
+            for each, index, skip in zip(self.detections, paired, ignored, strict=True)
             if not skip
         )
         seen = set(paired.tolist())
@@ -121,7 +128,7 @@ class _Matching:
             IN_A_CROWD if skip else places[index] if index >= 0 else FALSE_POSITIVE
             for index, skip in zip(paired, ignored, strict=True)
         ]
-        return ImageMistakes(self.record, self.detections[:kept], pairs, mean_iou, partners)
+        return ImageMistakes(self.record, self.detections, pairs, mean_iou, partners)
 
 
 def _overlaps(detections: Sequence[Detection], objects: Sequence[Annotation]) -> Overlaps:

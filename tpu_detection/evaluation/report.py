@@ -1,21 +1,25 @@
-"""Write a run's report as one HTML page, with no scripts and no other files."""
+"""Write the report on a model's detections as one HTML page, with no scripts and no other files."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from tpu_detection.core.log_rows import EvaluationRow, LogRow, TrainingRow
-from tpu_detection.core.records import Record, Split
+from tpu_detection.core.records import Split
+from tpu_detection.evaluation.assessment import FEW_FOUND, SOURCES, Evaluation, weakest_first
 from tpu_detection.evaluation.charts import Chart, line_chart
-from tpu_detection.evaluation.metrics import Detections, Scores
-from tpu_detection.evaluation.mistakes import BACKGROUND, THRESHOLDS, Mistakes, find_mistakes
+from tpu_detection.evaluation.metrics import Scores
+from tpu_detection.evaluation.mistakes import BACKGROUND, Mistakes, find_mistakes
+from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pages import write_page
+from tpu_detection.evaluation.parent_verdict import parent_verdict
 from tpu_detection.evaluation.pictures import MISTAKE_COLOURS, numbered_classes, picture_mistakes
+from tpu_detection.evaluation.tally import THRESHOLDS
 
 REPORT_SIGNATURE = rb"\s*<!doctype html>.*<p>Scored on "
 _WORST_IMAGES = 8
@@ -25,39 +29,46 @@ _RECALLS = np.linspace(0, 1, 101)
 _CURVE_OVERLAPS = {"0.50": 0, "0.75": 5, "0.90": 8}
 
 
-def write_report(
-    path: str | Path,
-    *,
-    title: str,
-    split: Split,
-    detections: Detections,
-    scores: Scores,
-    history: Sequence[LogRow],
-    load_image: Callable[[Record], Image.Image],
-    settings: str,
-    best_step: int | None = None,
-) -> None:
-    """Write the report to `path`. `history` is the run's log, and `settings` is shown verbatim."""
-    mistakes = find_mistakes(split, detections)
-    objects = Counter(each.label for record in split.records for each in record.annotations if not each.crowd)
+@dataclass(frozen=True)
+class Origin:
+    """What the report says of where the detections came from. Without a run there is only a title."""
+
+    title: str
+    history: Sequence[LogRow] = ()
+    """The run's log."""
+    best_step: int | None = None
+    settings: str = ""
+    """They are shown verbatim."""
+    parent: Mapping[str, Any] | None = None
+    """That entry of metrics.json."""
+
+
+def write_report(path: str | Path, outcome: Outcome, scores: Scores, evaluation: Evaluation, origin: Origin) -> None:
+    """Write the report to `path`. Mistakes are counted at the same thresholds as the evaluation's precision."""
+    split = outcome.truth
+    mistakes = find_mistakes(split, outcome.detections, [row["score_threshold"] for row in evaluation.classes.values()])
     worst = mistakes.images[:_WORST_IMAGES]
     write_page(
         path,
         "report.html",
-        title=title,
+        title=origin.title,
         split=split,
-        objects=objects.total(),
         tasks=list(scores.precision),
         summary=scores.summary,
-        training_charts=_training_charts(history, scores, best_step),
+        evaluation=evaluation,
+        counted_at=SOURCES[evaluation.threshold_source],
+        few_found=FEW_FOUND,
+        parent=origin.parent,
+        parent_verdict=origin.parent and parent_verdict(origin.parent),
+        training_charts=_training_charts(origin.history, scores, origin.best_step),
         recall_charts=[_recall_chart(task, curves) for task, curves in scores.precision.items()],
-        threshold=_threshold(mistakes),
-        classes=_class_rows(split, scores, objects, mistakes),
+        threshold_chart=_threshold_chart(mistakes, evaluation),
+        classes=_class_rows(evaluation, scores),
         matrix=_matrix(split, mistakes.confusion),
-        worst=[picture_mistakes(image, split, load_image) for image in worst],
+        worst=[picture_mistakes(image, split, outcome.load_image) for image in worst],
         numbered=numbered_classes(worst, split.classes),
         key=MISTAKE_COLOURS,
-        settings=settings,
+        settings=origin.settings,
     )
 
 
@@ -91,36 +102,25 @@ def _recall_chart(task: str, curves: np.ndarray) -> Chart | None:
     return line_chart(task.capitalize(), "recall", series, y_title="precision", y_end=1)
 
 
-def _threshold(mistakes: Mistakes) -> dict[str, Any] | None:
-    if mistakes.threshold is None:
+def _threshold_chart(mistakes: Mistakes, evaluation: Evaluation) -> Chart | None:
+    if mistakes.threshold is None or evaluation.thresholds is None:
         return None
     curves = {"precision": mistakes.precision, "recall": mistakes.recall, "F1": mistakes.f1}
     series = {name: zip(THRESHOLDS, curve, strict=True) for name, curve in curves.items()}
-    chart = line_chart("By threshold", "score threshold", series, x_end=1, y_end=1, marker=mistakes.threshold)
-    at_best = {name: curve[np.searchsorted(THRESHOLDS, mistakes.threshold)] for name, curve in curves.items()}
-    return {"value": mistakes.threshold, "chart": chart, **at_best}
+    return line_chart("By threshold", "score threshold", series, x_end=1, y_end=1, marker=evaluation.thresholds.overall)
 
 
-def _class_rows(split: Split, scores: Scores, objects: Counter[int], mistakes: Mistakes) -> list[dict]:
+def _class_rows(evaluation: Evaluation, scores: Scores) -> list[dict]:
     """Return a table row for each class, with the lowest AP first and the classes without objects last."""
-    aps = {task: scores.class_ap(task).tolist() for task in scores.precision}
-    first_curves = next(iter(scores.precision.values()))[0, ::2]
-    predicted = Counter(label for _, label in mistakes.confusion.elements())
-    rows: list[dict] = []
-    for label, name in enumerate(split.classes, 1):
-        correct = mistakes.confusion[label, label]
-        curve = zip(_RECALLS[::2], first_curves[:, label - 1], strict=True)
-        rows.append(
-            {
-                "name": name,
-                "objects": objects[label],
-                "aps": [None if math.isnan(each[label - 1]) else each[label - 1] for each in aps.values()],
-                "precision": correct / predicted[label] if predicted[label] else None,
-                "recall": correct / objects[label] if objects[label] else None,
-                "curve": [point for point in curve if not math.isnan(point[1])],
-            }
-        )
-    return sorted(rows, key=lambda row: (row["aps"][0] is None, row["aps"][0] or 0))
+    curves = dict(zip(evaluation.classes, scores.precision["box"][0, ::2].T, strict=True))
+    return [
+        {
+            "name": name,
+            "curve": [point for point in zip(_RECALLS[::2], curves[name], strict=True) if not math.isnan(point[1])],
+            **evaluation.classes[name],
+        }
+        for name in weakest_first(evaluation.classes)
+    ]
 
 
 def _matrix(split: Split, confusion: Counter[tuple[int, int]]) -> dict[str, Any]:

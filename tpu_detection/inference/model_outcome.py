@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -13,6 +14,7 @@ from tpu_detection.config import Task
 from tpu_detection.core.class_names import match_names, matching_labels
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.core.records import Detection, KeypointSchema, Record, Split
+from tpu_detection.core.tiling import check_tile
 from tpu_detection.credentials import without_secrets
 from tpu_detection.data.classes.choice import joined_as_in, new_names, with_classes
 from tpu_detection.data.crowding import most_objects
@@ -31,6 +33,7 @@ from tpu_detection.evaluation.metrics import Detections, require_objects
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.inference import saved_results
 from tpu_detection.inference.batching import Predicts
+from tpu_detection.inference.planned_outcome import PlannedOutcome
 from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
 from tpu_detection.process.prefetch import THREADS, prefetch
 from tpu_detection.process.progress import progress_bar
@@ -43,6 +46,14 @@ _WAITING_PIXELS = 200_000_000
 
 
 def model_outcome(
+    model: nn.Module | str | os.PathLike[str], data: Place | Sequence[Place], **arguments: Any
+) -> Outcome:
+    """Detect in the images that `evaluate` scores. The arguments are those of `plan_model`."""
+    plan = plan_model(model, data, **arguments)
+    return plan.finish(plan.truth)
+
+
+def plan_model(
     model: nn.Module | str | os.PathLike[str],
     data: Place | Sequence[Place],
     *,
@@ -55,15 +66,15 @@ def model_outcome(
     options: ReadOptions | None = None,
     tile: int | None = None,
     pixel_range: Sequence[float] | None = None,
-) -> Outcome:
-    """Detect in the images that `evaluate` scores, given the same arguments."""
+) -> PlannedOutcome:
+    """Open the model, choose the images to score and make every check. The arguments are those of `evaluate`."""
     check_class_names(classes)
     if (places := as_places(data) or as_files(data, None)) is None:
         raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
     destination = None if save_results is None else saved_results.check_destination(save_results)
     detector = open_detector(model, device=device, precision=precision, classes=classes).with_pixel_range(pixel_range)
-    may_derive_tile = tile is None and detector.data.tile is None
-    task, hosts, tile, name = detector.task, detector.hosts, detector.tile(tile), without_secrets(" and ".join(places))
+    check_tile(tile or None)
+    task, name = detector.task, without_secrets(" and ".join(places))
 
     options = options or ReadOptions()
     datasets = [_read_for(detector, place, options, task) for place in places]
@@ -74,32 +85,60 @@ def model_outcome(
     if task == "mask" and not all(dataset.has_masks for dataset in datasets):
         logger.warning("Not every object in %s has a mask, so only boxes are scored.", name)
         task = "box"
-    truth = scored_split(datasets, split, _history(detector, is_needed=split is None))
+    history = _history(detector, is_needed=split is None)
+    truth = scored_split(datasets, split, history)
     renaming = new_names(options.classes or (), detector.classes)
     names = [renaming.get(each, each) for each in detector.classes]
     truth = joined_as_in(truth, names)
-    labels = _match_classes(names, truth, name)
-    require_objects(truth, "Name another --split, or use `predict`.")
-    points = _match_keypoints(detector.keypoints, truth, name) if detector.keypoints else []
-
-    if may_derive_tile and detector.scale:
-        tile = tile_at_trained_scale(truth.records, detector.inputs, detector.scale)
-    warn_of_vanishing(truth.records, detector.inputs, tile, detector.scale)
-    logger.info("Scoring %s.", counted(len(truth.records), "image"))
     skip_bad = options.skip_bad_images or detector.data.skip_bad_images
-    most = most_objects(truth.records, tile)
-    with detector.reaching(min(most, max_detections or most)):
-        by_image = detect(detector.tiled_predictor(tile), truth, hosts, detector.images, skip_bad)
-    detections = {
-        image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
-        for image, found in by_image.items()
-    }
-    truth = replace(truth, records=tuple(record for record in truth.records if record.image_id in detections))
-    if destination and hosts.is_first:
-        saved_results.save(destination, truth, detections, datasets if split is None else ())
-    return Outcome(
-        truth, detections, scored_tasks(task), lambda record: load_image(record.path, detector.images.ranges)
-    )
+    run = prepare_detection(detector, names, truth, task, name, tile, max_detections, skip_bad)
+
+    def finish(chosen: Split) -> Outcome:
+        outcome = run(chosen)
+        if destination and detector.hosts.is_first:
+            saved_results.save(destination, outcome.truth, outcome.detections, datasets if split is None else ())
+        return outcome
+
+    return PlannedOutcome(truth, scored_tasks(task), history, finish, detector)
+
+
+def prepare_detection(
+    detector: ReadyDetector,
+    names: Sequence[str],
+    truth: Split,
+    task: Task,
+    source: str,
+    tile: int | None = None,
+    max_detections: int | None = None,
+    skip_bad: bool = False,
+) -> Callable[[Split], Outcome]:
+    """Check that the model fits `truth`, and return a function that detects in all or some of its images.
+
+    names: the model's classes as the data calls them. source: what messages call the data.
+    """
+    labels = _match_classes(names, truth, source)
+    require_objects(truth, "Name another --split, or use `predict`.")
+    points = _match_keypoints(detector.keypoints, truth, source) if detector.keypoints and task == "keypoint" else []
+
+    def run(chosen: Split) -> Outcome:
+        side = detector.tile(tile)
+        if tile is None and detector.data.tile is None and detector.scale:
+            side = tile_at_trained_scale(chosen.records, detector.inputs, detector.scale)
+        warn_of_vanishing(chosen.records, detector.inputs, side, detector.scale)
+        logger.info("Scoring %s.", counted(len(chosen.records), "image"))
+        most = most_objects(chosen.records, side)
+        with detector.reaching(min(most, max_detections or most)):
+            by_image = detect(detector.tiled_predictor(side), chosen, detector.hosts, detector.images, skip_bad)
+        detections = {
+            image: [_translate(each, labels[each.label], points) for each in found if each.label in labels]
+            for image, found in by_image.items()
+        }
+        read = replace(chosen, records=tuple(record for record in chosen.records if record.image_id in detections))
+        return Outcome(
+            read, detections, scored_tasks(task), lambda record: load_image(record.path, detector.images.ranges)
+        )
+
+    return run
 
 
 def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader, skip_bad: bool = False) -> Detections:
@@ -188,5 +227,5 @@ def _match_keypoints(own: KeypointSchema, truth: Split, path: str | os.PathLike[
 
 
 def _translate(detection: Detection, label: int, points: list[int]) -> Detection:
-    keypoints = None if detection.keypoints is None else detection.keypoints[points]
+    keypoints = detection.keypoints[points] if points and detection.keypoints is not None else None
     return replace(detection, label=label, keypoints=keypoints)

@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from tpu_detection.core.canvas import Size
@@ -104,6 +105,18 @@ class Prediction:
         except ImportError as error:
             raise InputError("to_supervision needs supervision. Run: pip install supervision") from error
         return supervision.Detections(self.boxes, self.masks, self.scores, self.labels, data={"class_name": self.names})
+
+    def __getitem__(self, chosen: Any) -> "Prediction":
+        """Return a prediction with only some detections: those of a boolean mask, of indices, of a slice or of one."""
+        if not isinstance(chosen, slice):
+            chosen = np.asarray(chosen.detach().cpu() if isinstance(chosen, torch.Tensor) else chosen)
+            if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in ("biu" if chosen.ndim else "iu")):
+                raise TypeError(
+                    "Index a Prediction with a boolean mask, indices or a slice, as in found[found.scores > 0.8]. "
+                    "Its arrays are attributes, such as found.boxes."
+                )
+            chosen = chosen.reshape(-1) if chosen.size or chosen.dtype == bool else slice(0)
+        return replace(self, _detections=[self._detections[index] for index in np.arange(len(self))[chosen]])
 
     def __len__(self) -> int:
         return len(self._detections)

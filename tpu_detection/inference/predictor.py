@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ from torch import nn
 
 from tpu_detection.core.canvas import Size
 from tpu_detection.core.input_checks import check_class_names
+from tpu_detection.core.records import Detection
+from tpu_detection.core.thresholds import DEFAULT_THRESHOLD
 from tpu_detection.data.pixels.bands import to_array, to_unit
+from tpu_detection.data.reading.problems import show
 from tpu_detection.data.vanishing import shrinking_warning
 from tpu_detection.errors import InputError
 from tpu_detection.inference.frames import Frame, OnError, frames_of
 from tpu_detection.inference.prediction import Prediction
 from tpu_detection.inference.ready_detector import open_detector
-from tpu_detection.models.detector import Detector
+from tpu_detection.inference.threshold_choice import ScoreThreshold, for_classes, given_thresholds, stored_thresholds
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +34,8 @@ class Predictor:
     """A predictor loads a model once, and then detects objects in any number of images.
 
     model: a run folder, an export, or a model, which is moved to the device.
+    score_threshold: keep the detections that score above it. "auto" takes each class's stored threshold. It may also
+        be the `thresholds` of an evaluation, or a file of them. The attribute `thresholds` has those in use.
     classes: the names of labels 1, 2 and so on, for a model that has not been through `train` or `load`.
     tile: the side of the overlapping tiles to detect in. By default that of training; 0 takes each image whole.
     pixel_range: the values of black and white in images of over 8 bits. By default those of training.
@@ -39,29 +45,24 @@ class Predictor:
         self,
         model: nn.Module | str | os.PathLike[str],
         *,
-        score_threshold: float = 0.5,
+        score_threshold: ScoreThreshold = DEFAULT_THRESHOLD,
         classes: Sequence[str] | None = None,
         device: str | None = None,
         precision: str | None = None,
         tile: int | None = None,
         pixel_range: Sequence[float] | None = None,
     ) -> None:
-        if not 0 <= score_threshold <= 1:
-            raise InputError(f"The score threshold is {score_threshold}. Give a number from 0 to 1, such as 0.5.")
+        given = given_thresholds(score_threshold)
         check_class_names(classes)
-        self._own, self._threshold = model if isinstance(model, Detector) else None, score_threshold
-        with self._with_threshold():
-            self.detector = open_detector(
-                model,
-                device=device,
-                precision=precision,
-                classes=classes,
-                score_threshold=score_threshold,
-                to_predict=True,
-            ).with_pixel_range(pixel_range)
+        detector = open_detector(model, device=device, precision=precision, classes=classes, to_predict=True)
+        self.thresholds = for_classes(given, detector.classes) if given else stored_thresholds(detector)
+        self._by_label = self.thresholds.of_each(detector.classes)
+        if never := [name for name, value in self.thresholds.classes.items() if value == 1]:
+            logger.warning("The score threshold of %s is 1, so no such object is reported.", show(never))
+        self.detector = replace(detector, floor=min(self._by_label)).with_pixel_range(pixel_range)
         self._tile = self.detector.tile(tile)
         self._predictor = self.detector.tiled_predictor(self._tile)
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_limit = False
 
     @property
     def classes(self) -> Sequence[str]:
@@ -97,9 +98,21 @@ class Predictor:
                     on_error(frame.name, faults[index])
                     continue
                 size, found = results[index]
-                kept = [each for each in found if each.score > self._threshold]
+                kept = self._kept(found, frame)
                 has_masks, ranges = ready.task == "mask", ready.data.pixel_range
                 yield Prediction(size, ready.classes, frame, kept, has_masks, ready.keypoints, ranges)
+
+    def _kept(self, found: Sequence[Detection], frame: Frame) -> list[Detection]:
+        """Apply each class's threshold. Warn if detections that it drops have used up the model's slots."""
+        kept = [each for each in found if each.score > self._by_label[each.label - 1]]
+        above_floor = sum(each.score > self.detector.floor for each in found)
+        if len(kept) < above_floor == self.detector.max_detections and not (self._tile or self._has_warned_of_limit):
+            self._has_warned_of_limit = True
+            logger.warning(
+                f"{frame.name} reached the model's limit of {above_floor} detections before each class's threshold "
+                "was applied, and may hold more. Later images are not listed."
+            )
+        return kept
 
     def _read(
         self, chunk: Sequence[Frame], faults: dict[int, InputError]
@@ -128,22 +141,22 @@ class Predictor:
 
     @contextmanager
     def _with_threshold(self) -> Iterator[None]:
-        """Set our score threshold on the user's own model for the block, and then restore theirs."""
-        if self._own is None:
+        """Give the model the lowest of our thresholds for the block, and then restore its own."""
+        if (model := self.detector.model) is None:
             yield
             return
-        earlier, self._own.score_threshold = self._own.score_threshold, self._threshold
+        earlier, model.score_threshold = model.score_threshold, self.detector.floor
         try:
             yield
         finally:
-            self._own.score_threshold = earlier
+            model.score_threshold = earlier
 
 
 def predict(
     model: nn.Module | str | os.PathLike[str],
     sources: Any,
     *,
-    score_threshold: float = 0.5,
+    score_threshold: ScoreThreshold = DEFAULT_THRESHOLD,
     classes: Sequence[str] | None = None,
     device: str | None = None,
     precision: str | None = None,

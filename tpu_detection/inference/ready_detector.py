@@ -15,6 +15,7 @@ from tpu_detection.config import DataConfig, Task
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
 from tpu_detection.core.specs import InputSpec
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.core.tiling import check_tile
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.pixels.images import ImageReader
@@ -34,7 +35,7 @@ from tpu_detection.runs.checkpoint import Manifest, read_manifest
 from tpu_detection.runs.load import restore
 from tpu_detection.runs.saved_model import SavedModel, identify, open_saved
 from tpu_detection.runtime.batch_layout import inference_batch
-from tpu_detection.runtime.device import open_device
+from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
 from tpu_detection.storage.location import Location
 
@@ -51,14 +52,19 @@ class ReadyDetector:
     folder: Location | None
     """Where the run's split.json is."""
     hosts: Hosts
-    predictor: Callable[[], Predicts]
-    """Makes the predictor. That may take long, so call it after all checks."""
+    floor: float
+    """It drops the detections that score no higher. A model reads that from its own `score_threshold`."""
+    predictor: Callable[[float], Predicts]
+    """Makes the predictor, given the floor. That may take long, so call it after all checks."""
     batch_size: int = 1
     """The number of images in a step, on all hosts together."""
     model: Detector | None = None
     """The model itself, or None for an export."""
     scale: Scale | None = None
     has_explicit_range: bool = False
+    thresholds: Thresholds | None = None
+    """The stored thresholds, by the names in `classes`."""
+    is_quantized: bool = False
 
     def with_pixel_range(self, given: Sequence[float] | None) -> "ReadyDetector":
         """Return a copy that takes `given` as the values of black and white, in place of the run's."""
@@ -85,7 +91,7 @@ class ReadyDetector:
 
     def tiled_predictor(self, tile: int | None) -> Predicts:
         """Make the predictor. It enlarges tiles of a new size no more than the training images were enlarged."""
-        predictor = self.predictor()
+        predictor = self.predictor(self.floor)
         if tile and tile != self.data.tile and self.scale:
             predictor = LimitedEnlargement(predictor, self.inputs, self.scale)
         return tiled(predictor, tile)
@@ -133,10 +139,9 @@ class ReadyDetector:
 def open_detector(
     given: nn.Module | str | os.PathLike[str],
     *,
-    device: str | None,
+    device: str | Device | None,
     precision: str | None,
     classes: Sequence[str] | None = None,
-    score_threshold: float | None = None,
     to_predict: bool = False,
 ) -> ReadyDetector:
     """Open a model for `evaluate`, or for `predict`, which runs one image a chip and needs no class names."""
@@ -145,9 +150,9 @@ def open_detector(
             raise InputError(
                 f"{given} is an export, which runs in its own runtime. Leave out --device and --precision."
             )
-        return _from_export(open_saved(given), classes, score_threshold)
+        return _from_export(open_saved(given), classes)
 
-    opened = open_device(device, precision, every_chip_for="infer")
+    opened = device if isinstance(device, Device) else open_device(device, precision, every_chip_for="infer")
     if isinstance(given, str | os.PathLike):
         saved = opened.hosts.on_first(partial(open_saved, given))
         model, config = restore(saved).eval(), saved.config
@@ -155,8 +160,6 @@ def open_detector(
         # A static model that shared torchvision's layers would leave them on another device than their model.
         model, config = as_detector(given if isinstance(given, Detector) else copy.deepcopy(given)), None
     opened = opened.at_precision(precision or (config and config.stated_precision) or opened.precision)
-    if score_threshold is not None:
-        model.score_threshold = score_threshold
     outputs, (folder, run) = model.outputs, opened.hosts.on_first(lambda: _origin(model))
     unnamed = KeypointSchema(("",) * outputs.num_keypoints) if outputs.num_keypoints else None
     batch_size = opened.chips if to_predict else inference_batch(config, opened)
@@ -164,6 +167,7 @@ def open_detector(
     canvases = photo_canvases(model.inputs) if to_predict and not has_canvases else model.canvases
     names = classes or model.class_names[1:]
     label_zero = _label_zero(model, names)
+    stored = Thresholds(**model.trained_thresholds) if model.trained_thresholds else None
     labels = range(label_zero != "class", outputs.num_classes or (len(names) or 1) + 1)
     if to_predict and not names and outputs.num_classes:
         names = [str(label) for label in labels]
@@ -176,12 +180,14 @@ def open_detector(
         data=run.config.data if run else DataConfig.model_validate(model.trained_data or {}),
         folder=folder,
         hosts=opened.hosts,
-        predictor=lambda: PaddedPredictor.of(
+        floor=model.score_threshold,
+        predictor=lambda _: PaddedPredictor.of(
             model, opened, canvases=canvases, batch_size=batch_size, label_zero=label_zero, chunked=to_predict
         ),
         batch_size=batch_size,
         scale=Scale(*model.trained_scale) if model.trained_scale else None,
         model=model,
+        thresholds=_by_names(stored, model.class_names[1:], names),
     )
 
 
@@ -201,10 +207,9 @@ def _origin(model: Detector) -> tuple[Location | None, Manifest | None]:
     return folder if MANIFEST in names else None, None
 
 
-def _from_export(saved: SavedModel, classes: Sequence[str] | None, score_threshold: float | None) -> ReadyDetector:
+def _from_export(saved: SavedModel, classes: Sequence[str] | None) -> ReadyDetector:
     manifest, folder = saved.export, Location.of(local_copy(saved.location.text))
     assert manifest is not None
-    threshold = manifest.score_threshold if score_threshold is None else score_threshold
     return ReadyDetector(
         task=manifest.task,
         classes=_checked_names(classes or saved.classes, len(saved.classes)),
@@ -214,9 +219,19 @@ def _from_export(saved: SavedModel, classes: Sequence[str] | None, score_thresho
         data=manifest.data,
         folder=folder,
         hosts=ONE_HOST,
-        predictor=lambda: export_predictor(folder.path, manifest, threshold),
+        floor=manifest.score_threshold,
+        predictor=partial(export_predictor, folder.path, manifest),
         scale=saved.scale,
+        thresholds=_by_names(saved.thresholds, saved.classes, classes or saved.classes),
+        is_quantized=manifest.format == "litert",
     )
+
+
+def _by_names(stored: Thresholds | None, trained: Sequence[str], names: Sequence[str]) -> Thresholds | None:
+    """Key the thresholds by the names that the user has given the labels. A model with other labels has none."""
+    if stored is None or len(trained) != len(names):
+        return None
+    return Thresholds(stored.overall, dict(zip(names, stored.of_each(trained), strict=True)))
 
 
 def _checked_names(names: Sequence[str], count: int) -> Sequence[str]:

@@ -11,12 +11,14 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import load_image
+from tpu_detection.data.reading.hub_datasets import as_files
 from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit, split_file_of
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.results import ResultsFile
+from tpu_detection.inference.planned_outcome import PlannedOutcome
 from tpu_detection.runs.run_folder import RESULTS
 from tpu_detection.storage.location import Location
 from tpu_detection.wording import counted
@@ -25,17 +27,22 @@ logger = logging.getLogger(__name__)
 
 
 def results_outcome(
-    results: str | Path,
-    data: Place | Sequence[Place],
-    *,
-    split: str | None,
-    options: ReadOptions,
+    results: str | Path, data: Place | Sequence[Place], *, split: str | None, options: ReadOptions
 ) -> Outcome:
-    """Return the file's detections, with each task that both the file and the annotations have."""
+    plan = plan_results(results, data, split=split, options=options)
+    return plan.finish(plan.truth)
+
+
+def plan_results(
+    results: str | Path, data: Place | Sequence[Place], *, split: str | None, options: ReadOptions
+) -> PlannedOutcome:
+    """Match the file's detections with the annotations, for each task that both of them have."""
+    if (places := as_places(data) or as_files(data, None)) is None:
+        raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
     file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
         options = replace(options, keypoints=True)
-    datasets = [read_and_warn(place, options, need_images=False) for place in as_places(data) or ()]
+    datasets = [read_and_warn(place, options, need_images=False) for place in places]
     history = _history_in(file, results) or _history_beside(Path(results), datasets)
 
     def scored(sets: Sequence[DataSet]) -> Split:
@@ -68,13 +75,18 @@ def results_outcome(
         detections = file.detections(truth, renaming)
     else:
         detections = _renamed(file, scored(datasets), truth, options.classes)
-    logger.info("Scoring %s.", counted(len(truth.records), "image"))
-    if missed := sum(bool(each.annotations) and not detections[each.image_id] for each in truth.records):
-        logger.warning(
-            f"{missed} of {len(truth.records)} images have objects but no detections, and count as "
-            "missed. If the results cover only a part of the set, give annotations for that part alone."
-        )
-    return Outcome(truth, detections, tasks, lambda record: load_image(record.path))
+
+    def finish(chosen: Split) -> Outcome:
+        logger.info("Scoring %s.", counted(len(chosen.records), "image"))
+        if missed := sum(bool(each.annotations) and not detections[each.image_id] for each in chosen.records):
+            logger.warning(
+                f"{missed} of {len(chosen.records)} images have objects but no detections, and count as "
+                "missed. If the results cover only a part of the set, give annotations for that part alone."
+            )
+        found = {record.image_id: detections[record.image_id] for record in chosen.records}
+        return Outcome(chosen, found, tasks, lambda record: load_image(record.path))
+
+    return PlannedOutcome(truth, tasks, history, finish)
 
 
 def _history_in(file: ResultsFile, path: str | Path) -> History | None:

@@ -53,6 +53,8 @@ class Detector(nn.Module):
     """That run's `data` section, which says how it prepared its images."""
     trained_tile: int | None = None
     """The side of that run's tiles. In evaluation mode a call on lists refuses a larger image, unless this is None."""
+    trained_thresholds: Mapping[str, Any] | None = None
+    """The score thresholds with the best F1 on that run's validation images, which `score_threshold="auto"` uses."""
     class_layers: ClassVar[Mapping[str, int]] = {}
     """Maps a pattern for each layer with per-class outputs to the number of adjacent outputs that a class has.
 

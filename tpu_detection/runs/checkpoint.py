@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pydantic
@@ -19,6 +19,7 @@ from torch import Tensor
 from tpu_detection.config import Config
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.core.scale import Scale
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.identity.history import METADATA_KEY, History
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.errors import InputError
@@ -43,7 +44,17 @@ class Manifest(pydantic.BaseModel):
     data_digest: str = ""
     content_digest: str = ""
     scale: Scale | None = None
+    thresholds: Thresholds | None = None
+    """Those with the best F1 for these weights. They are added once the run has evaluated the checkpoint."""
     sha256: dict[str, str] = {}
+
+
+class Parent(pydantic.BaseModel):
+    """The checkpoint that gave a run its initial weights. Its path stays out of checkpoints, which are shared."""
+
+    name: str
+    sha256: str
+    """The digest of its weights."""
 
 
 class Progress(pydantic.BaseModel):
@@ -57,6 +68,7 @@ class Progress(pydantic.BaseModel):
     """The `state_dict` of each callback."""
     stop_requested: bool = False
     """Whether a callback has ended the training."""
+    parent: Parent | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,13 @@ def write_checkpoint(folder: Location, manifest: Manifest, files: Mapping[str, b
         with suppress(InputError):
             remove_checkpoint(folder)
         raise
+
+
+def add_thresholds(folder: Location, thresholds: Thresholds) -> None:
+    """Put the thresholds into the manifest of a checkpoint, if there is one, and change nothing else."""
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        content = json.loads((folder / MANIFEST).read())
+        (folder / MANIFEST).write(json.dumps(content | {"thresholds": asdict(thresholds)}, indent=2).encode())
 
 
 def remove_checkpoint(folder: Location) -> None:

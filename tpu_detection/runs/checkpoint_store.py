@@ -22,6 +22,16 @@ def checkpoint_at(run: Location, step: int) -> Location:
     return run / CHECKPOINTS / f"step-{step:08d}"
 
 
+def run_of(checkpoint: Location) -> Location | None:
+    """Return the run that a checkpoint's folder lies in, or None if it has been taken out."""
+    return checkpoint.parent.parent if checkpoint.parent.name == CHECKPOINTS else None
+
+
+def checkpoint_title(checkpoint: Location, step: int) -> str:
+    """Name a checkpoint without its path, as in "mine at step 500"."""
+    return f"{(run_of(checkpoint) or checkpoint).title} at step {step}"
+
+
 def saved_steps(run: Location) -> list[int]:
     """Return the steps whose checkpoints are complete, oldest first."""
     return [step for step in _begun_steps(run) if MANIFEST in checkpoint_at(run, step).names()]

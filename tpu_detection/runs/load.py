@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -80,6 +80,7 @@ def restore(saved: SavedModel, given: nn.Module | None = None) -> Detector:
         "trained_data": config.data.model_dump(exclude_none=True),
         "trained_images": None if saved.history == History() else saved.history.to_dict(),
         "trained_scale": saved.scale and tuple(saved.scale),
+        "trained_thresholds": saved.thresholds and asdict(saved.thresholds),
         "trained_tile": config.data.tile or None,
         "trained_checkpoint": folder.text if folder.is_remote else str(folder.path.resolve()),
     }

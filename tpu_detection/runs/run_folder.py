@@ -12,11 +12,12 @@ from typing import Any
 import pydantic
 
 from tpu_detection.config import Config, load_config
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.report import REPORT_SIGNATURE
 from tpu_detection.evaluation.results import RESULTS_SIGNATURE
-from tpu_detection.runs.checkpoint import Manifest, write_checkpoint
+from tpu_detection.runs.checkpoint import Manifest, add_thresholds, write_checkpoint
 from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, prune, remove_checkpoints
 from tpu_detection.runs.logbook import LOG, TENSORBOARD, Logbook, remove_events
 from tpu_detection.runs.outbox import Outbox
@@ -80,6 +81,7 @@ class RunFolder:
         self._local = scratch / "outputs" if location.is_remote else location.path
         self._lock = RunLock(location)
         self._uploaded_at = time.monotonic()
+        self._unsent_thresholds: dict[int, Thresholds] = {}
 
     def open(self, lock: bool = True) -> RunRecord | None:
         """Return the record of the run to resume, if the folder holds one."""
@@ -137,6 +139,21 @@ class RunFolder:
         self.prune(manifest.step, keep, best)
         return target
 
+    def add_thresholds(self, step: int, thresholds: Thresholds) -> None:
+        """Store the thresholds in that step's checkpoint. If the store is down, they go with the next ones."""
+        self._unsent_thresholds[step] = thresholds
+        with suppress(StoreError):
+            self._send_thresholds()
+
+    def _send_thresholds(self) -> None:
+        for step, thresholds in list(self._unsent_thresholds.items()):
+            if step in self._outbox.steps:
+                add_thresholds(checkpoint_at(self._outbox.folder, step), thresholds)
+            else:
+                self._lock.confirm()
+                add_thresholds(checkpoint_at(self.location, step), thresholds)
+            del self._unsent_thresholds[step]
+
     def prune(self, latest: int, keep: int, best: int | None) -> None:
         with suppress(StoreError):  # The next save tries again.
             self._lock.confirm()
@@ -150,6 +167,7 @@ class RunFolder:
             raise StoreError(
                 f"{error} The checkpoint is kept in {self._outbox.folder}, and the same command sends it from there."
             ) from error
+        self._send_thresholds()
         if latest in self._outbox.lost:
             raise InputError(
                 f"The checkpoint of step {latest} was damaged while it waited in {self._outbox.folder}. Run the same "

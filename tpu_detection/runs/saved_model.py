@@ -127,7 +127,8 @@ def _open_checkpoint(folder: Location) -> SavedModel:
     run = checkpoint.read_manifest(folder)
     state = checkpoint.read_tensors(folder, run, checkpoint.WEIGHTS)
     logger.info("Loaded step %d from %s.", run.step, folder)
-    return SavedModel("checkpoint", str(folder), folder, state, run.classes, run.keypoints, run.scale, run.config)
+    saved = SavedModel("checkpoint", str(folder), folder, state, run.classes, run.keypoints, run.scale, run.config)
+    return replace(saved, thresholds=run.thresholds)
 
 
 def _open_transformers(place: Location, folder: Location, to_train: bool) -> SavedModel:
@@ -143,7 +144,8 @@ def _open_transformers(place: Location, folder: Location, to_train: bool) -> Sav
     classes = tuple(model.class_names[1:])
     logger.info("Loaded a %s with %s from %s.", settings.name, counted(len(classes), "class", "classes"), place)
     state, built = model.state_dict(), None if to_train else model
-    return SavedModel("transformers", str(place), folder, state, classes, scale=scale, config=config, built=built)
+    saved = SavedModel("transformers", str(place), folder, state, classes, scale=scale, config=config, built=built)
+    return replace(saved, thresholds=own.thresholds if own else None)
 
 
 def _open_export(folder: Location, to_train: bool) -> SavedModel:
@@ -154,4 +156,5 @@ def _open_export(folder: Location, to_train: bool) -> SavedModel:
             "--format torchvision."
         )
     state = read_weights_file(folder / STATE_DICT)[0] if to_train else {}
-    return SavedModel("export", str(folder), folder, state, own.classes, own.keypoints, own.scale, export=own)
+    saved = SavedModel("export", str(folder), folder, state, own.classes, own.keypoints, own.scale, export=own)
+    return replace(saved, thresholds=own.thresholds)

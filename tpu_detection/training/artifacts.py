@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from tpu_detection.core.log_rows import EvaluationRow, LogRow, parse_row
-from tpu_detection.core.records import Split
 from tpu_detection.core.scale import Scale
 from tpu_detection.data.pixels.images import load_image
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
+from tpu_detection.errors import InputError
+from tpu_detection.evaluation.assessment import Evaluation, assess
 from tpu_detection.evaluation.metrics import Detections, Scores, score
-from tpu_detection.evaluation.report import write_report
+from tpu_detection.evaluation.outcome import Outcome
+from tpu_detection.evaluation.report import Origin, write_report
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.model_outcome import scored_tasks
 from tpu_detection.runs import run_folder
@@ -33,7 +35,12 @@ logger = logging.getLogger(__name__)
 class Outputs:
     def __init__(self, folder: RunFolder, record: RunRecord, data: TrainingData, progress: Progress) -> None:
         self._folder, self._record, self._data, self._progress = folder, record, data, progress
-        self._latest: tuple[Split, Detections, Scores] | None = None
+        self._latest: tuple[Outcome, Scores, Evaluation] | None = None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Return the detections of the latest evaluation. Only the first host has them."""
+        return self._latest[0] if self._latest else None
 
     def log(self, row: LogRow) -> None:
         stored = row.to_dict() | {"time": time.time()}
@@ -62,36 +69,36 @@ class Outputs:
         best = best_step(self._progress.history, data.task)
         return self._folder.save(manifest, files, self._record.config.checkpoint.keep, best).text
 
-    def score(self, detections: Detections, limit: int) -> dict[str, float]:
-        """Score the validation images that have an entry in `detections`, and return the summary."""
-        records = tuple(record for record in self._data.val.records if record.image_id in detections)
-        split = replace(self._data.val, records=records)
-        scores = score(split, detections, scored_tasks(self._data.task), limit)
-        self._latest = split, detections, scores
+    def score(self, detections: Detections, limit: int, floor: float) -> dict[str, float]:
+        """Score the validation images that have an entry in `detections`, and return the summary.
+
+        The step's checkpoint gets the score thresholds that suit it. `floor` is the model's own threshold.
+        """
+        data = self._data
+        split = replace(data.val, records=tuple(record for record in data.val.records if record.image_id in detections))
+        outcome = Outcome(
+            split, detections, scored_tasks(data.task), lambda record: load_image(record.path, data.images.ranges)
+        )
+        scores = score(split, detections, outcome.tasks, limit)
+        evaluation = assess(outcome, scores, floor=floor)
+        if evaluation.thresholds:
+            self._folder.add_thresholds(self._progress.step, evaluation.thresholds)
+        self._latest = outcome, scores, evaluation
         return scores.summary
 
     def finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Write the results, the report and metrics.json, and return what that holds."""
         assert self._latest is not None
-        (split, detections, scores), folder = self._latest, self._folder
+        (outcome, _, evaluation), folder = self._latest, self._folder
         best = best_step(self._progress.history, self._data.task)
         folder.send_checkpoints(self._progress.step)
         with folder.writing(run_folder.RESULTS) as path:
-            write_results(path, split, detections)
-        with folder.writing(run_folder.REPORT) as path:
-            write_report(
-                path,
-                title=folder.location.title,
-                split=split,
-                detections=detections,
-                scores=scores,
-                history=[parse_row(row) for row in self._progress.history],
-                best_step=best,
-                load_image=lambda record: load_image(record.path, self._data.images.ranges),
-                settings=self._record.config.shareable().to_yaml(),
-            )
+            write_results(path, outcome.truth, outcome.detections)
+        details = {key: value for key, value in evaluation.to_dict().items() if key not in evaluation}
+        metrics = metrics | {"best_step": best} | details
+        self._write_report(metrics)
         folder.upload_logs()
         folder.prune(self._progress.step, self._record.config.checkpoint.keep, best)
-        metrics = metrics | {"best_step": best}
         folder.finish(metrics)
         speed = f"{metrics['step_seconds']:.2f} s per step. " if metrics["step_seconds"] else ""
         counts = f"{counted(metrics['compiles'], 'compile')}, {counted(metrics['fallbacks'], 'fallback')}. "
@@ -100,6 +107,30 @@ class Outputs:
             link = folder.location / BEST
             logger.info("The final scores are the last step's. Step %d scored best, and loads as %s.", best, link)
         return metrics
+
+    def add_parent(self, metrics: dict[str, Any], parent: dict[str, Any] | None) -> dict[str, Any]:
+        """Add the comparison with the parent to the report and the metrics of the finished run."""
+        extended = metrics | {"parent": parent}
+        try:
+            self._write_report(extended)
+            self._folder.finish(extended)
+        except InputError as error:
+            logger.warning("The run has finished, but the comparison with its parent cannot be stored. %s", error)
+        if parent and parent.get("is_worse"):
+            logger.warning("This run scores below its parent, %s.", parent["name"])
+        return extended
+
+    def _write_report(self, metrics: Mapping[str, Any]) -> None:
+        assert self._latest is not None
+        origin = Origin(
+            title=self._folder.location.title,
+            history=[parse_row(row) for row in self._progress.history],
+            best_step=metrics["best_step"],
+            settings=self._record.config.shareable().to_yaml(),
+            parent=metrics.get("parent"),
+        )
+        with self._folder.writing(run_folder.REPORT) as path:
+            write_report(path, *self._latest, origin)
 
 
 def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult, saved_state
 from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
+from tpu_detection.training.parent import compare_with_parent, identify_parent
 from tpu_detection.training.planning.corrections import objects_to_reach
 from tpu_detection.training.planning.plan import Plan
 from tpu_detection.training.signals import Stop, StopRequest
@@ -91,6 +92,8 @@ class Trainer:
     ) -> tuple[Stop, dict[str, Any]]:
         """Train until the end or a stop. Return the reason for stopping (`Stop.NO` if finished) and the metrics."""
         progress, first, is_first = self._progress, self._progress.step, self._hosts.is_first
+        if first == 0:
+            progress.parent = self._hosts.on_first(partial(identify_parent, self._config))
         if self._device.front_end.compiles and is_first:
             logger.info("The first step on each canvas compiles, which can take minutes.")
         bar = progress_bar("Training", self._total_steps, "step", initial=first, disable=not is_first)
@@ -106,7 +109,7 @@ class Trainer:
             batches = stack.enter_context(closing(self._batches(range(first, self._total_steps))))
             stop, scores = self._train_and_validate(batches, stop_request, report)
 
-        metrics = {
+        metrics: dict[str, Any] = {
             "version": 1,
             **({} if stop else scores),
             "max_detections": self._max_detections,
@@ -123,17 +126,30 @@ class Trainer:
             "devices": self._device.chips,
             "precision": self._device.precision,
         }
+        result = metrics
         if not stop:
             self._programs.discard()
-            metrics = self._hosts.on_first(partial(self._outputs.finish, metrics))
+            result = self._finish(metrics)
+            metrics["best_step"] = result["best_step"]
         elif stop == Stop.FAILED and progress.step:
             logger.info("Step %d is saved. Fix the error, and run the same command again to resume.", progress.step)
+        # Trackers take only flat values, so callbacks do not get the figures of each class.
         self._callbacks.each(lambda each: each.on_end(self._run, metrics))
         if stop in (Stop.NO, Stop.OUT_OF_TIME, Stop.FAILED) and self._callbacks.failure:
             raise self._callbacks.failure
         if stop == Stop.FAILED:
             raise PeerLost("Another process of this job has failed, and its log says why.")
-        return stop, metrics
+        return stop, result
+
+    def _finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Write the run's results. Its parent is scored only then, when it can harm neither them nor the counts."""
+        result, outputs = self._hosts.on_first(partial(self._outputs.finish, metrics)), self._outputs
+        if (parent := self._progress.parent) is None:
+            return result
+        entry = compare_with_parent(
+            parent, self._config, self._data, self._device, outputs.outcome, self._max_detections
+        )
+        return self._hosts.on_first(partial(outputs.add_parent, result, entry))
 
     def _train_and_validate(
         self, batches: Iterator[list[Padded]], stop_request: StopRequest, report: Audit
@@ -275,6 +291,7 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         data, settings = self._data, self._config.data
         detections = detect(self._predictor, data.val, self._hosts, data.images, settings.skip_bad_images)
-        scores = self._hosts.on_first(lambda: self._outputs.score(detections, self._max_detections))
+        floor = self._step.result.score_threshold
+        scores = self._hosts.on_first(lambda: self._outputs.score(detections, self._max_detections, floor))
         self._callbacks.each(lambda each: each.on_evaluation(self._run, scores))
         return scores

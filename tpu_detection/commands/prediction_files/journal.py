@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.records import Detection
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.reading.predicted import JOURNAL_NAME, RESULTS_NAME
 from tpu_detection.errors import InputError
@@ -31,7 +32,7 @@ class Journal:
     def __init__(self, out: Path, settings: Mapping[str, Any], inputs: Sequence[Path]) -> None:
         self._path, self._results = out / JOURNAL_NAME, out / RESULTS_NAME
         self._head = json.dumps({"version": FORMAT_VERSION, **settings}) + "\n"
-        self._threshold = settings["score_threshold"]
+        self._thresholds = {key: value for key, value in settings.items() if "threshold" in key}
         self._stamps = {str(path): _stamp(path) for path in inputs}
         self.lock = FolderLock(out / LOCK_NAME, str(out))
 
@@ -76,7 +77,7 @@ class Journal:
             for number, entry in enumerate(self.entries("detections")):
                 file.write((",\n" if number else "\n") + json.dumps(entry))
             rest: dict[str, Any] = {
-                "score_threshold": self._threshold,
+                **self._thresholds,
                 "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()],
             }
             rest |= {"trained_on": history.to_dict()} if history.trained else {}
@@ -91,6 +92,13 @@ class Journal:
         with self._path.open() as file, suppress(ValueError):  # A kill may have cut the last line.
             next(file)
             yield from map(json.loads, file)
+
+
+def threshold_keys(thresholds: Thresholds, classes: Sequence[str]) -> Entry:
+    """Describe the thresholds in use. `score_threshold` is the highest, above which no detection is missing."""
+    values = thresholds.of_each(classes)
+    by_class = {"class_thresholds": dict(zip(classes, values, strict=True))} if len(set(values)) > 1 else {}
+    return {"score_threshold": max(values), **by_class}
 
 
 def as_json(detection: Detection, classes: Sequence[str]) -> Entry:
