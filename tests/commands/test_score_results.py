@@ -197,3 +197,12 @@ def test_wrong_arguments_are_refused(results, annotations, monkeypatch, argument
     monkeypatch.chdir(results.parent)
     with pytest.raises(InputError, match=message):
         evaluate(results, annotations, **arguments)
+
+
+def test_a_runs_own_results_take_its_thresholds_also_under_other_class_names(results, annotations):
+    own = results.rename(results.with_name("results.json"))
+    own.with_name("run.json").write_text("{}")
+    own.with_name("metrics.json").write_text(json.dumps({"thresholds": {"overall": 0.1, "classes": {"cat": 0.3}}}))
+    assert evaluate(own, annotations).classes["cat"]["score_threshold"] == 0.3
+    renamed = evaluate(own, annotations, options=ReadOptions(classes=["*=pet"]))
+    assert (renamed.threshold_source, renamed.classes["pet"]["score_threshold"]) == ("stored", 0.1)

@@ -107,7 +107,8 @@ def evaluate(
     chosen: Thresholds | None = None
     source: Source = "target"
     if target_precision is None:
-        chosen, source = (given, "given") if given else _own_thresholds(detector, results, score_threshold is not None)
+        is_auto = score_threshold is not None
+        chosen, source = (given, "given") if given else _own_thresholds(detector, results, names, is_auto)
         chosen = _for_data(chosen, names, detector)
 
     outcome = plan.finish(plan.truth)
@@ -133,7 +134,7 @@ def _check_target(target_precision: float | None, score_threshold: ScoreThreshol
     if target_precision is None:
         return
     if score_threshold is not None:
-        raise InputError("--target-precision chooses the score thresholds. Leave it out, or --score-threshold.")
+        raise InputError("--target-precision and --score-threshold both choose the thresholds. Give one of them.")
     if not 0 < target_precision <= 1:
         raise InputError(f"The target precision is {target_precision}. Give a number above 0 and up to 1, such as 0.9.")
 
@@ -165,11 +166,14 @@ def _names_in_data(detector: "ReadyDetector | None", classes: Sequence[str], opt
     return {detector.classes[own - 1]: classes[label - 1] for own, label in labels.items()}
 
 
-def _own_thresholds(detector: "ReadyDetector | None", results: Path | None, is_auto: bool) -> tuple[Thresholds, Source]:
+def _own_thresholds(
+    detector: "ReadyDetector | None", results: Path | None, names: Mapping[str, str], is_auto: bool
+) -> tuple[Thresholds, Source]:
     """Return the stored thresholds, or else the default. Ones fitted to these images would flatter the model."""
     if results and (run := run_of_results(results)):
         with suppress(InputError):
-            return read_thresholds(run / METRICS), "stored"
+            stored = read_thresholds(run / METRICS)
+            return replace(stored, classes={name: stored.of(name) for name in names}), "stored"
     if is_auto or (detector and detector.thresholds):
         return stored_thresholds(detector), "stored"
     return Thresholds(max(DEFAULT_THRESHOLD, detector.floor if detector else 0)), "default"
