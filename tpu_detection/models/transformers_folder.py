@@ -1,12 +1,15 @@
 """Read and write a model as transformers saves it, in a folder or at hf://OWNER/NAME."""
 
+import importlib.util
 import re
 from pathlib import Path
 
+from tpu_detection.config import parse_config
+from tpu_detection.config.families.registry import MODELS
 from tpu_detection.config.model import IMAGENET, ModelConfig
 from tpu_detection.models.detr.base import SetDetector
 from tpu_detection.models.detr.convert import take_over
-from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved, require_processor, write_saved
+from tpu_detection.models.detr.saved import CONFIG, PROCESSOR, read_saved, read_settings, require_processor, write_saved
 from tpu_detection.models.downloads import download
 from tpu_detection.storage.location import Location
 
@@ -28,8 +31,38 @@ def read_transformers_folder(place: Location, folder: Path) -> tuple[ModelConfig
     """Load the model at `place`, and take over its layers. `folder` is a local copy of at least its JSON files."""
     named = _REPOSITORY.fullmatch(place.text)
     settings, stock = read_saved(folder, str(place), named and named[1])
-    settings = settings.model_copy(update={"weights": place.text if named else str(folder), "base_weights": IMAGENET})
+    settings = _starting_from(place.text if named else str(folder), settings)
     return settings, take_over(stock, settings)
+
+
+def read_transformers_settings(place: Location, folder: Path) -> tuple[ModelConfig, list[str]]:
+    """Return the settings and the classes of the model at `place`, from a local copy of only its JSON files."""
+    settings, classes = read_settings(folder, str(place))
+    return _starting_from(place.text, settings), classes
+
+
+def published_settings(place: Location) -> ModelConfig | None:
+    """Return the settings of a published size of a DETR without asking the Hub. Return None for any other place.
+
+    They come from the Hub's cache if an earlier run left its files there, and otherwise from our table of sizes.
+    """
+    named = _REPOSITORY.fullmatch(place.text)
+    sizes = (kind for kind in MODELS.values() if named and kind.size_of and kind.hub_weights == f"hf://{named[1]}")
+    if not (named and (kind := next(sizes, None))):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    config, processor = (try_to_load_from_cache(named[1], name) for name in (CONFIG, PROCESSOR))
+    if isinstance(config, str) and processor is not None and importlib.util.find_spec("transformers"):
+        return read_transformers_settings(place, Path(config).parent)[0]
+    options = {"architecture": dict(kind.layers), "resize": getattr(kind.options, "usual_resize", None)}
+    options |= {"min_size": kind.inputs.min_size, "max_size": kind.inputs.max_size}
+    settings = parse_config({"model": {"name": kind.size_of, "options": options}}, str(place)).model
+    return _starting_from(place.text, settings.model_copy(update={"resampling": settings.usual_resampling}))
+
+
+def _starting_from(weights: str, settings: ModelConfig) -> ModelConfig:
+    return settings.model_copy(update={"weights": weights, "base_weights": IMAGENET})
 
 
 def download_hub_config(place: Location) -> Path | None:

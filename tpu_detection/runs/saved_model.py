@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -25,7 +26,7 @@ from tpu_detection.models.detector import Detector
 from tpu_detection.runs import checkpoint
 from tpu_detection.runs.checkpoint_store import CHECKPOINTS, find_checkpoints, read_latest
 from tpu_detection.runs.weights_file import read_weights_file
-from tpu_detection.storage.location import Location
+from tpu_detection.storage.location import Location, cache_folder
 from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -76,13 +77,19 @@ class SavedModel:
         return {"tile": described.data.tile or None} if described else None
 
 
-def open_saved(place: str | os.PathLike[str], *, to_train: bool = False) -> SavedModel:
+def open_saved(place: str | os.PathLike[str], *, to_train: bool = False, download: bool = True) -> SavedModel:
     """Read the model at a path or URL. No code that it holds is run.
 
     to_train: it gives a run's initial weights. Then a bare file will do, and so will a model without its image
         processor, since training learns whatever preprocessing it gets. An export must hold a state dict.
+    download: without it, a model that is not on this machine comes with its settings and an empty `state`. Only a bare
+        file is still fetched, since nothing but its layers tells what it is.
     """
-    kind, found = identify(given := Location.of(place), to_train)
+    given = Location.of(place)
+    if not download and (published := transformers_folder.published_settings(given)):
+        return SavedModel("transformers", str(given), given, config=Config(model=published))
+    with_state = download or not given.is_remote
+    kind, found = identify(given, to_train, with_state)
     if kind == "file" and not to_train:
         raise InputError(
             f"{found} is only a file of weights, which says nothing of its model and classes. Give the run or export "
@@ -92,11 +99,11 @@ def open_saved(place: str | os.PathLike[str], *, to_train: bool = False) -> Save
         state, history = read_weights_file(found)
         return SavedModel(kind, str(found), found, state, history=history)
     if kind == "transformers":
-        saved = _open_transformers(given, found, to_train)
+        saved = _open_transformers(given, found, to_train, with_state)
     elif kind == "export":
-        saved = _open_export(found, to_train)
+        saved = _open_export(found, to_train, with_state)
     else:
-        _, saved = read_latest(find_checkpoints(found, or_file=to_train), _open_checkpoint)
+        _, saved = read_latest(find_checkpoints(found, or_file=to_train), partial(_open_checkpoint, with_state))
     try:
         return replace(saved, history=history_in(saved.location))
     except InputError:
@@ -105,7 +112,7 @@ def open_saved(place: str | os.PathLike[str], *, to_train: bool = False) -> Save
         return saved  # A damaged split.json stops only what would score the model.
 
 
-def identify(place: Location, to_train: bool = False) -> tuple[Kind, Location]:
+def identify(place: Location, to_train: bool = False, with_state: bool = True) -> tuple[Kind, Location]:
     """Tell what is at a place, and in which folder or file, without loading it. The default is a checkpoint."""
     if folder := transformers_folder.download_hub_config(place):
         return "transformers", Location.of(folder)
@@ -113,7 +120,7 @@ def identify(place: Location, to_train: bool = False) -> tuple[Kind, Location]:
         return "file", place
     home = place.parent if place.name in _PARTS else place
     if transformers_folder.is_transformers_folder(names := home.names()) and place.name != STATE_DICT:
-        return "transformers", Location.of(local_copy(home.text))
+        return "transformers", Location.of(local_copy(home.text)) if with_state else _json_files_of(home)
     if exports.MANIFEST in names:
         return "export", home
     if checkpoint.MANIFEST in names:
@@ -123,35 +130,51 @@ def identify(place: Location, to_train: bool = False) -> tuple[Kind, Location]:
     return "file" if is_file else "checkpoint", place
 
 
-def _open_checkpoint(folder: Location) -> SavedModel:
+def _json_files_of(folder: Location) -> Location:
+    """Return a local folder with a fresh copy of a remote one's JSON files."""
+    copy = Location.of(cache_folder("settings", str(folder)))
+    copy.remove_files(r".*\.json")
+    for name in folder.names():
+        if name.endswith(".json"):
+            (copy / name).write((folder / name).read())
+    return copy
+
+
+def _open_checkpoint(with_state: bool, folder: Location) -> SavedModel:
     run = checkpoint.read_manifest(folder)
-    state = checkpoint.read_tensors(folder, run, checkpoint.WEIGHTS)
-    logger.info("Loaded step %d from %s.", run.step, folder)
+    state = checkpoint.read_tensors(folder, run, checkpoint.WEIGHTS) if with_state else {}
+    logger.info("Loaded %sstep %d from %s.", "" if with_state else "the settings of ", run.step, folder)
     return SavedModel("checkpoint", str(folder), folder, state, run.classes, run.keypoints, run.scale, run.config)
 
 
-def _open_transformers(place: Location, folder: Location, to_train: bool) -> SavedModel:
-    settings, model = transformers_folder.read_transformers_folder(place, folder.path)
+def _open_transformers(place: Location, folder: Location, to_train: bool, with_state: bool) -> SavedModel:
+    if with_state:
+        settings, model = transformers_folder.read_transformers_folder(place, folder.path)
+        classes = list(model.class_names[1:])
+    else:
+        (settings, classes), model = transformers_folder.read_transformers_settings(place, folder.path), None
     if not to_train:
         transformers_folder.require_processor(folder.path, str(place))
     # One of our own exports also says how its run prepared the images.
     own = exports.read_export_manifest(folder) if exports.MANIFEST in folder.names() else None
     if own:  # A processor's file cannot say that a model was trained without antialiasing.
         settings = settings.model_copy(update={"resampling": own.preprocessing.resampling})
-        model.inputs = settings.inputs
+        if model is not None:
+            model.inputs = settings.inputs
     config, scale = Config(model=settings, data=own.data if own else DataConfig()), own.scale if own else None
-    classes = tuple(model.class_names[1:])
+    saved = SavedModel("transformers", str(place), folder, {}, tuple(classes), scale=scale, config=config)
+    if model is None:
+        return saved
     logger.info("Loaded a %s with %s from %s.", settings.name, counted(len(classes), "class", "classes"), place)
-    state, built = model.state_dict(), None if to_train else model
-    return SavedModel("transformers", str(place), folder, state, classes, scale=scale, config=config, built=built)
+    return replace(saved, state=model.state_dict(), built=None if to_train else model)
 
 
-def _open_export(folder: Location, to_train: bool) -> SavedModel:
+def _open_export(folder: Location, to_train: bool, with_state: bool) -> SavedModel:
     own = exports.read_export_manifest(folder)
     if to_train and not own.architecture:
         raise InputError(
             f"{folder} is a {own.format} export, which cannot be trained further. Give its run, or an export with "
             "--format torchvision."
         )
-    state = read_weights_file(folder / STATE_DICT)[0] if to_train else {}
+    state = read_weights_file(folder / STATE_DICT)[0] if to_train and with_state else {}
     return SavedModel("export", str(folder), folder, state, own.classes, own.keypoints, own.scale, export=own)

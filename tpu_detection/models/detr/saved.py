@@ -22,11 +22,8 @@ logger = logging.getLogger(__name__)
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 
 
-def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, Any]:
-    """Return the settings and the stock model that `save_pretrained` wrote. Code that comes with them is never run.
-
-    source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
-    """
+def read_settings(folder: Path, source: str) -> tuple[ModelConfig, list[str]]:
+    """Return the settings and the classes in the JSON files of `save_pretrained`. source: what the user called it."""
     declared = _read_json(folder / CONFIG)
     model_type, kinds = str(declared.get("model_type")), declared.get("architectures")
     if not (name := name_of(model_type, kinds or ["ForObjectDetection"])):
@@ -36,7 +33,6 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
     require_extra("transformers", source, "transformers")
     import transformers
 
-    from tpu_detection.models.detr.architecture import stock_config
     from tpu_detection.models.detr.processor import processor_class
 
     advice = f"Check its {CONFIG} and {PROCESSOR}."
@@ -47,12 +43,26 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
         if (folder / PROCESSOR).is_file():
             processor = processor_class(config.model_type).from_dict(_read_json(folder / PROCESSOR))
         settings = settings_of(name, config, processor)
-        architecture = settings.options.model_dump()["architecture"]
+        classes = class_names(config)
+    if processor is None:
+        logger.info("%s has no %s, so it gets the usual image size and mean of a %s.", source, PROCESSOR, name)
+    return settings, classes
+
+
+def read_saved(folder: Path, source: str, repository: str | None = None) -> tuple[ModelConfig, Any]:
+    """Return the settings and the stock model that `save_pretrained` wrote. Code that comes with them is never run.
+
+    source: what the user called it. repository: where its weights are, if `folder` has only the JSON files yet.
+    """
+    settings, classes = read_settings(folder, source)
+    from tpu_detection.models.detr.architecture import stock_config
+
+    architecture = settings.options.model_dump()["architecture"]
     advice = "Check the connection." if repository else "Check that it is whole. A clone needs `git lfs pull`."
     with _loading(source, advice):
-        stock, report = auto_class(name).from_pretrained(
+        stock, report = auto_class(settings.name).from_pretrained(
             repository or folder,
-            config=stock_config(settings.name, architecture, class_names(config), settings.inputs.channels),
+            config=stock_config(settings.name, architecture, classes, settings.inputs.channels),
             dtype=torch.float32,
             trust_remote_code=False,
             use_kernels=False,
@@ -64,8 +74,6 @@ def read_saved(folder: Path, source: str, repository: str | None = None) -> tupl
             f"The weights in {source} do not fit its {CONFIG}: {unfit[0]} is missing or of another shape. Take both "
             "from one `save_pretrained`, unedited."
         )
-    if processor is None:
-        logger.info("%s has no %s, so it gets the usual image size and mean of a %s.", source, PROCESSOR, name)
     return settings, stock
 
 

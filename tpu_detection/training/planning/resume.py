@@ -10,7 +10,16 @@ from tpu_detection.config import Config
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
-from tpu_detection.runs.checkpoint import Damaged, Snapshot, read_file, read_manifest, read_snapshot, write_checkpoint
+from tpu_detection.runs.checkpoint import (
+    PROGRESS,
+    Damaged,
+    Progress,
+    Snapshot,
+    read_file,
+    read_manifest,
+    read_snapshot,
+    write_checkpoint,
+)
 from tpu_detection.runs.checkpoint_store import CHECKPOINTS, checkpoint_at, find_checkpoints, read_latest, saved_steps
 from tpu_detection.runs.run_folder import RunRecord, default_folder, record_in
 from tpu_detection.runtime.hosts import Hosts
@@ -104,11 +113,23 @@ def _split_in(folder: Location) -> SavedSplit | None:
     return SavedSplit.read(folder) if SPLIT_FILE in folder.names() else None
 
 
-def read_state(own: Location | None, source: Location | None) -> tuple[Snapshot | None, Location | None]:
-    """Return the latest state of the run `own`, or else that of `source` with the folder that it was read from."""
+def read_state(
+    own: Location | None, source: Location | None, *, download: bool = True
+) -> tuple[Snapshot | None, Location | None]:
+    """Return the latest state of the run `own`, or else that of `source` with the folder that it was read from.
+
+    Unless `download` is set, the state of a remote checkpoint comes without its tensors.
+    """
+
+    def read(folder: Location) -> Snapshot:
+        if download or not folder.is_remote:
+            return read_snapshot(folder)
+        manifest = read_manifest(folder)
+        return Snapshot(manifest, {}, {}, Progress.model_validate_json(read_file(folder, manifest, PROGRESS)))
+
     if own and (folders := _checkpoints_in(own)):
-        return read_latest(folders, read_snapshot)[1], None
-    return read_latest(find_checkpoints(source), read_snapshot)[::-1] if source else (None, None)
+        return read_latest(folders, read)[1], None
+    return read_latest(find_checkpoints(source), read)[::-1] if source else (None, None)
 
 
 def check_not_replaced(out: Location, start: Location) -> None:
