@@ -16,10 +16,10 @@ from harness import command_line, timed
 
 import tpu_detection
 from tpu_detection.backend.tracing import tensors_in
-from tpu_detection.commands.compile import blank_batch, step_canvas
 from tpu_detection.config import Config
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.training.blank_step import blank_batch, step_canvas
 from tpu_detection.training.step import TrainStep
 
 

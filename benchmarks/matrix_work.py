@@ -1,52 +1,44 @@
-"""Count the matmul work of an R-CNN's traced step on a data set, beside what stock torchvision needs.
+"""Count the matmul work of an R-CNN's step on a TPU on a data set, beside what stock torchvision needs.
 
     python benchmarks/matrix_work.py maskrcnn_resnet50_fpn instances_train2017.json [--predict]
 
 The figures are billions of multiply-adds (GMAC) for the average image, in matmuls and convolutions. They are counts,
-not timings, and leave out work on vectors, such as matching and softmax. Nothing is compiled.
+not timings, and leave out work on vectors, such as matching and softmax. It needs no XLA.
 """
 
-import gc
 import json
 import math
 import random
 import statistics
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from harness import command_line
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import tpu_detection
-from tpu_detection.commands.compile import ASSUMED_CLASSES, blank_batch, trace_here
 from tpu_detection.config import Config
 from tpu_detection.core.canvas import Size, round_up
 from tpu_detection.core.canvas_search import best_canvases
 from tpu_detection.inference.batching import photo_canvases
 from tpu_detection.inference.chunked_heads import CHUNK_SLOTS, ChunkedHeads, can_chunk
-from tpu_detection.models.build import build_model
 from tpu_detection.models.rcnn.scene import first_slots
-from tpu_detection.runtime.device import Device, open_device
-from tpu_detection.runtime.offline.tracing import placeholder, stage_in, trace
-from tpu_detection.runtime.program import move_model
-from tpu_detection.testing.programs import kind, opened
+from tpu_detection.runtime.device import described_slice
+from tpu_detection.runtime.offline.matmuls import Work, count_matmuls, without_values
+from tpu_detection.training.blank_step import BlankStep, blank_batch
 
-BATCH = 8
+BATCH, DEVICE = 8, described_slice("v5e-1")
 PLANNED_CANVASES, PLANNED_ROIS_PER_OBJECT = 6, 3
 STOCK_POSITIVES_PER_OBJECT = 11
 """A trained model has about that many on Penn-Fudan."""
 STOCK_RATIO_GROUPS = [2 ** (third / 3) for third in range(-3, 4)]
 """torchvision's recipes make each batch of images whose aspect ratios lie between the same two of these."""
-
-Work = Counter[str]
-"""The multiply-adds of each stage."""
 
 
 class Image(NamedTuple):
@@ -67,50 +59,7 @@ def read_images(annotations: Path, config: Config) -> list[Image]:
     ]
 
 
-def multiplications(operation: Any) -> int:
-    outputs, weights = math.prod(operation.results[0].type.shape), operation.operands[1].type.shape
-    if kind(operation) == "dot":
-        return outputs * weights[0]
-    if kind(operation) == "dot_general":
-        axes = stablehlo.DotDimensionNumbers(operation.attributes["dot_dimension_numbers"]).rhs_contracting_dimensions
-        return outputs * math.prod(weights[axis] for axis in axes)
-    layout = stablehlo.ConvDimensionNumbers(operation.attributes["dimension_numbers"])
-    channels = weights[layout.kernel_output_feature_dimension]
-    # The gradient of a strided convolution spreads its input out with zeros, which need no work.
-    spread = math.prod(operation.attributes["lhs_dilation"]) if "lhs_dilation" in operation.attributes else 1
-    return outputs * math.prod(weights) // channels // spread
-
-
-def trips(loop: Any) -> int:
-    """Return the limit of a loop that counts up from 0, which is what `Graph.repeat` builds."""
-    *_, test, _ = loop.regions[0].blocks[0].operations
-    if kind(test.operation) != "compare" or kind(limit := test.operands[1].owner) != "constant":
-        raise ValueError(f"The trips of a loop with matmuls depend on the data: {loop.location}")
-    return ir.DenseIntElementsAttr(limit.attributes["value"])[0]
-
-
-def matmuls(parent: Any, functions: Mapping[str, Any], outer_stage: str) -> Iterator[tuple[str, int]]:
-    """Yield the stage and the multiply-adds of each matmul that `parent` runs, through calls and loops."""
-    for each in (op.operation for region in parent.regions for block in region.blocks for op in block.operations):
-        if kind(each) in ("dot", "dot_general", "convolution"):
-            yield stage_in(str(each.location)) or outer_stage, multiplications(each)
-        elif each.name == "func.call" or each.regions:
-            inner = functions[each.attributes["callee"].value] if each.name == "func.call" else each
-            for stage, count in matmuls(inner, functions, stage_in(str(each.location)) or outer_stage):
-                yield stage, count * (trips(each) if kind(each) == "while" else 1)
-
-
-def work_of(bytecode: bytes) -> Work:
-    work: Work = Counter()
-    with opened(bytecode) as module:
-        functions = {each.name.value: each.operation for each in module.body.operations}
-        for stage, count in matmuls(functions["main"], functions, "other"):
-            work[stage.replace("fpn", "backbone")] += count
-    gc.collect()  # Otherwise XLA would later try to run what was traced.
-    return work
-
-
-def training_work(config: Config, images: Sequence[Image], device: Device) -> Iterator[Work]:
+def training_work(config: Config, images: Sequence[Image]) -> Iterator[Work]:
     """Yield each image's share of a step, on the canvases and head slots that a long run would get."""
     inputs = config.model.inputs
     sizes = [each.size for each in images]
@@ -118,38 +67,28 @@ def training_work(config: Config, images: Sequence[Image], device: Device) -> It
     if (slots := config.train.head_slots) is None:
         slots = round_up(math.ceil(PLANNED_ROIS_PER_OBJECT * statistics.mean(each.objects for each in images)), 8)
     print(f"Canvases: {canvases}. Head slots: {slots}.")
-    train = config.train.model_copy(update={"head_slots": slots})
-    for canvas, count in Counter(inputs.canvas(each.size, canvases) for each in images).items():
-        own = config.model_copy(update={"train": train, "data": config.data.model_copy(update={"canvases": [canvas]})})
-        work = work_of(trace_here(own, device, "train", BATCH)[0].bytecode)
+    step = BlankStep(config.updated(train={"head_slots": slots}), DEVICE, BATCH)
+    counts = Counter(inputs.canvas(each.size, canvases) for each in images)
+    for work, count in zip(step.training_work(list(counts)), counts.values(), strict=True):
         yield from [Counter({stage: total // BATCH for stage, total in work.items()})] * count
 
 
-def prediction_work(config: Config, images: Sequence[Image], device: Device) -> Iterator[Work]:
+def prediction_work(config: Config, images: Sequence[Image]) -> Iterator[Work]:
     """Yield the work of `predict` for each image, if it detects the labelled objects."""
-    inputs, model = config.model.inputs, move_model(new_model(config), device.torch)
+    inputs, model = config.model.inputs, new_model(config)
     if not can_chunk(model):
         raise SystemExit("--predict needs a Mask R-CNN or Keypoint R-CNN that keeps many detections.")
-    step, chunks = ChunkedHeads(model, device), defaultdict(list)
+    step, chunks = ChunkedHeads(model, DEVICE), defaultdict(list)
     for each in images:
         canvas = inputs.canvas(each.size, config.data.canvases or photo_canvases(inputs))
         chunks[canvas].append(math.ceil(min(each.objects, model.outputs.max_detections) / CHUNK_SLOTS))
     print(f"Canvases: {sorted(chunks)}.")
 
-    def traced(function: Any, *arguments: Any) -> tuple[Work, Any]:
-        given = pytree.tree_map_only(torch.Tensor, lambda each: placeholder(each.shape, each.dtype), arguments)
-        results: list[Any] = []
-
-        def run() -> list[Any]:
-            results.append(function(*given))
-            return results
-
-        return work_of(trace(run, [], {}).bytecode), results[0]
-
     for canvas, counts in chunks.items():
         batch = blank_batch(config, "infer", 1, canvas)[0]
-        boxes, (found, maps) = traced(step.compute_boxes, batch)
-        heads, _ = traced(step.compute_heads, batch, maps, first_slots(found, CHUNK_SLOTS))
+        with without_values():
+            boxes, (found, maps) = count_matmuls(partial(step.compute_boxes, batch))
+            heads, _ = count_matmuls(partial(step.compute_heads, batch, maps, first_slots(found, CHUNK_SLOTS)))
         yield from (sum([heads] * count, boxes) for count in counts)
 
 
@@ -191,7 +130,7 @@ def stock_work(config: Config, images: Sequence[Image], predict: bool) -> Iterat
 
 
 def new_model(config: Config) -> Any:
-    return build_model(config, config.model.num_classes or ASSUMED_CLASSES, load_weights=False)
+    return BlankStep(config, DEVICE, BATCH).model()
 
 
 def describe(works: Sequence[Work]) -> str:
@@ -203,10 +142,10 @@ def describe(works: Sequence[Work]) -> str:
 def main(config: str, annotations: Path, *, predict: bool = False) -> None:
     """`annotations` is a file in COCO's format. Its images are not read."""
     settings = tpu_detection.load_config(config)
-    images, device = read_images(annotations, settings), Device("tpu", "bf16", open_device("xla").torch, 1)
+    images = read_images(annotations, settings)
     print(f"{len(images)} images, with {statistics.mean(each.objects for each in images):.1f} objects on average.")
     print("stock:", describe(list(stock_work(settings, images, predict))), flush=True)
-    print("ours:", describe(list((prediction_work if predict else training_work)(settings, images, device))))
+    print("ours:", describe(list((prediction_work if predict else training_work)(settings, images))))
 
 
 if __name__ == "__main__":

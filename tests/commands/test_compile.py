@@ -15,23 +15,21 @@ from tpu_detection import InputError, load_config, train
 from tpu_detection.cli import main
 from tpu_detection.commands.compile import (
     HLO_SIGNATURE,
-    blank_batch,
     describe,
     estimate,
     images_seen,
-    step_canvas,
     summarize,
-    trace_step,
 )
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
-from tpu_detection.runtime.device import Device
+from tpu_detection.runtime.device import described_slice
 from tpu_detection.runtime.offline.chips import CHIPS
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for
 from tpu_detection.runtime.offline.costs import costs_of, exchanges_of
 from tpu_detection.runtime.offline.hlo import parse_module
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import begins_with
+from tpu_detection.training.blank_step import BlankStep, blank_batch, step_canvas, trace_step
 from tpu_detection.training.step import TrainStep
 
 SETTINGS = {"tpu": "v5e-8", "chips": 8, "mode": "train", "precision": "bf16", "canvas": [800, 1344], "micro_batches": 1}
@@ -140,9 +138,12 @@ def test_a_small_models_training_step_compiles_for_a_v5e(xla, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_mask_head_is_traced_with_the_slots_of_the_config(xla):
-    config = tiny_config(train={"head_slots": 1})
-    traced, _ = trace_step(config, Device("tpu", "bf16", torch.device("xla"), 1), "train", 2)
+def test_the_traced_step_has_the_slots_of_the_config_and_the_matmuls_that_are_counted_without_xla(xla):
+    from tests.stablehlo_matmuls import work_of
+
+    config, device = tiny_config(train={"head_slots": 1}), described_slice("v5e-1")
+    traced, canvas = trace_step(config, device, "train", 2)
+    assert BlankStep(config, device, 2).training_work([canvas]) == [work_of(traced.bytecode)]
     assert set(re.findall(r"tensor<2x(\d+)x28x28xf32>", traced.text)) == {"1"}
 
 

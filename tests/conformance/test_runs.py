@@ -16,12 +16,13 @@ from tests.export.test_formats import export
 from tests.families import SMALL_MODELS, lively, small_config
 from tests.tiny_runs import in_new_process, logged_losses, output_of, saved_tensors
 from tpu_detection.cli import main
-from tpu_detection.commands.compile import estimate, trace_step
+from tpu_detection.commands.compile import estimate
 from tpu_detection.config import parse_config
 from tpu_detection.config.families.registry import MODELS, family_of
 from tpu_detection.models.build import build_model
 from tpu_detection.runtime.device import Device
 from tpu_detection.training import api
+from tpu_detection.training.blank_step import trace_step
 
 SLOW_FORMATS = [pytest.param(each, marks=pytest.mark.slow) for each in ("pt2", "onnx", "stablehlo")]
 SHORT = {

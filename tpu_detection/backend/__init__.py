@@ -48,6 +48,17 @@ def is_static(device: torch.device) -> bool:
     return device.type in STATIC_DEVICE_TYPES
 
 
+@contextmanager
+def static_on_cpu() -> Iterator[None]:
+    """Give the CPU the kernels that are written for a TPU."""
+    added = {"cpu"} - STATIC_DEVICE_TYPES
+    STATIC_DEVICE_TYPES.update(added)
+    try:
+        yield
+    finally:
+        STATIC_DEVICE_TYPES.difference_update(added)
+
+
 def runs_eagerly(device: torch.device) -> bool:
     """True if ops run one by one on a CPU or GPU and nothing records them, so that shapes may follow the data."""
     is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()

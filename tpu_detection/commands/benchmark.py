@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from tpu_detection.commands.compile import blank_batch, step_canvas
 from tpu_detection.commands.doctor_checks import SMALL_CONFIG
 from tpu_detection.config import Config, load_config
 from tpu_detection.core.canvas import Size
@@ -19,6 +18,7 @@ from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import explaining_lack_of_memory, peak_host_memory
 from tpu_detection.runtime.offline.chips import CHIPS
+from tpu_detection.training.blank_step import blank_batch, step_canvas
 from tpu_detection.training.step import TrainStep
 
 STANDARD, STANDARD_BATCH = "maskrcnn_r50_fpn_v5e", 8

@@ -11,39 +11,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils import _pytree as pytree
-from torchvision.ops import FeaturePyramidNetwork
-
 from tpu_detection.config import Config, load_config
 from tpu_detection.config.families.rcnn import RcnnOptions
-from tpu_detection.core.canvas import Size
-from tpu_detection.core.padding import pad_images, pad_targets
-from tpu_detection.core.structures import ImageBatch, Instances
-from tpu_detection.data.augmentation.step_sizes import step_canvases
-from tpu_detection.data.loading.mask_rasters import RASTER
 from tpu_detection.errors import InputError
-from tpu_detection.inference.step import InferenceStep
-from tpu_detection.models.build import COCO_KEYPOINTS, build_model, canvases_in_use
 from tpu_detection.runs.saved_model import open_saved
 from tpu_detection.runtime.batch_layout import images_per_chip, inference_batch
-from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.device import described_slice
 from tpu_detection.runtime.offline.chips import Chip, parse_slice
 from tpu_detection.runtime.offline.compiler import Compiled, compile_for, require_compiler
-from tpu_detection.runtime.offline.isolation import in_tracing_process
-from tpu_detection.runtime.offline.tracing import Traced, placeholder, trace
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import check_replaceable
 from tpu_detection.training import schedule
+from tpu_detection.training.blank_step import trace_step
 from tpu_detection.training.planning.collect import collect
 from tpu_detection.training.planning.request import Request
-from tpu_detection.training.step import TrainStep
 from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
 
-# The trainer derives these from the data. There is no data here, so they apply unless the config sets them.
-ASSUMED_CLASSES, _ASSUMED_SLOTS = 91, 128
 _COCO_IMAGES = 118_287
 HLO_SIGNATURE = rb"(#loc[^\n]*\n)*module @IrToHlo"
 
@@ -72,7 +57,7 @@ def estimate(
     batch = images_per_chip(config, chips) if mode == "train" else None
     require_compiler()
     config = with_layers_of_weights(config)
-    device = Device("tpu", config.stated_precision or "bf16", torch.device("xla"), chips)
+    device = described_slice(name, config.stated_precision)
     batch = batch or inference_batch(config, device) // chips
     has_roi_head = config.model.task != "box" and isinstance(config.model.options, RcnnOptions)
     if mode == "train" and has_roi_head and config.train.head_slots is None:
@@ -106,63 +91,13 @@ def with_layers_of_weights(config: Config) -> Config:
     model = config.model
     if not (model.type.hub_weights and model.weights_place) or model.base_weights:
         return config
-    return collect(Request.of(config, {}), open_saved(model.weights_place, to_train=True)).config()
+    return collect(Request.of(config, {}), open_saved(model.weights_place, to_train=True, download=False)).config()
 
 
 def images_seen(config: Config, mode: str, images: int) -> int:
     """Return how many images the whole training schedule, or one pass of inference, processes."""
     batch = config.train.batch_size
     return schedule.total_steps(config, math.ceil(images / batch)) * batch if mode == "train" else images
-
-
-def step_canvas(config: Config, mode: str) -> Size:
-    """Return the largest canvas that the step runs on."""
-    if mode == "train" and (side := config.augment.large_scale_jitter):
-        return side, side
-    drawn = step_canvases(config) if mode == "train" else []
-    return max(drawn or canvases_in_use(config), key=lambda size: size[0] * size[1])
-
-
-def blank_batch(config: Config, mode: str, batch: int, canvas: Size) -> tuple[ImageBatch, Instances]:
-    """Return an empty batch with the shapes and types that the trainer's loader or the predictor produces."""
-    image = torch.zeros(config.model.inputs.channels, *canvas, dtype=torch.uint8 if mode == "train" else torch.float32)
-    target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
-    if config.model.task == "mask":
-        target |= {"masks": torch.zeros(0, RASTER, RASTER), "mask_windows": torch.zeros(0, 4)}
-    if config.model.task == "keypoint":
-        target["keypoints"] = torch.zeros(0, COCO_KEYPOINTS, 3)
-    slots = config.data.object_slots or _ASSUMED_SLOTS
-    return pad_images([image] * batch, canvas), pad_targets([target] * batch, slots)
-
-
-def trace_step(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
-    """Trace one step for all of the device's chips, and return it with its canvas."""
-    return in_tracing_process(trace_here, config, device, mode, per_chip)
-
-
-def trace_here(config: Config, device: Device, mode: str, per_chip: int) -> tuple[Traced, Size]:
-    """Do what `trace_step` does in this process, which must then run nothing on XLA."""
-    device = replace(device, torch=open_device("xla").torch)
-    model = build_model(config, config.model.num_classes or ASSUMED_CLASSES, load_weights=False)
-    model.head_slots = config.train.head_slots or None
-    canvas = step_canvas(config, mode)
-    images, targets = pytree.tree_map_only(
-        torch.Tensor,
-        lambda row: placeholder((per_chip * device.chips, *row.shape[1:]), row.dtype),
-        blank_batch(config, mode, 1, canvas),
-    )
-    stages: dict[torch.nn.Module, str] = {
-        each: "fpn" for each in model.modules() if isinstance(each, FeaturePyramidNetwork)
-    }
-    with device.matmul_precision():
-        if mode == "infer":
-            inference = InferenceStep(model, device)
-            traced = trace(lambda: inference.compute(images), [], stages, images)
-        else:
-            step = TrainStep(model, device, config.optimizer, config.train.micro_batches)
-            controls = torch.zeros(2).to(device.torch)
-            traced = trace(lambda: step.compute(images, targets, controls), step.state, stages, (images, targets))
-    return traced._replace(arguments=()), canvas
 
 
 def summarize(compiled: Compiled, chip: Chip, chips: int, batch: int) -> dict[str, Any]:

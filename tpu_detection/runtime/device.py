@@ -20,7 +20,7 @@ from tpu_detection.backend.tracing import tensors_in, with_tensors
 from tpu_detection.errors import InputError
 from tpu_detection.machine.pci import tpu_chips
 from tpu_detection.runtime.hosts import ONE_HOST, Hosts
-from tpu_detection.runtime.offline.chips import CHIPS
+from tpu_detection.runtime.offline.chips import CHIPS, Chip, parse_slice
 
 PROCESSES = "TPU_DETECTION_PROCESSES"
 """The environment variable that overrides the default of one process for each chip."""
@@ -40,6 +40,8 @@ class Device:
     """Set where each chip has a process of its own, and this is one of them."""
     is_delegated: bool = False
     """True if this process only directs other processes, one for each chip. `torch` is then the CPU."""
+    described: Chip | None = None
+    """The kind of chip, if this stands for a slice elsewhere, which can be planned for but runs nothing."""
 
     @property
     def front_end(self) -> FrontEnd:
@@ -66,7 +68,7 @@ class Device:
         """Return the memory of one TPU chip or GPU. A TPU of an unknown generation counts as the smallest."""
         if self.name == "cuda":
             return torch.cuda.get_device_properties(self._gpu).total_memory / 2**30 if torch.cuda.is_available() else 0
-        known = [CHIPS[name] for name in tpu_chips() if name in CHIPS]
+        known = [self.described] if self.described else [CHIPS[name] for name in tpu_chips() if name in CHIPS]
         return min(chip.hbm_gib for chip in known or CHIPS.values())
 
     @property
@@ -126,8 +128,7 @@ def open_device(
     name = name or ("tpu" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu")
     if name not in ("tpu", "xla", "cpu", "cuda"):
         raise InputError(f"There is no device {name!r}. Choose tpu, xla, cpu or cuda.")
-    if precision not in (None, "fp32", "bf16"):
-        raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
+    _check_precision(precision)
     front_end, job = front_end_named(name), Job.current()
     if every_chip_for and job is None:
         count = front_end.processes(name, _processes_asked_for(), training=every_chip_for == "train")
@@ -136,6 +137,18 @@ def open_device(
     name, device, chips, job, peers = front_end.start(name, job)
     hosts = Hosts.connect(job.address, job.index, job.count) if job else ONE_HOST
     return Device(name, precision or _default_precision(name), device, chips, hosts, peers)
+
+
+def described_slice(name: str, precision: str | None = None) -> Device:
+    """Return the device that opening a slice such as v6e-8 would give, on any machine. No runtime is started."""
+    _check_precision(precision)
+    chip, chips = parse_slice(name)
+    return Device("tpu", precision or _default_precision("tpu"), torch.device("cpu"), chips, described=chip)
+
+
+def _check_precision(precision: str | None) -> None:
+    if precision not in (None, "fp32", "bf16"):
+        raise InputError(f"There is no precision {precision!r}. Choose fp32 or bf16.")
 
 
 def _cpu_has_bf16() -> bool:

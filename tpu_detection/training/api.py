@@ -1,5 +1,6 @@
 """Train a detector, score it, and leave a run folder. The same call resumes a run that was stopped."""
 
+import itertools
 import logging
 import os
 import signal
@@ -34,7 +35,7 @@ from tpu_detection.runs.checkpoint_store import best_step, checkpoint_at, saved_
 from tpu_detection.runs.load import follow_resampling, with_saved_weights
 from tpu_detection.runs.run_folder import RunFolder
 from tpu_detection.runs.saved_model import SavedModel, open_saved
-from tpu_detection.runtime.device import Device, open_device
+from tpu_detection.runtime.device import Device
 from tpu_detection.runtime.memory import explaining_lack_of_memory
 from tpu_detection.storage.location import Location
 from tpu_detection.training.callbacks import Callback, checked_callbacks
@@ -45,11 +46,13 @@ from tpu_detection.training.planning.auto_tiles import with_needed_tiles
 from tpu_detection.training.planning.collect import collect, collect_for_rerun
 from tpu_detection.training.planning.corrections import fit_limits
 from tpu_detection.training.planning.derive import needs_of
+from tpu_detection.training.planning.estimates import Estimates
 from tpu_detection.training.planning.own_model import check_fit, is_custom, working_copy
 from tpu_detection.training.planning.plan import Plan, make_plan
 from tpu_detection.training.planning.printed_plan import describe
 from tpu_detection.training.planning.request import ConfigSource, Request, as_flags
 from tpu_detection.training.planning.run_data import DataReader
+from tpu_detection.training.planning.target import target_device
 from tpu_detection.training.signals import Stop, StopRequest, stoppable
 from tpu_detection.training.step import TrainStep
 
@@ -84,6 +87,8 @@ def train(
     resume_from: str | os.PathLike[str] | None = None,
     profile: bool = False,
     dry_run: bool = False,
+    tpu: str | None = None,
+    on_plan: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
     """Train on `data`, write a run to the folder `out`, and return what its metrics.json holds.
 
@@ -106,6 +111,9 @@ def train(
     resume_from: another run folder or checkpoint to resume from, unless `out` has a checkpoint of its own.
     profile: save a trace of a few steady steps in the run's `profile` folder.
     dry_run: write nothing, and return the `plan` as text and the whole `config`.
+    tpu: a slice such as "v6e-8". A dry run plans for it on any machine, and also returns `estimates` of its work, time
+        and memory. Any other run is refused unless this machine is that slice.
+    on_plan: a function such as `print`. A dry run calls it with each part of the plan's text as soon as that is known.
 
     On SIGTERM it saves and raises SystemExit, and on Ctrl-C it saves and raises KeyboardInterrupt.
     """
@@ -135,8 +143,9 @@ def train(
         if places
         else (lambda scratch, needs: from_datasets(data, val_data, needs, classes, scratch))
     )
-    run = _Run(request, read, bool(places), transforms, location or name, source, watch, overwrite, profile, dry_run)
-    opened = open_device(device, precision, every_chip_for="train")
+    run = _Run(request, read, bool(places), transforms, location or name, source, watch, overwrite, profile)
+    run = replace(run, dry_run=True, on_plan=on_plan) if dry_run else run
+    opened = target_device(request, device, tpu, precision, dry_run)
     stop, metrics, folder = on_every_chip(run, opened, callbacks, plans_only=dry_run)
     if passed is not None and not dry_run and stop in (Stop.NO, Stop.OUT_OF_TIME):
         with_saved_weights(folder, opened.hosts, passed)
@@ -166,7 +175,8 @@ class _Run:
     watch: StopRequest
     overwrite: bool
     profile: bool
-    dry_run: bool
+    dry_run: bool = False
+    on_plan: Callable[[str], object] | None = None
 
     def __call__(self, device: Device, callbacks: Sequence[Callback]) -> tuple[Stop, dict[str, Any], str]:
         """Return why the run stopped early, if it did, its metrics and its folder."""
@@ -205,17 +215,16 @@ class _Run:
             folder = RunFolder(out, scratch, self.overwrite)
             stack.callback(folder.close)
             plan = hosts.on_first(
-                lambda: make_plan(request, settings, run, data, device, out, folder.open(not dry_run), source)
+                lambda: make_plan(request, settings, run, data, device, out, folder.open(not dry_run), source, dry_run)
             )
             check_passed(plan.record.config.augment.transforms, self.transforms)
             device = device.at_precision(plan.record.config.train.precision or device.precision)
             stop, metrics = Stop.NO, hosts.on_first(lambda: _finished_metrics(plan, folder))
             if dry_run:
-                if weights:  # This logs the layers that the weights do not fit.
+                if weights and weights.state and not plan.snapshot:  # This logs the layers that the weights do not fit.
                     _initial_model(plan, request.model, weights, data, device)
                 text = describe(plan, data, device, out, dry_run, has_finished=metrics is not None)
-                config = plan.record.config.model_dump(mode="json", exclude_none=True)
-                return Stop.NO, {"finished": False, "plan": text, "config": config}, out.text
+                return Stop.NO, self._dry_result(text, plan, data, device), out.text
 
             # Train.
             if metrics is not None:
@@ -233,11 +242,23 @@ class _Run:
                     stop, metrics = trainer.train(self.watch, callbacks, profile=self.profile)
             return stop, metrics, out.text
 
+    def _dry_result(self, text: str, plan: Plan, data: TrainingData, device: Device) -> dict[str, Any]:
+        """Return the plan, with the estimates for a described slice. Those take a while, so the plan is shown first."""
+        estimates = Estimates(plan, data, device, self.request.model) if device.described else None
+        parts = []
+        for part in itertools.chain([text], estimates.rows() if estimates else ()):
+            parts.append(part)
+            if self.on_plan:
+                self.on_plan(part)
+        config = plan.record.config.model_dump(mode="json", exclude_none=True)
+        result = {"finished": False, "plan": "\n".join(parts), "config": config}
+        return result | {"estimates": estimates.figures} if estimates else result
+
     def _read_weights(self, place: str | None, out: Location, run: resume.EarlierRun | None) -> SavedModel | None:
         """Read the initial weights, unless a checkpoint takes their place. They may be gone by then."""
         if not place or self.source or (run and run.is_rerun and saved_steps(out)):
             return None
-        weights = open_saved(place, to_train=True)
+        weights = open_saved(place, to_train=True, download=not self.dry_run)
         if self.overwrite:
             resume.check_not_replaced(out, Location.of(weights.source))
         return weights

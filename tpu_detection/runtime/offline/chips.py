@@ -18,6 +18,7 @@ class Chip:
     flops_per_cycle: int
     hbm_gib: float
     bytes_per_second: float
+    most_chips: int
 
     @property
     def hertz(self) -> float:
@@ -27,9 +28,21 @@ class Chip:
     def bytes_per_cycle(self) -> float:
         return self.bytes_per_second / self.hertz
 
-    def comes_in(self, chips: int) -> bool:
-        """True if a slice of that size exists: a power of two, or for 3D slices any multiple of 64."""
-        return chips.bit_count() == 1 or (len(self.smallest_slice) == 3 and chips % 64 == 0)
+    @property
+    def sizes(self) -> list[int]:
+        """Return the chips that a slice may have: 1, a power of two from 4, or for 3D slices any multiple of 64."""
+        cubes = range(64, self.most_chips + 1, 64) if len(self.smallest_slice) == 3 else ()
+        return sorted({1, *(2**power for power in range(2, self.most_chips.bit_length())), *cubes})
+
+    def slice_name(self, chips: int) -> str:
+        return f"{self.name}-{chips * self.cores_in_name}"
+
+    def slice_names(self) -> str:
+        """List the slices in a line. Those of 3D chips are too many to name."""
+        if len(self.smallest_slice) == 2:
+            return ", ".join(map(self.slice_name, self.sizes))
+        small = ", ".join(self.slice_name(chips) for chips in self.sizes if 1 < chips <= 64)
+        return f"{small}, and its multiples up to {self.slice_name(self.most_chips)}"
 
     def topology(self, chips: int) -> str:
         """Return the compiler's name for a slice of at least that many chips, such as v5e:2x4."""
@@ -44,10 +57,10 @@ _MXU = 2 * 128 * 128
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v4", (2, 2, 1), 2, 275e12, 8 * _MXU, 32, 1200e9),
-        Chip("v5e", (2, 2), 1, 197e12, 4 * _MXU, 16, 819e9),
-        Chip("v5p", (2, 2, 1), 2, 459e12, 8 * _MXU, 95, 2765e9),
-        Chip("v6e", (2, 2), 1, 918e12, 16 * _MXU, 32, 1638e9),
+        Chip("v4", (2, 2, 1), 2, 275e12, 8 * _MXU, 32, 1200e9, 4096),
+        Chip("v5e", (2, 2), 1, 197e12, 4 * _MXU, 16, 819e9, 256),
+        Chip("v5p", (2, 2, 1), 2, 459e12, 8 * _MXU, 95, 2765e9, 6144),
+        Chip("v6e", (2, 2), 1, 918e12, 16 * _MXU, 32, 1638e9, 256),
     )
 }
 
@@ -57,6 +70,7 @@ def parse_slice(name: str) -> tuple[Chip, int]:
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*))?", name.strip().lower().replace("v5litepod", "v5e"))
     if match and (chip := CHIPS.get(match[1])):
         chips, spare_cores = divmod(int(match[2] or chip.cores_in_name), chip.cores_in_name)
-        if not spare_cores and chip.comes_in(chips):
+        if not spare_cores and chips in chip.sizes:
             return chip, chips
-    raise InputError(f"There is no TPU {name!r}. Name a v4, v5e, v5p or v6e slice, such as v5e-8 or v4-32.")
+    names = "".join(f"\n  {each.slice_names()}" for each in CHIPS.values())
+    raise InputError(f"There is no TPU {name!r} to plan or compile for. Name one of these slices:{names}")

@@ -14,11 +14,12 @@ from tpu_detection.machine.environment import CPU_BACKEND
 
 Result = TypeVar("Result")
 _ONE_DEVICE = {"CPU_NUM_DEVICES": "1", "XLA_USE_SPMD": "0", "XLA_PERSISTENT_CACHE_PATH": ""}
+_NO_TORCHTPU = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
 
 def in_tracing_process(function: Callable[..., Result], *arguments: Any) -> Result:
     """Return `function(*arguments)` from a new process. Unlike multiprocessing, loky reruns no script of the user's."""
-    pool = loky.ProcessPoolExecutor(1, env=CPU_BACKEND | _ONE_DEVICE)
+    pool = loky.ProcessPoolExecutor(1, env=CPU_BACKEND | _ONE_DEVICE | _NO_TORCHTPU)
     try:
         return pool.submit(function, *arguments).result()
     except loky.BrokenProcessPool as error:

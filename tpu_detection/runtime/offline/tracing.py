@@ -59,13 +59,17 @@ def trace(
             _mark_module(module, name, stack)
         with scopes:
             result = function()
-        outputs: Any = [state[index] for index in changed_by_trace(state)]
-        outputs += tensors_in(result)
+        outputs: Any = outputs_of(result, state)
         handles = private.tensor_handles
         arguments = private.graph_inputs(outputs)[1]
         numbers = {handle: number for number, handle in enumerate(handles(arguments))}
         batched = [numbers[handle] for handle in handles(tensors_in(batch)) if handle in numbers]
         return Traced(xla_model.get_stablehlo(outputs), xla_model.get_stablehlo_bytecode(outputs), arguments, batched)
+
+
+def outputs_of(result: Any, state: Sequence[Tensor]) -> list[Tensor]:
+    """Return the outputs of a traced call's program: the state that it changed, and then its result."""
+    return [*(state[index] for index in changed_by_trace(state)), *tensors_in(result)]
 
 
 def _mark_module(module: nn.Module, name: str, stack: ExitStack) -> None:

@@ -60,12 +60,13 @@ def make_plan(
     out: Location,
     earlier: RunRecord | None,
     resume_from: Location | None,
+    dry_run: bool = False,
 ) -> Plan:
     """Derive the config and find the state to start from.
 
     earlier: the record in `out`, read under the folder's lock. Its checkpoints come before `resume_from`.
     """
-    snapshot, source = resume.read_state(out if earlier else None, resume_from)
+    snapshot, source = resume.read_state(out if earlier else None, resume_from, download=not dry_run)
     config = derive.choose_config(data, device, settings, run.config if run else None)
     if run and run.is_rerun:
         config = config.model_copy(update={"derived": run.config.derived})
@@ -75,7 +76,7 @@ def make_plan(
     if snapshot and source:
         resume.check_continuation(source, snapshot, config, data)
     canvases = training_canvases(config, data)
-    _check_memory(config, data, device, max([*canvases, *step_canvases(config)], key=math.prod))
+    _check_batch(config, data, device, max([*canvases, *step_canvases(config)], key=math.prod))
     record = RunRecord(
         request=request.digest,
         data_digest=data.digest,
@@ -111,12 +112,15 @@ def training_canvases(config: Config, data: TrainingData) -> list[Size]:
     return [(side, side) if side else own_canvas(each) for each in data.examples]
 
 
-def _check_memory(config: Config, data: TrainingData, device: Device, canvas: Size) -> None:
-    """Refuse a batch that cannot fit in memory. Only the padded input is counted, so no feasible run is refused."""
+def _check_batch(config: Config, data: TrainingData, device: Device, canvas: Size) -> None:
+    """Refuse a batch that does not divide among the chips, or cannot fit in the host's memory.
+
+    Only the padded input is counted, so no feasible run is refused. A described slice has other hosts than this one.
+    """
     images = images_per_chip(config, device.chips) * config.train.micro_batches * device.chips // device.hosts.count
     masks = data.slot_counts(config)[-1] * RASTER**2 if data.task == "mask" else 0
     needed = _BATCHES_IN_MEMORY * images * (data.images.channels * math.prod(canvas) + masks)
-    if needed > (present := host_memory()):
+    if not device.described and needed > (present := host_memory()):
         raise InputError(
             f"Batches of {images} images at {canvas[0]}x{canvas[1]} with {config.data.object_slots} object slots need "
             f"{needed / 2**30:.0f} GiB before the model has run, and this process may have {present / 2**30:.0f}. "

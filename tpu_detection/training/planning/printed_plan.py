@@ -126,7 +126,11 @@ def describe(
         *rows.items(),
         *(("" if n else "Origins", text) for n, text in enumerate(_describe_origins(plan.settings, config))),
     ]
-    return "\n".join(f"{name:<9} {printable(text)}" for name, text in lines)
+    return "\n".join(as_row(name, text) for name, text in lines)
+
+
+def as_row(name: str, text: str) -> str:
+    return f"{name:<9} {printable(text)}"
 
 
 def _describe_size(inputs: InputSpec) -> str:
