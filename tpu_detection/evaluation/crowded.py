@@ -13,7 +13,7 @@ from tpu_detection.evaluation.overlaps import Overlaps, box_overlaps, keypoint_o
 
 _MOST_PAIRS = 50_000
 """The libraries' table is faster for up to this many pairs in one image."""
-_RIGHT, _WRONG, _IGNORED = 1, 0, -1
+RIGHT, WRONG, IGNORED = 1, 0, -1
 
 
 def is_crowded(truths: Sequence[dict], found: Sequence[dict], limit: int) -> bool:
@@ -26,36 +26,50 @@ def crowded_curves(truths: Sequence[dict], found: Sequence[dict], params: Any) -
 
     truths, found: one class's annotations and detections in COCO's format. params: the evaluator's parameters.
     """
-    ranked, overlaps = _ranked_overlaps(truths, found, params)
+    ranked, overlaps = ranked_overlaps(truths, found, params)
     precision = np.full((len(params.iouThrs), len(params.recThrs), len(params.areaRng)), -1.0)
     recall = precision[:, 0].copy()
-    crowds = [bool(each["iscrowd"]) for each in truths]
-    for size, (least, most) in enumerate(params.areaRng):
-        ignored = [
-            bool(each["iscrowd"]) or each.get("num_keypoints") == 0 or not least <= each["area"] <= most
-            for each in truths
-        ]
-        if not (objects := ignored.count(False)):
+    for size in range(len(params.areaRng)):
+        counted, by_threshold = match(truths, ranked, overlaps, params, size)
+        if not (objects := len(counted)):
             continue
-        # A detection prefers an object that counts, then the larger overlap, then the later object.
-        choices = [sorted(own, key=lambda pair: (ignored[pair[0]], -pair[1], -pair[0])) for own in overlaps]
-        unmatched = [_WRONG if least <= each["area"] <= most else _IGNORED for each in ranked]
-        for row, threshold in enumerate(params.iouThrs.tolist()):
-            outcomes, taken = np.array(unmatched, int), set()
-            for rank, own in enumerate(choices):
-                for index, overlap in own:
-                    if overlap >= threshold and (crowds[index] or index not in taken):
-                        taken.add(index)
-                        outcomes[rank] = _IGNORED if ignored[index] else _RIGHT
-                        break
-            right = outcomes[outcomes != _IGNORED].cumsum()
+        for row, outcomes in enumerate(by_threshold):
+            right = outcomes[outcomes != IGNORED].cumsum()
             best_from_here = np.maximum.accumulate((right / np.arange(1, len(right) + 1))[::-1])[::-1]
             precision[row, :, size] = np.append(best_from_here, 0)[np.searchsorted(right / objects, params.recThrs)]
             recall[row, size] = right.max(initial=0) / objects
     return precision, recall
 
 
-def _ranked_overlaps(truths: Sequence[dict], found: Sequence[dict], params: Any) -> tuple[list[dict], Overlaps]:
+def match(
+    truths: Sequence[dict], ranked: Sequence[dict], overlaps: Overlaps, params: Any, size: int
+) -> tuple[list[dict], np.ndarray]:
+    """Return the objects that count at one of the evaluator's sizes, and the detections' outcomes [IoU, rank]."""
+    least, most = params.areaRng[size]
+    crowds = [bool(each["iscrowd"]) for each in truths]
+    ignored = [
+        bool(each["iscrowd"]) or each.get("num_keypoints") == 0 or not least <= each["area"] <= most for each in truths
+    ]
+    # A detection prefers an object that counts, then the larger overlap, then the later object.
+    choices = [
+        (rank, sorted(own, key=lambda pair: (ignored[pair[0]], -pair[1], -pair[0])))
+        for rank, own in enumerate(overlaps)
+        if own
+    ]
+    unmatched = np.array([WRONG if least <= each["area"] <= most else IGNORED for each in ranked], np.int8)
+    outcomes = np.tile(unmatched, (len(params.iouThrs), 1))
+    for row, threshold in zip(outcomes, params.iouThrs.tolist(), strict=True):
+        taken = set()
+        for rank, own in choices:
+            for index, overlap in own:
+                if overlap >= threshold and (crowds[index] or index not in taken):
+                    taken.add(index)
+                    row[rank] = IGNORED if ignored[index] else RIGHT
+                    break
+    return [each for each, is_ignored in zip(truths, ignored, strict=True) if not is_ignored], outcomes
+
+
+def ranked_overlaps(truths: Sequence[dict], found: Sequence[dict], params: Any) -> tuple[list[dict], Overlaps]:
     """Return the scored detections, best first over all images, and what each overlaps among `truths`."""
     places, detections = defaultdict(list), defaultdict(list)
     for index, each in enumerate(truths):

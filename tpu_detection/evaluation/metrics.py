@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ def score(split: Split, detections: Detections, tasks: Sequence[Task], max_detec
     summary: dict[str, float] = {}
     precision: dict[str, np.ndarray] = {}
     for task in tasks:
-        limit = _limit_for(task, max_detections)
+        limit = limit_for(task, max_detections)
         if (most := _max_objects_per_class(split, task)) > limit:
             logger.warning(
                 f"An image has {most} objects of one class, but the limit is {counted(limit, 'detection')} per "
@@ -82,7 +82,7 @@ def score(split: Split, detections: Detections, tasks: Sequence[Task], max_detec
 def detection_limit(split: Split, tasks: Sequence[Task]) -> int:
     """Return COCO's limit, or more if an image has too many objects. It depends on the labels, never on the model."""
     most = {task: _max_objects_per_class(split, task) for task in tasks}
-    if all(count <= _limit_for(task, COCO_MAX_DETECTIONS) for task, count in most.items()):
+    if all(count <= limit_for(task, COCO_MAX_DETECTIONS) for task, count in most.items()):
         return COCO_MAX_DETECTIONS
     return 2 * round_up(max(most.values()), COCO_MAX_DETECTIONS)
 
@@ -117,7 +117,28 @@ def xywh(box: Box) -> list[float]:
 def _evaluate(
     split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Return precision [IoU, recall, class, size], recall [IoU, class, size], and the sizes' names.
+    """Return precision [IoU, recall, class, size], recall [IoU, class, size], and the sizes' names."""
+    curves = recall = None
+    for label, truths, found, evaluator in class_evaluators(split, pairs, task, limit):
+        if is_crowded(truths, found, limit):
+            own = crowded_curves(truths, found, evaluator.params)
+        else:
+            evaluator.evaluate()
+            evaluator.accumulate()
+            precision, reached = (np.asarray(evaluator.eval[key])[..., 0, :, -1] for key in ("precision", "recall"))
+            own = precision, reached
+        sizes = evaluator.params.areaRngLbl
+        if curves is None or recall is None:
+            curves, recall = (np.full((*each.shape[:-1], len(split.classes), len(sizes)), -1.0) for each in own)
+        curves[:, :, label - 1], recall[:, label - 1] = own
+    assert curves is not None and recall is not None
+    return curves, recall, sizes
+
+
+def class_evaluators(
+    split: Split, pairs: Sequence[tuple[Record, Sequence[Detection]]], task: Task, limit: int
+) -> Iterator[tuple[int, list[dict], list[dict], Evaluator]]:
+    """Yield each label that has objects, with its annotations and detections in COCO's format, and their evaluator.
 
     The evaluator's memory grows with images times classes, so each class is scored alone, on its own images.
     """
@@ -131,8 +152,7 @@ def _evaluate(
             _check_detection(each, record, task, count)
             found[each.label].append((each, image_id))
     sigmas = _sigmas(split) if task == "keypoint" else None
-
-    def evaluate(label: int) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    for label in sorted(truths) or [1]:
         sides = (
             [_truth(*each, task, num_keypoints) for each in truths[label]],
             [_result(*each, task) for each in found[label]],
@@ -145,21 +165,7 @@ def _evaluate(
         indices = (COCO({"images": images, "annotations": side, "categories": [{"id": label}]}) for side in sides)
         evaluator = Evaluator(*indices, _IOU_TYPES[task], kpt_oks_sigmas=sigmas, print_function=logger.debug)
         evaluator.params.catIds, evaluator.params.maxDets = [label], [limit]
-        if is_crowded(*sides, limit):
-            return *crowded_curves(*sides, evaluator.params), evaluator.params.areaRngLbl
-        evaluator.evaluate()
-        evaluator.accumulate()
-        precision, recall = (np.asarray(evaluator.eval[key])[..., 0, :, -1] for key in ("precision", "recall"))
-        return precision, recall, evaluator.params.areaRngLbl
-
-    curves = recall = None
-    for label in sorted(truths) or [1]:
-        own_curves, own_recall, sizes = evaluate(label)
-        if curves is None or recall is None:
-            curves, recall = (np.full((*each.shape[:-1], count, len(sizes)), -1.0) for each in (own_curves, own_recall))
-        curves[:, :, label - 1], recall[:, label - 1] = own_curves, own_recall
-    assert curves is not None and recall is not None
-    return curves, recall, sizes
+        yield label, *sides, evaluator
 
 
 def _truth(annotation: Annotation, record: Record, image_id: int, task: Task, num_keypoints: int) -> dict:
@@ -225,7 +231,7 @@ def _has_objects(split: Split) -> bool:
     return any(not each.crowd for record in split.records for each in record.annotations)
 
 
-def _limit_for(task: Task, max_detections: int) -> int:
+def limit_for(task: Task, max_detections: int) -> int:
     return _COCO_MAX_POSES if task == "keypoint" and max_detections == COCO_MAX_DETECTIONS else max_detections
 
 
