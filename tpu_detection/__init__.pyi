@@ -13,6 +13,7 @@ from .data.loading.examples import Example as Example
 from .data.options import ReadOptions as ReadOptions
 from .errors import InputError as InputError
 from .evaluation.assessment import Evaluation as Evaluation
+from .inference.compare import compare as compare
 from .inference.evaluate import evaluate as evaluate
 from .inference.prediction import Prediction as Prediction
 from .inference.predictor import Predictor as Predictor

@@ -138,9 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     counted.add_argument("--target-precision", type=float, metavar="P", help=text)
     text = "write the thresholds with the best F1, or with that precision, for predict's --score-threshold"
     evaluate.add_argument("--save-thresholds", type=_path, metavar="FILE", help=text)
-    evaluate.add_argument(
-        "--max-detections", type=_count, metavar="N", help="the most to score of one class in an image; COCO's is 100"
-    )
+    _add_max_detections_flag(evaluate)
     _add_pixel_range_flag(evaluate)
     _add_device_flags(evaluate)
     _add_reading_flags(evaluate)
@@ -152,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--split", metavar="NAME", help="train, val, test or all; default: the validation images")
     compare.add_argument("--report", type=_path, metavar="FILE", help="also write the comparison as an HTML page")
     _add_json_flag(compare)
+    _add_max_detections_flag(compare)
     _add_device_flags(compare)
     _add_reading_flags(compare)
 
@@ -196,6 +195,11 @@ def _add_json_flag(parser: argparse.ArgumentParser) -> None:
 def _add_data_flag(parser: argparse.ArgumentParser) -> None:
     text = f"{_DATA_HELP}. Repeat it to merge several by class name"
     parser.add_argument("--data", type=_place, action="append", required=True, metavar="PATH", help=text)
+
+
+def _add_max_detections_flag(parser: argparse.ArgumentParser) -> None:
+    text = "the most to score of one class in an image; COCO's is 100"
+    parser.add_argument("--max-detections", type=_count, metavar="N", help=text)
 
 
 def _add_pixel_range_flag(parser: argparse.ArgumentParser) -> None:

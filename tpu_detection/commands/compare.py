@@ -2,11 +2,11 @@
 
 import json
 import sys
-import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
+from tpu_detection.commands.text_table import aligned
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.evaluation import verdicts
 from tpu_detection.evaluation.comparison import Row
@@ -29,10 +29,10 @@ def _describe(result: Mapping[str, Any]) -> str:
     for key, row in result["scores"].items():
         scores.append([verdicts.metric_title(key), *_cells(row, models)])
         scores += [[f"  {name}", *_cells(own, models)] for name, own in verdicts.class_rows(result, key).items()]
-    parts = [_aligned(scores)]
+    parts = [aligned(scores)]
     if settings := result["settings"]:
         rows = [[key, *(verdicts.setting_text(values, each) for each in models)] for key, values in settings.items()]
-        parts.append(_aligned([["Settings that differ", *models], *rows]))
+        parts.append(aligned([["Settings that differ", *models], *rows]))
     parts += [verdicts.verdicts(result), verdicts.caveats(result)]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
 
@@ -46,19 +46,3 @@ def _cells(row: Row, models: Sequence[str]) -> list[str]:
         elif place:
             cells += [""] * 3
     return cells
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return a table's lines, with the first column to the left and the others to the right."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        others = (gap + cell for gap, cell, width in zip(gaps[1:], row[1:], widths[1:], strict=True) if width)
-        lines.append("  ".join([row[0] + gaps[0], *others]).rstrip())
-    return lines
-
-
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)

@@ -1,9 +1,9 @@
 """Format scores as text."""
 
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tpu_detection.commands.text_table import aligned
 from tpu_detection.data.reading.problems import printable
 from tpu_detection.evaluation.assessment import FEW_FOUND, SOURCES, weakest_first
 from tpu_detection.evaluation.parent_verdict import parent_verdict
@@ -58,7 +58,7 @@ def _class_table(metrics: Mapping[str, Any]) -> str:
 
     rows = [["class", "objects", *(key.replace("_ap", " AP") for key in aps), "threshold", "precision", "recall"]]
     rows += [row(_short(name), classes[name]) for name in names[:_MOST_CLASSES]]
-    *lines, total = _aligned([*rows, row("(all)", {**metrics, **metrics["overall"]})])
+    *lines, total = aligned([*rows, row("(all)", {**metrics, **metrics["overall"]})])
     if more := len(names[_MOST_CLASSES:]):
         lines.append(f"... and {counted(more, 'further class', 'further classes')}, which the JSON and the report list")
     return "\n".join([*lines, total])
@@ -92,20 +92,7 @@ def _parent_lines(parent: Mapping[str, Any]) -> list[str]:
     rows = [["", *(key.replace("_ap", " AP") for key in keys)]]
     for name, scores in {"this run": parent["own_scores"], "parent": parent["scores"]}.items():
         rows.append([name, *(f"{scores[key]:.1f}" for key in keys)])
-    return [*_aligned(rows), verdict, "`tpu-detection compare` tells whether such a difference is more than chance."]
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Align the first column to the left, and the numbers to the right."""
-    first, *others = (max(map(_width, column)) for column in zip(*rows, strict=True))
-    return [
-        name + " " * (first - _width(name)) + "".join(map(str.rjust, cells, (each + 2 for each in others)))
-        for name, *cells in rows
-    ]
-
-
-def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    return [*aligned(rows), verdict, "`tpu-detection compare` tells whether such a difference is more than chance."]
 
 
 def _short(name: str) -> str:

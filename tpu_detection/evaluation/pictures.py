@@ -3,11 +3,11 @@
 import base64
 import io
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from tpu_detection.core.records import Record, Split
+from tpu_detection.core.records import Annotation, Detection, Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import Mark, can_write, colour, draw
 from tpu_detection.evaluation.mistakes import FALSE_POSITIVE, ImageMistakes
@@ -30,8 +30,13 @@ class Pictured:
     """Why the image cannot be read."""
 
 
-def picture_mistakes(image: ImageMistakes, split: Split, load_image: Callable[[Record], Image.Image]) -> Pictured:
-    """Draw one picture of the image's labels and one of its detections."""
+def picture_mistakes(
+    image: ImageMistakes, split: Split, load_image: Callable[[Record], Image.Image], *, missed_too: bool = False
+) -> Pictured:
+    """Draw one picture of the image's labels and one of its detections.
+
+    missed_too: outline the missed objects among the detections, and mark no mistake among the labels.
+    """
     try:
         pixels = load_image(image.record)
     except InputError as error:
@@ -41,10 +46,13 @@ def picture_mistakes(image: ImageMistakes, split: Split, load_image: Callable[[R
     side = _CROWDED_PICTURE_SIDE if len(image.record.annotations) > _CROWDED else _PICTURE_SIDE
     zoom = max(side // max(pixels.size), 1)
     truth, found = _marks(image)
-    sides: dict[str, tuple[Sequence, list[Mark]]] = {
-        "Truth": (image.record.annotations, truth),
-        "Prediction": (image.detections, found),
-    }
+    objects, shown = image.record.annotations, list[Annotation | Detection](image.detections)
+    if missed_too:
+        missed = [place for place, mark in enumerate(truth) if mark.note == "missed"]
+        shown += [replace(objects[place], segmentation=None, keypoints=None) for place in missed]
+        found += [truth[place] for place in missed]
+        truth = [Mark(colour(place, _PAIR_HUES)) if mark.note else mark for place, mark in enumerate(truth)]
+    sides: dict[str, tuple[Sequence, list[Mark]]] = {"Truth": (objects, truth), "Prediction": (shown, found)}
     pictures = {
         name: data_url(draw(pixels, objects, split.classes, split.keypoints, zoom, marks), side)
         for name, (objects, marks) in sides.items()

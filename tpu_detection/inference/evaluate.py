@@ -83,7 +83,7 @@ def evaluate(
     given = None if score_threshold is None else given_thresholds(score_threshold)
     report_file, thresholds_file = check_outputs(report, save_thresholds, save_results)
     options = options or ReadOptions()
-    if results := _results_file(model, is_results):
+    if results := results_file(model, is_results):
         _refuse_for_results(save_results=save_results, tile=tile, pixel_range=pixel_range)
         plan = plan_results(results, data, split=split, options=options)
     else:
@@ -139,7 +139,7 @@ def _check_target(target_precision: float | None, score_threshold: ScoreThreshol
         raise InputError(f"The target precision is {target_precision}. Give a number above 0 and up to 1, such as 0.9.")
 
 
-def _results_file(model: object, is_results: bool | None) -> Path | None:
+def results_file(model: object, is_results: bool | None) -> Path | None:
     """Return the path of the results file that `model` names, or None if it names a model."""
     if not isinstance(model, str | os.PathLike):
         return None

@@ -24,16 +24,16 @@ Place = str | os.PathLike[str] | None
 
 def check_outputs(report: Place, thresholds: Place, results: Place) -> tuple[Path | None, Path | None]:
     """Return the paths of the report and of the thresholds, or refuse them before any long work."""
-    page = _checked(report, "--report", REPORT_SIGNATURE)
+    page = check_output(report, "--report", REPORT_SIGNATURE)
     if page and page.name == REPORT and page.with_name(RECORD).exists():
         raise InputError(f"{page} is its run's own report, and is never overwritten. Give --report a new file.")
     places = [os.path.realpath(Location.of(each).text) for each in (report, thresholds, results) if each is not None]
     if len(set(places)) < len(places):
         raise InputError("Two of --report, --save-thresholds and --save-results name one file. Give each its own.")
-    return page, _checked(thresholds, "--save-thresholds", THRESHOLDS_SIGNATURE)
+    return page, check_output(thresholds, "--save-thresholds", THRESHOLDS_SIGNATURE)
 
 
-def _checked(place: Place, flag: str, signature: bytes) -> Path | None:
+def check_output(place: Place, flag: str, signature: bytes) -> Path | None:
     if place is None:
         return None
     if (file := Location.of(place)).is_remote:
