@@ -131,6 +131,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_json_flag(evaluate)
     evaluate.add_argument("--save-results", type=_path, metavar="FILE", help="write the checkpoint's detections")
     evaluate.add_argument("--report", type=_path, metavar="FILE", help="write the report, as one HTML page")
+    text = "how many likely label errors the report shows; default: 500; the CSV beside it has them all"
+    evaluate.add_argument("--label-pictures", type=int, metavar="N", help=text)
     counted = evaluate.add_mutually_exclusive_group()
     text = f"count precision and recall at {_THRESHOLD_HELP}; default: the stored ones, else 0.5"
     counted.add_argument("--score-threshold", type=_threshold, metavar="X", help=text)

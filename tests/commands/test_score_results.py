@@ -175,6 +175,18 @@ def test_a_report_without_images_or_a_run_says_so(results, annotations, tmp_path
     assert "\ncat " in capsys.readouterr().out
 
 
+def test_a_report_has_its_list_of_label_errors_beside_it(annotations, tmp_path):
+    results, page = tmp_path / "found.json", tmp_path / "page.html"
+    results.write_text(json.dumps([HIT, HIT | {"bbox": [28, 5, 20, 20]}]))
+    (tmp_path / "page.label_errors.csv").write_text("mine")
+    command = ["evaluate", "--results", results, "--data", annotations, "--report", page]
+    for flags, note in (([], "The image cannot be read"), (["--label-pictures", 0], "--label-pictures 1")):
+        assert main(list(map(str, command + flags))) == 0
+        assert note in page.read_text() and "page.label_errors-2.csv" in page.read_text()
+    ours, theirs = (each.read_text() for each in sorted(tmp_path.glob("*.csv")))
+    assert ",cat,28.0,5.0,48.0,25.0,1.0," in ours and theirs == "mine"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -190,6 +202,8 @@ def test_a_report_without_images_or_a_run_says_so(results, annotations, tmp_path
         ({"score_threshold": {"cat": 0.1}}, "must look like"),
         ({"score_threshold": 50}, "from 0 to 1"),
         ({"target_precision": 90}, "such as 0.9"),
+        ({"label_pictures": 9}, "Give --report too"),
+        ({"label_pictures": -1, "report": "out"}, "0 or more"),
         ({"tile": 64}, "only when a model detects"),
     ],
 )

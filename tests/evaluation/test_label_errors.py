@@ -13,9 +13,10 @@ from tpu_detection.data.formats.csv_table import is_table
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.label_errors import rank_label_errors
-from tpu_detection.evaluation.label_errors_csv import free_name, is_unedited, label_errors_csv
+from tpu_detection.evaluation.label_errors_csv import is_unedited, label_errors_csv, write_label_errors
 from tpu_detection.evaluation.label_review import close_up, review_labels
 from tpu_detection.evaluation.outcome import Outcome
+from tpu_detection.evaluation.pages import write_page
 from tpu_detection.storage.location import Location
 
 CAT, DOG, BIRD = 1, 2, 3
@@ -128,6 +129,12 @@ def test_a_picture_frames_its_object(scale):
     assert inside.mean(axis=0) == pytest.approx(outline.mean(axis=0), abs=1) and len(inside) > 30**2
 
 
+def test_users_text_stays_text_on_the_page(tmp_path):
+    text, page = '<img onerror="x">', tmp_path / "page.html"
+    write_page(page, "label_errors.html", reviews=[review(classes=(text, text, ""))], label_list=text, box_colours={})
+    assert text not in page.read_text() and page.read_text().count("&lt;img onerror") == 5
+
+
 def rows_of(content):
     return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
 
@@ -171,9 +178,10 @@ EDITS = {
 def test_only_an_unedited_list_may_be_replaced(edit, tmp_path):
     folder, content = Location.of(tmp_path), label_errors_csv([review()])
     (folder / "list.csv").write(content)
-    assert free_name(folder, "list") == "list.csv"
+    assert write_label_errors(folder, "list", []) == "list.csv" and rows_of((folder / "list.csv").read()) == []
     (folder / "list.csv").write(EDITS[edit](content))
-    assert free_name(folder, "list") == "list-2.csv"
+    assert write_label_errors(folder, "list", []) == "list-2.csv"
+    assert (folder / "list.csv").read() == EDITS[edit](content)
 
 
 def test_a_list_is_known_as_ours_when_empty_and_is_never_read_as_labels(tmp_path):

@@ -9,9 +9,10 @@ import torch
 from tests.tiny_runs import in_new_process, output_of, saved_tensors, signal_at_step, tiny_config
 from tpu_detection import train
 from tpu_detection.runtime import program_cache
+from tpu_detection.runtime.audit import audit
 from tpu_detection.runtime.device import open_device
 from tpu_detection.storage.location import Location
-from tpu_detection.training import schedule
+from tpu_detection.training import loop, schedule
 
 CONFIG = tiny_config(
     data={"canvases": [(64, 96)]},
@@ -22,7 +23,17 @@ CONFIG = tiny_config(
 
 def test_a_resumed_run_ends_with_the_very_weights_and_can_be_profiled(xla, shapes, tmp_path, monkeypatch):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
+    checks = []
+
+    def audited(*arguments, check=loop.training_outcome):
+        with audit(lines=False) as report:
+            outcome = check(*arguments)
+        checks.append((len(outcome.truth.records), report.compiles))
+        return outcome
+
+    monkeypatch.setattr(loop, "training_outcome", audited)
     metrics = train(shapes, whole, config=CONFIG, device="xla", profile=True)
+    assert checks == [(6, 0)]
     assert (metrics["compiles"], metrics["fallbacks"], metrics["nonfinite_steps"]) == (2, 0, 0)
     (trace,) = whole.glob("profile/plugins/profile/*/*.xplane.pb")
     assert b"ExecuteComputation" in trace.read_bytes()

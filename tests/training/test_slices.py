@@ -208,7 +208,10 @@ def test_two_hosts_run_the_same_programs_on_different_images_and_one_writes(tmp_
     for shape in [1, 3, 64, 96, 8], [1, 3, 96, 64, 8], [1, 3, 96, 64, 0], [1, 3, 64, 96, 16]:
         assert shape in first["programs"]
     assert all(ours != theirs for ours, theirs in zip(first["first"]["pixels"], second["first"]["pixels"], strict=True))
-    assert (first["first"]["scored"], second["first"]["scored"]) == ([1, 7], [4, 10])
+    # The validation images come first, and then the training images, whose labels are checked.
+    scored = [(each["first"]["scored"][:2], sorted(each["first"]["scored"][2:])) for each in (first, second)]
+    assert scored == [([1, 7], [2, 5, 8, 11]), ([4, 10], [3, 6, 9])]
+    assert "in 7 images" in (tmp_path / "host0" / "run" / "report.html").read_text()
     assert first["metrics"] == second["metrics"] and first["metrics"]["resumed_from_step"] == 2
     assert not (tmp_path / "host1").exists()
     found = json.loads((tmp_path / "host0" / "found" / "predictions.json").read_text())["images"]

@@ -41,11 +41,20 @@ def is_unedited(file: Location) -> bool:
     return content == _HEADER or content[end:] == _checksum(content[:end])
 
 
-def free_name(folder: Location, stem: str) -> str:
-    """Return the first of STEM.csv, STEM-2.csv and so on that is absent, or is an unedited list."""
+def write_label_errors(folder: Location, stem: str, reviews: Sequence[LabelReview]) -> str:
+    """Write the first of STEM.csv, STEM-2.csv and so on that is absent or is an unedited list, and return its name."""
     names = (f"{stem}.csv" if number == 1 else f"{stem}-{number}.csv" for number in itertools.count(1))
     present = {name.casefold() for name in folder.names()}
-    return next(name for name in names if name.casefold() not in present or is_unedited(folder / name))
+    name = next(name for name in names if name.casefold() not in present or is_unedited(folder / name))
+    (folder / name).write(label_errors_csv(reviews))
+    return name
+
+
+def remove_label_errors(folder: Location, stem: str) -> None:
+    """Remove the lists that `write_label_errors` wrote, unless they have been edited."""
+    for name in folder.names():
+        if re.fullmatch(rf"{re.escape(stem)}(-\d+)?\.csv", name) and is_unedited(folder / name):
+            (folder / name).remove()
 
 
 def _checksum(content: bytes) -> bytes:

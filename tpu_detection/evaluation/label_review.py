@@ -31,7 +31,7 @@ BOX_COLOURS = {
 @dataclass(frozen=True)
 class LabelReview:
     name: str
-    """What the page and the CSV call the split."""
+    """The split's name, such as `train`. It is empty for the images that `evaluate` chooses by default."""
     split: Split
     """The images that were checked."""
     suspects: Sequence[Suspect]

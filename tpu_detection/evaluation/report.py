@@ -13,6 +13,7 @@ from tpu_detection.core.log_rows import EvaluationRow, LogRow, TrainingRow
 from tpu_detection.core.records import Split
 from tpu_detection.evaluation.assessment import FEW_FOUND, SOURCES, Evaluation, weakest_first
 from tpu_detection.evaluation.charts import Chart, line_chart
+from tpu_detection.evaluation.label_review import BOX_COLOURS, LabelReview
 from tpu_detection.evaluation.metrics import Scores
 from tpu_detection.evaluation.mistakes import BACKGROUND, Mistakes, find_mistakes
 from tpu_detection.evaluation.outcome import Outcome
@@ -43,8 +44,19 @@ class Origin:
     """That entry of metrics.json."""
 
 
-def write_report(path: str | Path, outcome: Outcome, scores: Scores, evaluation: Evaluation, origin: Origin) -> None:
-    """Write the report to `path`. Mistakes are counted at the same thresholds as the evaluation's precision."""
+def write_report(
+    path: str | Path,
+    outcome: Outcome,
+    scores: Scores,
+    evaluation: Evaluation,
+    origin: Origin,
+    reviews: Sequence[LabelReview] = (),
+    label_list: str | None = None,
+) -> None:
+    """Write the report to `path`. Mistakes are counted at the same thresholds as the evaluation's precision.
+
+    reviews: the likely label errors of one or more splits. label_list: the name of the CSV file that holds them.
+    """
     split = outcome.truth
     mistakes = find_mistakes(split, outcome.detections, [row["score_threshold"] for row in evaluation.classes.values()])
     worst = mistakes.images[:_WORST_IMAGES]
@@ -68,6 +80,9 @@ def write_report(path: str | Path, outcome: Outcome, scores: Scores, evaluation:
         worst=[picture_mistakes(image, split, outcome.load_image) for image in worst],
         numbered=numbered_classes(worst, split.classes),
         key=MISTAKE_COLOURS,
+        reviews=reviews,
+        label_list=label_list,
+        box_colours=BOX_COLOURS,
         settings=origin.settings,
     )
 

@@ -17,9 +17,10 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.merging import Place
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.assessment import Evaluation, Source, assess
+from tpu_detection.evaluation.label_review import DEFAULT_PICTURES, review_labels
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.report import write_report
-from tpu_detection.inference.evaluation_files import check_outputs, describe_origin, run_of_results
+from tpu_detection.inference.evaluation_files import check_outputs, describe_origin, run_of_results, write_list_beside
 from tpu_detection.inference.results_outcome import plan_results
 from tpu_detection.inference.threshold_choice import (
     ScoreThreshold,
@@ -53,6 +54,7 @@ def evaluate(
     score_threshold: ScoreThreshold | None = None,
     target_precision: float | None = None,
     report: str | os.PathLike[str] | None = None,
+    label_pictures: int | None = None,
     save_results: str | os.PathLike[str] | None = None,
     save_thresholds: str | os.PathLike[str] | None = None,
     options: ReadOptions | None = None,
@@ -74,12 +76,14 @@ def evaluate(
     target_precision: suggest the lowest thresholds that reach this precision, such as 0.9, instead of those with the
         best F1, and count precision and recall at them.
     report, save_results, save_thresholds: files for the HTML report, the detections and the suggested thresholds.
+    label_pictures: how many of the likely label errors the report shows, by default 500. A CSV beside it has them all.
     tile: the side of the overlapping tiles to detect in. By default that of training, or one that keeps its
         scale where the objects would vanish; 0 takes each image whole.
     pixel_range: the values of black and white in images of over 8 bits. By default those of training.
     is_results: whether `model` is a results file. By default it is if its name ends in .json.
     """
     _check_target(target_precision, score_threshold)
+    _check_pictures(label_pictures, report is not None)
     given = None if score_threshold is None else given_thresholds(score_threshold)
     report_file, thresholds_file = check_outputs(report, save_thresholds, save_results)
     options = options or ReadOptions()
@@ -120,7 +124,9 @@ def evaluate(
     if detector and not detector.hosts.is_first:
         return evaluation
     if report_file:
-        write_report(report_file, outcome, scores, evaluation, describe_origin(detector, results, split))
+        review = review_labels(split or "", outcome, DEFAULT_PICTURES if label_pictures is None else label_pictures)
+        origin, listed = describe_origin(detector, results, split), write_list_beside(report_file, review)
+        write_report(report_file, outcome, scores, evaluation, origin, [review], listed)
         logger.info("Wrote %s.", report_file)
     if thresholds_file:
         if evaluation.thresholds is None:
@@ -128,6 +134,13 @@ def evaluate(
         write_thresholds(thresholds_file, evaluation.thresholds)
         logger.info("Wrote %s. Give it to `predict` as --score-threshold.", thresholds_file)
     return evaluation
+
+
+def _check_pictures(count: int | None, has_report: bool) -> None:
+    if count is not None and not (isinstance(count, int) and count >= 0):
+        raise InputError(f"--label-pictures is {count!r}. Give a whole number, of 0 or more.")
+    if count is not None and not has_report:
+        raise InputError("--label-pictures sets what the report shows. Give --report too.")
 
 
 def _check_target(target_precision: float | None, score_threshold: ScoreThreshold | None) -> None:

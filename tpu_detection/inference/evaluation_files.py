@@ -1,5 +1,6 @@
 """Check the files that `evaluate` is to write, and find what its report can say of the model's run."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -7,17 +8,22 @@ from typing import TYPE_CHECKING
 
 from tpu_detection.core.log_rows import LogRow, parse_row
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation.label_errors_csv import write_label_errors
+from tpu_detection.evaluation.label_review import LabelReview
 from tpu_detection.evaluation.report import REPORT_SIGNATURE, Origin
 from tpu_detection.inference.threshold_choice import THRESHOLDS_SIGNATURE
 from tpu_detection.runs.checkpoint import MANIFEST, read_manifest
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_title, run_of
 from tpu_detection.runs.logbook import read_log
-from tpu_detection.runs.run_folder import RECORD, REPORT, RESULTS, record_in
+from tpu_detection.runs.run_folder import LABEL_ERRORS, RECORD, REPORT, RESULTS, record_in
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import check_replaceable
+from tpu_detection.wording import counted
 
 if TYPE_CHECKING:
     from tpu_detection.inference.ready_detector import ReadyDetector
+
+logger = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str] | None
 
@@ -46,6 +52,16 @@ def _checked(place: Place, flag: str, signature: bytes) -> Path | None:
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"Cannot write {file}: {folder} is not a writable folder. Give {flag} another place.")
     return file.path
+
+
+def write_list_beside(page: Path, review: LabelReview) -> str | None:
+    """Write the likely label errors beside the report, and return the file's name. A pipe has no such place."""
+    if page.exists() and not page.is_file():
+        return None
+    page = page.resolve() if page.is_symlink() else page
+    name = write_label_errors(Location.of(page.parent), f"{page.stem}.{LABEL_ERRORS}", [review])
+    logger.info("Wrote %s, with %s.", page.with_name(name), counted(len(review.suspects), "likely label error"))
+    return name
 
 
 def run_of_results(results: Path) -> Location | None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -35,7 +35,7 @@ from tpu_detection.inference import saved_results
 from tpu_detection.inference.batching import Predicts
 from tpu_detection.inference.planned_outcome import PlannedOutcome
 from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
-from tpu_detection.process.prefetch import THREADS, prefetch
+from tpu_detection.process.prefetch import THREADS, Result, prefetch
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
 from tpu_detection.wording import counted
@@ -156,9 +156,7 @@ def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader,
             logger.warning("Skipping a bad image, which is not scored. %s", error)
             return record.image_id, None
 
-    # Decoded images wait in memory, so fewer threads read large ones.
-    largest = max((record.height * record.width for record in records), default=1)
-    loaded = prefetch(read, records, min(max(_WAITING_PIXELS // largest, 1), THREADS))
+    loaded = read_ahead(read, records)
     with (
         closing(loaded),
         progress_bar("Evaluating", len(records), "image", leave=False, delay=2, disable=not hosts.is_first) as bar,
@@ -167,6 +165,12 @@ def detect(predictor: Predicts, split: Split, hosts: Hosts, images: ImageReader,
             own[image_id] = found
             bar.update()
     return {image_id: found for share in hosts.gather(own) for image_id, found in share.items()}
+
+
+def read_ahead(read: Callable[[Record], Result], records: Sequence[Record]) -> Generator[Result, None, None]:
+    """Yield `read(record)` for each record. Decoded images wait in memory, so fewer threads read large ones."""
+    largest = max((record.height * record.width for record in records), default=1)
+    return prefetch(read, records, min(max(_WAITING_PIXELS // largest, 1), THREADS))
 
 
 def scored_tasks(task: Task) -> list[Task]:

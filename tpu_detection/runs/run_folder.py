@@ -15,6 +15,8 @@ from tpu_detection.config import Config, load_config
 from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
+from tpu_detection.evaluation.label_errors_csv import remove_label_errors, write_label_errors
+from tpu_detection.evaluation.label_review import LabelReview
 from tpu_detection.evaluation.report import REPORT_SIGNATURE
 from tpu_detection.evaluation.results import RESULTS_SIGNATURE
 from tpu_detection.runs.checkpoint import Manifest, add_thresholds, write_checkpoint
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 RECORD, CONFIG, METRICS, RESULTS, REPORT = "run.json", "config.yaml", "metrics.json", "results.json", "report.html"
 PROGRAMS, PROFILE = "compiled-programs", "profile"
+LABEL_ERRORS = "label_errors"
+"""The stem of a CSV file. It is not among `_OUTPUTS`: a file that is in its way gives it another name."""
 _OUTPUTS = (METRICS, RESULTS, REPORT, CHECKPOINTS, TENSORBOARD, LOG, SPLIT_FILE, CONFIG, RECORD)
 _SIGNATURES = {
     RECORD: rb'\{\s*"version": ?\d+,\s*"request": ?"',
@@ -202,6 +206,11 @@ class RunFolder:
         yield self._local / name
         self._upload(name)
 
+    def write_label_errors(self, reviews: Sequence[LabelReview]) -> str:
+        """Write the list of likely label errors, and return the file's name."""
+        self._lock.confirm()
+        return write_label_errors(self.location, LABEL_ERRORS, reviews)
+
     def finish(self, metrics: Mapping[str, Any]) -> None:
         self._lock.confirm()
         (self.location / METRICS).write((json.dumps(metrics, indent=2) + "\n").encode())
@@ -224,6 +233,7 @@ class RunFolder:
         """Remove an earlier run's files. Its record stays, so that a half-cleared folder is still known as a run's."""
         for name in (RESULTS, REPORT, LOG, SPLIT_FILE):
             (self.location / name).remove()
+        remove_label_errors(self.location, LABEL_ERRORS)
         remove_checkpoints(self.location)
         if CONFIG not in (names := self.location.names()):
             return

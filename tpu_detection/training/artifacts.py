@@ -16,6 +16,7 @@ from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.assessment import Evaluation, assess
+from tpu_detection.evaluation.label_review import LabelReview, review_labels
 from tpu_detection.evaluation.metrics import Detections, Scores, score
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.report import Origin, write_report
@@ -36,6 +37,8 @@ class Outputs:
     def __init__(self, folder: RunFolder, record: RunRecord, data: TrainingData, progress: Progress) -> None:
         self._folder, self._record, self._data, self._progress = folder, record, data, progress
         self._latest: tuple[Outcome, Scores, Evaluation] | None = None
+        self._reviews: list[LabelReview] = []
+        self._label_list: str | None = None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -108,6 +111,24 @@ class Outputs:
             logger.info("The final scores are the last step's. Step %d scored best, and loads as %s.", best, link)
         return metrics
 
+    def add_label_errors(self, metrics: dict[str, Any], training: Outcome) -> None:
+        """List the likely label errors of the finished run, and add them to its report."""
+        assert self._latest is not None
+        total, checked = len(self._data.train.records), len(training.truth.records)
+        try:
+            reviews = [
+                review_labels("train", training, unchecked=total - checked),
+                review_labels("val", self._latest[0]),
+            ]
+            self._reviews, self._label_list = reviews, self._folder.write_label_errors(reviews)
+            self._write_report(metrics)
+        except Exception as error:  # The pictures come from a Dataset, which may raise anything.
+            logger.warning("The run has finished, but its likely label errors cannot be listed. %s", error)
+            return
+        if suspects := sum(len(each.suspects) for each in reviews):
+            listed = self._folder.location / self._label_list
+            logger.info("The report ranks %s, and %s lists them.", counted(suspects, "likely label error"), listed)
+
     def add_parent(self, metrics: dict[str, Any], parent: dict[str, Any] | None) -> dict[str, Any]:
         """Add the comparison with the parent to the report and the metrics of the finished run."""
         extended = metrics | {"parent": parent}
@@ -130,7 +151,7 @@ class Outputs:
             parent=metrics.get("parent"),
         )
         with self._folder.writing(run_folder.REPORT) as path:
-            write_report(path, *self._latest, origin)
+            write_report(path, *self._latest, origin, self._reviews, self._label_list)
 
 
 def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:

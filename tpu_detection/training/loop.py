@@ -31,6 +31,7 @@ from tpu_detection.runtime.program_cache import StoredPrograms
 from tpu_detection.training import schedule
 from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult, saved_state
+from tpu_detection.training.label_check import images_to_check, training_outcome
 from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
 from tpu_detection.training.parent import compare_with_parent, identify_parent
 from tpu_detection.training.planning.corrections import objects_to_reach
@@ -129,7 +130,7 @@ class Trainer:
         result = metrics
         if not stop:
             self._programs.discard()
-            result = self._finish(metrics)
+            result = self._finish(metrics, stop_request)
             metrics["best_step"] = result["best_step"]
         elif stop == Stop.FAILED and progress.step:
             logger.info("Step %d is saved. Fix the error, and run the same command again to resume.", progress.step)
@@ -141,15 +142,23 @@ class Trainer:
             raise PeerLost("Another process of this job has failed, and its log says why.")
         return stop, result
 
-    def _finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Write the run's results. Its parent is scored only then, when it can harm neither them nor the counts."""
+    def _finish(self, metrics: dict[str, Any], stop_request: StopRequest) -> dict[str, Any]:
+        """Write the run's results. Only then, when it cannot harm them, check its labels and score its parent."""
         result, outputs = self._hosts.on_first(partial(self._outputs.finish, metrics)), self._outputs
+        self._check_labels(result, stop_request)
         if (parent := self._progress.parent) is None:
             return result
         entry = compare_with_parent(
             parent, self._config, self._data, self._device, outputs.outcome, self._max_detections
         )
         return self._hosts.on_first(partial(outputs.add_parent, result, entry))
+
+    def _check_labels(self, metrics: dict[str, Any], stop_request: StopRequest) -> None:
+        data, inputs, compiles = self._data, self._step.result.inputs, self._device.front_end.compiles
+        records = images_to_check(data, self._config, self._progress.step, inputs, compiles)
+        with self._device.reproducible():
+            outcome = training_outcome(self._predictor, data, records, self._hosts, lambda: bool(stop_request.reason))
+        self._hosts.on_first(partial(self._outputs.add_label_errors, metrics, outcome))
 
     def _train_and_validate(
         self, batches: Iterator[list[Padded]], stop_request: StopRequest, report: Audit
