@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness import command_line
 from pycocotools import mask as coco_mask
@@ -63,7 +63,8 @@ def corrupt(split: Split, share: float, seed: int) -> tuple[Split, list[Corrupti
 
 def write_coco(split: Split, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    images, annotations = [], []
+    images: list[dict] = []
+    annotations: list[dict] = []
     for record in split.records:
         if not (link := folder / record.path.name).exists():
             link.symlink_to(record.path.resolve())
@@ -119,7 +120,12 @@ def main(
     write_coco(numbered(read.val), folder / "data" / "val")
 
     model = NARROW | ({"weights_backbone": weights_backbone} if weights_backbone else {})
-    settings = {"config": {"model": model}, "image_size": image_size, "max_steps": max_steps, "seed": seed}
+    settings: dict[str, Any] = {
+        "config": {"model": model},
+        "image_size": image_size,
+        "max_steps": max_steps,
+        "seed": seed,
+    }
     metrics = tpu_detection.train(folder / "data", folder / "run", device="cpu", **settings)
     if not (results := folder / "train_results.json").exists():
         tpu_detection.evaluate(folder / "run", folder / "data", split="train", device="cpu", save_results=results)

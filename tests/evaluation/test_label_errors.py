@@ -49,17 +49,17 @@ CASES = {
     "a missing label": ([], [found(CAT, 0, 0)], ["no label"]),
     "a label on nothing": ([thing(CAT, 0, 0)], [], ["never found"]),
     "a label with a trace of a detection": ([thing(CAT, 0, 0)], [found(CAT, 0, 0, score=0.001)], ["never found"]),
-    "a swapped label": ([thing(CAT, 0, 0)], [found(DOG, 0, 0)], ["other class"]),
+    "a swapped label": ([thing(CAT, 0, 0)], [found(DOG, 0, 0)], ["disputed class"]),
     "a swap that is half learnt": (
         [thing(CAT, 0, 0)],
         [found(DOG, 0, 0), found(CAT, 0, 0, score=0.4)],
-        ["other class"],
+        ["disputed class"],
     ),
-    "a swap with a weak rival": ([thing(CAT, 0, 0)], [found(DOG, 0, 0, score=0.48)], ["other class"]),
+    "a swap with a weak rival": ([thing(CAT, 0, 0)], [found(DOG, 0, 0, score=0.48)], ["disputed class"]),
     "a weak detection": ([], [found(DOG, 0, 0, score=0.48)], []),
     "a second guess": ([thing(CAT, 0, 0)], [found(CAT, 0, 0, score=0.99), found(DOG, 0, 0, score=0.8)], []),
     "two classes on one object": ([thing(CAT, 0, 0), thing(DOG, 0, 0)], [found(DOG, 0, 0)], ["never found"]),
-    "a shifted box": ([thing(CAT, 0, 0)], [found(CAT, 5, 0)], ["other box"]),
+    "a shifted box": ([thing(CAT, 0, 0)], [found(CAT, 5, 0)], ["disputed box"]),
     "the neighbour of a right label": ([thing(CAT, 0, 0)], [found(CAT, 0, 0), found(CAT, 5, 0)], ["no label"]),
     "a duplicate": ([thing(CAT, 0, 0)], [found(CAT, 0, 0), found(CAT, 1, 0)], []),
     "a part": ([thing(CAT, 0, 0, 30)], [found(CAT, 0, 0, 30, score=0.95), found(CAT, 5, 5)], []),
@@ -146,7 +146,7 @@ def test_the_list_holds_both_sides_of_each_suspect():
     ]
     sides = {row["kind"]: (row["label_class"], row["label_y2"], row["model_class"], row["model_y2"]) for row in rows}
     assert sides == {
-        "other class": ("cat", "10.0", "dog", "11.0"),
+        "disputed class": ("cat", "10.0", "dog", "11.0"),
         "never found": ("cat", "50.0", "", ""),
         "no label": ("", "", "cat", "10.0"),
     }
@@ -167,7 +167,7 @@ def test_names_stay_text_in_a_spreadsheet():
 
 EDITS = {
     "a changed cell": lambda text: text.replace(b"dog", b"cat"),
-    "a removed row": lambda text: b"".join(line for line in text.splitlines(True) if b"other class" not in line),
+    "a removed row": lambda text: b"".join(line for line in text.splitlines(True) if b"disputed class" not in line),
     "an added note": lambda text: text + b"checked\n",
     "another file": lambda text: b"my own",
     "an empty file": lambda text: b"",

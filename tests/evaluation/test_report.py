@@ -14,7 +14,7 @@ from tpu_detection.evaluation.metrics import Scores, score
 from tpu_detection.evaluation.mistakes import find_mistakes
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pictures import _marks
-from tpu_detection.evaluation.report import Origin, _training_charts, write_report
+from tpu_detection.evaluation.report import Origin, Report, _training_charts
 
 OBJECTS = {1: [thing(1, 0, 0), thing(2, 20, 0)], 2: [thing(2, 0, 0)]}
 DETECTIONS = {1: [found(1, 0, 0), found(2, 20, 0)], 2: [found(1, 0, 0, score=0.95)]}
@@ -47,7 +47,7 @@ def report(tmp_path):
         outcome, path = Outcome(split, detections, ["box", "mask"], load_image), tmp_path / "report.html"
         scores = score(split, detections, outcome.tasks)
         origin = Origin(**{"title": "run", "history": HISTORY, "settings": "seed: 0"} | changes)
-        write_report(path, outcome, scores, assess(outcome, scores, floor=0), origin)
+        Report(outcome, scores, assess(outcome, scores, floor=0)).write(path, origin)
         return Page(path.read_text(encoding="utf-8"))
 
     return report

@@ -17,7 +17,7 @@ from tpu_detection.evaluation.overlaps import LEAST_OVERLAP
 from tpu_detection.evaluation.touching import areas, boxes_of, touching
 from tpu_detection.process.garbage import collector_paused
 
-Kind = Literal["no label", "never found", "other class", "other box"]
+Kind = Literal["no label", "never found", "disputed class", "disputed box"]
 
 _CONFIDENT = 1 / 3
 """The least calibrated score of a confident detection. It is below a half, since missing labels lower every score."""
@@ -136,7 +136,7 @@ class _Image:
                 # The odds against the label grow with the model's confidence in what it sees instead.
                 if (odds := doubt / float(1 - confidence[rivals[at]])) > 1:
                     rival = self.strays[rivals[at]]
-                    kind: Kind = "other box" if rival.label == label.label else "other class"
+                    kind: Kind = "disputed box" if rival.label == label.label else "disputed class"
                     yield Suspect(kind, odds / (1 + odds), self.record, label, rival)
             elif own[at] < _UNSEEN and doubt > 1:
                 yield Suspect("never found", _INVENTED * doubt / (1 + _INVENTED * doubt), self.record, label, None)

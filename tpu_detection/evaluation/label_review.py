@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from tpu_detection.core.records import Box, Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import Colour
-from tpu_detection.evaluation.label_errors import Suspect, rank_label_errors
+from tpu_detection.evaluation.label_errors import Kind, Suspect, rank_label_errors
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pictures import data_url
 from tpu_detection.evaluation.touching import boxes_of
@@ -41,7 +41,7 @@ class LabelReview:
     """The number of the split's other images."""
 
     @property
-    def kinds(self) -> list[tuple[str, int]]:
+    def kinds(self) -> list[tuple[Kind, int]]:
         return Counter(each.kind for each in self.suspects).most_common()
 
     def image_name(self, record: Record) -> str:

@@ -44,47 +44,50 @@ class Origin:
     """That entry of metrics.json."""
 
 
-def write_report(
-    path: str | Path,
-    outcome: Outcome,
-    scores: Scores,
-    evaluation: Evaluation,
-    origin: Origin,
-    reviews: Sequence[LabelReview] = (),
-    label_list: str | None = None,
-) -> None:
-    """Write the report to `path`. Mistakes are counted at the same thresholds as the evaluation's precision.
+class Report:
+    """This finds and draws the mistakes once, so that a run can cheaply write the page again with more on it.
 
-    reviews: the likely label errors of one or more splits. label_list: the name of the CSV file that holds them.
+    Mistakes are counted at the same thresholds as the evaluation's precision.
     """
-    split = outcome.truth
-    mistakes = find_mistakes(split, outcome.detections, [row["score_threshold"] for row in evaluation.classes.values()])
-    worst = mistakes.images[:_WORST_IMAGES]
-    write_page(
-        path,
-        "report.html",
-        title=origin.title,
-        split=split,
-        tasks=list(scores.precision),
-        summary=scores.summary,
-        evaluation=evaluation,
-        counted_at=SOURCES[evaluation.threshold_source],
-        few_found=FEW_FOUND,
-        parent=origin.parent,
-        parent_verdict=origin.parent and parent_verdict(origin.parent),
-        training_charts=_training_charts(origin.history, scores, origin.best_step),
-        recall_charts=[_recall_chart(task, curves) for task, curves in scores.precision.items()],
-        threshold_chart=_threshold_chart(mistakes, evaluation),
-        classes=_class_rows(evaluation, scores),
-        matrix=_matrix(split, mistakes.confusion),
-        worst=[picture_mistakes(image, split, outcome.load_image) for image in worst],
-        numbered=numbered_classes(worst, split.classes),
-        key=MISTAKE_COLOURS,
-        reviews=reviews,
-        label_list=label_list,
-        box_colours=BOX_COLOURS,
-        settings=origin.settings,
-    )
+
+    def __init__(self, outcome: Outcome, scores: Scores, evaluation: Evaluation) -> None:
+        split, thresholds = outcome.truth, [row["score_threshold"] for row in evaluation.classes.values()]
+        mistakes = find_mistakes(split, outcome.detections, thresholds)
+        worst = mistakes.images[:_WORST_IMAGES]
+        self._scores = scores
+        self._values = {
+            "split": split,
+            "tasks": list(scores.precision),
+            "summary": scores.summary,
+            "evaluation": evaluation,
+            "counted_at": SOURCES[evaluation.threshold_source],
+            "few_found": FEW_FOUND,
+            "recall_charts": [_recall_chart(task, curves) for task, curves in scores.precision.items()],
+            "threshold_chart": _threshold_chart(mistakes, evaluation),
+            "classes": _class_rows(evaluation, scores),
+            "matrix": _matrix(split, mistakes.confusion),
+            "worst": [picture_mistakes(image, split, outcome.load_image) for image in worst],
+            "numbered": numbered_classes(worst, split.classes),
+            "key": MISTAKE_COLOURS,
+        }
+
+    def write(
+        self, path: str | Path, origin: Origin, reviews: Sequence[LabelReview] = (), label_list: str | None = None
+    ) -> None:
+        """Write the page, with the likely label errors of `reviews`. `label_list` names the CSV file that has them."""
+        write_page(
+            path,
+            "report.html",
+            title=origin.title,
+            parent=origin.parent,
+            parent_verdict=origin.parent and parent_verdict(origin.parent),
+            training_charts=_training_charts(origin.history, self._scores, origin.best_step),
+            settings=origin.settings,
+            reviews=reviews,
+            label_list=label_list,
+            box_colours=BOX_COLOURS,
+            **self._values,
+        )
 
 
 def _training_charts(history: Sequence[LogRow], scores: Scores, best_step: int | None) -> list[Chart | None]:

@@ -19,7 +19,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.assessment import Evaluation, Source, assess
 from tpu_detection.evaluation.label_review import DEFAULT_PICTURES, review_labels
 from tpu_detection.evaluation.metrics import score
-from tpu_detection.evaluation.report import write_report
+from tpu_detection.evaluation.report import Report
 from tpu_detection.inference.evaluation_files import check_outputs, describe_origin, run_of_results, write_list_beside
 from tpu_detection.inference.results_outcome import plan_results
 from tpu_detection.inference.threshold_choice import (
@@ -126,7 +126,7 @@ def evaluate(
     if report_file:
         review = review_labels(split or "", outcome, DEFAULT_PICTURES if label_pictures is None else label_pictures)
         origin, listed = describe_origin(detector, results, split), write_list_beside(report_file, review)
-        write_report(report_file, outcome, scores, evaluation, origin, [review], listed)
+        Report(outcome, scores, evaluation).write(report_file, origin, [review], listed)
         logger.info("Wrote %s.", report_file)
     if thresholds_file:
         if evaluation.thresholds is None:

@@ -19,7 +19,7 @@ from tpu_detection.evaluation.assessment import Evaluation, assess
 from tpu_detection.evaluation.label_review import LabelReview, review_labels
 from tpu_detection.evaluation.metrics import Detections, Scores, score
 from tpu_detection.evaluation.outcome import Outcome
-from tpu_detection.evaluation.report import Origin, write_report
+from tpu_detection.evaluation.report import Origin, Report
 from tpu_detection.evaluation.results import write_results
 from tpu_detection.inference.model_outcome import scored_tasks
 from tpu_detection.runs import run_folder
@@ -37,6 +37,7 @@ class Outputs:
     def __init__(self, folder: RunFolder, record: RunRecord, data: TrainingData, progress: Progress) -> None:
         self._folder, self._record, self._data, self._progress = folder, record, data, progress
         self._latest: tuple[Outcome, Scores, Evaluation] | None = None
+        self._report: Report | None = None
         self._reviews: list[LabelReview] = []
         self._label_list: str | None = None
 
@@ -99,6 +100,7 @@ class Outputs:
             write_results(path, outcome.truth, outcome.detections)
         details = {key: value for key, value in evaluation.to_dict().items() if key not in evaluation}
         metrics = metrics | {"best_step": best} | details
+        self._report = Report(*self._latest)
         self._write_report(metrics)
         folder.upload_logs()
         folder.prune(self._progress.step, self._record.config.checkpoint.keep, best)
@@ -142,7 +144,7 @@ class Outputs:
         return extended
 
     def _write_report(self, metrics: Mapping[str, Any]) -> None:
-        assert self._latest is not None
+        assert self._report is not None
         origin = Origin(
             title=self._folder.location.title,
             history=[parse_row(row) for row in self._progress.history],
@@ -151,7 +153,7 @@ class Outputs:
             parent=metrics.get("parent"),
         )
         with self._folder.writing(run_folder.REPORT) as path:
-            write_report(path, *self._latest, origin, self._reviews, self._label_list)
+            self._report.write(path, origin, self._reviews, self._label_list)
 
 
 def _finite(state: Mapping[str, Tensor], step: int, constants: Collection[str]) -> dict[str, Tensor]:
