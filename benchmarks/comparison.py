@@ -17,11 +17,11 @@ from harness import command_line, peak_mib
 
 from tpu_detection.config import Task
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.evaluation.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
-from tpu_detection.evaluation.comparison import changed_images, compare_scores
+from tpu_detection.evaluation.comparison.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
+from tpu_detection.evaluation.comparison.differences import changed_images, compare_scores
+from tpu_detection.evaluation.comparison.matches import Matches
 from tpu_detection.evaluation.crowded import RIGHT, WRONG
-from tpu_detection.evaluation.matches import Matches
-from tpu_detection.inference.results_outcome import results_outcome
+from tpu_detection.inference.scoring.results_outcome import plan_results
 
 POPULATION = 100_000
 
@@ -29,7 +29,8 @@ POPULATION = 100_000
 def time_two_models(images: int, classes: int, task: Task) -> None:
     with tempfile.TemporaryDirectory() as folder:
         labels, results = generate(Path(folder), images, TASKS[task]["field"], classes, TASKS[task]["objects"])
-        first = replace(results_outcome(results, labels, split=None, options=ReadOptions()), tasks=[task])
+        plan = plan_results(results, labels, split=None, options=ReadOptions())
+    first = replace(plan.finish(plan.truth), tasks=[task])
     second = replace(first, detections={key: found[1:] for key, found in first.detections.items()})
     print(f"{images} images, {classes} classes, {sum(map(len, first.detections.values()))} detections a model")
     for work in (compare_scores, changed_images):

@@ -23,7 +23,7 @@ from recipes import NARROW
 import tpu_detection
 from tpu_detection.core.records import Annotation, Split
 from tpu_detection.data.for_training import Needs, from_files
-from tpu_detection.evaluation.label_errors import Suspect, rank_label_errors
+from tpu_detection.evaluation.label_errors.ranking import Suspect, rank_label_errors
 from tpu_detection.evaluation.metrics import xywh
 from tpu_detection.evaluation.overlaps import LEAST_OVERLAP
 from tpu_detection.evaluation.results import read_results

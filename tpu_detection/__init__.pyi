@@ -13,11 +13,11 @@ from .data.loading.examples import Example as Example
 from .data.options import ReadOptions as ReadOptions
 from .errors import InputError as InputError
 from .evaluation.assessment import Evaluation as Evaluation
-from .inference.compare import compare as compare
-from .inference.evaluate import evaluate as evaluate
 from .inference.prediction import Prediction as Prediction
 from .inference.predictor import Predictor as Predictor
 from .inference.predictor import predict as predict
+from .inference.scoring.compare import compare as compare
+from .inference.scoring.evaluate import evaluate as evaluate
 from .models.builders import fasterrcnn_mobilenet_v3_large_320_fpn as fasterrcnn_mobilenet_v3_large_320_fpn
 from .models.builders import fasterrcnn_mobilenet_v3_large_fpn as fasterrcnn_mobilenet_v3_large_fpn
 from .models.builders import fasterrcnn_resnet50_fpn as fasterrcnn_resnet50_fpn

@@ -13,9 +13,9 @@ from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
-from tpu_detection.inference.compare import compare
-from tpu_detection.inference.compared_models import differing, settings_in, short_names
-from tpu_detection.inference.evaluate import evaluate
+from tpu_detection.inference.scoring.compare import compare
+from tpu_detection.inference.scoring.compared_models import differing, settings_in, short_names
+from tpu_detection.inference.scoring.evaluate import evaluate
 from tpu_detection.runs.run_folder import RunRecord
 from tpu_detection.storage.location import Location
 
@@ -66,7 +66,7 @@ def run(folder, data, name="fasterrcnn", trained=(), names=CLASSES[:2], **settin
 
 @pytest.fixture
 def no_detecting(monkeypatch):
-    monkeypatch.setattr("tpu_detection.inference.model_outcome.detect", lambda *_: pytest.fail("It detected."))
+    monkeypatch.setattr("tpu_detection.inference.scoring.model_outcome.detect", lambda *_: pytest.fail("It detected."))
 
 
 def test_a_lost_class_is_clear_and_the_others_are_not(data, tmp_path, capsys):

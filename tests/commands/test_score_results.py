@@ -14,7 +14,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.splitting.saved_split import SavedSplit
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation import metrics
-from tpu_detection.inference.results_outcome import results_outcome
+from tpu_detection.inference.scoring.results_outcome import plan_results
 
 SIZED = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5, "ar": 8}
 POSES = {"ap": 0, "ap50": 1, "ap75": 2, "ap_medium": 3, "ap_large": 4, "ar": 5}
@@ -57,7 +57,8 @@ def noisy_results(truth, task):
 def run(tmp_path):
     def run(results, data, split=None):
         (tmp_path / "results.json").write_text(json.dumps(results))
-        outcome = results_outcome(tmp_path / "results.json", data, split=split, options=ReadOptions())
+        plan = plan_results(tmp_path / "results.json", data, split=split, options=ReadOptions())
+        outcome = plan.finish(plan.truth)
         return metrics.score(outcome.truth, outcome.detections, outcome.tasks).summary
 
     return run

@@ -7,9 +7,9 @@ import pytest
 
 from tests.evaluation.scenes import found, split_of, thing
 from tpu_detection.core.records import KeypointSchema
-from tpu_detection.evaluation import bootstrap
-from tpu_detection.evaluation.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
-from tpu_detection.evaluation.matches import Matches, class_matches
+from tpu_detection.evaluation.comparison import bootstrap
+from tpu_detection.evaluation.comparison.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
+from tpu_detection.evaluation.comparison.matches import Matches, class_matches
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.outcome import Outcome
 

@@ -12,9 +12,9 @@ from tests.evaluation.scenes import HEIGHT, WIDTH, found, split_of, thing
 from tpu_detection.data.formats.csv_table import is_table
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.label_errors import rank_label_errors
-from tpu_detection.evaluation.label_errors_csv import is_unedited, label_errors_csv, write_label_errors
-from tpu_detection.evaluation.label_review import close_up, review_labels
+from tpu_detection.evaluation.label_errors.csv_file import is_unedited, label_errors_csv, write_label_errors
+from tpu_detection.evaluation.label_errors.ranking import rank_label_errors
+from tpu_detection.evaluation.label_errors.review import close_up, review_labels
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pages import write_page
 from tpu_detection.storage.location import Location

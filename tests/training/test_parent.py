@@ -9,7 +9,7 @@ from tests.tiny_runs import tiny_config, tiny_shapes
 from tpu_detection import Callback, evaluate, train
 from tpu_detection.commands.score_table import describe
 from tpu_detection.core.records import Detection
-from tpu_detection.inference import model_outcome
+from tpu_detection.inference.scoring import model_outcome
 
 CONFIG = tiny_config("fasterrcnn", train={"max_steps": 1})
 
@@ -65,3 +65,8 @@ def test_a_run_finishes_though_its_parent_has_gone(parent, shapes, tmp_path):
     shutil.rmtree(copy)
     metrics = train(shapes, tmp_path / "run", **arguments)
     assert metrics["finished"] and "no longer where --weights found it" in describe(metrics)
+
+
+def test_a_run_whose_time_is_up_does_not_go_on_to_score_its_parent(parent, shapes, tmp_path):
+    metrics = train(shapes, tmp_path, config=CONFIG, weights=parent, max_hours=1e-9, device="cpu")
+    assert metrics["finished"] and "had to stop" in metrics["parent"]["not_compared"]

@@ -20,8 +20,9 @@ from tests.tiny_runs import (
 from tpu_detection import InputError, audit, train
 from tpu_detection.cli import main
 from tpu_detection.data.synthetic import write_shapes
-from tpu_detection.inference import evaluate, ready_detector
+from tpu_detection.inference import ready_detector
 from tpu_detection.inference.batching import PaddedPredictor
+from tpu_detection.inference.scoring import evaluate
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.build import build_model
 from tpu_detection.ops import pooling

@@ -16,7 +16,7 @@ from tpu_detection.config import load_config
 from tpu_detection.data.for_training import Needs, from_datasets
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.errors import InputError
-from tpu_detection.inference.evaluate import evaluate
+from tpu_detection.inference.scoring.evaluate import evaluate
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.runtime.audit import Audit
 from tpu_detection.training import monitors

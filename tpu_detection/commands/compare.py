@@ -8,9 +8,9 @@ from typing import Any
 
 from tpu_detection.commands.text_table import aligned
 from tpu_detection.data.reading.problems import printable
-from tpu_detection.evaluation import verdicts
-from tpu_detection.evaluation.comparison import Row
-from tpu_detection.inference.compare import compare
+from tpu_detection.evaluation.comparison import verdicts
+from tpu_detection.evaluation.comparison.differences import Row
+from tpu_detection.inference.scoring.compare import compare
 from tpu_detection.wording import counted
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.commands.score_table import describe
-from tpu_detection.inference.evaluate import evaluate
+from tpu_detection.inference.scoring.evaluate import evaluate
 
 
 def run(*, checkpoint: str, results: Path | None, as_json: bool, **arguments: Any) -> int:

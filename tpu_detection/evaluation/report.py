@@ -13,7 +13,7 @@ from tpu_detection.core.log_rows import EvaluationRow, LogRow, TrainingRow
 from tpu_detection.core.records import Split
 from tpu_detection.evaluation.assessment import FEW_FOUND, SOURCES, Evaluation, weakest_first
 from tpu_detection.evaluation.charts import Chart, line_chart
-from tpu_detection.evaluation.label_review import BOX_COLOURS, LabelReview
+from tpu_detection.evaluation.label_errors.review import BOX_COLOURS, LabelReview
 from tpu_detection.evaluation.metrics import Scores
 from tpu_detection.evaluation.mistakes import BACKGROUND, Mistakes, find_mistakes
 from tpu_detection.evaluation.outcome import Outcome

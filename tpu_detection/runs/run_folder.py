@@ -15,8 +15,8 @@ from tpu_detection.config import Config, load_config
 from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.label_errors_csv import remove_label_errors, write_label_errors
-from tpu_detection.evaluation.label_review import LabelReview
+from tpu_detection.evaluation.label_errors.csv_file import remove_label_errors, write_label_errors
+from tpu_detection.evaluation.label_errors.review import LabelReview
 from tpu_detection.evaluation.report import REPORT_SIGNATURE
 from tpu_detection.evaluation.results import RESULTS_SIGNATURE
 from tpu_detection.runs.checkpoint import Manifest, add_thresholds, write_checkpoint

@@ -16,12 +16,12 @@ from tpu_detection.data.splitting.saved_split import SPLIT_FILE
 from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.assessment import Evaluation, assess
-from tpu_detection.evaluation.label_review import LabelReview, review_labels
+from tpu_detection.evaluation.label_errors.review import LabelReview, review_labels
 from tpu_detection.evaluation.metrics import Detections, Scores, score
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.report import Origin, Report
 from tpu_detection.evaluation.results import write_results
-from tpu_detection.inference.model_outcome import scored_tasks
+from tpu_detection.inference.scoring.model_outcome import scored_tasks
 from tpu_detection.runs import run_folder
 from tpu_detection.runs.checkpoint import Manifest, Progress, Snapshot, snapshot_files
 from tpu_detection.runs.checkpoint_store import BEST, best_step

@@ -23,7 +23,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.inference.batching import Predicts
-from tpu_detection.inference.model_outcome import read_ahead
+from tpu_detection.inference.scoring.model_outcome import read_ahead
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
 

@@ -17,7 +17,7 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import detection_limit
 from tpu_detection.inference.batching import PaddedPredictor
-from tpu_detection.inference.model_outcome import detect, scored_tasks
+from tpu_detection.inference.scoring.model_outcome import detect, scored_tasks
 from tpu_detection.inference.tiles import tiled
 from tpu_detection.process.hurry import waiting_for
 from tpu_detection.process.progress import progress_bar
@@ -33,7 +33,7 @@ from tpu_detection.training.artifacts import Outputs
 from tpu_detection.training.callbacks import Callback, Callbacks, RunView, StepResult, saved_state
 from tpu_detection.training.label_check import images_to_check, training_outcome
 from tpu_detection.training.monitors import StepMonitor, StepTimer, count_step
-from tpu_detection.training.parent import compare_with_parent, identify_parent
+from tpu_detection.training.parent import compare_with_parent, identify_parent, not_compared
 from tpu_detection.training.planning.corrections import objects_to_reach
 from tpu_detection.training.planning.plan import Plan
 from tpu_detection.training.signals import Stop, StopRequest
@@ -148,9 +148,12 @@ class Trainer:
         self._check_labels(result, stop_request)
         if (parent := self._progress.parent) is None:
             return result
-        entry = compare_with_parent(
-            parent, self._config, self._data, self._device, outputs.outcome, self._max_detections
-        )
+        if self._hosts.on_first(lambda: bool(stop_request.reason)):
+            entry: dict[str, Any] | None = not_compared(parent, "The run had to stop before it could be scored.")
+        else:
+            entry = compare_with_parent(
+                parent, self._config, self._data, self._device, outputs.outcome, self._max_detections
+            )
         return self._hosts.on_first(partial(outputs.add_parent, result, entry))
 
     def _check_labels(self, metrics: dict[str, Any], stop_request: StopRequest) -> None:

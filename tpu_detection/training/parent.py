@@ -12,8 +12,9 @@ from tpu_detection.data.training_data import TrainingData
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.outcome import Outcome
-from tpu_detection.inference.model_outcome import prepare_detection
 from tpu_detection.inference.ready_detector import open_detector
+from tpu_detection.inference.scoring.common_ground import narrowed
+from tpu_detection.inference.scoring.model_outcome import prepare_detection
 from tpu_detection.runs.checkpoint import WEIGHTS, Parent, read_manifest
 from tpu_detection.runs.checkpoint_store import BEST, checkpoint_title, find_checkpoints
 from tpu_detection.runs.saved_model import identify
@@ -53,7 +54,11 @@ def compare_with_parent(
             return None
         logger.warning("The run is not compared with its parent, %s. %s", parent.name, error)
         cause = str(error) if isinstance(error, _NotComparable) else "It could not be run on these images."
-        return {"name": parent.name, "not_compared": cause}
+        return not_compared(parent, cause)
+
+
+def not_compared(parent: Parent, cause: str) -> dict[str, Any]:
+    return {"name": parent.name, "not_compared": cause}
 
 
 def _detect(parent: Parent, config: Config, data: TrainingData, device: Device, limit: int) -> Outcome:
@@ -91,21 +96,17 @@ def _find(parent: Parent, config: Config) -> str:
 
 
 def _side_by_side(own: Outcome, theirs: Outcome, limit: int) -> dict[str, Any]:
-    records = tuple(record for record in theirs.truth.records if record.image_id in own.detections)
-    truth = replace(theirs.truth, records=records)
-    labels = {own.truth.classes.index(name) + 1: label for label, name in enumerate(truth.classes, 1)}
-    ours = {
-        key: [replace(each, label=labels[each.label]) for each in own.detections[key] if each.label in labels]
-        for key in (record.image_id for record in records)
-    }
+    records = tuple(record for record in own.truth.records if record.image_id in theirs.detections)
+    shared = theirs.truth.classes
+    ours = narrowed(own, replace(own.truth, records=records), dict(zip(shared, shared, strict=True)))
     before, after = (
-        score(truth, found, theirs.tasks, limit).summary
-        for found in ({key: theirs.detections[key] for key in ours}, ours)
+        score(ours.truth, {key: each.detections[key] for key in ours.detections}, theirs.tasks, limit).summary
+        for each in (theirs, ours)
     )
     key = f"{theirs.tasks[-1]}_ap"
     return {
         "images": len(records),
-        "classes_left_out": [name for name in own.truth.classes if name not in truth.classes],
+        "classes_left_out": [name for name in own.truth.classes if name not in shared],
         "scores": before,
         "own_scores": after,
         "metric": key,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tpu_detection.core.log_rows import LogRow, parse_row
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.label_errors_csv import write_label_errors
-from tpu_detection.evaluation.label_review import LabelReview
+from tpu_detection.evaluation.label_errors.csv_file import write_label_errors
+from tpu_detection.evaluation.label_errors.review import LabelReview
 from tpu_detection.evaluation.report import REPORT_SIGNATURE, Origin
 from tpu_detection.inference.threshold_choice import THRESHOLDS_SIGNATURE
 from tpu_detection.runs.checkpoint import MANIFEST, read_manifest

@@ -11,10 +11,10 @@ from typing import Literal
 import numpy as np
 
 from tpu_detection.core.records import Annotation, Box, Detection, Record, Split
-from tpu_detection.evaluation.calibration import Calibration, groups
+from tpu_detection.evaluation.label_errors.calibration import Calibration, groups
+from tpu_detection.evaluation.label_errors.touching import areas, boxes_of, touching
 from tpu_detection.evaluation.metrics import Detections, pair_with_records
 from tpu_detection.evaluation.overlaps import LEAST_OVERLAP
-from tpu_detection.evaluation.touching import areas, boxes_of, touching
 from tpu_detection.process.garbage import collector_paused
 
 Kind = Literal["no label", "never found", "disputed class", "disputed box"]

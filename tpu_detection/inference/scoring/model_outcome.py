@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -31,10 +30,10 @@ from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishin
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects
 from tpu_detection.evaluation.outcome import Outcome
-from tpu_detection.inference import saved_results
 from tpu_detection.inference.batching import Predicts
-from tpu_detection.inference.planned_outcome import PlannedOutcome
 from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
+from tpu_detection.inference.scoring import saved_results
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
 from tpu_detection.process.prefetch import THREADS, Result, prefetch
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
@@ -43,14 +42,6 @@ from tpu_detection.wording import counted
 logger = logging.getLogger(__name__)
 
 _WAITING_PIXELS = 200_000_000
-
-
-def model_outcome(
-    model: nn.Module | str | os.PathLike[str], data: Place | Sequence[Place], **arguments: Any
-) -> Outcome:
-    """Detect in the images that `evaluate` scores. The arguments are those of `plan_model`."""
-    plan = plan_model(model, data, **arguments)
-    return plan.finish(plan.truth)
 
 
 def plan_model(

@@ -13,24 +13,24 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.hub_datasets import as_files
 from tpu_detection.data.reading.merging import Place, as_places
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.bootstrap import CONFIDENCE, RESAMPLES
-from tpu_detection.evaluation.comparison import changed_images, compare_scores
-from tpu_detection.evaluation.comparison_page import COMPARISON_SIGNATURE, write_comparison
+from tpu_detection.evaluation.comparison.bootstrap import CONFIDENCE, RESAMPLES
+from tpu_detection.evaluation.comparison.differences import changed_images, compare_scores
+from tpu_detection.evaluation.comparison.page import COMPARISON_SIGNATURE, write_comparison
 from tpu_detection.evaluation.metrics import require_objects
 from tpu_detection.evaluation.outcome import Outcome
-from tpu_detection.inference.common_ground import (
+from tpu_detection.inference.scoring.common_ground import (
     check_same_labels,
     common_classes,
     narrowed,
     on_common_images,
     with_names,
 )
-from tpu_detection.inference.compared_models import differing, settings_in, short_names
-from tpu_detection.inference.evaluate import results_file
-from tpu_detection.inference.evaluation_files import check_output, run_of_results
-from tpu_detection.inference.model_outcome import plan_model
-from tpu_detection.inference.planned_outcome import PlannedOutcome
-from tpu_detection.inference.results_outcome import plan_results
+from tpu_detection.inference.scoring.compared_models import differing, settings_in, short_names
+from tpu_detection.inference.scoring.evaluate import results_file
+from tpu_detection.inference.scoring.evaluation_files import check_output, run_of_results
+from tpu_detection.inference.scoring.model_outcome import plan_model
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
+from tpu_detection.inference.scoring.results_outcome import plan_results
 from tpu_detection.runs.saved_model import identify
 from tpu_detection.storage.location import Location
 

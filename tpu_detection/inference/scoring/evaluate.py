@@ -17,11 +17,16 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.reading.merging import Place
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.assessment import Evaluation, Source, assess
-from tpu_detection.evaluation.label_review import DEFAULT_PICTURES, review_labels
+from tpu_detection.evaluation.label_errors.review import DEFAULT_PICTURES, review_labels
 from tpu_detection.evaluation.metrics import score
 from tpu_detection.evaluation.report import Report
-from tpu_detection.inference.evaluation_files import check_outputs, describe_origin, run_of_results, write_list_beside
-from tpu_detection.inference.results_outcome import plan_results
+from tpu_detection.inference.scoring.evaluation_files import (
+    check_outputs,
+    describe_origin,
+    run_of_results,
+    write_list_beside,
+)
+from tpu_detection.inference.scoring.results_outcome import plan_results
 from tpu_detection.inference.threshold_choice import (
     ScoreThreshold,
     for_classes,
@@ -91,7 +96,7 @@ def evaluate(
         _refuse_for_results(save_results=save_results, tile=tile, pixel_range=pixel_range)
         plan = plan_results(results, data, split=split, options=options)
     else:
-        from tpu_detection.inference.model_outcome import plan_model  # A results file needs no device's code.
+        from tpu_detection.inference.scoring.model_outcome import plan_model  # A results file needs no device's code.
 
         plan = plan_model(
             model,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tpu_detection.core.records import Annotation, Detection
-from tpu_detection.evaluation.label_review import LabelReview
+from tpu_detection.evaluation.label_errors.review import LabelReview
 from tpu_detection.storage.location import Location
 from tpu_detection.storage.ownership import begins_with
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tpu_detection.evaluation.bootstrap import LEAST_IMAGES
-from tpu_detection.evaluation.comparison import Row
+from tpu_detection.evaluation.comparison.bootstrap import LEAST_IMAGES
+from tpu_detection.evaluation.comparison.differences import Row
 from tpu_detection.wording import counted
 
 _NAMED_CLASSES = 5

@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 from tpu_detection.core.records import Box, Record, Split
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.drawing import Colour
-from tpu_detection.evaluation.label_errors import Kind, Suspect, rank_label_errors
+from tpu_detection.evaluation.label_errors.ranking import Kind, Suspect, rank_label_errors
+from tpu_detection.evaluation.label_errors.touching import boxes_of
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pictures import data_url
-from tpu_detection.evaluation.touching import boxes_of
 
 DEFAULT_PICTURES = 500
 _SIDE, _CONTEXT, _LEAST_VIEW = 200, 2, 48

@@ -9,8 +9,8 @@ from statistics import harmonic_mean
 import numpy as np
 from scipy import sparse, special
 
+from tpu_detection.evaluation.comparison.matches import Matches
 from tpu_detection.evaluation.crowded import RIGHT, WRONG
-from tpu_detection.evaluation.matches import Matches
 
 CONFIDENCE = 0.95
 RESAMPLES = 1000

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tpu_detection.core.specs import Task
-from tpu_detection.evaluation.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
-from tpu_detection.evaluation.matches import class_matches
+from tpu_detection.evaluation.comparison.bootstrap import draw_counts, interval, mean_over_classes, resampled_ap
+from tpu_detection.evaluation.comparison.matches import class_matches
 from tpu_detection.evaluation.mistakes import ImageMistakes, find_mistakes
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.process.progress import progress_bar

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tpu_detection.core.thresholds import DEFAULT_THRESHOLD
-from tpu_detection.evaluation import verdicts
-from tpu_detection.evaluation.comparison import Changes, ImagePair
+from tpu_detection.evaluation.comparison import verdicts
+from tpu_detection.evaluation.comparison.differences import Changes, ImagePair
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.pages import write_page
 from tpu_detection.evaluation.pictures import MISTAKE_COLOURS, numbered_classes, picture_mistakes

@@ -18,19 +18,12 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects
 from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.evaluation.results import ResultsFile
-from tpu_detection.inference.planned_outcome import PlannedOutcome
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
 from tpu_detection.runs.run_folder import RESULTS
 from tpu_detection.storage.location import Location
 from tpu_detection.wording import counted
 
 logger = logging.getLogger(__name__)
-
-
-def results_outcome(
-    results: str | Path, data: Place | Sequence[Place], *, split: str | None, options: ReadOptions
-) -> Outcome:
-    plan = plan_results(results, data, split=split, options=options)
-    return plan.finish(plan.truth)
 
 
 def plan_results(

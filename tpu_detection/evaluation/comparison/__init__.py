@@ -1,0 +1,1 @@
+"""Tell how several models differ on the same images, and how surely."""

@@ -1,0 +1,1 @@
+"""Find, picture and list the labels that a model disputes."""

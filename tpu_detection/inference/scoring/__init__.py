@@ -1,0 +1,1 @@
+"""Score and compare models and results files on labelled images."""
