@@ -3,7 +3,8 @@
     python benchmarks/export_speed.py RUN DATA EXPORT [EXPORT ...]
 
 Each side goes from a decoded image to boxes and whole masks, one image at a time, over the validation images.
-The sides take turns, and each figure is the median round.
+The sides take turns, and each figure is the median round. All use the run's own score threshold, and an ONNX export
+uses as many threads as torch does.
 """
 
 import statistics
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import command_line, timed
+from harness import command_line
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
@@ -40,19 +41,24 @@ def export_side(folder: Path) -> Callable[[Image.Image], Any]:
     return lambda image: list(predictor.predict([(0, image)]))
 
 
-def milliseconds(detect: Callable[[Image.Image], Any], images: list[Image.Image]) -> float:
+def milliseconds(detect: Callable[[Image.Image], Any], images: list[Image.Image], cpu_time: bool = False) -> float:
     time.sleep(0.5)  # The last side's threads stop spinning.
-    return sum(timed(detect, image) for image in images) * 1000 / len(images)
+    clock = time.process_time if cpu_time else time.perf_counter
+    start = clock()
+    for image in images:
+        detect(image)
+    return (clock() - start) * 1000 / len(images)
 
 
-def main(run: Path, data: Path, exports: tuple[Path, ...], *, no_scores: bool = False) -> None:
+def main(run: Path, data: Path, exports: tuple[Path, ...], *, no_scores: bool = False, cpu_time: bool = False) -> None:
+    """On a busy machine, use --cpu-time with OMP_NUM_THREADS=1."""
     split = scored_split([read_dataset(data)], None, history_in(Location.of(run)))
     images = [load_image(record.path) for record in split.records]
 
     sides = {run: stock_side(run)} | {each: export_side(each) for each in exports}
     for detect in sides.values():
         milliseconds(detect, images[:5])
-    rounds = [[milliseconds(detect, images) for detect in sides.values()] for _ in range(ROUNDS)]
+    rounds = [[milliseconds(detect, images, cpu_time) for detect in sides.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(each) for each in zip(*rounds, strict=True)]
     for folder, median in zip(sides, medians, strict=True):
         name, scores = "stock torchvision" if folder == run else str(folder), ""

@@ -12,6 +12,7 @@ from .data.loading.examples import Example as Example
 from .data.options import ReadOptions as ReadOptions
 from .errors import InputError as InputError
 from .inference.evaluate import evaluate as evaluate
+from .inference.export import export as export
 from .inference.prediction import Prediction as Prediction
 from .inference.predictor import Predictor as Predictor
 from .inference.predictor import predict as predict
@@ -45,5 +46,6 @@ from .training.api import train as train
 from .training.callbacks import Callback as Callback
 from .training.callbacks import RunView as RunView
 from .training.callbacks import StepResult as StepResult
+from .training.check_data import check_data as check_data
 
 __version__: str

@@ -5,6 +5,7 @@ import numpy as np
 from PIL import Image
 from pycocotools.coco import COCO
 
+import tpu_detection
 from tests.data.exports import LABELS, assert_mentions, coco, labels_of, read, write, write_coco, write_voc
 from tpu_detection.cli import main
 from tpu_detection.data.reading.discovery import walk
@@ -40,6 +41,14 @@ def test_every_problem_is_reported_at_once(tmp_path, capsys):
     assert check(tmp_path / "set", "--write-coco", tmp_path / "out.json") == 1
     assert_mentions(capsys.readouterr().out, "Format: coco", "category_id", "negative width", "b.jpg", "Not ready")
     assert not (tmp_path / "out.json").exists()
+
+
+def test_the_function_returns_the_json_and_prints_nothing(tmp_path, capsys):
+    write_coco(tmp_path / "set")
+    summary = tpu_detection.check_data(tmp_path / "set", write_coco=str(tmp_path / "out.json"))
+    assert summary["ok"] and capsys.readouterr().out == "" and labels_of(read(tmp_path / "out.json")) == LABELS
+    assert check(tmp_path / "set", "--json") == 0 and json.loads(capsys.readouterr().out) == summary
+    assert not tpu_detection.check_data(tmp_path / "missing")["ok"]
 
 
 def test_a_terminal_that_lacks_the_letters(tmp_path, monkeypatch):

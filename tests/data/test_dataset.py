@@ -208,6 +208,6 @@ def test_many_faults_make_a_short_message_without_control_characters(tmp_path):
 
 
 def test_reading_imports_no_torch():
-    modules = "tpu_detection.data.splitting.splits, tpu_detection.commands.data_summary"
+    modules = "tpu_detection.data.splitting.splits, tpu_detection.data.summary"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -27,12 +27,13 @@ from tests.data.exports import (
     shape,
     write,
 )
-from tpu_detection.commands.data_summary import describe, summarise
+from tpu_detection.commands.data_summary import describe
 from tpu_detection.core.rle import from_pixels
 from tpu_detection.data import masks
 from tpu_detection.data.dataset import survey_dataset
 from tpu_detection.data.formats.coco_writer import write_coco
 from tpu_detection.data.options import ReadOptions
+from tpu_detection.data.summary import summarise
 
 EFFORT = int(os.environ.get("TPU_DETECTION_TEST_EFFORT", 1))
 
@@ -117,7 +118,7 @@ def test_run_lengths_agree_with_pycocotools(ids):
 
 def assert_usable_or_explained(folder):
     dataset = survey_dataset(folder, ReadOptions(), "decode")
-    describe(dataset).encode()
+    describe(summarise(dataset)).encode()
     json.dumps(summarise(dataset), allow_nan=False)
     assert not any("add up to the file" in problem.cause for problem in dataset.problems)
     assert dataset.splits or any(problem.fatal for problem in dataset.problems)

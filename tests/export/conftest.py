@@ -2,6 +2,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.export.test_formats import export
 from tests.tiny_runs import add_keypoints, tiny_config, tiny_shapes
 from tpu_detection.core.records import KeypointSchema
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit
@@ -41,3 +42,19 @@ def untrained(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def mask_run(untrained):
+    return untrained("maskrcnn")
+
+
+@pytest.fixture(scope="session")
+def exported(mask_run, tmp_path_factory):
+    home = tmp_path_factory.mktemp("exports")
+
+    def folder(format):
+        assert (home / format).exists() or export(mask_run, format, home / format) == 0
+        return home / format
+
+    return folder

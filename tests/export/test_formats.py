@@ -12,12 +12,13 @@ import pytest
 import torch
 from PIL import Image
 
+import tpu_detection
 from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate, load
 from tpu_detection.cli import main
-from tpu_detection.commands.export_checks import Reference
 from tpu_detection.exports import pt2, torchvision_format
 from tpu_detection.exports.destination import appearing_whole, check_destination
+from tpu_detection.inference.export_checks import Reference
 
 PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
 
@@ -31,22 +32,6 @@ def export(run, format, out, *flags):
 def results(source, data, path):
     evaluate(source, data, split="all", device="cpu", save_results=path)
     return json.loads(path.read_text())
-
-
-@pytest.fixture(scope="module")
-def mask_run(untrained):
-    return untrained("maskrcnn")
-
-
-@pytest.fixture(scope="module")
-def exported(mask_run, tmp_path_factory):
-    home = tmp_path_factory.mktemp("exports")
-
-    def folder(format):
-        assert (home / format).exists() or export(mask_run, format, home / format) == 0
-        return home / format
-
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -103,6 +88,20 @@ def test_what_appears_in_the_folder_during_an_export_is_kept(tmp_path):
         out.mkdir()
         (out / "notes.txt").write_text("mine")
     assert list(tmp_path.rglob("*")) == [out, out / "notes.txt"]
+
+
+def test_export_returns_its_manifest_and_prints_nothing(mask_run, tmp_path, capsys):
+    written = tpu_detection.export(mask_run, out := tmp_path / "out", format="torchvision")
+    assert written == json.loads((out / "export.json").read_text()) | {"folder": str(out), "notes": []}
+    assert written["verification"]["matched"] > 0 and capsys.readouterr().out == ""
+    for model, place, format, cause in [
+        (load(mask_run), tmp_path / "new", "onnx", "trained_checkpoint"),
+        (mask_run, tmp_path / "new", "tensorrt", "Use one of: torchvision"),
+        (mask_run, "memory://export", "onnx", "Give a local path"),
+        (mask_run, "", "onnx", "`out` is empty"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            tpu_detection.export(model, place, format=format)
 
 
 def test_an_export_cannot_be_loaded_as_a_model(exported):
@@ -163,7 +162,8 @@ def test_a_missing_package_is_named(format, mask_run, tmp_path, monkeypatch, cap
 @pytest.mark.parametrize("format", ["torchvision", "pt2", "stablehlo", "onnx"])
 def test_a_damaged_export_is_named(format, exported, labelled, tmp_path):
     folder = shutil.copytree(exported(format), tmp_path / "copy")
-    model = folder / json.loads((folder / "export.json").read_text())["files"][0]["file"]
+    manifest = json.loads((folder / "export.json").read_text())
+    model = folder / (manifest["any_size"] or manifest["files"][0])["file"]
     model.write_bytes(model.read_bytes()[:1000])
     with pytest.raises(InputError, match=f"Cannot load {re.escape(str(folder))}"):
         evaluate(folder, labelled)

@@ -41,8 +41,8 @@ def test_the_stages_of_every_architecture_are_the_model(name, untrained, labelle
     # Deep random networks amplify rounding. The stage errors that matter are checked on the small ones.
     if name != "keypointrcnn":
         monkeypatch.setattr("tpu_detection.exports.litert.writing._MOST_STAGE_ERROR", np.inf)
-        monkeypatch.setattr("tpu_detection.commands.export_checks._CONFIDENT", 2)
-        monkeypatch.setattr("tpu_detection.commands.export_checks._LEAST_GUESSED_SHARE", 0)
+        monkeypatch.setattr("tpu_detection.inference.export_checks._CONFIDENT", 2)
+        monkeypatch.setattr("tpu_detection.inference.export_checks._LEAST_GUESSED_SHARE", 0)
     assert export(untrained(name), "litert", tmp_path, "--data", labelled / "shapes_0001.png") == 0
     manifest = manifest_of(tmp_path)
     assert manifest["verification"]["matched"] == manifest["verification"]["detections"] == 8

@@ -29,6 +29,21 @@ def test_ties_break_alike_on_every_device(device, count, k):
     check(top_k, torch.stack([values[0], -values[1] - 1, (values[2] % 2).log(), values[3] - 290]), k, device)
 
 
+@pytest.mark.parametrize(("count", "k"), [(9001, 8000), (4000, 5000), (300, 20)])
+def test_an_onnx_export_selects_in_rounds_that_tensorrt_takes(count, k, monkeypatch):
+    asked, topk = [], torch.topk
+
+    def as_in_onnx(values, k):
+        """Break ties as ONNX's TopK does."""
+        asked.append(k)
+        return topk(values, k)[0], values.argsort(dim=1, descending=True, stable=True)[:, :k]
+
+    monkeypatch.setattr(torch, "topk", as_in_onnx)
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    check(top_k, torch.randint(3, (2, count), generator=torch.Generator().manual_seed(0)).log(), k, "cpu")
+    assert max(asked) <= 3840 and sum(asked) == min(count, k)
+
+
 def test_a_million_values_with_ties(device):
     values = torch.randint(50_000, (2, 1_000_003), generator=torch.Generator().manual_seed(0)).float()
     values[1, 40:] = -torch.inf

@@ -72,7 +72,8 @@ def _written_names(out: Path) -> str | None:
         manifest = read_export_manifest(out)
     except InputError:
         return None
-    listed = map(re.escape, [MANIFEST, SPLIT_FILE, *(each.file for each in manifest.files)])
+    any_size = [manifest.any_size.file, manifest.any_size.runner] if manifest.any_size else []
+    listed = map(re.escape, [MANIFEST, SPLIT_FILE, *any_size, *(each.file for each in manifest.files)])
     return "|".join([*listed, FORMATS[manifest.format].other_files, r"(runner/)?__pycache__/[^/]+\.pyc"])
 
 

@@ -24,7 +24,10 @@ class ExportFormat(NamedTuple):
     supports: Callable[["ModelConfig"], bool] = lambda model: True
     """Tells whether the format can hold this model, given that `Family.exports` lists the format."""
     takes_batches: bool = True
-    """True if the loaded function maps an `ImageBatch` to `Instances`, and False if one image to `Detection`s."""
+    """True if the loaded function maps an `ImageBatch` to `Instances`, and False if one image to `Detection`s.
+
+    An export with a file for any size always takes one image.
+    """
     other_files: str = ""
     """A pattern for the files that it writes and its manifest does not list."""
 
@@ -51,7 +54,12 @@ FORMATS = {
     ),
     "pt2": ExportFormat(*_GRAPHS),
     "stablehlo": ExportFormat(*_GRAPHS, packages=("jaxlib",), writing_packages=("torch_xla",)),
-    "onnx": ExportFormat(*_GRAPHS, packages=("onnxruntime",), writing_packages=("onnx", "onnxscript")),
+    "onnx": ExportFormat(
+        _lazy("onnx.writing:write"),
+        _lazy("onnx.reading:load"),
+        packages=("onnxruntime",),
+        writing_packages=("onnx", "onnxscript"),
+    ),
     "litert": ExportFormat(
         _lazy("litert.writing:write"),
         _lazy("litert.writing:load"),

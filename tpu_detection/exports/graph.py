@@ -1,4 +1,4 @@
-"""Wrap the whole detector as a function of two tensors, which pt2, StableHLO and ONNX all export."""
+"""Wrap the whole detector as a function of two tensors, which is what the file of a fixed canvas holds."""
 
 import importlib
 import logging
@@ -44,22 +44,25 @@ class WholeDetector(nn.Module):
     def __init__(self, model: Detector, replacements: Mapping[Any, Callable[..., Any]] | None = None) -> None:
         super().__init__()
         self.model, self._replacements = model, replacements or {}
-        self.output_names = ["boxes", "scores", "labels"] + ["masks"] * model.outputs.masks
-        self.output_names += ["mask_windows"] * model.outputs.mask_windows
-        self.output_names += ["keypoints"] * (model.outputs.num_keypoints is not None)
         self.eval()
 
     def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         with Replacing(self._replacements):
             found = detect_objects(self.model, ImageBatch(pixels, sizes))
-        return tuple(getattr(found, name) for name in self.output_names)
+        return tuple(getattr(found, name) for name in output_names(self.model))
+
+
+def output_names(model: Detector) -> list[str]:
+    own = model.outputs
+    extras = {"masks": own.masks, "mask_windows": own.mask_windows, "keypoints": own.num_keypoints is not None}
+    return ["boxes", "scores", "labels", *(name for name, is_given in extras.items() if is_given)]
 
 
 def example_inputs(model: Detector, canvas: Size) -> tuple[Tensor, Tensor]:
     return torch.zeros(1, model.inputs.channels, *canvas), torch.tensor([canvas], dtype=torch.int32)
 
 
-def _describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
+def describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
     detector, inputs = WholeDetector(model), example_inputs(model, canvas)
     with torch.no_grad():
         outputs = detector(*inputs)
@@ -75,21 +78,24 @@ def _describe_file(model: Detector, canvas: Size, suffix: str) -> ModelFile:
 
     name = f"detector_{canvas[0]}x{canvas[1]}.{suffix}"
     return ModelFile(
-        file=name, canvas=canvas, inputs=specs(INPUTS, inputs), outputs=specs(detector.output_names, outputs)
+        file=name, canvas=canvas, inputs=specs(INPUTS, inputs), outputs=specs(output_names(model), outputs)
     )
 
 
 def write_graphs(job: ExportJob) -> None:
     """Write a file for each canvas, through the module that has the format's name."""
     writer = importlib.import_module(f"{__package__}.{job.manifest.format}")
-    job.manifest.files = [_describe_file(job.model, canvas, writer.SUFFIX) for canvas in job.manifest.canvases]
+    job.manifest.files = [describe_file(job.model, canvas, writer.SUFFIX) for canvas in job.manifest.canvases]
     for file in job.manifest.files:
         logger.info("Writing %s.", file.file)
         writer.write(job.model, file.canvas, job.folder / file.file)
 
 
-def load_graphs(folder: Path, manifest: ExportManifest, threshold: float) -> Callable[[ImageBatch], Instances]:
-    load = importlib.import_module(f"{__package__}.{manifest.format}").load
+def load_graphs(
+    folder: Path, manifest: ExportManifest, threshold: float, load: Callable[[Path], Graph] | None = None
+) -> Callable[[ImageBatch], Instances]:
+    """Load each canvas's file with `load`, or else through the module that has the format's name."""
+    load = load or importlib.import_module(f"{__package__}.{manifest.format}").load
     graphs = {each.canvas: (each, load(folder / each.file)) for each in manifest.files}
 
     def step(images: ImageBatch) -> Instances:

@@ -21,6 +21,7 @@ from tpu_detection.storage.location import Location
 from tpu_detection.storage.versioned_json import read_versioned
 
 MANIFEST = "export.json"
+_FileName = Annotated[str, pydantic.Field(pattern=r"^\w[\w.]*$")]
 
 
 class TensorSpec(pydantic.BaseModel):
@@ -31,9 +32,20 @@ class TensorSpec(pydantic.BaseModel):
 
 
 class ModelFile(pydantic.BaseModel):
-    file: Annotated[str, pydantic.Field(pattern=r"^\w[\w.]*$")]
+    file: _FileName
     stage: str = "detector"
     canvas: Size | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+class AnySizeFile(pydantic.BaseModel):
+    """A model file that resizes and pads an image by itself. It is not in `files`, whose readers expect a canvas."""
+
+    file: _FileName
+    runner: _FileName
+    canvases: list[Size]
+    """An image is padded to the first of them that holds it."""
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
 
@@ -68,6 +80,7 @@ class ExportManifest(pydantic.BaseModel):
     """The thresholds with the best F1 on the run's validation images, if the checkpoint has them."""
     max_detections: int
     files: list[ModelFile] = []
+    any_size: AnySizeFile | None = None
     architecture: dict[str, Any] | None = None
     host: dict[str, Any] | None = None
     edge_tpu: list[dict[str, Any]] | None = None
@@ -95,6 +108,8 @@ class ExportJob(NamedTuple):
     folder: Path
     images: Iterable[np.ndarray]
     """Samples to calibrate on. Each is read only when it is asked for."""
+    predict_canvases: list[Size]
+    """The canvases that `predict` gives the checkpoint, in the order in which an image tries them."""
 
 
 def read_export_manifest(folder: Path | Location) -> ExportManifest:

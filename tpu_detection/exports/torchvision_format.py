@@ -30,7 +30,7 @@ STATE_DICT = "weights.pth"
 
 
 def write(job: ExportJob) -> None:
-    model, settings, manifest, folder, _ = job
+    model, settings, manifest, folder, *_ = job
     keypoints = len(manifest.keypoints.names) if manifest.keypoints else COCO_KEYPOINTS
     manifest.architecture = architecture_of(settings, LabelSpace(len(manifest.classes) + 1, keypoints))
     state: Any = OrderedDict(model.state_dict())

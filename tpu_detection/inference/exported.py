@@ -19,7 +19,8 @@ from tpu_detection.inference.batching import Key, PaddedPredictor, Predicts
 def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -> Predicts:
     """Load an export as a predictor. The code that it holds for its users is never run: the package has a copy."""
     require_packages(manifest.format, to_write=False)
-    if missing := [each.file for each in manifest.files if not (folder / each.file).is_file()]:
+    needed = [manifest.any_size.file] if manifest.any_size else [each.file for each in manifest.files]
+    if missing := [name for name in needed if not (folder / name).is_file()]:
         raise InputError(f"{folder / missing[0]} is missing. Copy the whole export again.")
     try:
         detect = FORMATS[manifest.format].load(folder, manifest, threshold)
@@ -28,7 +29,7 @@ def export_predictor(folder: Path, manifest: ExportManifest, threshold: float) -
     except Exception as error:  # Each runtime has error classes of its own.
         cause = (str(error).splitlines() or [type(error).__name__])[0][:500]
         raise InputError(f"Cannot load {folder}: {cause}. Copy it again, or export the model anew.") from error
-    if not FORMATS[manifest.format].takes_batches:
+    if manifest.any_size or not FORMATS[manifest.format].takes_batches:
         return OneAtATime(detect)
     return PaddedPredictor(torch.no_grad()(detect), partial(export_layout, manifest), manifest.inputs)
 

@@ -48,6 +48,9 @@ class Pyramid(NamedTuple):
             {name: each.bfloat16() if is_static_bf16(each.device) else each for name, each in maps.items()}
         )
 
+    def pool(self, pooler: Pooler, boxes: Tensor, height: int) -> Tensor:
+        return pool_pyramid(pooler, self, boxes, height)
+
 
 def pool_pyramid(pooler: Pooler, pyramid: Pyramid, boxes: Tensor, height: int) -> Tensor:
     """Pool boxes [B, R, 4] with `pooler`'s settings. Returns [B, R, C, h, w].
@@ -56,11 +59,15 @@ def pool_pyramid(pooler: Pooler, pyramid: Pyramid, boxes: Tensor, height: int) -
     """
     wanted = pyramid_levels(pooler, pyramid.maps)
     places = tuple(place for name, place in zip(pyramid.maps, pyramid.plane.places, strict=True) if name in wanted)
-    depths = [round(math.log2(height / each.shape[2])) for each in wanted.values()]
-    level = _levels(boxes, level_areas(pooler, depths)).clamp(max=len(places) - 1)
+    scales, level = scales_and_levels(pooler, list(wanted.values()), boxes, height)
     size = (pooler.output_size[0], pooler.output_size[1])
-    scales = [2.0**-depth for depth in depths]
     return pool(replace(pyramid.plane, places=places), scales, boxes, level, size, pooler.sampling_ratio)
+
+
+def scales_and_levels(pooler: Pooler, maps: Sequence[Tensor], boxes: Tensor, height: int) -> tuple[list[float], Tensor]:
+    """Return each map's scale, and the index [B, R] of the map that each box is pooled from."""
+    depths = [round(math.log2(height / each.shape[2])) for each in maps]
+    return [2.0**-depth for depth in depths], _levels(boxes, level_areas(pooler, depths)).clamp(max=len(maps) - 1)
 
 
 def pyramid_levels(pooler: Pooler, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -19,10 +19,14 @@ _MOST_RANKED = 2560
 _BLOCK = 128
 _MOST_COUNTED = _MOST_RANKED * _BLOCK
 """Up to this many are selected at once, at a cost that grows with the square of their blocks."""
+_MOST_IN_ONNX = 3840
+"""TensorRT refuses a TopK with a larger K."""
 
 
 def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the min(k, N) largest of values [B, N], best first, and int32 indices. Ties go to the lower index."""
+    if torch.onnx.is_in_onnx_export():
+        return _top_k_in_rounds(values, k)
     k = min(k, values.shape[1])
     if is_static(values.device) and values.dtype == torch.float32 and 0 < k <= _MOST_RANKED:
         return top_k_by_counting(values, k)
@@ -53,6 +57,22 @@ def _from_best_blocks(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _top_k_by_sorting(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, index = values.sort(dim=1, descending=True, stable=True)
     return values[:, :k], index[:, :k].int()
+
+
+def _top_k_in_rounds(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Select with ONNX's TopK, which gives a tie to the lower index. Each K is a constant, even if N is symbolic."""
+    count = values.shape[1]
+    left = values.clamp(min=torch.finfo(values.dtype).min)  # This keeps -inf for what must not be taken.
+    if isinstance(count, torch.SymInt):
+        left = F.pad(left, (0, k), value=-math.inf)
+    else:
+        k = min(k, count)
+    rounds = [torch.topk(left, min(k, _MOST_IN_ONNX))[1]]
+    for done in range(_MOST_IN_ONNX, k, _MOST_IN_ONNX):
+        left = left.scatter(1, rounds[-1], -math.inf)
+        rounds.append(torch.topk(left, min(k - done, _MOST_IN_ONNX))[1])
+    index = torch.cat(rounds, 1)[:, : torch.sym_min(k, count)]
+    return values.gather(1, index), index.int()
 
 
 def _ordered(values: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:

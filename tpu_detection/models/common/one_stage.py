@@ -72,7 +72,7 @@ class OneStageDetector(DropInDetector):
 
 
 def check_anchor_count(logits: Tensor, anchors: Tensor) -> None:
-    if logits.shape[1] != len(anchors):
+    if logits.shape[1] != anchors.shape[0]:  # `len` would pin a symbolic size in an export.
         raise InputError(
             f"The head predicts {logits.shape[1]} anchors, but anchor_generator makes {len(anchors)}. Build the head "
             "for anchor_generator.num_anchors_per_location()."

@@ -50,10 +50,12 @@ class RfDetrSeg(RfDetr):
     def model_name(self) -> str:
         return "rf_detr_seg"
 
-    def detect(self, images: ImageBatch) -> Instances:
+    def detect(self, images: ImageBatch, slots: Tensor | None = None) -> Instances:
+        """Return the detections. With `slots`, the masks are those of these slots alone."""
         with static_calls(images.pixels.device):
             ((logits, boxes), states), _, features = self._layers(images, groups=1, every_layer=False)
             found, queries = self.select(images, logits[:, 0], boxes[:, 0])
+            queries = queries if slots is None else queries.index_select(1, slots)
             with step_part("heads"):
                 maps = self.spatial_features_proj(self._refined(features, images)[-1])
                 masks = self._logits(take(states[:, 0], queries), maps.flatten(2).mT).unflatten(2, maps.shape[2:])

@@ -1,6 +1,6 @@
 """The detectors. They take torchvision's constructors, settings and state dicts by subclassing its classes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from tpu_detection.models.rcnn.rpn import RegionProposalNetwork
 from tpu_detection.ops.pyramid import Pyramid
 
 _CONVERTED_PARTS = ("rpn", "roi_heads")
+Packing = Callable[[Mapping[str, Tensor]], Pyramid]
+"""Makes the pyramid that the heads pool from."""
 
 
 class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
@@ -92,11 +94,11 @@ class GeneralizedRCNN(DropInDetector, generalized_rcnn.GeneralizedRCNN):
         for name in _CONVERTED_PARTS:
             setattr(stock, name, make_stock(name, stock.get_submodule(name)))
 
-    def _features(self, images: ImageBatch) -> Pyramid:
+    def _features(self, images: ImageBatch, pack: Packing = Pyramid.for_heads) -> Pyramid:
         with step_part("backbone"):
             maps = self.backbone(self.normalize(images))
         with step_part("pooling"):
-            return Pyramid.for_heads({"0": maps} if isinstance(maps, Tensor) else maps)
+            return pack({"0": maps} if isinstance(maps, Tensor) else maps)
 
 
 class FasterRCNN(detection.FasterRCNN, GeneralizedRCNN):

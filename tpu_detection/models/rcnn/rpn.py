@@ -59,7 +59,7 @@ class RegionProposalNetwork(rpn.RegionProposalNetwork):
         slots = min(self.pre_nms_top_n(), max(grid.total for grid in grids))
         level_boxes, level_scores = [], []
         for grid, level_logits, level_deltas in zip(grids, logits, deltas, strict=True):
-            best, index = top_k(level_logits.flatten(1).float(), slots)
+            best, index = top_k(level_logits.flatten(1).float(), self.pre_nms_top_n())
             boxes = self.box_coder.decode(predictions_at(level_deltas, grid, index, 4), grid.boxes(index))
             level_boxes.append(F.pad(boxes, (0, 0, 0, slots - index.shape[1])))
             level_scores.append(F.pad(best.sigmoid(), (0, slots - index.shape[1]), value=-math.inf))

@@ -10,7 +10,7 @@ from tpu_detection.backend import runs_eagerly
 from tpu_detection.core.step_parts import step_part
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.rcnn.masked_norm import run_head
-from tpu_detection.ops.pyramid import Pyramid, pool_pyramid
+from tpu_detection.ops.pyramid import Pyramid
 
 
 class Scene(NamedTuple):
@@ -20,7 +20,7 @@ class Scene(NamedTuple):
     def pool(self, rois: Instances, pooler: MultiScaleRoIAlign) -> Tensor:
         """Return the RoIs' features as [B * R, C, h, w]."""
         with step_part("pooling"):
-            return pool_pyramid(pooler, self.features, rois.boxes, self.images.pixels.shape[2]).flatten(0, 1)
+            return self.features.pool(pooler, rois.boxes, self.images.pixels.shape[2]).flatten(0, 1)
 
     def predict(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor
 from tpu_detection.core.structures import ImageBatch, Instances
 from tpu_detection.models.detector import Detector
 from tpu_detection.models.rcnn.masked_norm import uses_batch_statistics
-from tpu_detection.models.rcnn.model import FasterRCNN, GeneralizedRCNN, KeypointRCNN, MaskRCNN
+from tpu_detection.models.rcnn.model import FasterRCNN, GeneralizedRCNN, KeypointRCNN, MaskRCNN, Packing
 from tpu_detection.models.rcnn.roi_heads import RoIHeads
 from tpu_detection.models.rcnn.scene import Scene
 from tpu_detection.ops.pyramid import Pyramid
@@ -26,16 +26,18 @@ def has_two_passes(model: Detector) -> TypeGuard[GeneralizedRCNN]:
     return model.outputs.task != "box" and not is_changed and not uses_batch_statistics(heads)
 
 
-def first_pass(model: GeneralizedRCNN, images: ImageBatch) -> tuple[Instances, Mapping[str, Tensor]]:
+def first_pass(
+    model: GeneralizedRCNN, images: ImageBatch, pack: Packing = Pyramid.for_heads
+) -> tuple[Instances, Mapping[str, Tensor]]:
     """Return the detections without masks or keypoints, and the feature maps."""
     model.check_changes()
-    features = model._features(images)
+    features = model._features(images, pack)
     proposals, _ = model.rpn(images, features, None)
     return model.roi_heads(images, features, proposals, boxes_only=True), dict(features.maps)
 
 
 def second_pass(
-    model: GeneralizedRCNN, images: ImageBatch, maps: Mapping[str, Tensor], found: Instances
+    model: GeneralizedRCNN, images: ImageBatch, maps: Mapping[str, Tensor], found: Instances, pack: Packing = Pyramid.of
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the masks and the keypoints' heatmaps of `found`."""
-    return model.roi_heads.masks_and_heatmaps(Scene(images, Pyramid.of(maps)), found)
+    return model.roi_heads.masks_and_heatmaps(Scene(images, pack(maps)), found)

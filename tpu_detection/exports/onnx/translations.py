@@ -12,14 +12,9 @@ import tpu_detection.ops.suppression  # noqa: F401  It defines the custom ops.
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 
 
-def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """Sort with TopK, which is stable because it gives a tie to the lower index."""
-    return op.TopK(values, _integers(values.shape[dim]), axis=dim, largest=int(descending), sorted=1)
-
-
 def _nms_keep(boxes: Any, valid: Any, groups: Any, threshold: float) -> Any:
-    count = boxes.shape[1]
-    ranks = op.Constant(value_floats=[float(each) for each in range(count, 0, -1)])
+    count = op.Shape(boxes, start=1, end=2)
+    ranks = op.Cast(op.Range(op.Squeeze(count), op.Constant(value_int=0), op.Constant(value_int=-1)), to=_FLOAT)
     kept = _survivors(boxes, ranks, valid, groups, threshold, count)
     places = op.Gather(kept, _integers(0, 2), axis=1)
     return op.ScatterND(op.And(valid, op.Not(valid)), places, op.GatherND(valid, places))
@@ -27,18 +22,19 @@ def _nms_keep(boxes: Any, valid: Any, groups: Any, threshold: float) -> Any:
 
 def _nms_top(boxes: Any, scores: Any, valid: Any, groups: Any, threshold: float, limit: int) -> Any:
     """Translate `nms_top`, for a batch of one image."""
-    best = op.Gather(_survivors(boxes, scores, valid, groups, threshold, limit), op.Constant(value_int=2), axis=1)
-    padded = op.Concat(best, _integers(*[boxes.shape[1]] * limit), axis=0)
+    kept = _survivors(boxes, scores, valid, groups, threshold, _integers(limit))
+    filler = op.Expand(op.Shape(boxes, start=1, end=2), _integers(limit))
+    padded = op.Concat(op.Gather(kept, op.Constant(value_int=2), axis=1), filler, axis=0)
     return op.Cast(op.Reshape(op.Slice(padded, _integers(0), _integers(limit)), _integers(1, limit)), to=_INT32)
 
 
-def _survivors(boxes: Any, scores: Any, valid: Any, groups: Any, threshold: float, limit: int) -> Any:
+def _survivors(boxes: Any, scores: Any, valid: Any, groups: Any, threshold: float, limit: Any) -> Any:
     """Run NMS, with the groups shifted apart so that none overlap. Return [K, 3] of row, 0 and box, best first."""
     step = op.Add(op.ReduceMax(boxes, keepdims=0), op.Constant(value_float=1.0))
     apart = op.Add(boxes, op.Mul(op.Unsqueeze(op.Cast(groups, to=_FLOAT), _integers(2)), step))
     scores = op.Unsqueeze(op.Where(valid, scores, op.Constant(value_float=-1.0)), _integers(1))
     limits = op.Constant(value_floats=[threshold]), op.Constant(value_floats=[-0.5])
-    return op.NonMaxSuppression(apart, scores, _integers(limit), *limits)
+    return op.NonMaxSuppression(apart, scores, limit, *limits)
 
 
 def _integers(*values: int) -> Any:
@@ -46,7 +42,6 @@ def _integers(*values: int) -> Any:
 
 
 TRANSLATIONS: dict[Callable[..., Any], Any] = {
-    torch.ops.aten.sort.stable: _stable_sort,
     torch.ops.tpu_detection.nms_keep.default: _nms_keep,
     torch.ops.tpu_detection.nms_top.default: _nms_top,
 }

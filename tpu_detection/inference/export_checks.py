@@ -1,7 +1,6 @@
 """Compare an export, in its own runtime, with the checkpoint that it came from."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,12 +9,13 @@ from tpu_detection.core.canvas import Size
 from tpu_detection.data.pixels.bands import Pixels
 from tpu_detection.errors import InputError
 from tpu_detection.exports.agreement import EXACT, ROUGH, count_matches
-from tpu_detection.exports.manifest import ExportManifest
 from tpu_detection.inference.batching import PaddedPredictor, Predicts
-from tpu_detection.inference.exported import export_layout
 from tpu_detection.inference.step import InferenceStep
 from tpu_detection.models.detector import Detector
 from tpu_detection.runtime.device import open_device
+
+Layout = Callable[[Size], tuple[Size, Size]]
+"""Gives an image's resized size and its canvas."""
 
 _LEAST_EXACT_SHARE = 0.8
 """Rounding may reorder near ties, and NMS then keeps other boxes. A faulty export matches next to none."""
@@ -27,12 +27,10 @@ _BEST_GUESSES, _LEAST_GUESSED_SHARE = 20, 0.25
 class Reference:
     """This holds the checkpoint's detections at a threshold of 0, so that there are some whatever the images show."""
 
-    def __init__(self, model: Detector, manifest: ExportManifest, images: Sequence[Pixels]) -> None:
-        channels = manifest.inputs.channels
-        self._images = list(images) + [_blotches(canvas, channels) for canvas in manifest.canvases]
-        predictor = PaddedPredictor(
-            InferenceStep(model, open_device("cpu", "fp32")), partial(export_layout, manifest), manifest.inputs
-        )
+    def __init__(self, model: Detector, layout: Layout, images: Sequence[Pixels], sizes: Sequence[Size]) -> None:
+        """Run the model on `images`, and on a generated picture of each of `sizes`."""
+        self._images = list(images) + [_blotches(size, model.inputs.channels) for size in sizes]
+        predictor = PaddedPredictor(InferenceStep(model, open_device("cpu", "fp32")), layout, model.inputs)
         self._expected = dict(predictor.predict(enumerate(self._images)))
 
     def require_same(self, predictor: Predicts) -> dict[str, int]:
@@ -70,8 +68,16 @@ class Reference:
         return {"confident_detections": confident, "compared_in_int8": total, "matched_in_int8": matched}
 
 
-def _blotches(canvas: Size, channels: int) -> np.ndarray:
-    """Make a random picture of the canvas's size. It has no flat part, where scores would tie."""
-    coarse = np.random.default_rng(0).integers(256, size=(canvas[0] // 16, canvas[1] // 16, channels), dtype=np.uint8)
+def sizes_for_each_canvas(layout: Layout, max_size: int) -> list[Size]:
+    """Return an image size for each canvas that `layout` uses. They are odd, and large enough to be shrunk."""
+    long = max_size * 3 // 2 | 1
+    shorts = range(long, long // 5, -2)
+    return list({layout(size)[1]: size for short in shorts for size in ((long, short), (short, long))}.values())
+
+
+def _blotches(size: Size, channels: int) -> np.ndarray:
+    """Make a random picture. It has no flat part, where scores would tie."""
+    cells = [max(side // 16, 2) for side in size]
+    coarse = np.random.default_rng(0).integers(256, size=(*cells, channels), dtype=np.uint8)
     bands = (Image.fromarray(band) for band in coarse.transpose(2, 0, 1))
-    return np.dstack([np.asarray(band.resize(canvas[::-1], Image.Resampling.BICUBIC)) for band in bands])
+    return np.dstack([np.asarray(band.resize(size[::-1], Image.Resampling.BICUBIC)) for band in bands])
