@@ -24,7 +24,9 @@ def floor_divide(numerator: Tensor, divisor: int) -> Tensor:
     `numerator` is a tensor of whole numbers, whose type the result keeps, and `divisor` is a positive Python integer.
     The quotient must be below 2**22.
     """
-    estimate = (numerator.float() * (1 / divisor)).floor().to(numerator.dtype)
+    # In an export with a symbolic divisor, the product with its reciprocal would crash ONNX Runtime 1.20's optimiser.
+    quotient = numerator.float() / divisor if isinstance(divisor, torch.SymInt) else numerator.float() * (1 / divisor)
+    estimate = quotient.floor().to(numerator.dtype)
     remainder = numerator - estimate * constant(divisor, estimate)
     too_low, too_high = remainder >= constant(divisor, remainder), remainder < constant(0, remainder)
     return estimate + too_low.to(estimate.dtype) - too_high.to(estimate.dtype)

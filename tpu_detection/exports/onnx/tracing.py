@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import onnx
 import sympy
 import torch
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from tpu_detection.core.canvas import Size
@@ -116,11 +118,17 @@ def _export(model: Detector, rows: int, columns: int, step: int, *, is_fixed: bo
             output_names=output_names(model),
             opset_version=OPSET,
             dynamo=True,
+            optimize=False,  # Its rewrites take seconds, and runtimes make them too.
             custom_translation_table=TRANSLATIONS,
         )
 
 
 def _network(program: Any, step: int) -> Network:
+    with quiet():
+        optimizer.inline(program.model)
+        optimizer.fold_constants(program.model, onnx_shape_inference=True)
+        optimizer.remove_unused_nodes(program.model)
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(program.model)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold this machine's paths.
     return Network(program.model_proto.graph, step)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 from onnx import helper
-from onnxscript import ir, optimizer
+from onnxscript import optimizer
 
 from tpu_detection import __version__
 from tpu_detection.core.canvas import Size
