@@ -1,6 +1,6 @@
 """The graph that takes an image of any size, and returns detections in its pixels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import numpy_helper
@@ -17,7 +17,7 @@ from tpu_detection.exports.onnx.tracing import Network
 RUNNER = "detect.py"
 
 
-def describe(manifest: ExportManifest, canvases: Sequence[Size]) -> AnySizeFile:
+def describe(manifest: ExportManifest, canvases: list[Size]) -> AnySizeFile:
     def spec(name: str, dtype: str, shape: tuple[int | str, ...], meaning: str) -> TensorSpec:
         return TensorSpec(name=name, dtype=dtype, shape=shape, meaning=meaning)
 
