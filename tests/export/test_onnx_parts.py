@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, paste_masks_in_image
+from torchvision.ops import roi_align
 
 from tpu_detection import InputSpec, Resampling
 from tpu_detection.core.resizing import resize_to_floats
@@ -17,7 +18,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 from onnx import helper  # noqa: E402
 
-from tpu_detection.exports.onnx import any_size, decoding, resizing, winograd, writing  # noqa: E402
+from tpu_detection.exports.onnx import any_size, decoding, pooling, resizing, winograd, writing  # noqa: E402
 from tpu_detection.exports.onnx.builder import OPSET, Graph, Value, declared  # noqa: E402
 from tpu_detection.exports.onnx.detect import Detector  # noqa: E402
 from tpu_detection.exports.onnx.tracing import Network  # noqa: E402
@@ -74,6 +75,21 @@ def test_masks_and_keypoints_land_where_the_host_puts_them(count):
     places, scores = heatmaps_to_keypoints(values, BOXES)
     expected = torch.cat([places[..., :2] * torch.tensor([2, 3]), scores[..., None]], 2)[:count]
     torch.testing.assert_close(torch.tensor(found), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_each_box_is_pooled_from_its_own_map(is_static):
+    def build(graph, *values):
+        settings = {"output_height": 7, "output_width": 5, "sampling_ratio": 2, "scales": [0.5, 0.25]}
+        node = helper.make_node(pooling.PLACEHOLDER, [each.name for each in values], ["result"], **settings)
+        pooling.fill_in(graph, node, is_static=is_static)
+        return Value(graph, "result", "float32")
+
+    torch.manual_seed(0)
+    maps, levels = [torch.randn(1, 3, 24, 31), torch.randn(1, 3, 12, 16)], [1, 0, 0, 1]
+    found = compiled(build, "float32", "int32", "float32", "float32")(BOXES, levels, *maps)
+    each = [roi_align(maps[own], [box[None]], (7, 5), 0.5 / 2**own, 2) for box, own in zip(BOXES, levels, strict=True)]
+    torch.testing.assert_close(torch.tensor(found), torch.cat(each), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 16, 20), (3, 5, 14, 14), (2, 5, 1, 7)])

@@ -25,7 +25,7 @@ _KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4],
 _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
 _PLAIN = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": [1, 1, 1, 1]}
-_LEAST_CHANNELS, _LEAST_CELLS = 128, 768
+_LEAST_CHANNELS, _LEAST_CELLS = 128, 256
 """Below these, the transforms and the larger weights cost more than they save."""
 
 
@@ -61,7 +61,10 @@ def convolve(graph: Graph, conv: onnx.NodeProto, weight_shape: Sequence[int]) ->
     places = rows * padded[1] + along(tiles[1], 4, 5) * _TILE + along(_PATCH, 1, 5)
     patches = transformed(_INPUT, cells[graph.Reshape(places, [_PATCH**2, -1])], inputs)
     kernels = graph.Reshape(graph.Transpose(weight, perm=[2, 3, 1, 0]), [9, inputs, outputs])
-    results = transformed(_OUTPUT, graph.MatMul(patches, transformed(_KERNEL, kernels, outputs)), outputs)
+    kernels = transformed(_KERNEL, kernels, outputs)
+    # ONNX Runtime packs a matrix of weights ahead of time, but not a stack of them.
+    products = (graph.MatMul(patches[cell], kernels[cell]).unsqueeze(0) for cell in range(_PATCH**2))
+    results = transformed(_OUTPUT, graph.Concat(*products, axis=0), outputs)
 
     y, x = along(size[0], 1, 3), along(size[1], 2, 3)
     in_tile = graph.Mod(y, _TILE) * _TILE + graph.Mod(x, _TILE)
