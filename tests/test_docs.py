@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -54,9 +55,12 @@ def test_configs_are_valid(block):
 
 
 def run(command):
-    """Run a line of the manual that starts with `tpu-detection`, and return what it printed."""
+    """Run a line of the manual, and return what it printed."""
+    program, *words = shlex.split(command)
+    if program == "python":
+        return subprocess.check_output([sys.executable, *words], text=True)
     with redirect_stdout(io.StringIO()) as printed:
-        assert cli.main(shlex.split(command)[1:]) == 0
+        assert cli.main(words) == 0
     return printed.getvalue()
 
 
@@ -75,22 +79,26 @@ def tutorial(tmp_path_factory):
 
 
 def test_the_tutorial_gives_the_results_that_it_promises(tutorial):
-    home, (checked, _, scores, _, _, exports_scores) = tutorial.home, tutorial.outputs
+    home, (checked, _, plan, scores, retrained, compared, _, _, exports_scores, line) = tutorial.home, tutorial.outputs
     assert "Ready to train." in checked and any((home / "preview").glob("*.jpg"))
     assert "triangle" in (home / "runs/mine/report.html").read_text(encoding="utf-8")
     ap50 = {task: float(value) for task, value in re.findall(r"^(box|mask) +\S+ +(\S+)", scores, re.M)}
     assert ap50["box"] > 80 and ap50["mask"] > 80 and exports_scores == scores and "stored thresholds" in scores
+    assert "on 8 tpu chips" in plan and "lower bound" in plan and "GiB by XLA's CPU compiler" in plan
+    assert "its parent, mine" in retrained and "95% interval" in compared
+    assert all((home / name).is_file() for name in ("scores.html", "comparison.html", "runs/mine/label_errors.csv"))
     images = json.loads((home / "predictions/predictions.json").read_text())["images"]
     assert len(images) == 4
     assert all(each["detections"] and (home / "predictions" / each["picture"]).is_file() for each in images)
+    (photo,) = (each for each in images if each["path"].endswith("shapes_0001.png"))
+    assert [each["class"] for each in json.loads(line)["detections"]] == [each["class"] for each in photo["detections"]]
 
 
 def export_if_used(block):
     """Run the command of export.md that writes the folder which a sample reads."""
     commands = re.findall(r"^(tpu-detection export .*--out (\S+).*)", (ROOT / "docs/export.md").read_text(), re.M)
     for command, folder in commands:
-        if folder in block:
-            pytest.importorskip("onnxscript" if "onnx" in folder else "ai_edge_litert")
+        if folder in block and not Path(folder).exists():
             run(command)
 
 
@@ -111,6 +119,8 @@ OUTCOMES = {
     "InferenceSession": lambda ran: ran.masks.shape == (1, 10, 28, 28) and ran.confident.shape[1:] == (4,),
     "exported.load()": lambda ran: type(ran.detector).__module__.startswith("torchvision") and len(ran.found["masks"]),
     "from runner import": lambda ran: len(ran.printed.splitlines()) == len(ran.Detector().detect(ran.photo, 0.5)) > 0,
+    "from detect import": lambda ran: len(ran.printed.splitlines()) == len(ran.found["masks"]) > 0,
+    "check_data(": lambda ran: ran.report["ok"] and ran.written["verification"]["matched"] > 0,
     "model.pad(": lambda ran: are_losses(ran.losses) and ran.found.boxes.shape == (4, 6, 4),
     'load("runs/mine")': lambda ran: ran.names and set(ran.names) <= {"circle", "square", "triangle"},
     "runs/own": lambda ran: "box_ap" in ran.metrics and ran.found.boxes.shape[1:] == (4,),

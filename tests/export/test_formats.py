@@ -12,12 +12,13 @@ import pytest
 import torch
 from PIL import Image
 
+import tpu_detection
 from tests.tiny_runs import in_new_process, output_of
 from tpu_detection import InputError, evaluate, load
 from tpu_detection.cli import main
-from tpu_detection.commands.export_checks import Reference
 from tpu_detection.exports import pt2, torchvision_format
 from tpu_detection.exports.destination import appearing_whole, check_destination
+from tpu_detection.inference.export_checks import Reference
 
 PACKAGES = {"stablehlo": ["torch_xla", "jaxlib"], "onnx": ["onnxscript", "onnxruntime"], "litert": ["ai_edge_litert"]}
 
@@ -33,22 +34,6 @@ def results(source, data, path):
     return json.loads(path.read_text())
 
 
-@pytest.fixture(scope="module")
-def mask_run(untrained):
-    return untrained("maskrcnn")
-
-
-@pytest.fixture(scope="module")
-def exported(mask_run, tmp_path_factory):
-    home = tmp_path_factory.mktemp("exports")
-
-    def folder(format):
-        assert (home / format).exists() or export(mask_run, format, home / format) == 0
-        return home / format
-
-    return folder
-
-
 @pytest.mark.parametrize(
     ("format", "name"),
     [
@@ -59,7 +44,13 @@ def exported(mask_run, tmp_path_factory):
         ("onnx", "keypointrcnn"),
     ],
 )
-def test_an_export_detects_what_its_checkpoint_does(format, name, untrained, mask_run, exported, labelled, tmp_path):
+def test_an_export_detects_what_its_checkpoint_does(
+    format, name, untrained, mask_run, exported, labelled, tmp_path, monkeypatch
+):
+    if (format, name) == ("onnx", "keypointrcnn"):  # As for a backbone that needs a trace for each canvas.
+        monkeypatch.setattr(
+            pytest.importorskip("tpu_detection.exports.onnx.tracing"), "_for_any_canvas", lambda *_: None
+        )
     if name == "maskrcnn":
         run, out = mask_run, exported(format)
     else:
@@ -103,6 +94,20 @@ def test_what_appears_in_the_folder_during_an_export_is_kept(tmp_path):
         out.mkdir()
         (out / "notes.txt").write_text("mine")
     assert list(tmp_path.rglob("*")) == [out, out / "notes.txt"]
+
+
+def test_export_returns_its_manifest_and_prints_nothing(mask_run, tmp_path, capsys):
+    written = tpu_detection.export(mask_run, out := tmp_path / "out", format="torchvision")
+    assert written == json.loads((out / "export.json").read_text()) | {"folder": str(out), "notes": []}
+    assert written["verification"]["matched"] > 0 and capsys.readouterr().out == ""
+    for model, place, format, cause in [
+        (load(mask_run), tmp_path / "new", "onnx", "trained_checkpoint"),
+        (mask_run, tmp_path / "new", "tensorrt", "Use one of: torchvision"),
+        (mask_run, "memory://export", "onnx", "Give a local path"),
+        (mask_run, "", "onnx", "`out` is empty"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            tpu_detection.export(model, place, format=format)
 
 
 def test_an_export_cannot_be_loaded_as_a_model(exported):
@@ -163,7 +168,8 @@ def test_a_missing_package_is_named(format, mask_run, tmp_path, monkeypatch, cap
 @pytest.mark.parametrize("format", ["torchvision", "pt2", "stablehlo", "onnx"])
 def test_a_damaged_export_is_named(format, exported, labelled, tmp_path):
     folder = shutil.copytree(exported(format), tmp_path / "copy")
-    model = folder / json.loads((folder / "export.json").read_text())["files"][0]["file"]
+    manifest = json.loads((folder / "export.json").read_text())
+    model = folder / (manifest["any_size"] or manifest["files"][0])["file"]
     model.write_bytes(model.read_bytes()[:1000])
     with pytest.raises(InputError, match=f"Cannot load {re.escape(str(folder))}"):
         evaluate(folder, labelled)
