@@ -84,7 +84,7 @@ def test_the_tutorial_gives_the_results_that_it_promises(tutorial):
     assert "triangle" in (home / "runs/mine/report.html").read_text(encoding="utf-8")
     ap50 = {task: float(value) for task, value in re.findall(r"^(box|mask) +\S+ +(\S+)", scores, re.M)}
     assert ap50["box"] > 80 and ap50["mask"] > 80 and exports_scores == scores and "stored thresholds" in scores
-    assert "on 8 tpu chips" in plan and "lower bound" in plan and "GiB by XLA's CPU compiler" in plan
+    assert "on 4 tpu chips" in plan and "lower bound" in plan and "GiB by XLA's CPU compiler" in plan
     assert "its parent, mine" in retrained and "95% interval" in compared
     assert all((home / name).is_file() for name in ("scores.html", "comparison.html", "runs/mine/label_errors.csv"))
     images = json.loads((home / "predictions/predictions.json").read_text())["images"]
