@@ -11,6 +11,7 @@ from tests.tiny_runs import tiny_config
 from tpu_detection import train
 from tpu_detection.core.records import Detection
 from tpu_detection.data.for_training import Needs, from_datasets, from_files
+from tpu_detection.process.signals import handling_signals
 from tpu_detection.runtime.hosts import ONE_HOST
 from tpu_detection.training import artifacts, label_check, loop
 from tpu_detection.training.label_check import images_to_check, training_outcome
@@ -116,6 +117,7 @@ def test_a_run_lists_its_training_labels_and_keeps_an_edited_list(shapes, tmp_pa
 
 def test_ctrl_c_during_the_check_leaves_a_finished_run(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "training_outcome", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    # A shell makes its background jobs ignore SIGINT.
+    with handling_signals(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         train(shapes, tmp_path, config=CONFIG, device="cpu")
     assert json.loads((tmp_path / "metrics.json").read_text())["finished"] and (tmp_path / "report.html").exists()

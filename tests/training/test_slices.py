@@ -31,7 +31,8 @@ from tpu_detection.runtime import batch_layout
 from tpu_detection.runtime.device import Device, open_device
 from tpu_detection.runtime.hosts import Hosts
 from tpu_detection.runtime.program import Program
-from tpu_detection.training import api, schedule
+from tpu_detection.training import schedule
+from tpu_detection.training.planning import target as planning_target
 from tpu_detection.training.step import TrainStep
 
 # Without weights the backbone has batch norm, which must see the whole batch.
@@ -144,7 +145,7 @@ def be_a_host(index, home):
     """Run one of two hosts in a folder of its own. No gradients pass between them: on a slice XLA does that."""
     home, index = Path(home), int(index)
     hosts = Hosts.connect(f"file://{home}/rendezvous", index, 2)
-    for module in (api, ready_detector):
+    for module in (planning_target, ready_detector):
         module.open_device = lambda *_, **__: replace(open_device("cpu"), chips=2, hosts=hosts)
     seen = {"programs": [], "pixels": [], "scored": []}
     for cls in (TrainStep, InferenceStep):
