@@ -231,7 +231,9 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_device_flags(parser: argparse.ArgumentParser, default: str = "a TPU, else a GPU, else the CPU") -> None:
     parser.add_argument("--device", choices=_DEVICES, help=f"xla runs the TPU's graph on the CPU; default: {default}")
-    parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 where the hardware has it")
+    parser.add_argument(
+        "--precision", choices=("fp32", "bf16"), help="default: bf16 on a TPU, and to train on hardware that has it"
+    )
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:

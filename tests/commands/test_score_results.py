@@ -168,6 +168,17 @@ def test_precision_is_counted_at_a_threshold_that_was_not_fitted_unless_asked(re
     assert counted(score_threshold=tmp_path / "t.json") == ("given", 0.2, 1)
 
 
+def test_saved_thresholds_are_replaced_until_they_are_edited(results, annotations, tmp_path):
+    file = tmp_path / "t.json"
+    for target in (0.4, 0.9):
+        evaluate(results, annotations, target_precision=target, save_thresholds=file)
+    file.write_text(edited := file.read_text().replace('"cat": 0.2', '"cat": 0.3'))
+    with pytest.raises(InputError, match="has been edited"):
+        evaluate(results, annotations, save_thresholds=file)
+    assert file.read_text() == edited
+    assert evaluate(results, annotations, score_threshold=file).classes["cat"]["score_threshold"] == 0.3
+
+
 def test_a_report_without_images_or_a_run_says_so(results, annotations, tmp_path, capsys):
     command = ["evaluate", "--results", results, "--data", annotations, "--report", tmp_path / "new/page.html"]
     assert main(list(map(str, command))) == main(list(map(str, command))) == 0

@@ -12,7 +12,9 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import tpu_detection
+from tpu_detection.core.thresholds import Thresholds
 from tpu_detection.exports.destination import check_destination
+from tpu_detection.inference.threshold_choice import write_thresholds
 
 onnx = pytest.importorskip("onnx")
 detect = pytest.importorskip("tpu_detection.exports.onnx.detect")
@@ -66,6 +68,16 @@ def test_auto_takes_each_classs_threshold(exported, detector, photo, tmp_path):
         kept = (every["names"] == every["names"][0]) == (own == 0)
         assert np.array_equal(found["boxes"], every["boxes"][kept])
         assert np.array_equal(found["masks"], every["masks"][kept])
+
+
+def test_the_runner_takes_a_file_of_thresholds_for_its_classes(detector, tmp_path):
+    first, *others = detector.classes
+    write_thresholds(file := tmp_path / "strict.json", Thresholds(0.4, {first: 0.9}))
+    assert detector.thresholds(str(file)) == [0.9] + [0.4] * len(others)
+    write_thresholds(file, Thresholds(0.4, {"unicorn": 0.9}))
+    for wrong in (str(file), "atuo", 50):
+        with pytest.raises(ValueError, match="from 0 to 1, auto, or a file"):
+            detector.thresholds(wrong)
 
 
 def test_many_large_masks_come_in_several_calls(exported, photo, monkeypatch):

@@ -81,7 +81,7 @@ def _threshold_notes(metrics: Mapping[str, Any]) -> Iterator[str]:
         yield f"These cannot reach {100 * target:g}%, and keep nothing: {_listed(unreached)}."
     if few := [_short(name) for name, row in metrics["classes"].items() if 0 < row["detections"] < FEW_FOUND]:
         yield f"These keep fewer than {FEW_FOUND} detections, so their precision is uncertain: {_listed(few)}."
-    yield "Other images may give less. --save-thresholds FILE writes the thresholds for predict --score-threshold FILE."
+    yield "Other images may give less. `predict --score-threshold` takes these thresholds as a --save-thresholds file."
 
 
 def _parent_lines(parent: Mapping[str, Any]) -> list[str]:

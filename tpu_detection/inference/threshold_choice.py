@@ -1,9 +1,11 @@
 """Work out which score thresholds `score_threshold` names, and read and write a file of them."""
 
+import hashlib
 import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,7 +97,23 @@ def read_thresholds(file: Location) -> Thresholds:
 
 def write_thresholds(path: Path, thresholds: Thresholds) -> None:
     with replacing(path) as file:
-        file.write(json.dumps({"version": 1, "thresholds": asdict(thresholds)}, indent=2, ensure_ascii=False) + "\n")
+        file.write(_as_text(thresholds))
+
+
+def require_unedited(path: Path) -> None:
+    """Refuse to replace a file of `write_thresholds` in which a user has changed something."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    with suppress(InputError):
+        if json.loads(_as_text(read_thresholds(Location.of(path)))) == json.loads(path.read_bytes()):
+            return
+    raise InputError(f"{path} has been edited, so it is never overwritten. Give --save-thresholds a new file.")
+
+
+def _as_text(thresholds: Thresholds) -> str:
+    checksum = hashlib.sha256(json.dumps(asdict(thresholds)).encode()).hexdigest()[:12]
+    content = {"version": 1, "thresholds": asdict(thresholds), "checksum": checksum}
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
 def _parsed(content: Any, name: str) -> Thresholds:

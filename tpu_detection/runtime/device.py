@@ -78,6 +78,10 @@ class Device:
     def at_precision(self, precision: str) -> "Device":
         return replace(self, precision=precision)
 
+    def for_detecting(self, stated: str | None) -> "Device":
+        """Return the device at the precision that the user stated, or else at the one that `evaluate` takes here."""
+        return self.at_precision(stated or _default_precision(self.name))
+
     def matmul_precision(self) -> AbstractContextManager[object]:
         """Return a context in which, at fp32, a TPU does not round the operands of matmuls to bf16."""
         return self.front_end.precision(exact=self.precision == "fp32")

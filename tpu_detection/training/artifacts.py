@@ -129,7 +129,9 @@ class Outputs:
             return
         if suspects := sum(len(each.suspects) for each in reviews):
             listed = self._folder.location / self._label_list
-            logger.info("The report ranks %s, and %s lists them.", counted(suspects, "likely label error"), listed)
+            images = counted(checked + len(reviews[1].split.records), "image")
+            found = counted(suspects, "possible label error")
+            logger.info("Checking %s gave %s. The report and %s have the likeliest first.", images, found, listed)
 
     def add_parent(self, metrics: dict[str, Any], parent: dict[str, Any] | None) -> dict[str, Any]:
         """Add the comparison with the parent to the report and the metrics of the finished run."""

@@ -78,8 +78,10 @@ class Trainer:
         programs = self._folder / f"{PROGRAMS}-{device.hosts.index}"
         self._programs = StoredPrograms(programs, device.front_end.program_folder())
         self._programs.restore()
-        batch_size = inference_batch(config, device)
-        predictor = PaddedPredictor.of(step.result, device, canvases=config.data.canvases, batch_size=batch_size)
+        # A run's scores and thresholds must be those that `evaluate` and `predict` get from its checkpoint.
+        self._detecting = detecting = device.for_detecting(config.stated_precision)
+        batch_size = inference_batch(config, detecting)
+        predictor = PaddedPredictor.of(step.result, detecting, canvases=config.data.canvases, batch_size=batch_size)
         self._predictor = tiled(predictor, data.tile)
         self._run = RunView(self._folder.text, config, data.train.classes, self._total_steps, progress)
         self._timing = StepMonitor()
@@ -152,7 +154,7 @@ class Trainer:
             entry: dict[str, Any] | None = not_compared(parent, "The run had to stop before it could be scored.")
         else:
             entry = compare_with_parent(
-                parent, self._config, self._data, self._device, outputs.outcome, self._max_detections
+                parent, self._config, self._data, self._detecting, outputs.outcome, self._max_detections
             )
         return self._hosts.on_first(partial(outputs.add_parent, result, entry))
 

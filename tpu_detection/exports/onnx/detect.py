@@ -59,7 +59,7 @@ class Detector:
         """Return `boxes`, `scores`, `labels`, `names`, and `masks` or `keypoints`, in pixels of the upright image.
 
         image: a path, a PIL image, or a uint8 array [height, width, channels].
-        score_threshold: a number, or "auto" for each class's threshold with the best F1.
+        score_threshold: a number, "auto" for each class's threshold with the best F1, or a file of `--save-thresholds`.
         """
         pixels = self._pixels(image)
         if self.tile and max(pixels.shape[:2]) > self.tile:
@@ -80,14 +80,23 @@ class Detector:
         return dict(zip(names, self.session.run(names, feed), strict=True))
 
     def thresholds(self, wanted: float | str) -> list[float]:
-        """Return each class's threshold, for a number or "auto"."""
+        """Return each class's threshold, for a number, "auto" or the name of a file."""
         if wanted == "auto" and not self._best:
             raise ValueError("This model has no measured thresholds, so `auto` cannot work. Give a number such as 0.5.")
-        if wanted == "auto":
-            return [self._best["classes"].get(name, self._best["overall"]) for name in self.classes]
-        if isinstance(wanted, str) or not 0 <= wanted <= 1:
-            raise ValueError(f"The score threshold is {wanted!r}. Give a number from 0 to 1, or auto.")
-        return [wanted] * len(self.classes)
+        try:
+            chosen: Any = {"overall": wanted}
+            if isinstance(wanted, str | os.PathLike):
+                chosen = self._best if wanted == "auto" else json.loads(Path(wanted).read_bytes())["thresholds"]
+            own = chosen.get("classes", {})
+            values = [float(own.get(name, chosen["overall"])) for name in self.classes]
+            if own.keys() <= set(self.classes) and all(0 <= value <= 1 for value in values):
+                return values
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            pass
+        raise ValueError(
+            f"The score threshold is {wanted!r}. Give a number from 0 to 1, auto, or a file that `tpu-detection "
+            "evaluate --save-thresholds` wrote for this model's classes."
+        )
 
     def _pixels(self, image: Any) -> np.ndarray:
         if isinstance(image, str | os.PathLike):
@@ -157,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Detect objects, and print a line of JSON for each image.")
     add = parser.add_argument
     add("images", nargs="+", metavar="IMAGE")
-    text = "a number, or auto for each class's threshold with the best F1; default: %(default)s"
+    text = "a number, auto for each class's threshold with the best F1, or a file of them; default: %(default)s"
     add("--score-threshold", type=_number_or_auto, default=DEFAULT_THRESHOLD, metavar="X", help=text)
     add("--model", default=_BESIDE, metavar="FILE", help="default: beside this script")
     add("--whole", action="store_true", help="shrink an image that exceeds the tiles of training")

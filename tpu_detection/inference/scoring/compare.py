@@ -150,6 +150,7 @@ def _detect(plans: Mapping[str, PlannedOutcome]) -> tuple[dict[str, Outcome], di
     outcomes = {}
     # Exports go first, since one refuses an image that has more objects than it has slots.
     for name, plan in sorted(plans.items(), key=lambda item: getattr(item[1].detector, "model", None) is not None):
+        logger.info("Next is %s.", name)
         with _naming(name):
             outcomes[name] = plan.finish(truths[name])
     # An image that one model skipped as unreadable is left out for all.

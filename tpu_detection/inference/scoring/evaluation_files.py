@@ -11,7 +11,7 @@ from tpu_detection.errors import InputError
 from tpu_detection.evaluation.label_errors.csv_file import write_label_errors
 from tpu_detection.evaluation.label_errors.review import LabelReview
 from tpu_detection.evaluation.report import REPORT_SIGNATURE, Origin
-from tpu_detection.inference.threshold_choice import THRESHOLDS_SIGNATURE
+from tpu_detection.inference.threshold_choice import THRESHOLDS_SIGNATURE, require_unedited
 from tpu_detection.runs.checkpoint import MANIFEST, read_manifest
 from tpu_detection.runs.checkpoint_store import best_step, checkpoint_title, run_of
 from tpu_detection.runs.logbook import read_log
@@ -36,7 +36,9 @@ def check_outputs(report: Place, thresholds: Place, results: Place) -> tuple[Pat
     places = [os.path.realpath(Location.of(each).text) for each in (report, thresholds, results) if each is not None]
     if len(set(places)) < len(places):
         raise InputError("Two of --report, --save-thresholds and --save-results name one file. Give each its own.")
-    return page, check_output(thresholds, "--save-thresholds", THRESHOLDS_SIGNATURE)
+    if file := check_output(thresholds, "--save-thresholds", THRESHOLDS_SIGNATURE):
+        require_unedited(file)
+    return page, file
 
 
 def check_output(place: Place, flag: str, signature: bytes) -> Path | None:
@@ -60,7 +62,7 @@ def write_list_beside(page: Path, review: LabelReview) -> str | None:
         return None
     page = page.resolve() if page.is_symlink() else page
     name = write_label_errors(Location.of(page.parent), f"{page.stem}.{LABEL_ERRORS}", [review])
-    logger.info("Wrote %s, with %s.", page.with_name(name), counted(len(review.suspects), "likely label error"))
+    logger.info("Wrote %s, with %s.", page.with_name(name), counted(len(review.suspects), "possible label error"))
     return name
 
 
