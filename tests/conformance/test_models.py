@@ -154,12 +154,13 @@ def losses_and_gradients_of(step, batch):
 
 
 def typical(name, errors):
-    """Return the median over the batches, or the mean for the biases that give a DETR's boxes.
+    """Return the median over the batches, or the mean for the biases that give a DETR's boxes and D-FINE's scalars.
 
-    Their gradient is a sum of the L1 loss's signs. Rounding flips one in about half of the batches, on any device, so
-    the median jumps between two levels that are ten times apart.
+    Those biases' gradient is a sum of the L1 loss's signs. Rounding flips one in about half of the batches, on any
+    device, so the median jumps between two levels that are ten times apart. A scalar's error is one random number a
+    batch, and two medians of twelve can be three times apart by chance.
     """
-    return errors.nanmean() if re.search(r"bbox_embed.*layers\.2\.bias", name) else errors.nanmedian()
+    return errors.nanmean() if re.search(r"bbox_embed.*layers\.2\.bias|\.lab\.", name) else errors.nanmedian()
 
 
 @slow_for_detrs
@@ -202,6 +203,10 @@ def test_bf16_is_one_program_and_as_close_to_float32_as_pytorchs_own(new_model, 
         # Among hundreds of weights PyTorch gets some norms nearly right by luck. So these have the R-CNNs' bound.
         for name in [name for name in allowed if name.startswith("norm of")]:
             allowed[name] = allowed[name].maximum(allowed[name.replace("norm of", "direction of")] / 2)
+        # A layer's scale and bias sum the same rounded gradient, so together they tell its error better.
+        for layer in {name.rpartition(".")[0] for name in terms[0]}:
+            pair = f"{layer}.scale", f"{layer}.bias"
+            allowed |= dict.fromkeys(pair, sum(allowed[name] for name in pair) / 2)
     trained = [name for name, error in allowed.items() if not error.isnan()]
     assert len(trained) > len(allowed) / 2
     assert {
