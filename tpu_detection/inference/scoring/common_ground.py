@@ -11,7 +11,7 @@ from tpu_detection.core.specs import Task
 from tpu_detection.data.classes.choice import renamed
 from tpu_detection.data.reading.problems import show
 from tpu_detection.errors import InputError
-from tpu_detection.evaluation.outcome import Outcome
+from tpu_detection.evaluation.outcome import Outcome, relabelled
 
 
 def on_common_images(truths: Mapping[str, Split]) -> tuple[dict[str, Split], int]:
@@ -53,10 +53,7 @@ def narrowed(outcome: Outcome, truth: Split, names: dict[str, str]) -> Outcome:
     labels = {truth.classes.index(name) + 1: label for label, name in enumerate(names, 1)}
     detections = {key: outcome.detections.get(key, ()) for key in (record.image_id for record in truth.records)}
     if tuple(names) != truth.classes:
-        detections = {
-            key: [replace(each, label=labels[each.label]) for each in found if each.label in labels]
-            for key, found in detections.items()
-        }
+        detections = {key: relabelled(found, labels) for key, found in detections.items()}
     return replace(outcome, truth=with_names(truth, names), detections=detections)
 
 

@@ -10,8 +10,7 @@ from torch import nn
 
 from tpu_detection.core.input_checks import check_class_names
 from tpu_detection.data.options import ReadOptions
-from tpu_detection.data.reading.hub_datasets import as_files
-from tpu_detection.data.reading.merging import Place, as_places
+from tpu_detection.data.reading.merging import Place
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.comparison.bootstrap import CONFIDENCE, RESAMPLES
 from tpu_detection.evaluation.comparison.differences import changed_images, compare_scores
@@ -29,7 +28,7 @@ from tpu_detection.inference.scoring.compared_models import differing, settings_
 from tpu_detection.inference.scoring.evaluate import results_file
 from tpu_detection.inference.scoring.evaluation_files import check_output, run_of_results
 from tpu_detection.inference.scoring.model_outcome import plan_model
-from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome, data_places
 from tpu_detection.inference.scoring.results_outcome import plan_results
 from tpu_detection.runs.saved_model import identify
 from tpu_detection.storage.location import Location
@@ -66,8 +65,7 @@ def compare(
     check_class_names(classes)
     if max_detections is not None and max_detections < 1:
         raise InputError(f"max_detections is {max_detections}. It must be at least 1.")
-    if (places := as_places(data) or as_files(data, None)) is None:
-        raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
+    places = data_places(data)
     destination = check_output(report, "--report", COMPARISON_SIGNATURE)
     shared: dict[str, Any] = {"data": places, "split": split, "options": options or ReadOptions()}
     plans = {}

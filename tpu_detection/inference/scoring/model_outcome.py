@@ -24,8 +24,7 @@ from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.bands import UnknownDepth
 from tpu_detection.data.pixels.images import ImageReader, load_image
 from tpu_detection.data.reading.early_reading import EARLY_ENCODING, EarlyReading
-from tpu_detection.data.reading.hub_datasets import as_files
-from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
+from tpu_detection.data.reading.merging import Place, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.vanishing import tile_at_trained_scale, warn_of_vanishing
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Detections, require_objects
@@ -33,7 +32,7 @@ from tpu_detection.evaluation.outcome import Outcome
 from tpu_detection.inference.batching import Predicts
 from tpu_detection.inference.ready_detector import ReadyDetector, open_detector
 from tpu_detection.inference.scoring import saved_results
-from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome, data_places
 from tpu_detection.process.prefetch import THREADS, Result, prefetch
 from tpu_detection.process.progress import progress_bar
 from tpu_detection.runtime.hosts import Hosts
@@ -60,8 +59,7 @@ def plan_model(
 ) -> PlannedOutcome:
     """Open the model, choose the images to score and make every check. The arguments are those of `evaluate`."""
     check_class_names(classes)
-    if (places := as_places(data) or as_files(data, None)) is None:
-        raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
+    places = data_places(data)
     destination = None if save_results is None else saved_results.check_destination(save_results)
     detector = open_detector(model, device=device, precision=precision, classes=classes).with_pixel_range(pixel_range)
     check_tile(tile or None)

@@ -11,14 +11,13 @@ from tpu_detection.data.dataset import DataSet
 from tpu_detection.data.identity.history import History
 from tpu_detection.data.options import ReadOptions
 from tpu_detection.data.pixels.images import load_image
-from tpu_detection.data.reading.hub_datasets import as_files
-from tpu_detection.data.reading.merging import Place, as_places, chosen_classes, read_and_warn, scored_split
+from tpu_detection.data.reading.merging import Place, chosen_classes, read_and_warn, scored_split
 from tpu_detection.data.splitting.saved_split import SPLIT_FILE, SavedSplit, split_file_of
 from tpu_detection.errors import InputError
 from tpu_detection.evaluation.metrics import Task, require_objects
-from tpu_detection.evaluation.outcome import Outcome
+from tpu_detection.evaluation.outcome import Outcome, relabelled
 from tpu_detection.evaluation.results import ResultsFile
-from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome
+from tpu_detection.inference.scoring.planned_outcome import PlannedOutcome, data_places
 from tpu_detection.runs.run_folder import RESULTS
 from tpu_detection.storage.location import Location
 from tpu_detection.wording import counted
@@ -30,8 +29,7 @@ def plan_results(
     results: str | Path, data: Place | Sequence[Place], *, split: str | None, options: ReadOptions
 ) -> PlannedOutcome:
     """Match the file's detections with the annotations, for each task that both of them have."""
-    if (places := as_places(data) or as_files(data, None)) is None:
-        raise InputError(f"data is a {type(data).__name__}. Give the path of a labelled data set.")
+    places = data_places(data)
     file = ResultsFile(results)
     if options.keypoints is None and file.has_keypoints:
         options = replace(options, keypoints=True)
@@ -108,7 +106,4 @@ def _renamed(file: ResultsFile, stored: Split, truth: Split, choice: Sequence[st
     names = new_names(choice, stored.classes)
     labels = {old: truth.classes.index(names[name]) + 1 for old, name in enumerate(stored.classes, 1) if name in names}
     found = file.detections(stored)
-    return {
-        key: [replace(each, label=labels[each.label]) for each in found.get(key, ()) if each.label in labels]
-        for key in (record.image_id for record in truth.records)
-    }
+    return {key: relabelled(found.get(key, ()), labels) for key in (record.image_id for record in truth.records)}
